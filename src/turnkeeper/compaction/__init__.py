@@ -1,0 +1,1 @@
+"""Replacing the older part of a context with a summary."""

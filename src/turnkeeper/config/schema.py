@@ -1,0 +1,271 @@
+"""The settings that Turnkeeper acts on, under OpenClaw's names, with their defaults."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, field
+
+from turnkeeper.config.units import ByteSize, Duration, Retention
+
+Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(gt=0)]
+Ratio = Annotated[float, Meta(ge=0, le=1)]
+
+
+class Section(msgspec.Struct, frozen=True, rename="camel"):
+    """One object of the config file."""
+
+
+class Prices(Section, frozen=True):
+    """US dollars for a million tokens."""
+
+    input: float = 0
+    output: float = 0
+    cache_read: float = 0
+    cache_write: float = 0
+
+
+class Compat(Section, frozen=True):
+    """Where a server departs from the API that it imitates."""
+
+    supports_usage_in_streaming: bool = True
+    supports_tools: bool = True
+    max_tokens_field: Literal["max_tokens", "max_completion_tokens"] | None = None
+
+
+class ModelConfig(Section, frozen=True):
+    id: str
+    name: str | None = None
+    api: str | None = None
+    context_window: Positive | None = None
+    max_tokens: Positive | None = None
+    reasoning: bool = False
+    input: tuple[str, ...] = ("text",)
+    cost: Prices = Prices()
+    compat: Compat = Compat()
+
+
+class ProviderConfig(Section, frozen=True):
+    base_url: str | None = None
+    api_key: str | None = None
+    api: str | None = None
+    headers: dict[str, str] = field(default_factory=dict)
+    timeout_seconds: Positive | None = None
+    models: tuple[ModelConfig, ...] = ()
+
+
+class ModelsConfig(Section, frozen=True):
+    providers: dict[str, ProviderConfig] = field(default_factory=dict)
+
+
+class ModelChoice(Section, frozen=True):
+    """Each is `provider/model` or an alias. A bare string in the file is the primary."""
+
+    primary: str | None = None
+    fallbacks: tuple[str, ...] = ()
+
+
+class ModelOptions(Section, frozen=True):
+    alias: str | None = None
+
+
+class QualityGuard(Section, frozen=True):
+    enabled: bool = True
+    max_retries: Annotated[int, Meta(ge=0, le=3)] = 1
+
+
+class MidTurnPrecheck(Section, frozen=True):
+    enabled: bool = False
+
+
+class MemoryFlushConfig(Section, frozen=True):
+    enabled: bool = True
+    model: str | None = None
+    soft_threshold_tokens: Count = 4000
+    force_flush_transcript_bytes: ByteSize = ByteSize(0)
+    prompt: str | None = None
+    system_prompt: str | None = None
+
+
+class CompactionConfig(Section, frozen=True):
+    enabled: bool = True
+    mode: Literal["default", "safeguard"] = "default"
+    provider: str | None = None
+    model: str | None = None
+    reserve_tokens: Count | None = None
+    reserve_tokens_floor: Count = 20_000
+    keep_recent_tokens: Count | None = None
+    max_history_share: Annotated[float, Meta(ge=0.1, le=0.9)] = 0.5
+    custom_instructions: str | None = None
+    identifier_policy: Literal["strict", "off", "custom"] = "strict"
+    identifier_instructions: str | None = None
+    recent_turns_preserve: Annotated[int, Meta(ge=0, le=12)] = 3
+    quality_guard: QualityGuard = QualityGuard()
+    mid_turn_precheck: MidTurnPrecheck = MidTurnPrecheck()
+    post_compaction_sections: tuple[str, ...] = ()
+    timeout_seconds: Annotated[float, Meta(gt=0)] = 180
+    memory_flush: MemoryFlushConfig = MemoryFlushConfig()
+    truncate_after_compaction: bool = False
+    max_active_transcript_bytes: ByteSize = ByteSize(0)
+    notify_user: bool = False
+
+
+class SoftTrim(Section, frozen=True):
+    max_chars: Count = 4000
+    head_chars: Count = 1500
+    tail_chars: Count = 1500
+
+
+class HardClear(Section, frozen=True):
+    enabled: bool = True
+    placeholder: str = "[This old tool result was left out.]"
+
+
+class ToolPolicy(Section, frozen=True):
+    """Names or `*` patterns. An empty `allow` admits every tool; `deny` wins."""
+
+    allow: tuple[str, ...] = ()
+    deny: tuple[str, ...] = ()
+
+
+class PruningConfig(Section, frozen=True):
+    mode: Literal["off", "cache-ttl"] = "off"
+    ttl: Duration = Duration(300)
+    keep_last_assistants: Count = 3
+    soft_trim_ratio: Ratio = 0.3
+    hard_clear_ratio: Ratio = 0.5
+    min_prunable_tool_chars: Count = 50_000
+    soft_trim: SoftTrim = SoftTrim()
+    hard_clear: HardClear = HardClear()
+    tools: ToolPolicy = ToolPolicy()
+
+
+class SandboxConfig(Section, frozen=True):
+    workspace_access: Literal["rw", "ro", "none"] = "rw"
+
+
+class AgentConfig(Section, frozen=True):
+    """One entry of `agents.list`, laid over `agents.defaults`."""
+
+    id: str
+    workspace: Path
+    name: str | None = None
+    instructions: str | None = None
+    model: ModelChoice = ModelChoice()
+    models: dict[str, ModelOptions] = field(default_factory=dict)
+    context_tokens: Positive | None = None
+    timeout_seconds: Positive = 3600
+    user_timezone: str | None = None
+    verbose_default: Literal["off", "on", "full"] = "off"
+    context_injection: Literal["always", "continuation-skip", "never"] = "always"
+    bootstrap_max_chars: Positive = 20_000
+    bootstrap_total_max_chars: Positive = 60_000
+    compaction: CompactionConfig = CompactionConfig()
+    context_pruning: PruningConfig = PruningConfig()
+    sandbox: SandboxConfig = SandboxConfig()
+    tools: ToolPolicy = ToolPolicy()
+
+
+class WriteLockConfig(Section, frozen=True):
+    acquire_timeout_ms: Positive = 60_000
+    stale_ms: Positive = 1_800_000
+    max_hold_ms: Positive = 300_000
+
+
+class ResetPolicy(Section, frozen=True):
+    mode: Literal["daily", "idle", "off"] | None = None
+    at_hour: Annotated[int, Meta(ge=0, le=23)] | None = None
+    idle_minutes: Positive | None = None
+
+
+class SendMatch(Section, frozen=True):
+    channel: str | None = None
+    chat_type: str | None = None
+    key_prefix: str | None = None
+    raw_key_prefix: str | None = None
+
+
+class SendRule(Section, frozen=True):
+    action: Literal["allow", "deny"]
+    match: SendMatch = SendMatch()
+
+
+class SendPolicy(Section, frozen=True):
+    default: Literal["allow", "deny"] = "allow"
+    rules: tuple[SendRule, ...] = ()
+
+
+class MaintenanceConfig(Section, frozen=True):
+    """A limit that is `None` was not written by the user, so it spares people's conversations."""
+
+    mode: Literal["enforce", "warn"] = "enforce"
+    prune_after: Retention | None = None
+    max_entries: Positive | None = None
+    reset_archive_retention: Retention | None = None
+    max_disk_bytes: ByteSize | None = None
+    high_water_bytes: ByteSize | None = None
+
+
+class SessionConfig(Section, frozen=True):
+    main_key: str = "main"
+    dm_scope: Literal["main", "per-peer", "per-channel-peer", "per-account-channel-peer"] = (
+        "per-channel-peer"
+    )
+    identity_links: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    reset: ResetPolicy | None = None
+    reset_by_type: dict[Literal["direct", "dm", "group", "thread"], ResetPolicy] = field(
+        default_factory=dict
+    )
+    reset_by_channel: dict[str, ResetPolicy] = field(default_factory=dict)
+    idle_minutes: Positive | None = None
+    send_policy: SendPolicy = SendPolicy()
+    maintenance: MaintenanceConfig = MaintenanceConfig()
+    write_lock: WriteLockConfig = WriteLockConfig()
+
+
+class GatewayAuth(Section, frozen=True):
+    mode: Literal["token", "password"] | None = None
+    token: str | None = None
+    password: str | None = None
+
+
+class ControlUi(Section, frozen=True):
+    allowed_origins: tuple[str, ...] = ()
+
+
+class GatewayConfig(Section, frozen=True):
+    port: Annotated[int, Meta(ge=0, le=65_535)] = 18_789
+    bind: Literal["loopback", "lan", "custom"] = "loopback"
+    custom_bind_host: str | None = None
+    auth: GatewayAuth = GatewayAuth()
+    control_ui: ControlUi = ControlUi()
+
+
+class MemoryConfig(Section, frozen=True):
+    shared: bool = False
+
+
+class CommandsConfig(Section, frozen=True):
+    allow_from: dict[str, tuple[str | int, ...]] = field(default_factory=dict)
+
+
+class Config(Section, frozen=True):
+    """Everything, after the files, the environment and the defaults have been combined."""
+
+    state_dir: Path
+    path: Path
+    agents: dict[str, AgentConfig]
+    default_agent_id: str = "main"
+    max_concurrent: Positive = 1024
+    models: ModelsConfig = ModelsConfig()
+    session: SessionConfig = SessionConfig()
+    gateway: GatewayConfig = GatewayConfig()
+    tools: ToolPolicy = ToolPolicy()
+    memory: MemoryConfig = MemoryConfig()
+    commands: CommandsConfig = CommandsConfig()
+    environ: dict[str, str] = field(default_factory=dict)
+    """Where provider keys are looked up."""
+
+    def __repr__(self) -> str:  # It holds credentials.
+        return f"<Config of {self.state_dir}>"

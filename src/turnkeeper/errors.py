@@ -1,0 +1,141 @@
+"""Every error that Turnkeeper raises on purpose. Each message names the cause.
+
+TurnkeeperError
+├── ConfigError
+├── InvalidRequestError        the caller's fault; asking again will not help
+├── UnavailableError           nobody's fault; ask again later
+│   ├── SessionBusyError
+│   └── DiskFullError
+├── StorageError
+│   ├── StateDirInUseError
+│   ├── CorruptStoreError
+│   └── TranscriptRetiredError
+├── ModelError
+├── CompactionError
+└── RunFailedError
+    └── RunAbortedError
+"""
+
+from typing import ClassVar, Literal
+
+ModelFault = Literal[
+    "overflow",
+    "rate_limit",
+    "overloaded",
+    "server_error",
+    "timeout",
+    "unreachable",
+    "auth",
+    "billing",
+    "model_not_found",
+    "bad_request",
+    "empty_reply",
+]
+
+
+class TurnkeeperError(Exception):
+    """The root of the tree. `kind` is a short name for programs; the message is for people."""
+
+    kind: str = "internal"
+    retryable: ClassVar[bool] = False
+
+
+class ConfigError(TurnkeeperError):
+    """A setting is wrong or missing."""
+
+    kind = "config"
+
+
+class InvalidRequestError(TurnkeeperError):
+    """The request was refused, and changed nothing."""
+
+    kind = "invalid_request"
+
+
+class UnavailableError(TurnkeeperError):
+    """The request cannot be served now, and changed nothing."""
+
+    kind = "unavailable"
+    retryable = True
+
+
+class SessionBusyError(UnavailableError):
+    """Another writer holds the transcript's lock."""
+
+    kind = "busy"
+
+    def __init__(self, message: str, holder_pid: int | None) -> None:
+        super().__init__(message)
+        self.holder_pid = holder_pid
+
+
+class DiskFullError(UnavailableError):
+    """A write was refused for lack of space."""
+
+    kind = "disk_full"
+
+
+class StorageError(TurnkeeperError):
+    """The state directory cannot be read or written."""
+
+    kind = "storage"
+
+
+class StateDirInUseError(StorageError):
+    """Another runtime, or OpenClaw's gateway, is using the state directory."""
+
+
+class CorruptStoreError(StorageError):
+    """A `sessions.json` does not parse. It is left as it is."""
+
+
+class TranscriptRetiredError(StorageError):
+    """The session has moved on to another transcript."""
+
+
+class ModelError(TurnkeeperError):
+    """A model call failed. Token counts are the provider's own, where it gave them."""
+
+    kind: ModelFault
+
+    def __init__(
+        self,
+        kind: ModelFault,
+        message: str,
+        *,
+        retry_after_seconds: float | None = None,
+        waiting_helps: bool = True,
+        attempted_tokens: int | None = None,
+        limit_tokens: int | None = None,
+        input_tokens: int | None = None,
+        output_tokens: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.retry_after_seconds = retry_after_seconds
+        self.waiting_helps = waiting_helps
+        self.attempted_tokens = attempted_tokens
+        self.limit_tokens = limit_tokens
+        self.input_tokens = input_tokens
+        self.output_tokens = output_tokens
+
+
+class CompactionError(TurnkeeperError):
+    """No summary was stored, and the context is as it was."""
+
+    kind = "compaction"
+
+
+class RunFailedError(TurnkeeperError):
+    """A run ended without a reply. `kind` is that of the error which ended it."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class RunAbortedError(RunFailedError):
+    """A run was stopped by an abort or a reset."""
+
+    def __init__(self, message: str = "The run was aborted.") -> None:
+        super().__init__("aborted", message)

@@ -1,0 +1,1 @@
+"""The Model seam, the providers behind it, and retries across them."""

@@ -1,0 +1,1 @@
+"""The gateway's frames and methods, as they are on the wire."""

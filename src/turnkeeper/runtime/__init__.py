@@ -1,0 +1,1 @@
+"""The actors, and the public API over them."""

@@ -1,0 +1,1 @@
+"""Keys and rows, and the rules that change them. No I/O."""

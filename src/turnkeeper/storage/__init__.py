@@ -1,0 +1,1 @@
+"""Where rows, transcripts and runs are kept."""

@@ -1,0 +1,1 @@
+"""Storage in OpenClaw's files, with a SQLite journal beside them."""

@@ -1,0 +1,52 @@
+"""Two small additions to trio: background tasks that end with a block, and a one-shot answer."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Generic, TypeVar
+
+import trio
+
+T = TypeVar("T")
+
+
+@asynccontextmanager
+async def open_services() -> AsyncIterator[trio.Nursery]:
+    """A nursery that cancels its tasks when the block ends, and raises a lone error bare."""
+    try:
+        async with trio.open_nursery() as nursery:
+            yield nursery
+            nursery.cancel_scope.cancel()
+    except BaseExceptionGroup as group:
+        if len(group.exceptions) > 1:
+            raise
+        error = group.exceptions[0]
+    else:
+        return
+    raise error  # Outside the handler, so that the error keeps its own context.
+
+
+class Answer(Generic[T]):
+    """A value or an error that one task gives and others wait for. The first one given stands."""
+
+    __slots__ = ("_error", "_given", "_value")
+    _value: T
+
+    def __init__(self) -> None:
+        self._given = trio.Event()
+        self._error: Exception | None = None
+
+    def give(self, value: T) -> None:
+        if not self._given.is_set():
+            self._value = value
+            self._given.set()
+
+    def fail(self, error: Exception) -> None:
+        if not self._given.is_set():
+            self._error = error
+            self._given.set()
+
+    async def wait(self) -> T:
+        await self._given.wait()
+        if self._error is not None:
+            raise self._error
+        return self._value

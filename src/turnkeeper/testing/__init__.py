@@ -1,0 +1,1 @@
+"""Stand-ins for testing programs that use Turnkeeper."""

@@ -1,0 +1,99 @@
+"""The part of a branch that a model still sees."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import msgspec
+
+from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.messages import AssistantMessage, Message
+from turnkeeper.transcript.replay import replay
+
+
+class Size(msgspec.Struct, frozen=True):
+    """How large the next request will be."""
+
+    tokens: int
+    counted: bool
+    """Whether this rests on a provider's count, and not on an estimate alone."""
+
+
+class Context(msgspec.Struct, frozen=True, dict=True):
+    """A snapshot: the latest compaction, and the branch from the first entry that it kept."""
+
+    entries: tuple[Entry, ...] = ()
+    compaction: Entry | None = None
+
+    @classmethod
+    def of(cls, branch: Sequence[Entry]) -> "Context":
+        compaction, start = _find_start(branch)
+        return cls(tuple(branch[start or 0 :]), compaction)
+
+    def extended(self, entries: Sequence[Entry]) -> "Context":
+        branch = (*self.entries, *entries)
+        if any(entry.type == "compaction" for entry in entries):
+            return Context.of(branch)
+        return Context(branch, self.compaction)
+
+    @property
+    def leaf_id(self) -> str | None:
+        return self.entries[-1].id if self.entries else None
+
+    @property
+    def summary(self) -> str | None:
+        return self.compaction.summary if self.compaction else None
+
+    @property
+    def recent(self) -> Sequence[Message]:
+        """The messages that no summary covers, with tool pairs repaired."""
+        return self._replayed[0]
+
+    @property
+    def recent_ids(self) -> Sequence[str]:
+        """The entry that each of `recent` came from."""
+        return self._replayed[1]
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        """What a model is sent: the summary, then `recent`."""
+        summary = self.compaction and self.compaction.for_model
+        return [summary, *self.recent] if summary else self.recent
+
+    def size(self, overhead_tokens: int = 0) -> Size:
+        """The provider's last count plus what followed, or else an estimate.
+
+        A count from before the compaction describes a context that is gone. `overhead_tokens`
+        stands for the system prompt and the tools, which a count already includes.
+        """
+        later = 0
+        for entry in reversed(self.entries):
+            if entry is self.compaction:
+                break
+            message = entry.for_model
+            if isinstance(message, AssistantMessage) and message.usage:
+                if prompt := message.usage.prompt_tokens:
+                    return Size(prompt + (message.usage.output or message.tokens) + later, True)
+            later += message.tokens if message else 0
+        return Size(overhead_tokens + sum(message.tokens for message in self.messages), False)
+
+    @cached_property
+    def _replayed(self) -> tuple[list[Message], list[str]]:
+        return replay(self.entries)
+
+
+def covers_context(tail: Sequence[Entry]) -> bool:
+    """Whether the end of a branch reaches back far enough to build its context."""
+    compaction, start = _find_start(tail)
+    return compaction is not None and start is not None and _keeps_from(compaction, tail[start])
+
+
+def _find_start(branch: Sequence[Entry]) -> tuple[Entry | None, int | None]:
+    for at in reversed(range(len(branch))):
+        if (compaction := branch[at]).type == "compaction":
+            kept = (i for i in reversed(range(at + 1)) if _keeps_from(compaction, branch[i]))
+            return compaction, next(kept, at)
+    return None, None
+
+
+def _keeps_from(compaction: Entry, entry: Entry) -> bool:
+    return entry.id == (compaction.first_kept_entry_id or compaction.id)

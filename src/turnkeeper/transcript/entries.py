@@ -1,0 +1,122 @@
+"""The lines of a transcript."""
+
+from datetime import UTC, datetime, timedelta
+from functools import cached_property
+from typing import Any
+
+import msgspec
+from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
+
+from turnkeeper import jsontext
+from turnkeeper.transcript.messages import (
+    GATEWAY_PROVIDER,
+    AssistantMessage,
+    Block,
+    Message,
+    Text,
+    UserMessage,
+)
+from turnkeeper.transcript.silence import is_silence
+
+VERSION = 3
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+class Header(msgspec.Struct, frozen=True, tag="session", rename="camel", omit_defaults=True):
+    """The first line."""
+
+    version: int = 1
+    id: str = ""
+    timestamp: str = ""
+    cwd: str | None = None
+    parent_session: str | None = None
+    """The path of the transcript that this one was forked or rotated from."""
+
+
+class Entry(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_defaults=True):
+    """Any later line. `type` says which of the optional fields it uses."""
+
+    type: str
+    id: str = ""
+    parent_id: str | UnsetType | None = UNSET
+    """`None` at the root. Unset means "after the leaf", and is filled in by an append."""
+    timestamp: str = ""
+    run_id: str | None = None
+    # message
+    message: Message | None = None
+    # compaction, branch_summary
+    summary: str | None = None
+    first_kept_entry_id: str | None = None
+    first_kept_entry_index: int | None = None
+    tokens_before: int | None = None
+    from_hook: bool | None = None
+    from_id: str | None = None
+    details: Any = None
+    # custom, custom_message
+    custom_type: str | None = None
+    data: Any = None
+    content: str | tuple[Block, ...] | None = None
+    display: bool | None = None
+    # leaf
+    target_id: str | None = None
+    append_parent_id: str | UnsetType | None = UNSET
+    append_mode: str | None = None
+
+    @cached_property
+    def line(self) -> bytes:
+        """The entry as it is stored, with the fields that we do not know, and no newline."""
+        return jsontext.encode(self)
+
+    def stored_as(self, line: bytes) -> "Entry":
+        self.__dict__["line"] = line
+        return self
+
+    @cached_property
+    def for_model(self) -> Message | None:
+        """What this entry adds to a request, if anything."""
+        if self.type == "message":
+            return _for_model(self.message)
+        if self.type == "custom_message" and self.content:
+            return UserMessage(self.content)
+        if self.type == "branch_summary" and self.summary:
+            return _summary("We left another branch of this conversation. In short:", self.summary)
+        if self.type == "compaction" and self.summary:
+            return _summary("Our conversation so far, summarised to save room:", self.summary)
+        return None
+
+
+def iso_time(epoch_ms: int) -> str:
+    """As JavaScript writes it: `2027-01-01T23:07:15.780Z`."""
+    moment = _EPOCH + timedelta(milliseconds=epoch_ms)
+    return moment.isoformat(timespec="milliseconds")[:-6] + "Z"
+
+
+def epoch_ms(iso: str) -> int | None:
+    try:
+        return round(datetime.fromisoformat(iso).timestamp() * 1000)
+    except ValueError:
+        return None
+
+
+def _summary(lead_in: str, summary: str) -> UserMessage:
+    return UserMessage(f"{lead_in}\n\n<summary>\n{summary}\n</summary>")
+
+
+def _for_model(message: Message | None) -> Message | None:
+    match message:
+        case UserMessage(in_group=True, sender=sender) if sender:
+            # One line, so that a display name cannot pose as another speaker's turn.
+            speaker = " ".join((sender.name or sender.id).split())
+            return replace(message, content=(Text(f"{speaker}: "), *message.blocks))
+        case UserMessage() if _is_blank(message):
+            return None
+        case AssistantMessage() if message.failed or message.provider == GATEWAY_PROVIDER:
+            return None
+        case AssistantMessage() if not message.tool_calls:
+            return None if not message.text.strip() or is_silence(message.text) else message
+    return message
+
+
+def _is_blank(message: UserMessage) -> bool:
+    return all(isinstance(block, Text) and not block.text.strip() for block in message.blocks)

@@ -1,0 +1,150 @@
+"""Messages as transcripts store them. Models are sent these same values."""
+
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from turnkeeper import jsontext
+from turnkeeper.transcript.tokens import IMAGE_TOKENS, MESSAGE_TOKENS, estimate_tokens
+
+GATEWAY_PROVIDER = "openclaw"
+"""The provider of assistant messages that a gateway wrote, and no model."""
+
+
+class _Block(msgspec.Struct, frozen=True, tag_field="type", rename="camel", omit_defaults=True):
+    pass
+
+
+class Text(_Block, frozen=True, tag="text"):
+    text: str
+
+
+class Thinking(_Block, frozen=True, tag="thinking"):
+    thinking: str
+    thinking_signature: str | None = None
+
+
+class Image(_Block, frozen=True, tag="image"):
+    data: str
+    """Base64."""
+    mime_type: str
+
+
+class ToolCall(_Block, frozen=True, tag="toolCall"):
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    malformed_arguments: str | None = None
+    """What the model wrote, when that was not a JSON object."""
+
+
+Block = Text | Thinking | Image | ToolCall
+
+
+class Cost(msgspec.Struct, frozen=True, rename="camel"):
+    """US dollars."""
+
+    input: float = 0
+    output: float = 0
+    cache_read: float = 0
+    cache_write: float = 0
+    total: float = 0
+
+
+class Usage(msgspec.Struct, frozen=True, rename="camel"):
+    """Tokens of one model call. `input` leaves out what the cache served or took in."""
+
+    input: int = 0
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+    total_tokens: int = 0
+    cost: Cost = Cost()
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.input + self.cache_read + self.cache_write
+
+
+class Sender(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The person who wrote a message, as their channel knows them."""
+
+    id: str
+    name: str | None = None
+
+
+class _Message(msgspec.Struct, frozen=True, dict=True, tag_field="role", rename="camel"):
+    content: str | tuple[Block, ...]
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (Text(self.content),) if isinstance(self.content, str) else self.content
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, str):
+            return self.content
+        return "".join([block.text for block in self.content if isinstance(block, Text)])
+
+    @cached_property
+    def tokens(self) -> int:
+        """An estimate."""
+        return MESSAGE_TOKENS + sum(map(_block_tokens, self.blocks))
+
+    @cached_property
+    def encodings(self) -> dict[str, bytes]:
+        """Room for each API's form of this message, so that a history is encoded only once."""
+        return {}
+
+
+class UserMessage(_Message, frozen=True, tag="user", omit_defaults=True):
+    timestamp: int = 0
+    idempotency_key: str | None = None
+    sender: Sender | None = None
+    metadata: dict[str, Any] | None = None
+    in_group: bool = False
+
+
+class AssistantMessage(_Message, frozen=True, tag="assistant", omit_defaults=True):
+    api: str = ""
+    provider: str = ""
+    model: str = ""
+    usage: Usage | None = None
+    stop_reason: str = ""
+    """`stop`, `length`, `toolUse`, `error` or `aborted`."""
+    timestamp: int = 0
+    response_id: str | None = None
+    error_message: str | None = None
+    error_type: str | None = None
+
+    @cached_property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        return tuple(block for block in self.blocks if isinstance(block, ToolCall))
+
+    @property
+    def failed(self) -> bool:
+        return self.stop_reason in ("error", "aborted")
+
+
+class ToolResultMessage(_Message, frozen=True, tag="toolResult"):
+    tool_call_id: str
+    tool_name: str = ""
+    is_error: bool = False
+    timestamp: int = 0
+
+
+Message = UserMessage | AssistantMessage | ToolResultMessage
+
+
+def _block_tokens(block: Block) -> int:
+    match block:
+        case Text():
+            return estimate_tokens(block.text)
+        case Thinking():
+            return estimate_tokens(block.thinking)
+        case Image():
+            return IMAGE_TOKENS
+        case ToolCall():
+            arguments = jsontext.encode(block.arguments).decode()
+            return MESSAGE_TOKENS + estimate_tokens(f"{block.name} {arguments}")

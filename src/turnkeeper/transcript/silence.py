@@ -1,0 +1,61 @@
+"""`NO_REPLY`: how a model says that it has nothing to deliver."""
+
+import re
+
+TOKEN = "NO_REPLY"
+
+_WRAPPER = r"[*_`\"']{0,3}"
+_WRAPPED = rf"{_WRAPPER}{TOKEN}[.!]?{_WRAPPER}[.!]?"
+_LEADING = re.compile(rf"\s*(?:{_WRAPPED}(?![^\W_]|_)[\s:]*)+", re.IGNORECASE)
+_TRAILING = re.compile(rf"(?:\s+{_WRAPPED})+\s*\Z", re.IGNORECASE)
+_ENVELOPE = f'{{"action":"{TOKEN}"}}'.lower()
+_REASONING = re.compile(r"\s*<(think(?:ing)?)>.*?(</\1>|\Z)", re.IGNORECASE | re.DOTALL)
+_EDGE_CHARS = 200  # The token is only looked for this near to either end.
+
+
+def deliverable(text: str, *, background: bool = False) -> str:
+    """What of a finished reply reaches people; empty for silence.
+
+    A background turn that starts or ends with the token is silent. On a person's turn, the token
+    is stripped and the rest delivered.
+    """
+    if "no_reply" not in text.lower():
+        return text
+    reasoning = _REASONING.match(text)
+    answer = text[reasoning.end() :] if reasoning else text
+    if _squeezed(answer) == _ENVELOPE:
+        return ""
+    leading = _LEADING.match(answer)
+    rest = answer[leading.end() :] if leading else answer
+    if trailing := _TRAILING.search(rest, max(len(rest) - _EDGE_CHARS, 0)):
+        rest = rest[: trailing.start()]
+    if rest == answer:
+        return text
+    return "" if background else rest
+
+
+def is_silence(text: str) -> bool:
+    return bool(text) and not deliverable(text)
+
+
+def streamable(text: str) -> str:
+    """What of an unfinished reply may be shown: all but what could yet turn out to be the token."""
+    reasoning = _REASONING.match(text)
+    answer = text[reasoning.end() :] if reasoning else text
+    if len(answer) < _EDGE_CHARS:
+        start = _squeezed(answer)
+        if _ENVELOPE.startswith(start) or (not reasoning and _opens_reasoning(start)):
+            return ""
+    shown = deliverable(text).rstrip()
+    last_word = shown[-_EDGE_CHARS:].rsplit(maxsplit=1)[-1] if shown else ""
+    if text.endswith(last_word) and TOKEN.startswith(last_word.lstrip("*_`\"'").upper()):
+        return deliverable(shown.removesuffix(last_word)).rstrip()
+    return shown
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split()).lower()
+
+
+def _opens_reasoning(start: str) -> bool:
+    return "<thinking>".startswith(start)
