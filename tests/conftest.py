@@ -1,0 +1,25 @@
+import os
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch, tmp_path):
+    """No test sees the developer's keys, proxies or state directory."""
+    for name in list(os.environ):
+        upper = name.upper()
+        if upper.startswith(("OPENCLAW_", "OLLAMA_")) or upper.endswith(
+            ("_API_KEY", "_BASE_URL", "_PROXY")
+        ):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("OPENCLAW_STATE_DIR", str(tmp_path / "default-state"))
+
+
+@pytest.fixture
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs the reference data in ../shared")
+    return SHARED
