@@ -152,7 +152,9 @@ def _schema(arguments: type[msgspec.Struct]) -> dict[str, Any]:
     try:
         definitions = msgspec.json.schema(arguments)["$defs"]
     except TypeError as error:
-        raise ConfigError(f"A tool's parameter has a type that JSON cannot carry: {error}") from None
+        raise ConfigError(
+            f"A tool's parameter has a type that JSON cannot carry: {error}"
+        ) from None
     schema: dict[str, Any] = definitions.pop(arguments.__name__)
     del schema["title"]
     return {**schema, "$defs": definitions} if definitions else schema

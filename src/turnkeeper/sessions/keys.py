@@ -1,0 +1,91 @@
+"""Session keys: `agent:<agent>:<rest>`, in one canonical spelling."""
+
+import re
+from typing import Literal
+
+from turnkeeper.config.schema import Config
+from turnkeeper.errors import InvalidRequestError
+
+MAX_KEY_CHARS = 512
+
+_AGENT_ID = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_CLIMBS = re.compile(r"(?:^|[:/\\])\.\.(?:$|[:/\\])")
+# OpenClaw keeps the case of these two kinds of id, and so must we to find its rows.
+_CASED_ID = re.compile(r"(signal:group|matrix:(?:channel|group|room)):(.+)", re.IGNORECASE)
+_THREAD = re.compile(r"(.+):(thread|topic):(.+?)")
+_SYNTHETIC = re.compile(
+    r"(?:cron|hook|node|acp|subagent):|(?:.*:)?heartbeat$|explicit:model-run-[0-9a-f-]{36}$"
+)
+
+KeyKind = Literal["direct", "group", "thread"]
+
+
+def canonical_key(key: str, config: Config, agent_id: str | None = None) -> str:
+    """Lower-case `key`, and give a bare one its agent. `main` is the agent's main session."""
+    key = key.strip()
+    if not key or len(key) > MAX_KEY_CHARS:
+        raise InvalidRequestError(f"A session key has 1 to {MAX_KEY_CHARS} characters.")
+    if _UNPRINTABLE.search(key):
+        raise InvalidRequestError(f"Session key {key!r} has a control character in it.")
+    if _CLIMBS.search(key):
+        raise InvalidRequestError(f"Session key {key!r} has '..' in it; a key is not a path.")
+    if key[:6].lower() == "agent:":
+        agent, _, rest = key[6:].partition(":")
+        if agent_id and agent_id.lower() != agent.lower():
+            raise InvalidRequestError(f"Session key {key!r} is not of agent {agent_id!r}.")
+    else:
+        agent, rest = agent_id or config.default_agent_id, key
+    if not rest or not _AGENT_ID.fullmatch(agent := agent.lower()):
+        raise InvalidRequestError(f"Session key {key!r} is not of the form agent:<id>:<name>.")
+    cased = _CASED_ID.fullmatch(rest)
+    rest = f"{cased[1].lower()}:{cased[2]}" if cased else rest.lower()
+    return main_key(agent, config) if rest == "main" else f"agent:{agent}:{rest}"
+
+
+def main_key(agent_id: str, config: Config) -> str:
+    return f"agent:{agent_id}:{config.session.main_key.lower()}"
+
+
+def agent_of(key: str) -> str:
+    return key.split(":", 2)[1]
+
+
+def name_of(key: str) -> str:
+    """The key without its agent."""
+    return key.split(":", 2)[-1] if key.startswith("agent:") else key
+
+
+def is_main(key: str, config: Config) -> bool:
+    return name_of(key) == config.session.main_key.lower()
+
+
+def is_synthetic(key: str) -> bool:
+    """Whether a program, and no person, is on the other side."""
+    return _SYNTHETIC.match(name_of(key)) is not None
+
+
+def is_group(key: str) -> bool:
+    parts = name_of(key).split(":", 2)
+    return len(parts) == 3 and parts[1] in ("group", "channel", "room")
+
+
+def kind_of(key: str) -> KeyKind:
+    return "thread" if _THREAD.fullmatch(name_of(key)) else "group" if is_group(key) else "direct"
+
+
+def channel_of(key: str) -> str | None:
+    parts = name_of(key).split(":")
+    named = is_group(key) or "direct" in parts[1:3] or "dm" in parts[1:3]
+    return parts[0] if named else None
+
+
+def thread_parent(key: str) -> str | None:
+    """The session that a thread branches from. A Telegram topic stands alone."""
+    match = _THREAD.fullmatch(key)
+    return match[1] if match and match[2] == "thread" and match[1].count(":") > 1 else None
+
+
+def topic_of(key: str) -> str | None:
+    match = _THREAD.fullmatch(key)
+    return match[3] if match and match[2] == "topic" else None

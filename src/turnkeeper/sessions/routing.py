@@ -1,0 +1,117 @@
+"""From where a message came to the session that it belongs in."""
+
+import re
+from typing import Literal
+
+import msgspec
+
+from turnkeeper.config.schema import Config, SendPolicy, SessionConfig
+from turnkeeper.errors import InvalidRequestError
+from turnkeeper.sessions import keys
+from turnkeeper.sessions.rows import Row
+
+_CHANNELS_THAT_IGNORE_CASE = frozenset(
+    {"discord", "imessage", "irc", "slack", "telegram", "twitch", "whatsapp"}
+)
+# What in an id could be taken for the structure of a key, or lost when the key is trimmed.
+_STRUCTURE = re.compile(r"%|:(?=(?:thread|topic)(?::|$))|(?<=\.)\.|[\s\x00-\x1f\x7f-\x9f]", re.I)
+
+
+class Inbound(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+    """Where a message came from, and so where its reply goes. Ids are kept exactly as given."""
+
+    channel: str
+    peer: str
+    """The person in a direct chat; otherwise the group, channel or room."""
+    chat_type: Literal["direct", "group", "channel", "room"] = "direct"
+    account: str | None = None
+    """Which of the bot's accounts on that channel."""
+    thread: str | None = None
+    agent_id: str | None = None
+
+
+def route_key(inbound: Inbound, config: Config) -> str:
+    """The key of `inbound`'s session. Two different chats never get the same one by accident."""
+    channel = _name(inbound.channel)
+    if not channel or not inbound.peer.strip():
+        raise InvalidRequestError("A route needs a channel and a peer.")
+    if inbound.chat_type == "direct":
+        rest = _direct_name(inbound, channel, config.session)
+        cased = False
+    else:
+        cased = channel == "matrix" or (channel, inbound.chat_type) == ("signal", "group")
+        rest = f"{channel}:{inbound.chat_type}:{_id(inbound.peer, channel, cased)}"
+    if inbound.thread:
+        is_topic = channel == "telegram" and inbound.chat_type != "direct"
+        rest += f":{'topic' if is_topic else 'thread'}:{_id(inbound.thread, channel, cased)}"
+    agent_id = inbound.agent_id or config.default_agent_id
+    return keys.canonical_key(f"agent:{agent_id}:{rest}", config, agent_id)
+
+
+def may_send(key: str, row: Row | None, policy: SendPolicy) -> bool:
+    """The session's own `sendPolicy`, else the rules, of which a denial wins."""
+    if row and row.send_policy:
+        return row.send_policy != "deny"
+    if not policy.rules:
+        return policy.default == "allow"
+    channel = keys.channel_of(key) or (row.last_channel if row else None)
+    chat_type = keys.name_of(key).split(":")[1] if keys.is_group(key) else "direct"
+    lower = key.lower()
+    actions = {
+        rule.action
+        for rule in policy.rules
+        if (match := rule.match)
+        and (not match.channel or match.channel.lower() == channel)
+        and (not match.chat_type or match.chat_type.lower().replace("dm", "direct") == chat_type)
+        and lower.startswith((match.raw_key_prefix or "").lower())
+        and any(
+            k.startswith((match.key_prefix or "").lower()) for k in (lower, keys.name_of(lower))
+        )
+    }
+    return "deny" not in actions and ("allow" in actions or policy.default == "allow")
+
+
+def _direct_name(inbound: Inbound, channel: str, config: SessionConfig) -> str:
+    if config.dm_scope == "main":
+        return config.main_key
+    peer = _linked_peer(inbound.peer, channel, config)
+    match config.dm_scope:
+        case "per-peer":
+            return f"direct:{peer}"
+        case "per-channel-peer":
+            return f"{channel}:direct:{peer}"
+        case "per-account-channel-peer":
+            return f"{channel}:{_name(inbound.account or 'default')}:direct:{peer}"
+
+
+def _linked_peer(peer: str, channel: str, config: SessionConfig) -> str:
+    """The name that `identityLinks` gives this person, else their own id."""
+    own = _id(peer, channel, cased=False)
+    for name, links in config.identity_links.items():
+        for link in links:
+            prefix, _, rest = link.partition(":")
+            if _id(rest if prefix.lower() == channel else link, channel, cased=False) == own:
+                return _id(name.lower(), channel, cased=False)
+    if own in map(str.lower, config.identity_links):  # A stranger whose id is someone's name.
+        return _escaped(own[0]) + own[1:]
+    return own
+
+
+def _name(text: str) -> str:
+    return _STRUCTURE.sub(lambda match: _escaped(match[0]), text.strip().lower()).replace(
+        ":", "%3a"
+    )
+
+
+def _id(text: str, channel: str, cased: bool) -> str:
+    """Keys are lower-cased, so where case matters and would be lost, capitals are escaped."""
+    text = _STRUCTURE.sub(lambda match: _escaped(match[0]), text)
+    if cased:
+        return text
+    if channel in _CHANNELS_THAT_IGNORE_CASE:
+        return text.lower()
+    return "".join(char if char == char.lower() else _escaped(char) for char in text)
+
+
+def _escaped(char: str) -> str:
+    return "".join(f"%{byte:02x}" for byte in char.encode())

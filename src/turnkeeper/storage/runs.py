@@ -1,0 +1,66 @@
+"""What is kept of a run, from before it is acknowledged until a day after it ends."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from turnkeeper.sessions.routing import Inbound
+from turnkeeper.transcript.messages import Image, Sender, Usage
+
+IDEMPOTENCY_MS = 24 * 3600 * 1000
+
+
+class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a run ended."""
+
+    status: Literal["reply", "silence", "error", "aborted"]
+    text: str = ""
+    """The reply, the error's message, or what had been streamed before the abort."""
+    error_kind: str | None = None
+    message_id: str | None = None
+    """The transcript entry that holds the reply."""
+    model: str | None = None
+    """The `provider/model` that answered; `None` for a command."""
+    stop_reason: str | None = None
+    usage: Usage | None = None
+    """Summed over the run's model calls."""
+    answered_by: str | None = None
+    """The run whose reply covers this message too."""
+    started_at: int | None = None
+    ended_at: int = 0
+
+
+class Request(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """What a caller asked for."""
+
+    text: str
+    images: tuple[Image, ...] = ()
+    sender: Sender | None = None
+    metadata: dict[str, Any] | None = None
+    route: Inbound | None = None
+    origin: Literal["person", "cron", "heartbeat"] = "person"
+    respond: bool = True
+    model: str | None = None
+    thinking_level: str | None = None
+    extra_instructions: str | None = None
+    timeout_seconds: float | None = None
+    resume_session_id: str | None = None
+    """A reconnecting UI names the session that it shows, and this send does not expire it."""
+
+
+class RunRecord(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    session_key: str
+    run_id: str
+    """The idempotency key."""
+    fingerprint: str
+    """Tells a repeat of this message from another message under the same key."""
+    entry_id: str
+    """Fixed before the run starts, so that recovery finds its entry or appends it, never both."""
+    accepted_at: int
+    kind: Literal["message", "compact", "command"] = "message"
+    request: Request | None = None
+    """`None` once there is nothing left to do: the run has ended and its message is stored."""
+    outcome: Outcome | None = None
+    interruptions: int = 0
+    alone: bool = False
+    """It was resumed with nothing else running, so another crash is its own doing."""

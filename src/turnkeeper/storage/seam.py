@@ -1,0 +1,122 @@
+"""What the runtime needs of a place to keep things. Each method is durable when it returns."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Literal, Protocol
+
+from turnkeeper.sessions.listing import Listing, Query
+from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.runs import RunRecord
+from turnkeeper.transcript.context import Context
+from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.history import History
+from turnkeeper.transcript.tree import Branch
+
+Enough = Callable[[Sequence[Entry]], bool]
+"""Says whether the end of a branch is all that a reader needs."""
+
+Retirement = Literal["reset", "rotated", "deleted"]
+
+
+class Transcript(Protocol):
+    """One writer's hold on one transcript. Only one task at a time may use it.
+
+    Whatever needs the write lock takes it, or raises `SessionBusyError` without waiting.
+    """
+
+    @property
+    def context(self) -> Context:
+        """As of the last `lock` or `append`."""
+
+    @property
+    def size_bytes(self) -> int: ...
+
+    @property
+    def locked_at(self) -> float | None:
+        """When the lock was taken, by trio's clock; `None` if it is not held."""
+
+    async def lock(self) -> None:
+        """Take the lock, and read what others have appended."""
+
+    async def append(self, entries: Sequence[Entry], *, sync: bool = True) -> Sequence[Entry]:
+        """Add entries after the leaf, and return them as stored. A failed append can be repeated.
+
+        With `sync`, they and all earlier ones are durable on return.
+        """
+
+    async def release(self) -> None: ...
+
+
+class Notes(Protocol):
+    """The memory notes that one session may use. A name is a date, such as `2027-01-02`."""
+
+    async def append(self, name: str, text: str) -> None:
+        """Add `text`, on a line of its own. Nothing is ever overwritten."""
+
+    async def read(self) -> Mapping[str, str]:
+        """Every note by name, oldest first."""
+
+
+class Storage(Protocol):
+    """Rows, runs, transcripts and notes. A key's writes all come from its one actor."""
+
+    async def refresh(self, agent_id: str | None = None) -> None:
+        """Notice changes that were made from outside."""
+
+    def row(self, key: str) -> Row | None: ...
+
+    def select(self, query: Query) -> Listing: ...
+
+    def label_owner(self, agent_id: str, label: str) -> str | None:
+        """The key that has this label, or is about to."""
+
+    def located(self, key: str, row: Row) -> Row:
+        """`row` with `session_file` saying where its transcript is here."""
+
+    def location(self, agent_id: str) -> str:
+        """Where an agent's rows are kept, for people to read."""
+
+    async def accept(self, run: RunRecord, row: Row | None = None) -> RunRecord | None:
+        """Commit a new run with its row; or change nothing, and return the run that has its id."""
+
+    async def commit(
+        self, key: str, runs: Sequence[RunRecord] = (), row: Row | None = None
+    ) -> None:
+        """Save runs and a row, all or none."""
+
+    async def find_run(self, key: str | None, run_id: str) -> RunRecord | None:
+        """With no key, the latest run of that id in any session."""
+
+    async def unfinished_runs(self) -> Sequence[RunRecord]:
+        """In order of arrival."""
+
+    def transcript(self, key: str, row: Row) -> Transcript: ...
+
+    async def move(
+        self,
+        key: str,
+        row: Row | None,
+        entries: Sequence[Entry] = (),
+        *,
+        old: Transcript | None = None,
+        retirement: Retirement = "rotated",
+        parent: str | None = None,
+        runs: Sequence[RunRecord] = (),
+    ) -> None:
+        """Give the session a new transcript that holds `entries`, and retire the `old` one.
+
+        With no `row`, the session is deleted. A crash leaves exactly one current transcript.
+        `parent` is the `session_file` that the entries came from.
+        """
+
+    async def tail(self, key: str, row: Row, enough: Enough, leaf_id: str | None = None) -> Branch:
+        """Read the active branch, or that of `leaf_id`, backwards until it is `enough`."""
+
+    async def history(self, key: str, row: Row, limit: int, offset: int | None = None) -> History:
+        """The newest page; or, with an offset, a page that far back and the total."""
+
+    def notes(self, key: str, workspace: Path | None) -> Notes:
+        """The workspace's notes, or without one the session's private notes."""
+
+    async def workspace_files(self, workspace: Path, names: Sequence[str]) -> Mapping[str, str]:
+        """The text of those that exist."""

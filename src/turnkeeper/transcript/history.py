@@ -1,0 +1,31 @@
+"""What people are shown of a branch."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.messages import AssistantMessage, Message
+from turnkeeper.transcript.silence import is_silence
+
+
+class History(msgspec.Struct, frozen=True):
+    """One page of a session's messages and compactions, oldest first."""
+
+    entries: Sequence[Entry] = ()
+    has_more: bool = False
+    """Whether there are older ones."""
+    total: int | None = 0
+    """`None` when the page was read without counting the rest of the transcript."""
+
+    @property
+    def messages(self) -> list[Message]:
+        return [entry.message for entry in self.entries if entry.message]
+
+
+def is_shown(entry: Entry) -> bool:
+    if isinstance(message := entry.message, AssistantMessage):
+        return bool(message.tool_calls) or not is_silence(message.text)
+    if entry.type == "custom_message":
+        return bool(entry.display)
+    return message is not None or entry.type == "compaction"

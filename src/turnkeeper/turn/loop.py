@@ -1,0 +1,139 @@
+"""Ask the model, run the tools that it calls, and ask again until it answers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from turnkeeper import jsontext
+from turnkeeper.clock import Clock
+from turnkeeper.config.schema import Prices
+from turnkeeper.errors import ModelError, RunFailedError
+from turnkeeper.models.fallback import call_with_fallback
+from turnkeeper.models.model import Completion, Model, ModelInfo, ModelRequest
+from turnkeeper.transcript.messages import (
+    AssistantMessage,
+    Cost,
+    Message,
+    Text,
+    ToolCall,
+    ToolResultMessage,
+    Usage,
+)
+from turnkeeper.turn.prompt import estimate_prompt
+from turnkeeper.turn.tools import AnyTool, ToolContext, ToolResult
+
+MAX_MODEL_CALLS = 200
+
+
+class Turn(msgspec.Struct, frozen=True, kw_only=True):
+    """What stays the same through a turn."""
+
+    models: Sequence[Model]
+    system: str
+    tools: Sequence[AnyTool]
+    context: ToolContext
+    clock: Clock
+    thinking_level: str | None = None
+    max_model_calls: int = MAX_MODEL_CALLS
+
+    def overhead_tokens(self, model: ModelInfo) -> int:
+        """An estimate of what each request holds besides its messages."""
+        tools = sum(tool.tokens for tool in self.tools) if model.supports_tools else 0
+        return estimate_prompt(self.system) + tools
+
+
+class TurnHost(ABC):
+    """Where a turn gets its messages and puts its own. The rest is for those who watch."""
+
+    @abstractmethod
+    def messages(self, model: ModelInfo) -> Sequence[Message]:
+        """The conversation so far, for the next request to `model`."""
+
+    @abstractmethod
+    async def store(self, message: AssistantMessage | ToolResultMessage) -> None:
+        """Add a tool call or its result to the conversation. The call runs once this returns."""
+
+    async def before_call(self, model: ModelInfo) -> None:
+        """The moment between model calls, when the conversation may change."""
+        return
+
+    def on_text(self, text: str) -> None:
+        """All the text of the current attempt. It starts again from `""` with each attempt."""
+        return
+
+    def on_fallback(self, model: Model, error: ModelError) -> None:
+        return
+
+
+async def run_turn(turn: Turn, host: TurnHost) -> AssistantMessage:
+    """Return the final message, which is the caller's to store. Overflow is raised to it too."""
+    models = turn.models
+
+    async def attempt(model: Model) -> tuple[Model, Completion]:
+        text = ""
+
+        def on_text(piece: str) -> None:
+            nonlocal text
+            text += jsontext.well_formed(piece)
+            host.on_text(text)
+
+        host.on_text(text)
+        request = ModelRequest(
+            turn.system,
+            host.messages(model.info),
+            [tool.spec for tool in turn.tools] if model.info.supports_tools else (),
+            model.info.max_output_tokens,
+            turn.thinking_level,
+        )
+        return model, await model.complete(request, on_text)
+
+    for _ in range(turn.max_model_calls):
+        await host.before_call(models[0].info)
+        model, completion = await call_with_fallback(models, attempt, on_fallback=host.on_fallback)
+        models = models[models.index(model) :]  # What has failed in this turn is not asked again.
+        message = _as_message(completion, model.info, turn.clock.now_ms())
+        if not message.tool_calls:
+            return message
+        await host.store(message)
+        for call in message.tool_calls:
+            await host.store(await _answer(call, turn))
+    raise RunFailedError(
+        "tool_loop", f"The model called tools {turn.max_model_calls} times without answering."
+    )
+
+
+async def _answer(call: ToolCall, turn: Turn) -> ToolResultMessage:
+    if tool := next((tool for tool in turn.tools if tool.name == call.name), None):
+        result = await tool.answer(call, turn.context)
+    else:
+        result = ToolResult(f"Not run: there is no tool named {call.name!r}.", is_error=True)
+    return ToolResultMessage(
+        (Text(result.text),), call.id, call.name, result.is_error, turn.clock.now_ms()
+    )
+
+
+def _as_message(completion: Completion, model: ModelInfo, now_ms: int) -> AssistantMessage:
+    calls_tools = any(isinstance(block, ToolCall) for block in completion.content)
+    return AssistantMessage(
+        completion.content,
+        api=model.api,
+        provider=model.provider,
+        model=model.id,
+        usage=priced(completion.usage, model.prices),
+        stop_reason="toolUse" if calls_tools else completion.stop_reason,
+        timestamp=now_ms,
+        response_id=completion.response_id,
+    )
+
+
+def priced(usage: Usage, prices: Prices) -> Usage:
+    parts = (
+        usage.input * prices.input / 1e6,
+        usage.output * prices.output / 1e6,
+        usage.cache_read * prices.cache_read / 1e6,
+        usage.cache_write * prices.cache_write / 1e6,
+    )
+    total_tokens = usage.prompt_tokens + usage.output
+    return replace(usage, total_tokens=total_tokens, cost=Cost(*parts, sum(parts)))
