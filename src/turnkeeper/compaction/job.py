@@ -1,0 +1,62 @@
+"""What a compaction is given, and what it gives back."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+
+from turnkeeper.compaction.budget import Budget
+from turnkeeper.config.schema import CompactionConfig
+from turnkeeper.errors import CompactionError
+from turnkeeper.models.model import Model
+from turnkeeper.transcript.context import Context
+
+if TYPE_CHECKING:
+    from turnkeeper.compaction.plugins import Plugins
+
+Reason = Literal["manual", "threshold", "overflow", "bytes"]
+
+
+class NothingToCompactError(CompactionError):
+    """The context holds nothing that a summary could replace. No model was called."""
+
+
+class Job(msgspec.Struct, frozen=True, kw_only=True):
+    """One compaction of one snapshot."""
+
+    session_key: str
+    context: Context
+    budget: Budget
+    config: CompactionConfig
+    reason: Reason
+    models: Sequence[Model]
+    """The summariser, then its fallbacks."""
+    overhead_tokens: int
+    """The system prompt and the tools."""
+    tokens_before: int
+    """The size of the context with its overhead: the provider's count, where there is one."""
+    focus: str | None = None
+    agents_md: str = ""
+    """Where `postCompactionSections` are looked up."""
+    mid_turn: bool = False
+    """A turn will carry on from the result, so it must end in something to answer."""
+    recall_tool: str | None = None
+    """The search tool that the summary should mention."""
+    plugins: "Plugins"
+
+    @property
+    def safeguard(self) -> bool:
+        return self.config.mode == "safeguard" or bool(self.config.provider)
+
+
+class Summary(msgspec.Struct, frozen=True):
+    """The makings of a compaction entry."""
+
+    text: str
+    first_kept_entry_id: str | None
+    """`None` keeps nothing of the snapshot."""
+    tokens_before: int
+    tokens_after: int
+    details: dict[str, Any]
+    """To be stored with the entry: the next compaction reads it."""
+    from_hook: bool
