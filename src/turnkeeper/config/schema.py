@@ -6,11 +6,15 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, field
 
-from turnkeeper.config.units import ByteSize, Duration, Retention
+from turnkeeper.config.units import ByteSize, Duration, Retention, RunRetention
+
+DEFAULT_MAX_CONCURRENT = 1024
 
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(gt=0)]
 Ratio = Annotated[float, Meta(ge=0, le=1)]
+Port = Annotated[int, Meta(ge=0, le=65_535)]
+Secret = Annotated[str, "In a file, this may also be a reference to a variable or another file."]
 
 
 class Section(msgspec.Struct, frozen=True, rename="camel"):
@@ -48,11 +52,16 @@ class ModelConfig(Section, frozen=True):
 
 class ProviderConfig(Section, frozen=True):
     base_url: str | None = None
-    api_key: str | None = None
+    api_key: Secret | None = None
     api: str | None = None
-    headers: dict[str, str] = field(default_factory=dict)
+    headers: dict[str, Secret] = field(default_factory=dict)
     timeout_seconds: Positive | None = None
     models: tuple[ModelConfig, ...] = ()
+    problem: str | None = None
+    """Why it cannot be called, such as a missing variable. Raise it as a `ConfigError` on use."""
+
+    def __repr__(self) -> str:  # It holds credentials.
+        return "<ProviderConfig>"
 
 
 class ModelsConfig(Section, frozen=True):
@@ -72,7 +81,7 @@ class ModelOptions(Section, frozen=True):
 
 class QualityGuard(Section, frozen=True):
     enabled: bool = True
-    max_retries: Annotated[int, Meta(ge=0, le=3)] = 1
+    max_retries: Count = 1
 
 
 class MidTurnPrecheck(Section, frozen=True):
@@ -145,6 +154,13 @@ class SandboxConfig(Section, frozen=True):
     workspace_access: Literal["rw", "ro", "none"] = "rw"
 
 
+class HeartbeatConfig(Section, frozen=True):
+    every: Duration | None = None
+    """`None` when the agent has no heartbeat; never zero."""
+    model: str | None = None
+    prompt: str | None = None
+
+
 class AgentConfig(Section, frozen=True):
     """One entry of `agents.list`, laid over `agents.defaults`."""
 
@@ -163,6 +179,7 @@ class AgentConfig(Section, frozen=True):
     bootstrap_total_max_chars: Positive = 60_000
     compaction: CompactionConfig = CompactionConfig()
     context_pruning: PruningConfig = PruningConfig()
+    heartbeat: HeartbeatConfig = HeartbeatConfig()
     sandbox: SandboxConfig = SandboxConfig()
     tools: ToolPolicy = ToolPolicy()
 
@@ -226,16 +243,20 @@ class SessionConfig(Section, frozen=True):
 
 class GatewayAuth(Section, frozen=True):
     mode: Literal["token", "password"] | None = None
-    token: str | None = None
-    password: str | None = None
+    token: Secret | None = None
+    password: Secret | None = None
+
+    def __repr__(self) -> str:  # It holds credentials.
+        return f"<GatewayAuth {self.mode}>"
 
 
 class ControlUi(Section, frozen=True):
+    enabled: bool = True
     allowed_origins: tuple[str, ...] = ()
 
 
 class GatewayConfig(Section, frozen=True):
-    port: Annotated[int, Meta(ge=0, le=65_535)] = 18_789
+    port: Port = 18_789
     bind: Literal["loopback", "lan", "custom"] = "loopback"
     custom_bind_host: str | None = None
     auth: GatewayAuth = GatewayAuth()
@@ -250,6 +271,18 @@ class CommandsConfig(Section, frozen=True):
     allow_from: dict[str, tuple[str | int, ...]] = field(default_factory=dict)
 
 
+class RunLogConfig(Section, frozen=True):
+    keep_lines: Positive = 2000
+    max_bytes: ByteSize | None = None
+    """Accepted for the sake of older files. Only `keep_lines` bounds the log."""
+
+
+class CronConfig(Section, frozen=True):
+    enabled: bool = True
+    session_retention: RunRetention = RunRetention(86_400)
+    run_log: RunLogConfig = RunLogConfig()
+
+
 class Config(Section, frozen=True):
     """Everything, after the files, the environment and the defaults have been combined."""
 
@@ -257,13 +290,16 @@ class Config(Section, frozen=True):
     path: Path
     agents: dict[str, AgentConfig]
     default_agent_id: str = "main"
-    max_concurrent: Positive = 1024
+    max_concurrent: Positive = DEFAULT_MAX_CONCURRENT
     models: ModelsConfig = ModelsConfig()
     session: SessionConfig = SessionConfig()
     gateway: GatewayConfig = GatewayConfig()
     tools: ToolPolicy = ToolPolicy()
     memory: MemoryConfig = MemoryConfig()
     commands: CommandsConfig = CommandsConfig()
+    cron: CronConfig = CronConfig()
+    ignored: tuple[str, ...] = ()
+    """The paths of the settings that only OpenClaw acts on."""
     environ: dict[str, str] = field(default_factory=dict)
     """Where provider keys are looked up."""
 

@@ -1,0 +1,91 @@
+"""Reads `agents`: each entry of the list, laid over the defaults."""
+
+import re
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from turnkeeper.config.reader import Reader
+from turnkeeper.config.schema import AgentConfig, CompactionConfig, ModelChoice
+from turnkeeper.config.toolpolicy import read_tool_policy
+from turnkeeper.config.tree import Node, as_model_choice, merge
+
+_MAX_AUDIT_RETRIES = 3
+
+
+def read_agents(reader: Reader, node: Node, state_dir: Path) -> tuple[dict[str, AgentConfig], str]:
+    """The agents by id, and the id of the default one."""
+    reader.note_leftovers(node, ["defaults", "list"])
+    defaults = node["defaults"].without("maxConcurrent")
+    home = reader.optional(Path, defaults["workspace"])
+    # A wrong default is an error even while every agent overrides it.
+    main = _read_agent(reader, defaults, "main", home or state_dir / "workspace")
+    entries: dict[str, Node] = {}
+    for entry in node["list"].elements:
+        if entries.setdefault(_read_id(reader, entry["id"]), entry) is not entry:
+            raise entry["id"].error("an earlier agent has the same id")
+    if not entries:
+        return {"main": main}, "main"
+
+    marked = [name for name, entry in entries.items() if reader.optional(bool, entry["default"])]
+    default_id = (marked or list(entries))[0]
+    # Heartbeats cost money, so the defaults alone give one to the default agent only.
+    beating = [name for name, entry in entries.items() if entry["heartbeat"].is_set] or [default_id]
+    agents = {}
+    for name, entry in entries.items():
+        inherited = defaults if name in beating else defaults.without("heartbeat")
+        if as_model_choice(entry["model"])["primary"].is_set:
+            inherited = inherited.without("model")  # Its own model brings its own fallbacks.
+        if name == default_id:
+            workspace = main.workspace
+        else:
+            workspace = home / name if home else state_dir / f"workspace-{name}"
+        workspace = reader.optional(Path, entry["workspace"], workspace)
+        agents[name] = _read_agent(reader, merge(inherited, entry), name, workspace)
+    return agents, default_id
+
+
+def _read_id(reader: Reader, node: Node) -> str:
+    """The id as OpenClaw spells it in keys and folder names."""
+    written: str = reader.read(str, node).strip().lower()
+    if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", written):
+        return written
+    name = re.sub(r"[^a-z0-9_-]+", "-", written).strip("-")[:64]
+    if not name or "/" in written or "\\" in written:
+        raise node.error("an agent's id names its folder, so use the letters a-z, digits, - and _")
+    return name
+
+
+def _read_agent(reader: Reader, node: Node, agent_id: str, workspace: Path) -> AgentConfig:
+    agent = reader.section(
+        AgentConfig,
+        node,
+        ["default"],
+        id=agent_id,
+        workspace=workspace,
+        model=reader.section(ModelChoice, as_model_choice(node["model"])),
+        compaction=_read_compaction(reader, node["compaction"]),
+        tools=read_tool_policy(reader, node["tools"]),
+    )
+    if agent.user_timezone is not None:
+        _check_time_zone(agent.user_timezone, node["userTimezone"])
+    return replace(agent, heartbeat=replace(agent.heartbeat, every=agent.heartbeat.every or None))
+
+
+def _read_compaction(reader: Reader, node: Node) -> CompactionConfig:
+    compaction = reader.section(CompactionConfig, node)
+    retries = min(compaction.quality_guard.max_retries, _MAX_AUDIT_RETRIES)
+    return replace(
+        compaction,
+        mode="safeguard" if compaction.provider else compaction.mode,
+        quality_guard=replace(compaction.quality_guard, max_retries=retries),
+    )
+
+
+def _check_time_zone(name: str, node: Node) -> None:
+    import zoneinfo  # Most configs name no zone.
+
+    try:
+        zoneinfo.ZoneInfo(name)
+    except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+        raise node.error('expected a time zone such as "Europe/Paris"') from None

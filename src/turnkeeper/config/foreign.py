@@ -1,0 +1,71 @@
+"""Keys that OpenClaw has and Turnkeeper does not act on, so that they are not taken for typos."""
+
+from turnkeeper.config import schema
+
+_KEYS: dict[type[schema.Section], str] = {
+    schema.Config: """
+        accessGroups acp approvals audio audit auth bindings broadcast browser canvasHost channels
+        cli commitments crestodian diagnostics discovery hooks logging marketplaces mcp media
+        messages nodeHost plugins proxy security skills surfaces talk telemetry transcripts tui ui
+        update web""",
+    schema.AgentConfig: """
+        agentDir blockStreamingBreak blockStreamingChunk blockStreamingCoalesce
+        blockStreamingDefault bootstrapPromptTruncationWarning cliBackends contextLimits
+        description elevatedDefault embeddedAgent envelopeElapsed envelopeTimestamp
+        envelopeTimezone experimental fastModeDefault groupChat humanDelay identity
+        imageGenerationModel imageMaxDimensionPx imageModel imageQuality
+        mediaGenerationAutoProviderFallback mediaMaxMb memorySearch musicGenerationModel params
+        pdfMaxBytesMb pdfMaxPages pdfModel promptOverlays reasoningDefault repoRoot runRetries
+        runtime silentReply skills skillsLimits skipBootstrap skipOptionalBootstrapFiles
+        startupContext subagents thinkingDefault timeFormat toolProgressDetail tts
+        typingIntervalSeconds typingMode utilityModel videoGenerationModel voiceModel""",
+    schema.CompactionConfig: "postIndexSync",
+    schema.HeartbeatConfig: """
+        accountId ackMaxChars activeHours directPolicy includeReasoning includeSystemPromptSection
+        isolatedSession lightContext session skipWhenBusy suppressToolErrorWarnings target
+        timeoutSeconds to""",
+    schema.SandboxConfig: """
+        backend browser docker mode prune scope sessionToolsVisibility ssh workspaceRoot""",
+    schema.ModelOptions: "agentRuntime params streaming",
+    schema.ModelsConfig: "catalogRefresh mode pricing",
+    schema.ProviderConfig: """
+        agentRuntime auth authHeader injectNumCtxForOpenAICompat localService params region
+        request""",
+    schema.ModelConfig: """
+        agentRuntime baseUrl headers mediaInput metadataSource params thinkingLevelMap""",
+    schema.Prices: "tieredPricing",
+    schema.Compat: """
+        nativeWebSearchTool reasoningEffortMap requiresAssistantAfterToolResult
+        requiresMistralToolIds requiresOpenAiAnthropicToolPayload
+        requiresReasoningContentOnAssistantMessages requiresStringContent requiresThinkingAsText
+        requiresToolResultName strictMessageKeys supportedReasoningEfforts supportsDeveloperRole
+        supportsPromptCacheKey supportsReasoningEffort supportsStore supportsStrictMode
+        supportsTemperature thinkingFormat toolCallArgumentsEncoding toolSchemaProfile
+        unsupportedToolSchemaKeywords visibleReasoningDetailTypes""",
+    schema.SessionConfig: """
+        agentToAgent parentForkMaxTokens resetTriggers threadBindings typingIntervalSeconds
+        typingMode""",
+    schema.MaintenanceConfig: "rotateBytes",
+    schema.GatewayConfig: """
+        allowRealIpFallback channelHealthCheckMinutes channelMaxRestartsPerHour
+        channelStaleEventThresholdMinutes handshakeTimeoutMs http mode nodes push reload remote
+        tailscale terminal tls tools trustedProxies""",
+    schema.GatewayAuth: "allowTailscale rateLimit trustedProxy",
+    schema.ControlUi: """
+        allowExternalEmbedUrls allowInsecureAuth basePath chatMessageMaxWidth
+        dangerouslyAllowHostHeaderOriginFallback dangerouslyDisableDeviceAuth embedSandbox root""",
+    schema.ToolPolicy: """
+        agentToAgent byProvider codeMode elevated exec experimental fs links loopDetection media
+        message profile sandbox sessions sessions_spawn subagents toolSearch toolsBySender web""",
+    schema.MemoryConfig: "backend citations qmd",
+    schema.CommandsConfig: """
+        bash bashForegroundMs config debug mcp native nativeSkills ownerAllowFrom ownerDisplay
+        ownerDisplaySecret plugins restart useAccessGroups""",
+    schema.CronConfig: """
+        failureAlert failureDestination maxConcurrentRuns retry store triggers webhook
+        webhookToken""",
+}
+
+
+def foreign_keys(section: type[schema.Section]) -> list[str]:
+    return _KEYS.get(section, "").split()

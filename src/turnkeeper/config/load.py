@@ -1,0 +1,105 @@
+"""Finds the config files and combines them with the environment into one `Config`."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from turnkeeper.config.agents import read_agents
+from turnkeeper.config.files import absolute_path, read_settings
+from turnkeeper.config.gateway import read_gateway
+from turnkeeper.config.providers import read_models
+from turnkeeper.config.reader import Reader
+from turnkeeper.config.schema import (
+    DEFAULT_MAX_CONCURRENT,
+    CommandsConfig,
+    Config,
+    Positive,
+    WriteLockConfig,
+)
+from turnkeeper.config.session import override_write_lock, read_session
+from turnkeeper.config.toolpolicy import read_tool_policy
+from turnkeeper.config.tree import Node, build, merge
+from turnkeeper.config.variables import combine_environment
+
+logger = logging.getLogger(__name__)
+
+
+def resolve_state_dir(state_dir: str | os.PathLike[str] | None, environ: Mapping[str, str]) -> Path:
+    """`state_dir`, else `OPENCLAW_STATE_DIR`, else `~/.turnkeeper`, as an absolute path."""
+    chosen = state_dir or environ.get("OPENCLAW_STATE_DIR", "").strip() or "~/.turnkeeper"
+    return absolute_path(chosen, environ)
+
+
+def load_config(
+    state_dir: str | os.PathLike[str] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    environ: Mapping[str, str] | None = None,
+    path: str | os.PathLike[str] | None = None,
+) -> Config:
+    """Read `openclaw.json`, then `turnkeeper.json`, then `overrides`, then the environment.
+
+    Writes nothing. Raises `ConfigError`, naming the file and the key.
+    """
+    process = os.environ if environ is None else environ
+    state_dir = resolve_state_dir(state_dir, process)
+    named = path or process.get("OPENCLAW_CONFIG_PATH", "").strip()
+    path = absolute_path(named, process) if named else state_dir / "openclaw.json"
+
+    files = dict.fromkeys([path, path.with_name("turnkeeper.json")] if path.name else [path])
+    layers = [
+        read_settings(file) for file in files if os.path.lexists(file) or (named and file == path)
+    ]
+    root = Node({}, str(path))
+    for layer in [*layers, build(overrides or {}, "config overrides")]:
+        root = merge(root, layer.holding(layer.members))
+
+    variables = combine_environment(process, state_dir / ".env", root["env"])
+    reader = Reader(variables, path.parent, root["secrets"])
+    try:
+        config = _read_config(reader, root, state_dir, path)
+    finally:  # A misspelt key is often the cause of the error.
+        for warning in reader.warnings:
+            logger.warning("%s", warning)
+    if config.ignored:
+        logger.info("OpenClaw settings that have no effect here: %s", ", ".join(config.ignored))
+    return config
+
+
+def write_lock_config(environ: Mapping[str, str]) -> WriteLockConfig:
+    """The lock's timings for a process that has no config."""
+    return override_write_lock(WriteLockConfig(), environ)
+
+
+def _read_config(reader: Reader, root: Node, state_dir: Path, path: Path) -> Config:
+    agents, default_agent_id = read_agents(reader, root["agents"], state_dir)
+    config = reader.section(
+        Config,
+        root,
+        ["env", "secrets", "$schema", "meta", "wizard"],
+        state_dir=state_dir,
+        path=path,
+        environ=dict(reader.environ),
+        agents=agents,
+        default_agent_id=default_agent_id,
+        max_concurrent=reader.optional(
+            Positive, root["agents"]["defaults"]["maxConcurrent"], DEFAULT_MAX_CONCURRENT
+        ),
+        models=read_models(reader, root["models"], agents.values()),
+        session=read_session(reader, root["session"], state_dir, agents),
+        gateway=read_gateway(reader, root["gateway"]),
+        tools=read_tool_policy(reader, root["tools"]),
+        commands=_read_commands(reader, root["commands"]),
+        ignored=(),
+    )
+    return replace(config, ignored=tuple(sorted(reader.ignored)))
+
+
+def _read_commands(reader: Reader, node: Node) -> CommandsConfig:
+    if not reader.optional(bool, node["text"], True):
+        node = node.without("allowFrom")  # Then no sender's text is a command.
+    return reader.section(CommandsConfig, node, ["text"])

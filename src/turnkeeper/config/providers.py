@@ -1,0 +1,59 @@
+"""Reads `models.providers`. A missing key stops a start only if an agent needs that provider."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from turnkeeper.config.reader import Reader
+from turnkeeper.config.schema import (
+    AgentConfig,
+    ModelConfig,
+    ModelsConfig,
+    Positive,
+    ProviderConfig,
+)
+from turnkeeper.config.tree import Node, merge
+from turnkeeper.config.variables import UnresolvedError
+
+_INHERITED_BY_MODELS = ("contextWindow", "contextTokens", "maxTokens")
+
+
+def read_models(reader: Reader, node: Node, agents: Iterable[AgentConfig]) -> ModelsConfig:
+    in_use = {name for agent in agents for name in _providers_of(agent)}
+    providers = {}
+    for name, block in node["providers"].members.items():
+        if not block.is_set:
+            continue
+        try:
+            providers[name] = _read_provider(reader, block)
+        except UnresolvedError as error:
+            if name.lower() in in_use:
+                raise
+            providers[name] = ProviderConfig(problem=str(error))
+    return reader.section(ModelsConfig, node, providers=providers)
+
+
+def _read_provider(reader: Reader, node: Node) -> ProviderConfig:
+    inherited = node.holding({key: node[key] for key in _INHERITED_BY_MODELS})
+    models = tuple(
+        _read_model(reader, merge(inherited, model)) for model in node["models"].elements
+    )
+    return reader.section(ProviderConfig, node, _INHERITED_BY_MODELS, models=models, problem=None)
+
+
+def _read_model(reader: Reader, node: Node) -> ModelConfig:
+    model = reader.section(ModelConfig, node, ["contextTokens"])
+    cap = reader.optional(Positive, node["contextTokens"])
+    return replace(model, context_window=min(cap, model.context_window or cap)) if cap else model
+
+
+def _providers_of(agent: AgentConfig) -> set[str]:
+    aliases = {
+        options.alias.lower(): name for name, options in agent.models.items() if options.alias
+    }
+    names = [agent.model.primary, *agent.model.fallbacks, agent.compaction.model]
+    if agent.compaction.memory_flush.enabled:
+        names.append(agent.compaction.memory_flush.model)
+    if agent.heartbeat.every:
+        names.append(agent.heartbeat.model)
+    return {aliases.get(name.lower(), name).partition("/")[0].lower() for name in names if name}
