@@ -2,11 +2,14 @@
 
 import json
 import re
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
 T = TypeVar("T")
+
+RAW_OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
+"""Leaves an object's values as they were written."""
 
 # Escaped backslashes and whole pairs are matched only so that the scan steps over them.
 _ESCAPES = re.compile(
@@ -33,6 +36,15 @@ def encode(value: object) -> bytes:
         return msgspec.json.encode(value)
     except UnicodeEncodeError:
         return _mend(json.dumps(msgspec.to_builtins(value)).encode())
+
+
+def converts(value: object, shape: Any) -> bool:
+    """Whether decoded JSON fits a type, allowing for numbers written as `1.0` or `"1"`."""
+    try:
+        msgspec.convert(value, shape, strict=False)
+    except msgspec.ValidationError:
+        return False
+    return True
 
 
 def well_formed(text: str) -> str:

@@ -7,6 +7,26 @@ import msgspec
 from turnkeeper.sessions.rows import Row
 
 
+class Facts(msgspec.Struct, frozen=True, rename="camel", gc=False):
+    """The few fields that rows are sorted and found by."""
+
+    session_id: str = ""
+    updated_at: int | None = None
+    pinned_at: int | None = None
+    archived_at: int | None = None
+    label: str | None = None
+    display_name: str | None = None
+    subject: str | None = None
+    spawned_by: str | None = None
+    parent_session_key: str | None = None
+
+    def rank(self, key: str) -> "Rank":
+        return (-(self.pinned_at or 0), -(self.updated_at or 0), key)
+
+
+Rank = tuple[int, int, str]
+
+
 class Query(msgspec.Struct, frozen=True, kw_only=True):
     """Rows come pinned first, then most recently updated first."""
 
@@ -26,7 +46,7 @@ class Query(msgspec.Struct, frozen=True, kw_only=True):
     def filters_rows(self) -> bool:
         return any((self.updated_since, self.label, self.session_id, self.spawned_by, self.search))
 
-    def matches(self, key: str, row: Row) -> bool:
+    def matches(self, key: str, row: Facts) -> bool:
         searched = (key, row.label, row.display_name, row.subject, row.session_id)
         return (
             (row.updated_at or 0) >= (self.updated_since or 0)

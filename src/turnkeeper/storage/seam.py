@@ -1,6 +1,6 @@
 """What the runtime needs of a place to keep things. Each method is durable when it returns."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -60,10 +60,16 @@ class Notes(Protocol):
 class Storage(Protocol):
     """Rows, runs, transcripts and notes. A key's writes all come from its one actor."""
 
+    on_edited: Callable[[Collection[str]], None]
+    """Is told the keys of rows that were changed or deleted from outside."""
+
     async def refresh(self, agent_id: str | None = None) -> None:
         """Notice changes that were made from outside."""
 
     def row(self, key: str) -> Row | None: ...
+
+    def row_json(self, key: str) -> bytes | None:
+        """The row with the fields that we do not know."""
 
     def select(self, query: Query) -> Listing: ...
 
@@ -114,6 +120,9 @@ class Storage(Protocol):
 
     async def history(self, key: str, row: Row, limit: int, offset: int | None = None) -> History:
         """The newest page; or, with an offset, a page that far back and the total."""
+
+    async def started_at(self, key: str, row: Row) -> int | None:
+        """When the transcript says that it began, for old rows that do not."""
 
     def notes(self, key: str, workspace: Path | None) -> Notes:
         """The workspace's notes, or without one the session's private notes."""

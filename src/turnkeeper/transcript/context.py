@@ -70,9 +70,9 @@ class Context(msgspec.Struct, frozen=True, dict=True):
             if entry is self.compaction:
                 break
             message = entry.for_model
-            if isinstance(message, AssistantMessage) and message.usage:
-                if prompt := message.usage.prompt_tokens:
-                    return Size(prompt + (message.usage.output or message.tokens) + later, True)
+            usage = message.usage if isinstance(message, AssistantMessage) else None
+            if message and usage and usage.prompt_tokens:
+                return Size(usage.prompt_tokens + (usage.output or message.tokens) + later, True)
             later += message.tokens if message else 0
         return Size(overhead_tokens + sum(message.tokens for message in self.messages), False)
 

@@ -1,6 +1,5 @@
 """From a line's bytes to an entry, whichever version of the format wrote it."""
 
-import contextlib
 from typing import Any
 
 import msgspec
@@ -45,14 +44,19 @@ def _understood_part(fields: dict[str, Any]) -> Entry:
     """Roles, blocks and values that we do not know stay in the file, and cost only themselves."""
     if isinstance(message := fields.get("message"), dict):
         fields = {**fields, **_message_fields(message)}
-    return msgspec.convert(_valid_fields(fields, {"type": "message"}), Entry, strict=False)
+    valid = {
+        name: value
+        for name, value in fields.items()
+        if jsontext.converts({"type": "", name: value}, Entry)
+    }
+    return msgspec.convert(valid, Entry, strict=False)
 
 
 def _message_fields(message: dict[str, Any]) -> dict[str, Any]:
     role, content = message.get("role"), message.get("content")
     if not isinstance(content, str):
         blocks = content if isinstance(content, list) else []
-        content = [block for block in blocks if _converts(block, Block)]
+        content = [block for block in blocks if jsontext.converts(block, Block)]
     if role in ("custom", "hookMessage"):
         return {"type": "custom_message", "content": content, "display": message.get("display")}
     if role == "bashExecution":
@@ -63,19 +67,6 @@ def _message_fields(message: dict[str, Any]) -> dict[str, Any]:
     valid = {
         name: value
         for name, value in message.items()
-        if _converts({"type": "message", "message": {**core, name: value}}, Entry)
+        if jsontext.converts({"type": "message", "message": {**core, name: value}}, Entry)
     }
     return {"message": {**valid, **core}}
-
-
-def _valid_fields(fields: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: value for name, value in fields.items() if _converts({**base, name: value}, Entry)
-    }
-
-
-def _converts(value: object, target: Any) -> bool:
-    with contextlib.suppress(msgspec.ValidationError):
-        msgspec.convert(value, target, strict=False)
-        return True
-    return False

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 import msgspec
 from msgspec import UNSET
+from msgspec.structs import replace
 
+from turnkeeper import jsontext
 from turnkeeper.transcript.entries import Entry
 
 _ROOT = -1
@@ -72,3 +74,20 @@ def active_branch(entries: Sequence[Entry], *, whole: bool, leaf_id: str | None 
         path.append(entries[at])
         at = parents[at]
     return Branch(path[::-1], at == _ROOT, orphans)
+
+
+def chained(entries: Sequence[Entry]) -> list[Entry]:
+    """`entries` as one branch of a new file. Ids, and fields that we do not know, are kept."""
+    chain: list[Entry] = []
+    for entry in entries:
+        parent_id = chain[-1].id if chain else None
+        if entry.parent_id != parent_id or entry.append_mode:
+            fields: dict[str, object] = {**jsontext.decode(entry.line, jsontext.RAW_OBJECT)}
+            fields |= {"id": entry.id, "parentId": parent_id}
+            fields.pop("appendMode", None)
+            if fields.pop("firstKeptEntryIndex", None):
+                fields["firstKeptEntryId"] = entry.first_kept_entry_id
+            entry = replace(entry, parent_id=parent_id, append_mode=None)
+            entry.stored_as(jsontext.encode(fields))
+        chain.append(entry)
+    return chain

@@ -1,0 +1,225 @@
+"""The one door to the operating system's files, threads and processes, so that all can be faked."""
+
+import errno
+import fcntl
+import os
+import sqlite3
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Literal, NamedTuple, TypeVar
+from urllib.parse import quote
+
+import trio
+
+from turnkeeper.errors import DiskFullError, StorageError
+
+T = TypeVar("T")
+
+Mode = Literal["read", "read-link", "append", "append-or-create", "create"]
+_FLAGS: dict[Mode, int] = {
+    "read": os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK,
+    "read-link": os.O_RDONLY | os.O_NONBLOCK,
+    "append": os.O_RDWR | os.O_APPEND | os.O_NOFOLLOW,
+    "append-or-create": os.O_RDWR | os.O_APPEND | os.O_NOFOLLOW | os.O_CREAT,
+    "create": os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_EXCL,
+}
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+
+
+class Stamp(NamedTuple):
+    """Changes when a file does."""
+
+    inode: int
+    size: int
+    modified_ns: int
+
+
+class Disk:
+    """The real one. Only `run` is async; the rest block, and are for the jobs that it runs."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.failure: StorageError | None = None
+        """Set by a failed sync. The kernel may have dropped the data, so nothing more is written."""
+        self.failed = trio.Event()
+        self._threads = trio.CapacityLimiter(32)
+
+    async def run(self, job: Callable[[], T]) -> T:
+        """Run `job` off the loop, and to its end: a write is never abandoned."""
+        try:
+            return await self._off_loop(lambda: self.attempt(job))
+        finally:
+            if self.failure:
+                self.failed.set()
+
+    async def _off_loop(self, job: Callable[[], T]) -> T:
+        with trio.CancelScope(shield=True):
+            return await trio.to_thread.run_sync(job, limiter=self._threads)
+        raise AssertionError("a shielded scope was cancelled")
+
+    def attempt(self, job: Callable[[], T]) -> T:
+        """Call `job`, and put the system's errors in our own terms."""
+        try:
+            return job()
+        except OSError as error:
+            where = f" ({error.filename})" if error.filename else ""
+            if error.errno in _NO_SPACE:
+                raise DiskFullError(f"The disk is full{where}.") from error
+            reason = "Symbolic links are not followed" if error.errno == errno.ELOOP else None
+            raise StorageError(f"{reason or error.strerror}{where}.") from error
+        except sqlite3.Error as error:
+            name = getattr(error, "sqlite_errorname", "")
+            if name in ("SQLITE_FULL", "SQLITE_IOERR_SHMSIZE"):
+                raise DiskFullError("The disk is full.") from error
+            if name.endswith("FSYNC"):
+                raise self._fail("a database", error) from error
+            raise StorageError(f"A database in the state directory failed: {error}.") from error
+
+    def open(self, path: str, mode: Mode) -> int:
+        return os.open(path, _FLAGS[mode], 0o600)
+
+    def close(self, fd: int) -> None:
+        os.close(fd)
+
+    def read_at(self, fd: int, offset: int, count: int) -> bytes:
+        return os.pread(fd, count, offset)
+
+    def write(self, fd: int, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[os.write(fd, rest) :]
+
+    def truncate(self, fd: int, size: int) -> None:
+        os.ftruncate(fd, size)
+
+    def sync(self, fd: int, path: str) -> None:
+        if self.failure:
+            raise self.failure
+        try:
+            self._sync(fd)
+        except OSError as error:
+            if error.errno in _NO_SPACE:
+                raise
+            raise self._fail(path, error) from error
+
+    def _sync(self, fd: int) -> None:
+        if sys.platform == "darwin":
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+        else:
+            os.fdatasync(fd)
+
+    def sync_folder(self, path: str) -> None:
+        with self.opened(path, "read-link") as fd:
+            self.sync(fd, path)
+
+    def try_lock(self, fd: int, *, shared: bool = False) -> bool:
+        """Take the kernel's lock on an open file. It ends with the process."""
+        try:
+            fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def unlock(self, fd: int) -> None:
+        fcntl.flock(fd, fcntl.LOCK_UN)
+
+    def stamp(self, file: str | int) -> Stamp | None:
+        """Of a path or an open file; `None` if there is no such file."""
+        try:
+            status = os.stat(file)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
+
+    def rename(self, path: str, new_path: str) -> None:
+        os.replace(path, new_path)
+
+    def remove(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return sorted(os.listdir(folder))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def _make_one_folder(self, path: str) -> None:
+        os.makedirs(path, 0o700, exist_ok=True)
+
+    def connect(self, path: str, *, read_only: bool = False) -> sqlite3.Connection:
+        """A SQLite database whose commits are durable."""
+        if read_only:
+            # With no log to read, do not make SQLite create one.
+            access = "mode=ro" if self.stamp(f"{path}-wal") else "immutable=1"
+            return sqlite3.connect(
+                f"file:{quote(path)}?{access}", uri=True, check_same_thread=False
+            )
+        if self.stamp(path) is None:  # SQLite would make it readable by all.
+            self.close(self.open(path, "append-or-create"))
+            self.sync_folder(os.path.dirname(path))
+        database = sqlite3.connect(path, check_same_thread=False)
+        try:
+            database.executescript(
+                "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA fullfsync=ON"
+            )
+        except BaseException:
+            database.close()
+            raise
+        return database
+
+    def process_start(self, pid: int) -> int | None:
+        """A live process's start in clock ticks, or 0 where the system does not say."""
+        try:
+            if sys.platform == "linux":
+                with open(f"/proc/{pid}/stat", "rb") as file:
+                    state, *fields = file.read().rpartition(b")")[2].split()
+                return None if state in b"ZX" else int(fields[18])
+            os.kill(pid, 0)
+        except (FileNotFoundError, ProcessLookupError, OverflowError):
+            return None
+        except PermissionError:
+            pass
+        return 0
+
+    # The rest is made of the above.
+
+    @contextmanager
+    def opened(self, path: str, mode: Mode) -> Iterator[int]:
+        fd = self.open(path, mode)
+        try:
+            yield fd
+        finally:
+            self.close(fd)
+
+    def read(self, path: str, mode: Mode = "read") -> tuple[bytes, Stamp] | None:
+        """A whole file, and its stamp from before it was read."""
+        with suppress(FileNotFoundError), self.opened(path, mode) as fd:
+            if stamp := self.stamp(fd):
+                return self.read_at(fd, 0, stamp.size), stamp
+        return None
+
+    def write_new(self, path: str, *chunks: bytes) -> None:
+        """Make a file and sync it, or leave none. Its name is durable once its folder is synced."""
+        with self.opened(path, "create") as fd:
+            try:
+                for chunk in chunks:
+                    self.write(fd, chunk)
+                self.sync(fd, path)
+            except Exception:
+                self.remove(path)
+                raise
+
+    def make_folder(self, path: str) -> None:
+        """Make a private folder, and those above it, durably."""
+        if self.stamp(path) is None:
+            self.make_folder(parent := os.path.dirname(path))
+            self._make_one_folder(path)
+            self.sync_folder(parent)
+
+    def _fail(self, what: str, error: Exception) -> StorageError:
+        self.failure = StorageError(
+            f"Could not sync {what}: {error}. Stopping, as the disk may have dropped what it held."
+        )
+        return self.failure

@@ -1,0 +1,184 @@
+"""The journal actor: runs, row patches and unfinished moves, in one SQLite commit per batch."""
+
+import sqlite3
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar, cast
+
+import msgspec
+
+from turnkeeper import jsontext
+from turnkeeper.errors import StorageError
+from turnkeeper.sessions.keys import agent_of
+from turnkeeper.storage.files.batches import Batcher
+from turnkeeper.storage.files.disk import Disk
+from turnkeeper.storage.files.patches import RowPatch
+from turnkeeper.storage.runs import IDEMPOTENCY_MS, RunRecord
+
+T = TypeVar("T")
+
+SCHEMA_VERSION = 1
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE runs (
+    number INTEGER PRIMARY KEY,
+    run_id TEXT NOT NULL,
+    session_key TEXT NOT NULL,
+    expires_at INTEGER,  -- NULL while there is work left
+    record BLOB NOT NULL,
+    UNIQUE (run_id, session_key)
+);
+CREATE INDEX runs_by_expiry ON runs (expires_at);
+CREATE TABLE patches (number INTEGER PRIMARY KEY, agent_id TEXT NOT NULL, patch BLOB NOT NULL);
+CREATE TABLE retirements (
+    agent_id TEXT NOT NULL,
+    file_name TEXT NOT NULL,
+    reason TEXT NOT NULL,
+    PRIMARY KEY (agent_id, file_name)
+);
+PRAGMA user_version = {SCHEMA_VERSION};
+COMMIT;
+"""
+_SAVE_RUN = """INSERT INTO runs (run_id, session_key, expires_at, record) VALUES (?, ?, ?, ?)
+ON CONFLICT DO UPDATE SET expires_at = excluded.expires_at, record = excluded.record"""
+_ADD_RUN = (
+    "INSERT OR IGNORE INTO runs (run_id, session_key, expires_at, record) VALUES (?, ?, ?, ?)"
+)
+_FORGET_RUNS = """DELETE FROM runs WHERE number IN
+(SELECT number FROM runs WHERE expires_at < ? LIMIT 2000)"""
+_FORGET_EVERY_MS = 1000
+
+_RUN = msgspec.json.Decoder(RunRecord)
+_PATCH = msgspec.json.Decoder(RowPatch)
+
+Unretired = tuple[str, str, str]
+"""Agent, file name and reason of a transcript that its row no longer names."""
+
+
+class Commit(msgspec.Struct, frozen=True):
+    """All of it is saved, or none."""
+
+    new_run: RunRecord | None = None
+    """If the session has a run of this id, nothing is saved, and that run is the result."""
+    runs: Sequence[RunRecord] = ()
+    patch: RowPatch | None = None
+    retire: Unretired | None = None
+    also: Callable[[sqlite3.Connection], object] | None = None
+    """Any other statements; what it returns is the result."""
+
+
+class Journal:
+    def __init__(self, path: str, disk: Disk, on_patch: Callable[[int, RowPatch], None]) -> None:
+        """`on_patch` gets each patch once it is durable, in order, before anyone else knows."""
+        self._path, self._disk, self._on_patch = path, disk, on_patch
+        self._database: sqlite3.Connection | None = None
+        self._last_patch = 0
+        self._forgot_at = 0
+        self.batcher = Batcher(self._commit_batch)
+
+    def open(self, *, read_only: bool = False) -> list[tuple[int, RowPatch]]:
+        """Blocks. Returns the patches that may not have reached their store's file."""
+        self._database = database = self._disk.connect(self._path, read_only=read_only)
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        if version > SCHEMA_VERSION:
+            raise StorageError(f"{self._path} was written by a newer Turnkeeper. Upgrade this one.")
+        if not version:
+            if read_only:
+                return []
+            database.executescript(_SCHEMA)
+        found = database.execute("SELECT number, patch FROM patches ORDER BY number").fetchall()
+        self._last_patch = found[-1][0] if found else 0
+        return [(number, _PATCH.decode(patch)) for number, patch in found]
+
+    def close(self) -> None:
+        if self._database:
+            self._database.close()
+
+    async def commit(self, commit: Commit) -> RunRecord | None:
+        return cast(RunRecord | None, await self.batcher.submit(commit))
+
+    async def execute(self, statements: Callable[[sqlite3.Connection], T]) -> T:
+        """Run `statements` in the next batch's transaction."""
+        return cast(T, await self.batcher.submit(Commit(also=statements)))
+
+    async def find_run(self, key: str | None, run_id: str, now_ms: int) -> RunRecord | None:
+        return await self.execute(partial(_find_run, key, run_id, now_ms))
+
+    async def unfinished_runs(self) -> list[RunRecord]:
+        query = "SELECT record FROM runs WHERE expires_at IS NULL ORDER BY number"
+        return await self.execute(lambda db: [_RUN.decode(run) for (run,) in db.execute(query)])
+
+    async def unretired(self) -> list[Unretired]:
+        return await self.execute(lambda db: db.execute("SELECT * FROM retirements").fetchall())
+
+    async def retired(self, agent_id: str, file_name: str) -> None:
+        statement = "DELETE FROM retirements WHERE agent_id = ? AND file_name = ?"
+        await self.execute(lambda db: db.execute(statement, (agent_id, file_name)).close())
+
+    async def written(self, agent_id: str, last_patch: int) -> None:
+        statement = "DELETE FROM patches WHERE number <= ? AND agent_id = ?"
+        await self.execute(lambda db: db.execute(statement, (last_patch, agent_id)).close())
+
+    async def _commit_batch(self, commits: list[Commit]) -> list[object]:
+        results, patches = await self._disk.run(partial(self._transact, commits))
+        for number, patch in patches:
+            self._on_patch(number, patch)
+        return results
+
+    def _transact(self, commits: list[Commit]) -> tuple[list[object], list[tuple[int, RowPatch]]]:
+        if self._disk.failure:
+            raise self._disk.failure
+        database = self._database
+        assert database is not None
+        results: list[object] = []
+        patches: list[tuple[int, RowPatch]] = []
+        runs: list[RunRecord] = []
+        with database:
+            for commit in commits:
+                known = self._add_run(database, commit.new_run) if commit.new_run else None
+                results.append(known or (commit.also(database) if commit.also else None))
+                if known:
+                    continue
+                runs += commit.runs
+                if commit.patch:
+                    self._last_patch += 1
+                    patches.append((self._last_patch, commit.patch))
+                if commit.retire:
+                    database.execute("REPLACE INTO retirements VALUES (?, ?, ?)", commit.retire)
+            if runs:
+                database.executemany(_SAVE_RUN, map(_columns, runs))
+            if patches:
+                database.executemany(
+                    "INSERT INTO patches VALUES (?, ?, ?)",
+                    [(n, agent_of(patch.key), jsontext.encode(patch)) for n, patch in patches],
+                )
+        return results, patches
+
+    def _add_run(self, database: sqlite3.Connection, run: RunRecord) -> RunRecord | None:
+        if abs(run.accepted_at - self._forgot_at) > _FORGET_EVERY_MS:
+            database.execute(_FORGET_RUNS, (run.accepted_at,))
+            self._forgot_at = run.accepted_at
+        if database.execute(_ADD_RUN, _columns(run)).rowcount:
+            return None
+        if known := _find_run(run.session_key, run.run_id, run.accepted_at, database):
+            return known
+        database.execute(_ADD_RUN.replace("IGNORE", "REPLACE"), _columns(run))  # It had expired.
+        return None
+
+
+def _find_run(
+    key: str | None, run_id: str, now_ms: int, database: sqlite3.Connection
+) -> RunRecord | None:
+    found = database.execute(
+        """SELECT record FROM runs
+        WHERE run_id = :id AND session_key = coalesce(:key, session_key)
+        AND coalesce(expires_at, :now) >= :now ORDER BY number DESC LIMIT 1""",
+        {"id": run_id, "key": key, "now": now_ms},
+    ).fetchone()
+    return _RUN.decode(found[0]) if found else None
+
+
+def _columns(run: RunRecord) -> tuple[str, str, int | None, bytes]:
+    done = run.outcome and not run.request
+    expires_at = run.outcome.ended_at + IDEMPOTENCY_MS if run.outcome and done else None
+    return run.run_id, run.session_key, expires_at, jsontext.encode(run)

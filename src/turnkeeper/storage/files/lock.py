@@ -1,0 +1,200 @@
+"""`<transcript>.lock`: one writer at a time, across tasks and processes. All of this blocks.
+
+A check followed by a write is no fence, so every check-and-write and every take-over happens
+under a short `flock` on the transcript. The holder also keeps an `flock` on the lock file itself:
+the kernel drops that when the holder dies, whatever has become of its pid.
+"""
+
+import os
+from contextlib import suppress
+
+import msgspec
+
+from turnkeeper import jsontext
+from turnkeeper.clock import Clock
+from turnkeeper.config.schema import WriteLockConfig
+from turnkeeper.errors import SessionBusyError, TranscriptRetiredError
+from turnkeeper.storage.files.disk import Disk, Stamp
+from turnkeeper.transcript.entries import epoch_ms, iso_time
+
+UNREADABLE_GRACE_MS = 5000
+_MAX_LOCK_BYTES = 65_536
+
+
+class Claim(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+    """What a lock file says."""
+
+    pid: int
+    created_at: str
+    max_hold_ms: int | None = None
+    starttime: int | None = None
+    flock: bool = False
+    """The holder is alive exactly as long as this file is `flock`ed."""
+
+
+_CLAIM = msgspec.json.Decoder(Claim, strict=False)
+
+
+class Locksmith:
+    """What all the write locks of one process have in common."""
+
+    def __init__(self, disk: Disk, clock: Clock, config: WriteLockConfig) -> None:
+        self.disk, self.clock, self.config = disk, clock, config
+        self._started = disk.process_start(disk.pid) or None
+
+    def claim(self) -> bytes:
+        created_at = iso_time(self.clock.now_ms())
+        claim = Claim(self.disk.pid, created_at, self.config.max_hold_ms, self._started, True)
+        return msgspec.json.format(msgspec.json.encode(claim))
+
+    def refuse_if_held(self, path: str) -> None:
+        """Raise `SessionBusyError` unless the lock file is absent, abandoned or stale."""
+        with suppress(FileNotFoundError), self.disk.opened(path, "read") as fd:
+            data = self.disk.read_at(fd, 0, _MAX_LOCK_BYTES)
+            try:
+                claim = jsontext.decode(data, _CLAIM)
+            except msgspec.DecodeError:
+                claim = None
+            stamp = self.disk.stamp(fd)
+            modified_ms = stamp.modified_ns // 1_000_000 if stamp else 0
+            age_ms = self.clock.now_ms() - ((claim and epoch_ms(claim.created_at)) or modified_ms)
+            if age_ms > self.config.stale_ms:
+                return
+            # An empty one was left by a crash: a live writer fills it in behind the fence.
+            if claim is None and data.strip(b"\0") and age_ms < UNREADABLE_GRACE_MS:
+                raise SessionBusyError(f"The session is busy: {path} cannot be read.", None)
+            if claim and self._is_alive(claim, fd):
+                message = f"The session is busy: process {claim.pid} holds {path}."
+                raise SessionBusyError(message, claim.pid)
+
+    def _is_alive(self, claim: Claim, fd: int) -> bool:
+        if not self.disk.try_lock(fd, shared=True):
+            return True
+        if claim.flock or claim.pid == self.disk.pid or claim.pid <= 0:
+            return False
+        return is_running(self.disk, claim.pid, claim.starttime)
+
+
+def is_running(disk: Disk, pid: int, start: int | None) -> bool:
+    """Pids are reused, so a process is known by its start as well."""
+    actual = disk.process_start(pid)
+    return actual is not None and (not actual or not start or actual == start)
+
+
+class WriteLock:
+    """One writer's lock on one transcript, and its descriptor for writing to it."""
+
+    def __init__(self, path: str, smith: Locksmith, *, create: bool) -> None:
+        self.path, self._lock_path = path, f"{path}.lock"
+        self._smith, self._disk, self._create = smith, smith.disk, create
+        self.fd = -1
+        self._inode = 0
+        self._lock_fd = -1
+        self._lock_stamp: Stamp | None = None
+        self.acquisitions = 0
+
+    @property
+    def held(self) -> bool:
+        return self._lock_fd >= 0
+
+    def enter(self) -> Stamp:
+        """Go behind the fence as the lock's holder, and return the transcript's stamp.
+
+        Nothing that can be slow, such as a sync, may come before `leave`.
+        """
+        if not self.held and self._disk.stamp(self._lock_path):
+            self._smith.refuse_if_held(self._lock_path)  # Waiters keep off the holder's fence.
+        try:
+            stamp = self._fence()
+            try:
+                if not self._is_mine():
+                    self._acquire()
+            except BaseException:
+                self.leave()
+                raise
+        except BaseException:
+            if not self.held:
+                self.close()
+            raise
+        return stamp
+
+    def leave(self) -> None:
+        self._disk.unlock(self.fd)
+
+    def release(self) -> None:
+        """If the fence is taken, the file stays; but with its `flock` gone it stops nobody."""
+        try:
+            if self.held and self._disk.try_lock(self.fd):
+                try:
+                    if self._is_mine():
+                        self._disk.remove(self._lock_path)
+                finally:
+                    self.leave()
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self._forget_lock()
+        self._close_transcript()
+
+    def _fence(self) -> Stamp:
+        for _ in range(3):
+            if self.fd < 0:
+                self._open_transcript()
+            if not self._disk.try_lock(self.fd):
+                break
+            stamp = self._disk.stamp(self.path)
+            if stamp and stamp.inode == self._inode:
+                return stamp
+            self.leave()  # The file was renamed or replaced while we had it open.
+            self.release()
+        self._forget_if_taken()
+        raise SessionBusyError(f"The session is busy: another writer is in {self.path}.", None)
+
+    def _forget_if_taken(self) -> None:
+        if self.held and self._disk.stamp(self._lock_path) != self._lock_stamp:
+            self._forget_lock()
+        if not self.held:
+            self._smith.refuse_if_held(self._lock_path)  # To name the holder, if there is one.
+
+    def _open_transcript(self) -> None:
+        try:
+            self.fd = self._disk.open(self.path, "append-or-create" if self._create else "append")
+        except FileNotFoundError:
+            if not self._create:
+                raise TranscriptRetiredError(f"There is no transcript at {self.path}.") from None
+            self._disk.make_folder(os.path.dirname(self.path))
+            self.fd = self._disk.open(self.path, "append-or-create")
+        stamp = self._disk.stamp(self.fd)
+        self._inode = stamp.inode if stamp else 0
+
+    def _is_mine(self) -> bool:
+        return self.held and self._disk.stamp(self._lock_path) == self._lock_stamp
+
+    def _acquire(self) -> None:
+        self._forget_lock()
+        try:
+            fd = self._disk.open(self._lock_path, "create")
+        except FileExistsError:
+            self._smith.refuse_if_held(self._lock_path)
+            self._disk.remove(self._lock_path)
+            fd = self._disk.open(self._lock_path, "create")
+        try:
+            self._disk.try_lock(fd)  # Nobody tests the flock of a file that is still empty.
+            self._disk.write(fd, self._smith.claim())
+        except Exception:
+            self._disk.close(fd)
+            self._disk.remove(self._lock_path)
+            raise
+        self._lock_fd, self._lock_stamp = fd, self._disk.stamp(fd)
+        self.acquisitions += 1
+
+    def _forget_lock(self) -> None:
+        if self.held:
+            fd, self._lock_fd = self._lock_fd, -1
+            self._disk.close(fd)
+
+    def _close_transcript(self) -> None:
+        if self.fd >= 0:
+            fd, self.fd = self.fd, -1
+            self._disk.close(fd)

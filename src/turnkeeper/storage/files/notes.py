@@ -1,0 +1,47 @@
+"""Memory notes: a folder of Markdown files."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+
+from turnkeeper.errors import InvalidRequestError
+from turnkeeper.storage.files.disk import Disk
+
+_NAME = re.compile(r"\w[\w.-]{0,99}")
+
+
+class FileNotes:
+    """See `Notes`."""
+
+    def __init__(self, folder: str, disk: Disk) -> None:
+        self._folder, self._disk = folder, disk
+
+    async def append(self, name: str, text: str) -> None:
+        if not _NAME.fullmatch(name):
+            raise InvalidRequestError(f"{name!r} cannot be the name of a note.")
+        line = text.rstrip("\n").encode(errors="replace") + b"\n"
+        await self._disk.run(partial(self._append, f"{self._folder}/{name}.md", line))
+
+    async def read(self) -> Mapping[str, str]:
+        return await self._disk.run(self._read)
+
+    def _append(self, path: str, line: bytes) -> None:
+        self._disk.make_folder(self._folder)
+        with self._disk.opened(path, "append-or-create") as fd:
+            stamp = self._disk.stamp(fd)
+            if stamp and stamp.size and self._disk.read_at(fd, stamp.size - 1, 1) != b"\n":
+                line = b"\n" + line
+            self._disk.write(fd, line)
+            self._disk.sync(fd, path)
+        self._disk.sync_folder(self._folder)
+
+    def _read(self) -> dict[str, str]:
+        notes = {}
+        for name in self._disk.names(self._folder):
+            try:
+                found = name.endswith(".md") and self._disk.read(f"{self._folder}/{name}")
+            except OSError:  # A folder or a link is not a note.
+                continue
+            if found:
+                notes[name.removesuffix(".md")] = found[0].decode("utf-8-sig", "replace")
+        return notes

@@ -1,0 +1,91 @@
+"""Reading transcripts, backwards and only as far as needed. All of this blocks."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+
+from turnkeeper.storage.files.disk import Disk
+from turnkeeper.storage.seam import Enough
+from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.parse import numbered, parse_entry
+from turnkeeper.transcript.tree import Branch, active_branch
+
+logger = logging.getLogger(__name__)
+
+FIRST_READ_BYTES = 32 * 1024
+SCAN_BYTES = 1024 * 1024
+
+
+def read_tail(
+    disk: Disk, fd: int, size: int, enough: Enough, leaf_id: str | None = None
+) -> tuple[Branch, list[int]]:
+    """The end of a branch, and the offsets of the lines on the way that are not entries."""
+    entries: list[Entry] = []
+    damaged: list[int] = []
+    start, cut_line, step = size, b"", FIRST_READ_BYTES
+    while start:
+        end, start, step = start, max(start - step, 0), step * 2
+        lines = (disk.read_at(fd, start, end - start) + cut_line).split(b"\n")
+        cut_line = lines.pop(0) if start else b""
+        offset = start + len(cut_line) + bool(start)
+        earlier: list[Entry] = []
+        for line in lines:
+            if entry := parse_entry(line):
+                earlier.append(entry)
+            elif line.strip():
+                damaged.append(offset)
+            offset += len(line) + 1
+        entries = earlier + entries
+        if start and all(entry.id for entry in entries):  # Version 1 has none: it is read whole.
+            branch = active_branch(entries, whole=False, leaf_id=leaf_id)
+            if branch.reaches_root or enough(branch.entries):
+                return branch, damaged
+    return active_branch(numbered(entries), whole=True, leaf_id=leaf_id), damaged
+
+
+def read_tail_of(disk: Disk, path: str, enough: Enough, leaf_id: str | None = None) -> Branch:
+    """For readers, who take no lock: a last line that is still being written is passed over."""
+    with suppress(FileNotFoundError), disk.opened(path, "read") as fd:
+        if stamp := disk.stamp(fd):
+            return read_tail(disk, fd, stamp.size, enough, leaf_id)[0]
+    return Branch()
+
+
+def scan(disk: Disk, fd: int, start: int, end: int) -> Iterator[tuple[int, int, Entry]]:
+    """Each entry between two offsets, with its line's offset and length, in bounded memory."""
+    offset, unfinished = start, list[bytes]()
+    for position in range(start, end, SCAN_BYTES):
+        unfinished.append(chunk := disk.read_at(fd, position, min(SCAN_BYTES, end - position)))
+        if position + SCAN_BYTES >= end:
+            unfinished.append(b"\n")
+        elif b"\n" not in chunk:
+            continue
+        *lines, rest = b"".join(unfinished).split(b"\n")
+        unfinished = [rest]
+        for line in lines:
+            if entry := parse_entry(line):
+                yield offset, len(line), entry
+            offset += len(line) + 1
+
+
+def read_header(disk: Disk, path: str) -> Entry | None:
+    with suppress(FileNotFoundError), disk.opened(path, "read") as fd:
+        first = parse_entry(disk.read_at(fd, 0, FIRST_READ_BYTES).partition(b"\n")[0])
+        return first if first and first.type == "session" else None
+    return None
+
+
+def report_damage(path: str, branch: Branch, damaged: list[int]) -> None:
+    if damaged:
+        logger.warning(
+            "%s: %d damaged line(s) are kept but passed over; the first is at byte %d",
+            path,
+            len(damaged),
+            min(damaged),
+        )
+    if branch.orphans:
+        logger.warning(
+            "%s: the parent of entry %r is missing; it is read as following the entry before it",
+            path,
+            branch.orphans[0],
+        )

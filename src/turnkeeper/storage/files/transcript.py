@@ -1,0 +1,168 @@
+"""A transcript file, as its writer sees it."""
+
+import logging
+import os
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+import trio
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from turnkeeper.errors import TranscriptRetiredError
+from turnkeeper.storage.files.batches import Lanes
+from turnkeeper.storage.files.lock import Locksmith, WriteLock
+from turnkeeper.storage.files.reading import read_tail, report_damage
+from turnkeeper.storage.seam import Enough
+from turnkeeper.transcript.context import Context, covers_context
+from turnkeeper.transcript.entries import Entry, iso_time
+
+logger = logging.getLogger(__name__)
+
+RETIRED = "turnkeeper:retired"
+"""The type of the `custom` entry that ends a transcript which has a successor."""
+
+_Lane = Callable[[Callable[[], bool]], Awaitable[bool]]
+Opening = Callable[[], tuple[bytes, Sequence[Entry]]]
+"""Makes the header and the first entries of a file that turns out to be empty."""
+
+
+class FileTranscript:
+    """See `Transcript`. With no `opening`, a file that is missing or retired is refused."""
+
+    def __init__(
+        self,
+        path: str,
+        lanes: Lanes,
+        smith: Locksmith,
+        opening: Opening | None,
+        enough: Enough = covers_context,
+    ) -> None:
+        self.path = path
+        self.context = Context()
+        self.size_bytes = 0
+        self.locked_at: float | None = None
+        self._lanes, self._disk, self._clock = lanes, lanes.disk, smith.clock
+        self._lock = WriteLock(path, smith, create=opening is not None)
+        self._opening, self._enough = opening, enough
+        self._inode: int | None = None
+        self._ends_mid_line = False
+        self._name_is_durable = False
+        self._unconfirmed: dict[str, Entry] = {}  # Written by an append that went on to fail.
+        self._acquisitions = 0
+
+    async def lock(self) -> None:
+        while not await self._behind_fence(self._lanes.quick, partial(self._write, b"")):
+            await self._catch_up()
+
+    async def append(self, entries: Sequence[Entry], *, sync: bool = True) -> Sequence[Entry]:
+        written = [
+            self._unconfirmed[entry.id] for entry in entries if entry.id in self._unconfirmed
+        ]
+        wanted = [entry for entry in entries if entry.id not in self._unconfirmed]
+        while True:
+            prefix, first = b"\n" if self._ends_mid_line else b"", list[Entry]()
+            if not self.size_bytes and self._opening:
+                header, opening_entries = self._opening()
+                prefix, first = header + b"\n", list(opening_entries)
+            linked = link([*first, *wanted], self.context.leaf_id, self._clock.now_ms())
+            data = prefix + b"".join([entry.line + b"\n" for entry in linked])
+            job = partial(self._write, data, linked, sync=sync)
+            if await self._behind_fence(self._lanes.syncing if sync else self._lanes.quick, job):
+                for entry in (*written, *linked):
+                    del self._unconfirmed[entry.id]
+                return [*written, *linked[len(first) :]]
+            await self._catch_up()
+
+    async def release(self) -> None:
+        self.locked_at = None
+        if self._lock.fd >= 0:
+            await self._lanes.quick(self._lock.release)
+
+    async def rename(self, new_path: str) -> None:
+        """Take the file away from under its name, and release it."""
+        await self._lanes.syncing(partial(self._rename, new_path))
+        self.locked_at = None
+
+    async def _behind_fence(self, lane: _Lane, job: Callable[[], bool]) -> bool:
+        try:
+            return await lane(job)
+        finally:
+            if not self._lock.held:
+                self.locked_at = None
+            elif self._acquisitions != self._lock.acquisitions:
+                self.locked_at, self._acquisitions = trio.current_time(), self._lock.acquisitions
+
+    async def _catch_up(self) -> None:
+        await self._disk.run(self._reload)
+        last = self.context.entries[-1] if self.context.entries else None
+        if last and last.custom_type == RETIRED and not self._opening:
+            self._inode = None  # So that the next attempt is refused too.
+            await self.release()
+            raise TranscriptRetiredError(f"{self.path} has a successor, and takes no more entries.")
+
+    # The rest runs off the loop.
+
+    def _write(self, data: bytes, entries: Sequence[Entry] = (), *, sync: bool = False) -> bool:
+        """`False`, with nothing written, if the file is not as we last saw it."""
+        stamp = self._lock.enter()
+        try:
+            if stamp.size != self.size_bytes or (stamp.size and stamp.inode != self._inode):
+                return False
+            if data:
+                self._write_whole(data)
+                self._inode, self._ends_mid_line = stamp.inode, False
+                self.size_bytes += len(data)
+                self.context = self.context.extended(entries)
+                self._unconfirmed.update({entry.id: entry for entry in entries})
+        finally:
+            self._lock.leave()
+        if sync:
+            self._disk.sync(self._lock.fd, self.path)
+            if not self._name_is_durable:  # Whoever made the file may have died before this.
+                self._disk.sync_folder(os.path.dirname(self.path))
+                self._name_is_durable = True
+        return True
+
+    def _write_whole(self, data: bytes) -> None:
+        try:
+            self._disk.write(self._lock.fd, data)
+        except OSError:
+            self._disk.truncate(self._lock.fd, self.size_bytes)
+            raise
+
+    def _reload(self) -> None:
+        fd = self._lock.fd
+        stamp = self._disk.stamp(fd)
+        assert stamp is not None
+        if stamp.size < self.size_bytes:
+            logger.warning(
+                "%s has shrunk from %d bytes to %d", self.path, self.size_bytes, stamp.size
+            )
+        branch, damaged = read_tail(self._disk, fd, stamp.size, self._enough)
+        report_damage(self.path, branch, damaged)
+        self._name_is_durable &= stamp.inode == self._inode
+        self._ends_mid_line = stamp.size > 0 and self._disk.read_at(fd, stamp.size - 1, 1) != b"\n"
+        self.context = Context.of(branch.entries)
+        self._inode, self.size_bytes = stamp.inode, stamp.size
+
+    def _rename(self, new_path: str) -> None:
+        self._lock.enter()
+        try:
+            self._disk.rename(self.path, new_path)
+        finally:
+            self._lock.leave()
+        self._lock.release()
+        self._disk.sync_folder(os.path.dirname(self.path))
+
+
+def link(entries: Sequence[Entry], leaf_id: str | None, now_ms: int) -> list[Entry]:
+    """Chain and date new entries. One that names its parent is stored as it is."""
+    timestamp = iso_time(now_ms)
+    linked: list[Entry] = []
+    for entry in entries:
+        if entry.parent_id is UNSET:
+            entry = replace(entry, parent_id=leaf_id, timestamp=entry.timestamp or timestamp)
+        linked.append(entry)
+        leaf_id = entry.id
+    return linked
