@@ -87,8 +87,10 @@ def _include(name: Node, files: tuple[Path, ...]) -> Node:
 
 def _locate(message: str, text: str) -> str:
     near = re.search(r"near (\d+)", message)  # Counts characters, from 1.
-    before = text[: max(int(near[1]) - 1, 0)] if near else text
-    lines = before.split("\n")
+    offset = max(int(near[1]) - 1, 0) if near else len(text)
+    if message.startswith("Extra data"):  # This one points at the end of the value before it.
+        offset = len(text) - len(text[offset + 1 :].lstrip())
+    lines = text[:offset].split("\n")
     return f"line {len(lines)}, column {len(lines[-1]) + 1}"
 
 

@@ -56,7 +56,9 @@ def load_config(
     ]
     root = Node({}, str(path))
     for layer in [*layers, build(overrides or {}, "config overrides")]:
-        root = merge(root, layer.holding(layer.members))
+        if not isinstance(layer.value, dict):
+            raise layer.error("expected an object")
+        root = merge(root, layer)
 
     variables = combine_environment(process, state_dir / ".env", root["env"])
     reader = Reader(variables, path.parent, root["secrets"])
@@ -94,7 +96,6 @@ def _read_config(reader: Reader, root: Node, state_dir: Path, path: Path) -> Con
         gateway=read_gateway(reader, root["gateway"]),
         tools=read_tool_policy(reader, root["tools"]),
         commands=_read_commands(reader, root["commands"]),
-        ignored=(),
     )
     return replace(config, ignored=tuple(sorted(reader.ignored)))
 

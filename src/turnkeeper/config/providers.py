@@ -34,11 +34,21 @@ def read_models(reader: Reader, node: Node, agents: Iterable[AgentConfig]) -> Mo
 
 
 def _read_provider(reader: Reader, node: Node) -> ProviderConfig:
+    _check_route(node)
     inherited = node.holding({key: node[key] for key in _INHERITED_BY_MODELS})
     models = tuple(
         _read_model(reader, merge(inherited, model)) for model in node["models"].elements
     )
-    return reader.section(ProviderConfig, node, _INHERITED_BY_MODELS, models=models, problem=None)
+    return reader.section(ProviderConfig, node, _INHERITED_BY_MODELS, models=models)
+
+
+def _check_route(node: Node) -> None:
+    """Ignoring one of these would send conversations somewhere that the user did not choose."""
+    if node["request"]["proxy"]["url"].is_set:
+        raise UnresolvedError(node["request"]["proxy"], "a proxy per provider is not supported")
+    for model in node["models"].elements:
+        if model["baseUrl"].value not in (None, node["baseUrl"].value):
+            raise UnresolvedError(model["baseUrl"], "give this model a provider of its own")
 
 
 def _read_model(reader: Reader, node: Node) -> ModelConfig:

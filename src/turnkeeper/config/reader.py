@@ -21,6 +21,7 @@ from turnkeeper.config.variables import Secrets, substitute
 S = TypeVar("S", bound=Section)
 
 _LARGEST_NUMBER = 2**64
+_UNQUOTED = (inspect.BoolType, inspect.IntType, inspect.FloatType)
 
 
 class Reader:
@@ -45,8 +46,7 @@ class Reader:
             if field.name in given:
                 continue
             # To some, a null retention would mean "for ever", and the default deletes.
-            is_null_retention = key in node.members and _is(_plain(field.type), Retention)
-            if node[key].is_set or is_null_retention:
+            if node[key].is_set or (key in node.members and _is(_plain(field.type), Retention)):
                 values[field.name] = self.read(field.type, node[key])
             elif field.required:
                 raise node[key].error("this key is required")
@@ -112,7 +112,10 @@ def convert(hint: Any, node: Node, *, from_text: bool) -> Any:
     try:
         value = msgspec.convert(value, hint, strict=not from_text)
     except (msgspec.ValidationError, UnicodeError):
-        raise node.error(f"expected {_describe(inspect.type_info(hint))}") from None
+        kind = inspect.type_info(hint)
+        is_quoted = isinstance(value, str) and not from_text and isinstance(kind, _UNQUOTED)
+        advice = ", without quotes" if is_quoted else ""
+        raise node.error(f"expected {_describe(kind)}{advice}") from None
     if isinstance(value, int | float) and (abs(value) > _LARGEST_NUMBER or math.isnan(value)):
         raise node.error("this number is out of range")
     return value
@@ -120,7 +123,8 @@ def convert(hint: Any, node: Node, *, from_text: bool) -> Any:
 
 @functools.cache
 def _fields(kind: type[Section]) -> dict[str, msgspec.structs.FieldInfo]:
-    return {field.encode_name: field for field in msgspec.structs.fields(kind)}
+    fields = msgspec.structs.fields(kind)
+    return {field.encode_name: field for field in fields if field.name not in kind.derived}
 
 
 def _plain(hint: Any) -> Any:

@@ -1,7 +1,7 @@
 """The settings that Turnkeeper acts on, under OpenClaw's names, with their defaults."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta, field
@@ -19,6 +19,9 @@ Secret = Annotated[str, "In a file, this may also be a reference to a variable o
 
 class Section(msgspec.Struct, frozen=True, rename="camel"):
     """One object of the config file."""
+
+    derived: ClassVar[tuple[str, ...]] = ()
+    """Fields that the loader works out, and that a file cannot set."""
 
 
 class Prices(Section, frozen=True):
@@ -44,13 +47,15 @@ class ModelConfig(Section, frozen=True):
     api: str | None = None
     context_window: Positive | None = None
     max_tokens: Positive | None = None
-    reasoning: bool = False
-    input: tuple[str, ...] = ("text",)
+    reasoning: bool | None = None
+    input: tuple[str, ...] | None = None
     cost: Prices = Prices()
     compat: Compat = Compat()
 
 
 class ProviderConfig(Section, frozen=True):
+    derived = ("problem",)
+
     base_url: str | None = None
     api_key: Secret | None = None
     api: str | None = None
@@ -285,6 +290,8 @@ class CronConfig(Section, frozen=True):
 
 class Config(Section, frozen=True):
     """Everything, after the files, the environment and the defaults have been combined."""
+
+    derived = ("state_dir", "path", "default_agent_id", "max_concurrent", "ignored", "environ")
 
     state_dir: Path
     path: Path

@@ -17,7 +17,7 @@ _SHORT_REFERENCE = re.compile(rf"(?:\$|secretref-env:)({_NAME})")
 
 
 class UnresolvedError(ConfigError):
-    """The config is sound, but a value that it points to is not there."""
+    """The config is sound, but something that it points to cannot be had."""
 
     def __init__(self, node: Node, problem: str) -> None:
         super().__init__(str(node.error(problem)))
@@ -30,8 +30,8 @@ def combine_environment(
     environ = _read_dotenv(dotenv_path) | _filled(process)
     declared = {}
     for name, node in (block["vars"].members | block.without("vars", "shellEnv").members).items():
-        if isinstance(node.value, dict | list):
-            raise node.error("expected text")
+        if node.is_set and not isinstance(node.value, str):
+            raise node.error("expected text in quotes")
         try:
             declared[name] = substitute(node, environ) if node.is_set else ""
         except UnresolvedError:
