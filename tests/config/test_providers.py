@@ -8,6 +8,12 @@ def test_the_missing_key_of_an_unused_provider_is_kept_for_when_it_is_used(load)
     assert load(KEYLESS).models.providers["paid"].problem.endswith(MISSING)
 
 
+def test_a_provider_with_a_problem_keeps_its_models_and_gets_no_other_address(load):
+    config = load("{models: {providers: {openai: {baseUrl: '${GONE}', models: [{id: 'm'}]}}}}")
+    provider = config.models.providers["openai"]
+    assert (provider.base_url, provider.models[0].id) == ("${GONE}", "m")
+
+
 @pytest.mark.parametrize(
     "defaults",
     [

@@ -11,10 +11,12 @@ TOOLS = ["history_search", "memory_read", "web_fetch", "find_order"]
         ({"deny": ["group:memory"]}, {}, ["web_fetch", "find_order"]),
         ({"deny": ["group:openclaw"]}, {}, ["find_order"]),
         ({"allow": ["Group:Web"], "alsoAllow": ["find_*"]}, {}, ["web_fetch", "find_order"]),
+        ({"allow": ["read", "write"]}, {}, ["memory_read"]),
+        ({"deny": ["group:fs"]}, {}, ["history_search", "web_fetch", "find_order"]),
         ({"allow": ["group:plugins"]}, {}, []),
         ({"alsoAllow": ["find_order"], "profile": "minimal"}, {}, TOOLS),
         ({"deny": ["memory_*"]}, {"allow": ["group:memory"]}, ["history_search"]),
-        ({"toolsBySender": {"*": {"deny": ["group:runtime", "write"]}}}, {}, TOOLS),
+        ({"toolsBySender": {"*": {"deny": ["group:runtime", "browser"]}}}, {}, TOOLS),
     ],
 )
 def test_a_tool_must_pass_the_global_policy_and_its_agents(load, everyone, agent, expected):

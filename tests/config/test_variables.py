@@ -63,7 +63,6 @@ def test_substitution_replaces_each_variable_once_and_nothing_else(pieces):
         "sk-1",
         "${MY_API_KEY}",
         "$MY_API_KEY",
-        "MY_API_KEY",
         "secretref-env:MY_API_KEY",
         {"source": "env", "provider": "default", "id": "MY_API_KEY"},
         {"source": "file", "provider": "one", "id": "value"},

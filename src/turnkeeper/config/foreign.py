@@ -29,7 +29,7 @@ _KEYS: dict[type[schema.Section], str] = {
     schema.ModelOptions: "agentRuntime params streaming",
     schema.ModelsConfig: "catalogRefresh mode pricing",
     schema.ProviderConfig: """
-        agentRuntime auth authHeader injectNumCtxForOpenAICompat localService params region
+        agentRuntime authHeader injectNumCtxForOpenAICompat localService params region
         request""",
     schema.ModelConfig: """
         agentRuntime baseUrl headers mediaInput metadataSource params thinkingLevelMap""",

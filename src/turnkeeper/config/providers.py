@@ -24,22 +24,20 @@ def read_models(reader: Reader, node: Node, agents: Iterable[AgentConfig]) -> Mo
     for name, block in node["providers"].members.items():
         if not block.is_set:
             continue
+        models: tuple[ModelConfig, ...] = ()
         try:
-            providers[name] = _read_provider(reader, block)
+            models = tuple(_read_model(reader, block, model) for model in block["models"].elements)
+            _check_route(block)
+            providers[name] = reader.section(
+                ProviderConfig, block, _INHERITED_BY_MODELS, models=models
+            )
         except UnresolvedError as error:
             if name.lower() in in_use:
                 raise
-            providers[name] = ProviderConfig(problem=str(error))
+            # Its address stays as written, lest a built-in one of the same name take its place.
+            address = str(block["baseUrl"].value or "") or None
+            providers[name] = ProviderConfig(address, models=models, problem=str(error))
     return reader.section(ModelsConfig, node, providers=providers)
-
-
-def _read_provider(reader: Reader, node: Node) -> ProviderConfig:
-    _check_route(node)
-    inherited = node.holding({key: node[key] for key in _INHERITED_BY_MODELS})
-    models = tuple(
-        _read_model(reader, merge(inherited, model)) for model in node["models"].elements
-    )
-    return reader.section(ProviderConfig, node, _INHERITED_BY_MODELS, models=models)
 
 
 def _check_route(node: Node) -> None:
@@ -51,7 +49,8 @@ def _check_route(node: Node) -> None:
             raise UnresolvedError(model["baseUrl"], "give this model a provider of its own")
 
 
-def _read_model(reader: Reader, node: Node) -> ModelConfig:
+def _read_model(reader: Reader, provider: Node, node: Node) -> ModelConfig:
+    node = merge(provider.holding({key: provider[key] for key in _INHERITED_BY_MODELS}), node)
     model = reader.section(ModelConfig, node, ["contextTokens"])
     cap = reader.optional(Positive, node["contextTokens"])
     return replace(model, context_window=min(cap, model.context_window or cap)) if cap else model

@@ -58,6 +58,7 @@ class ProviderConfig(Section, frozen=True):
 
     base_url: str | None = None
     api_key: Secret | None = None
+    auth: str | None = None
     api: str | None = None
     headers: dict[str, Secret] = field(default_factory=dict)
     timeout_seconds: Positive | None = None

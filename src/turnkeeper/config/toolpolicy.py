@@ -20,6 +20,8 @@ _GROUPS = {
 _GROUPS["group:openclaw"] = " ".join(
     names for group, names in _GROUPS.items() if group not in ("group:fs", "group:runtime")
 )
+# OpenClaw keeps notes with its file tools, so a rule about those is also about our notes.
+_NOTE_TOOLS = {"read": "memory_read", "write": "memory_append"}
 
 
 def read_tool_policy(reader: Reader, node: Node) -> ToolPolicy:
@@ -37,11 +39,12 @@ def read_tool_policy(reader: Reader, node: Node) -> ToolPolicy:
 
 def _patterns(reader: Reader, node: Node) -> tuple[str, ...]:
     names = (name.strip().lower() for name in reader.read(tuple[str, ...], node))
-    return tuple(
+    patterns = [
         pattern
         for name in names
         for pattern in (_GROUPS[name].split() if name in _GROUPS else [name])
-    )
+    ]
+    return (*patterns, *(_NOTE_TOOLS[name] for name in patterns if name in _NOTE_TOOLS))
 
 
 def _refuse_if_it_binds(reader: Reader, policy: Node) -> None:

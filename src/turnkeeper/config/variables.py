@@ -62,8 +62,6 @@ class Secrets:
             raise node.error("expected text in quotes, or a secret reference")
         if short := _SHORT_REFERENCE.fullmatch(node.value):
             return _look_up(short[1], node, self._environ).strip()
-        if node.value.endswith("_API_KEY") and node.value in self._environ:
-            return self._environ[node.value].strip()  # OpenClaw's set-up writes bare names.
         return substitute(node, self._environ).strip()
 
     def _follow(self, reference: Node) -> str:
