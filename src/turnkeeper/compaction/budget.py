@@ -1,11 +1,15 @@
 """How a context window is divided."""
 
+from collections.abc import Iterable
+
 import msgspec
 
 from turnkeeper.config.schema import CompactionConfig
+from turnkeeper.transcript.messages import Message
 
 DEFAULT_RESERVE_TOKENS = 16_384
 DEFAULT_KEEP_TOKENS = 20_000
+MAX_SCALE = 4  # No tokenizer is denser. A higher count is made up, or has another cause.
 
 
 class Budget(msgspec.Struct, frozen=True):
@@ -36,3 +40,13 @@ class Budget(msgspec.Struct, frozen=True):
 
     def needs_compaction(self, context_tokens: int) -> bool:
         return context_tokens > self.trigger_tokens
+
+
+def total_tokens(messages: Iterable[Message]) -> int:
+    """An estimate."""
+    return sum(message.tokens for message in messages)
+
+
+def scale_of(counted_tokens: int, estimated_tokens: int) -> float:
+    """What to multiply estimates by, given a provider's count of something that was estimated."""
+    return min(max(counted_tokens / max(estimated_tokens, 1), 1), MAX_SCALE)

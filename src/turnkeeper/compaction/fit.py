@@ -1,17 +1,25 @@
-"""Shortening tool results so that a request fits. The transcript keeps them whole."""
+"""Shortening messages so that a request fits. The transcript keeps them whole."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from turnkeeper.compaction.budget import Budget
-from turnkeeper.transcript.messages import Image, Message, Text, ToolResultMessage
+from turnkeeper.compaction.budget import Budget, total_tokens
+from turnkeeper.transcript.messages import (
+    AssistantMessage,
+    Image,
+    Message,
+    Text,
+    ToolResultMessage,
+    UserMessage,
+)
 from turnkeeper.transcript.tokens import IMAGE_TOKENS, MESSAGE_TOKENS, shorten
 
 RESULT_SHARE = 0.3
 MIN_RESULT_TOKENS = 128
 _SQUEEZE_MARGIN = 1.5  # The excess is itself an estimate.
+_GAP = UserMessage("[Earlier messages were left out.]")
 
 
 def fit_results(messages: Sequence[Message], budget: Budget) -> Sequence[Message]:
@@ -34,6 +42,33 @@ def squeeze_results(messages: Sequence[Message], excess_tokens: int) -> Sequence
     return _capped(messages, MIN_RESULT_TOKENS + enough)
 
 
+def fit_history(messages: Sequence[Message], max_tokens: int) -> Sequence[Message]:
+    """As much as fits, for a request that can do without the rest; nothing if nothing does.
+
+    Long messages lose their middles first, and then the oldest steps go.
+    """
+    if total_tokens(messages) <= max_tokens:
+        return messages
+    cap = max(max_tokens // 4, MIN_RESULT_TOKENS)
+    capped = [
+        _shortened(message, cap) if message.tokens > cap and not _calls_tools(message) else message
+        for message in messages
+    ]
+    if total_tokens(capped) <= max_tokens:
+        return capped
+    spare, start = max_tokens - _GAP.tokens, len(capped)
+    for at in reversed(range(len(capped))):
+        if (spare := spare - capped[at].tokens) < 0:
+            break
+        if type(capped[at]) is not ToolResultMessage:
+            start = at
+    return [_GAP, *capped[start:]] if start < len(capped) else []
+
+
+def _calls_tools(message: Message) -> bool:
+    return type(message) is AssistantMessage and bool(message.tool_calls)
+
+
 def _capped(messages: Sequence[Message], max_tokens: int) -> Sequence[Message]:
     capped = None
     for at, message in enumerate(messages):
@@ -43,19 +78,19 @@ def _capped(messages: Sequence[Message], max_tokens: int) -> Sequence[Message]:
     return capped or messages
 
 
-def _shortened(result: ToolResultMessage, max_tokens: int) -> ToolResultMessage:
+def _shortened(message: Message, max_tokens: int) -> Message:
     # Remembered on the message, as its encodings are: every later request asks again.
-    memo = vars(result)
+    memo = vars(message)
     if memo.get("shortened_to") != max_tokens:
-        whole = memo.get("whole_text", result.text)  # So that the marker counts all that is gone.
-        images = [block for block in result.blocks if isinstance(block, Image)]
+        whole = memo.get("whole_text", message.text)  # So that the marker counts all that is gone.
+        images = [block for block in message.blocks if isinstance(block, Image)]
         shown = images[: max_tokens // 2 // IMAGE_TOKENS]
         text = whole
         if len(shown) < len(images):
             text += f"\n[truncated: {len(images) - len(shown)} images left out]"
         text = shorten(text, max_tokens - MESSAGE_TOKENS - len(shown) * IMAGE_TOKENS)
-        shortened = replace(result, content=(Text(text), *shown))
+        shortened = replace(message, content=(Text(text), *shown))
         vars(shortened)["whole_text"] = whole
         memo.update(shortened_to=max_tokens, shortened=shortened)
-    remembered: ToolResultMessage = memo["shortened"]
+    remembered: Message = memo["shortened"]
     return remembered

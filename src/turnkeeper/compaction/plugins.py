@@ -127,7 +127,7 @@ Plugin = Callable[[Plugins], None]
 
 
 def load_plugins(in_code: Iterable[Plugin] = ()) -> Plugins:
-    """Run the plugins passed in code, then the installed ones. A broken installed one is skipped."""
+    """Run the plugins passed in code, then the installed ones, skipping any that break."""
     from importlib.metadata import entry_points  # Slow to import, and most commands never need it.
 
     plugins = Plugins()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from turnkeeper.compaction.budget import total_tokens
 from turnkeeper.config.schema import PruningConfig, SoftTrim
 from turnkeeper.transcript.messages import (
     AssistantMessage,
@@ -26,7 +27,7 @@ def prune(
     if config.mode == "off":
         return messages
     cold = messages[: _latest_cold_length(messages, config.ttl * 1000)]
-    tokens = sum(message.tokens for message in cold)
+    tokens = total_tokens(cold)
     if tokens < window_tokens * config.soft_trim_ratio:
         return messages
     pruned = list(messages)

@@ -1,0 +1,133 @@
+"""One compaction: plan the cut, get a summary, and check what would be stored."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import trio
+
+from turnkeeper.compaction import carry
+from turnkeeper.compaction.chunks import Passage, passages_of
+from turnkeeper.compaction.cut import Cut, plan_cut
+from turnkeeper.compaction.fit import fit_results
+from turnkeeper.compaction.identifiers import newest_first
+from turnkeeper.compaction.job import Job, NothingToCompactError, Summary
+from turnkeeper.compaction.plugins import CompactionRequest
+from turnkeeper.compaction.prompts import instructions_for
+from turnkeeper.compaction.summariser import Summariser
+from turnkeeper.errors import CompactionError
+from turnkeeper.transcript.tokens import estimate_tokens
+
+__all__ = ["Job", "NothingToCompactError", "Summary", "compact"]
+
+logger = logging.getLogger(__name__)
+
+MAX_BODY_TOKENS = 4000
+_BODY_SHARE = 0.6  # Of the summary's room. The rest is for what code adds.
+_WORK_BETWEEN_PAUSES = 20_000  # Characters searched, or tokens estimated: the time is alike.
+_WORK_PER_ITEM = 20
+
+
+async def compact(job: Job) -> Summary:
+    """A summary of all that leaves the context. Raises `CompactionError` if there is none."""
+    pace = _Pace()
+    for entry in job.context.entries:  # Estimates are remembered, so the plan is then quick.
+        await pace.after(entry.for_model.tokens if entry.for_model else 0)
+    cut = plan_cut(job)
+    previous = carry.previous_summary(job, cut)
+    request = CompactionRequest(
+        session_key=job.session_key,
+        reason=job.reason,
+        messages=cut.leaving,
+        previous_summary=previous or None,
+        instructions=instructions_for(job.config, job.focus),
+        identifier_policy=job.config.identifier_policy,
+        identifier_instructions=job.config.identifier_instructions,
+        max_tokens=min(int(min(cut.target_tokens, cut.max_tokens) * _BODY_SHARE), MAX_BODY_TOKENS),
+        tokens_before=job.tokens_before,
+        first_kept_entry_id=cut.first_kept_entry_id,
+    )
+    body = await job.plugins.before_compaction(job, request)
+    quoted = carry.request_to_carry(job, cut)
+    identifiers = await _identifiers(job, cut, previous)
+    assemble = partial(carry.assemble, job, cut, request=quoted, identifiers=identifiers)
+
+    body = body or await job.plugins.ask_provider(job, request)
+    if body and (flaw := _flaw(cut, body, assemble(body))):
+        logger.warning("A plugin's summary of %s was not used. %s", job.session_key, flaw)
+        body = None
+    from_hook = job.safeguard or body is not None
+    body = body or await _write(job, cut, request, assemble)
+    text = assemble(body)
+    if flaw := _flaw(cut, body, text):
+        raise CompactionError(flaw)
+    await trio.lowlevel.checkpoint()  # An abort wins over a summary that arrived with it.
+    tokens_after = math.floor((cut.fixed_tokens + estimate_tokens(text)) * cut.scale)
+    details = {carry.REQUEST_KEY: quoted.text} if quoted else {}
+    return Summary(
+        text, cut.first_kept_entry_id, job.tokens_before, tokens_after, details, from_hook
+    )
+
+
+async def _write(
+    job: Job, cut: Cut, request: CompactionRequest, assemble: Callable[[str], str]
+) -> str:
+    """The built-in summary. One that is too long is summarised again, and never cut short."""
+    passages = []
+    if request.previous_summary:
+        passages.append(Passage("Summary of what came before", request.previous_summary))
+    pace = _Pace()
+    for passage in passages_of(fit_results(cut.leaving, job.budget)):
+        passages.append(passage)
+        await pace.after(0)
+    summariser = Summariser(job, request.instructions, cut.scale)
+    body = await summariser.summarise(passages, request.max_tokens)
+    is_usable = not _flaw(cut, body, assemble(body))
+    if is_usable and estimate_tokens(body) <= cut.target_tokens:
+        return body
+    try:
+        shorter = await summariser.summarise([Passage("Notes", body)], request.max_tokens // 2)
+    except CompactionError:
+        if not is_usable:
+            raise
+        logger.debug("A long summary of %s could not be shortened", job.session_key, exc_info=True)
+        return body
+    return min(body, shorter, key=estimate_tokens)
+
+
+def _flaw(cut: Cut, body: str, text: str) -> str | None:
+    """Why `text`, which was assembled around `body`, may not be stored."""
+    tokens = estimate_tokens(text)
+    if tokens <= cut.max_tokens and estimate_tokens(body) < cut.replaced_tokens:
+        return None
+    if cut.max_tokens == cut.fitting_tokens and tokens < cut.replaced_tokens:
+        return f"The summary takes about {tokens} tokens, and there is room for {cut.max_tokens}."
+    return f"The summary is no smaller than the {cut.replaced_tokens} tokens that it would replace."
+
+
+async def _identifiers(job: Job, cut: Cut, previous_summary: str) -> Sequence[str]:
+    """Newest first, and enough to fill their budget whichever of them the summary keeps."""
+    if not (budget := carry.identifier_tokens(job, cut)):
+        return ()
+    pace = _Pace()
+    found: dict[str, None] = {}
+    for identifiers, chars_read in newest_first(previous_summary, cut.leaving):
+        found.update(dict.fromkeys(identifiers))
+        if len(found) > budget + MAX_BODY_TOKENS:  # None takes less than a token.
+            break
+        await pace.after(chars_read)
+    return list(found)
+
+
+class _Pace:
+    """Lets other sessions run after every few milliseconds of work."""
+
+    def __init__(self) -> None:
+        self._work = 0
+
+    async def after(self, size: int) -> None:
+        self._work += size + _WORK_PER_ITEM
+        if self._work >= _WORK_BETWEEN_PAUSES:
+            self._work = 0
+            await trio.lowlevel.checkpoint()

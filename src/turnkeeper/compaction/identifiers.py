@@ -1,0 +1,114 @@
+"""Finding what a summary must not paraphrase: ids, URLs, paths, hosts, hashes and numbers."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from turnkeeper.transcript.messages import AssistantMessage, Message, ToolResultMessage
+
+MAX_WORD_CHARS = 256  # Anything longer is data, not a name.
+MAX_URL_CHARS = 2048
+PER_RESULT = 20
+"""How many identifiers of one tool result go before older ones, so that a listing is no flood."""
+
+_PIECE_CHARS = 20_000
+
+# Scripts without spaces end a word, except as part of a path. No pattern here can backtrack far.
+_UNSPACED = "\u0e00-\u0eff\u1100-\u11ff\u2e80-\ud7ff\uf900-\ufaff\uff00-\uffef"
+_URL = rf"[A-Za-z][A-Za-z0-9+]{{1,15}}://[^\s<>\"'`|\\\u00ab\u00bb\u2010-\u2027{_UNSPACED}]++"
+_LETTER = rf"[^\W{_UNSPACED}]"
+_PATH_PART = r"(?<=[/\\])[\u3040-\u9fff\uac00-\ud7a3]{1,32}+(?=[./\\_-]\w)"
+_WORD = re.compile(rf"({_URL})|(?:{_LETTER}++|(?!://)[.:/\\@#~+%$-]|{_PATH_PART})++")
+
+_QUANTITY = re.compile(r"[$~+-]?\d{1,3}(?:[.:]\d{1,2})?(?:%|-?[a-z]{1,4}|-[a-z-]+)?", re.IGNORECASE)
+_NAMED = re.compile(
+    r"""
+      ^(?:~|\.\.?)?/[\w.] | \\\w            # a path from a root
+    | /.*/\w                                # a relative path
+    | \w\w\.[a-z]{2} | ^\.[a-z]{3}          # a host or a file
+    | @\w\w                                 # an address or a handle
+    | [^\W_]_+[^\W_]                        # snake_case
+    | ^[A-Z]{2,}+-[A-Z]{2}                  # CODE-WORD
+    | ^(?:[a-f]{7,}+|[A-F]{7,}+)$           # a hash that happens to have no digit
+    """,
+    re.VERBOSE,
+)
+_DIGIT = re.compile(r"\d")
+_GAP = re.compile(r"\s")
+
+
+def find_identifiers(text: str) -> list[str]:
+    """Those of `text`, in order, with repeats."""
+    found = []
+    for match in _WORD.finditer(text):
+        word = match[0]
+        if match[1]:
+            if len(word) <= MAX_URL_CHARS:
+                found.append(_without_closing_marks(word))
+        elif 3 <= len(word) <= MAX_WORD_CHARS and not (word.isalpha() and len(word) < 7):
+            word = word.lstrip(":-_").rstrip(".:-_")
+            if _is_identifier(word):
+                found.append(word)
+    return found
+
+
+def newest_first(
+    previous_summary: str, messages: Sequence[Message]
+) -> Iterator[tuple[list[str], int]]:
+    """The identifiers of all that is summarised, the most deserving first.
+
+    They come in batches, each with the number of characters that were read for it.
+    """
+    floods = []
+    for message in reversed(messages):
+        quota = PER_RESULT if isinstance(message, ToolResultMessage) else None
+        for piece in _pieces_backwards(_searchable_text(message)):
+            found = list(dict.fromkeys(reversed(find_identifiers(piece))))
+            yield found[:quota], len(piece)
+            if quota is not None and (quota := quota - len(found)) < 0:
+                floods.append(message.text)
+                break
+    for text in (previous_summary, *floods):
+        for piece in _pieces_backwards(text):
+            yield find_identifiers(piece)[::-1], len(piece)
+
+
+def _is_identifier(word: str) -> bool:
+    if _DIGIT.search(word):
+        return len(word) >= 3 and not _QUANTITY.fullmatch(word)
+    return bool(_NAMED.search(word))
+
+
+def _without_closing_marks(url: str) -> str:
+    """Without the punctuation of the sentence or the Markdown around it."""
+    while True:
+        url = url.rstrip(".,;:!?*")
+        opener = {")": "(", "]": "[", "}": "{"}.get(url[-1])
+        if opener is None or url.count(opener) >= url.count(url[-1]):
+            return url
+        url = url[:-1]
+
+
+def _searchable_text(message: Message) -> str:
+    """With the values of tool arguments, and not their JSON, whose escapes would join words."""
+    texts = [message.text]
+    if isinstance(message, AssistantMessage):
+        values: list[object] = [call.arguments for call in message.tool_calls]
+        for value in values:  # It grows as it is walked.
+            if isinstance(value, dict):
+                values.extend(value.values())
+            elif isinstance(value, list):
+                values.extend(value)
+            else:
+                texts.append(str(value))
+    return "\n".join(texts)
+
+
+def _pieces_backwards(text: str) -> Iterator[str]:
+    end = len(text)
+    while end > _PIECE_CHARS:
+        start = end - _PIECE_CHARS
+        gap = _GAP.search(text, start, start + MAX_URL_CHARS)
+        start = gap.start() if gap else start
+        yield text[start:end]
+        end = start
+    yield text[:end]
