@@ -3,6 +3,7 @@
 import inspect
 from itertools import count
 
+import trio
 from hypothesis import strategies as st
 
 from turnkeeper.compaction.budget import Budget, total_tokens
@@ -63,6 +64,10 @@ def size_of(request):
     tools = sum(estimate_tokens(f"{tool}") for tool in request.tools)
     prompt = estimate_tokens(request.system) + tools + total_tokens(request.messages)
     return prompt + request.max_output_tokens
+
+
+async def never(request):
+    await trio.sleep_forever()
 
 
 def cut_off(text="and so on " * 20):
@@ -180,3 +185,14 @@ def conversations(draw):
             messages.append(calls(*ids, arguments={"q": f"w{next(numbers)}z"}))
             messages += [result(each, text()) for each in ids if draw(st.integers(0, 9))]
     return messages
+
+
+class FakeNotes:
+    def __init__(self, notes=()):
+        self.notes = dict(notes)
+
+    async def append(self, name, text):
+        self.notes[name] = self.notes.get(name, "") + f"{text}\n"
+
+    async def read(self):
+        return self.notes

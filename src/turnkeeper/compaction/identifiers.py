@@ -14,21 +14,24 @@ _PIECE_CHARS = 20_000
 
 # Scripts without spaces end a word, except as part of a path. No pattern here can backtrack far.
 _UNSPACED = "\u0e00-\u0eff\u1100-\u11ff\u2e80-\ud7ff\uf900-\ufaff\uff00-\uffef"
-_URL = rf"[A-Za-z][A-Za-z0-9+]{{1,15}}://[^\s<>\"'`|\\\u00ab\u00bb\u2010-\u2027{_UNSPACED}]++"
-_LETTER = rf"[^\W{_UNSPACED}]"
+_SCHEME = r"[A-Za-z][A-Za-z0-9+]{0,15}+://"
+_URL = rf"{_SCHEME}[^\s<>\"'`|\\\u00ab\u00bb\u2010-\u2027{_UNSPACED}]++"
+_LETTERS = rf"(?!{_SCHEME})[^\W{_UNSPACED}]++"
 _PATH_PART = r"(?<=[/\\])[\u3040-\u9fff\uac00-\ud7a3]{1,32}+(?=[./\\_-]\w)"
-_WORD = re.compile(rf"({_URL})|(?:{_LETTER}++|(?!://)[.:/\\@#~+%$-]|{_PATH_PART})++")
+_WORD = re.compile(rf"({_URL})|(?:{_LETTERS}|[.:/\\@#~+%$-]|{_PATH_PART})++")
 
-_QUANTITY = re.compile(r"[$~+-]?\d{1,3}(?:[.:]\d{1,2})?(?:%|-?[a-z]{1,4}|-[a-z-]+)?", re.IGNORECASE)
+_UNIT = r"%|st|nd|rd|th|[ap]m|[kcm]?[gms]|[kmgt]b|[hkx]|min|-[a-z-]+"
+_QUANTITY = re.compile(rf"[$~+]?\d{{1,3}}(?:[.:]\d\d?)?(?:{_UNIT})?", re.IGNORECASE)
 _NAMED = re.compile(
     r"""
       ^(?:~|\.\.?)?/[\w.] | \\\w            # a path from a root
-    | /.*/\w                                # a relative path
+    | /[^/]*+/\w                            # a relative path
     | \w\w\.[a-z]{2} | ^\.[a-z]{3}          # a host or a file
     | @\w\w                                 # an address or a handle
     | [^\W_]_+[^\W_]                        # snake_case
     | ^[A-Z]{2,}+-[A-Z]{2}                  # CODE-WORD
     | ^(?:[a-f]{7,}+|[A-F]{7,}+)$           # a hash that happens to have no digit
+    | ^(?>.*?[a-z][A-Z]){3}                 # a random key, likewise
     """,
     re.VERBOSE,
 )
@@ -44,7 +47,7 @@ def find_identifiers(text: str) -> list[str]:
         if match[1]:
             if len(word) <= MAX_URL_CHARS:
                 found.append(_without_closing_marks(word))
-        elif 3 <= len(word) <= MAX_WORD_CHARS and not (word.isalpha() and len(word) < 7):
+        elif len(word) <= MAX_WORD_CHARS and not (word.isalpha() and len(word) < 7):
             word = word.lstrip(":-_").rstrip(".:-_")
             if _is_identifier(word):
                 found.append(word)
@@ -73,8 +76,10 @@ def newest_first(
 
 
 def _is_identifier(word: str) -> bool:
+    if len(word) < 3:
+        return False
     if _DIGIT.search(word):
-        return len(word) >= 3 and not _QUANTITY.fullmatch(word)
+        return not _QUANTITY.fullmatch(word)
     return bool(_NAMED.search(word))
 
 
