@@ -269,6 +269,20 @@ class GatewayConfig(Section, frozen=True):
     control_ui: ControlUi = ControlUi()
 
 
+QueueMode = Literal["followup", "collect", "steer", "interrupt"]
+
+
+class QueueConfig(Section, frozen=True):
+    mode: QueueMode = "followup"
+    by_channel: dict[str, QueueMode] = field(default_factory=dict)
+    debounce_ms: Count = 500
+    cap: Annotated[int, Meta(gt=0, le=10_000)] = 100
+
+
+class MessagesConfig(Section, frozen=True):
+    queue: QueueConfig = QueueConfig()
+
+
 class MemoryConfig(Section, frozen=True):
     shared: bool = False
 
@@ -306,6 +320,7 @@ class Config(Section, frozen=True):
     memory: MemoryConfig = MemoryConfig()
     commands: CommandsConfig = CommandsConfig()
     cron: CronConfig = CronConfig()
+    messages: MessagesConfig = MessagesConfig()
     ignored: tuple[str, ...] = ()
     """The paths of the settings that only OpenClaw acts on."""
     environ: dict[str, str] = field(default_factory=dict)
