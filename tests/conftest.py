@@ -23,3 +23,11 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("needs the reference data in ../shared")
     return SHARED
+
+
+@pytest.fixture
+def world(tmp_path, autojump_clock):
+    """A state directory, a scripted model and mock time. See `tests/world.py`."""
+    from tests.world import World
+
+    return World(tmp_path / "state")

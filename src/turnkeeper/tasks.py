@@ -35,6 +35,10 @@ class Answer(Generic[T]):
         self._given = trio.Event()
         self._error: Exception | None = None
 
+    @property
+    def given(self) -> bool:
+        return self._given.is_set()
+
     def give(self, value: T) -> None:
         if not self._given.is_set():
             self._value = value

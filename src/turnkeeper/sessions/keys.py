@@ -70,6 +70,10 @@ def is_group(key: str) -> bool:
     return len(parts) == 3 and parts[1] in ("group", "channel", "room")
 
 
+def chat_type_of(key: str) -> str:
+    return name_of(key).split(":")[1] if is_group(key) else "direct"
+
+
 def kind_of(key: str) -> KeyKind:
     return "thread" if _THREAD.fullmatch(name_of(key)) else "group" if is_group(key) else "direct"
 

@@ -4,6 +4,7 @@ import re
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from turnkeeper.config.schema import Config, SendPolicy, SessionConfig
 from turnkeeper.errors import InvalidRequestError
@@ -48,6 +49,23 @@ def route_key(inbound: Inbound, config: Config) -> str:
     return keys.canonical_key(f"agent:{agent_id}:{rest}", config, agent_id)
 
 
+def routed_row(row: Row, key: str, inbound: Inbound | None) -> Row:
+    """`row`, noting where the latest message came from."""
+    if inbound is None:
+        return row if row.chat_type else replace(row, chat_type=keys.chat_type_of(key))
+    channel, thread = inbound.channel.strip().lower(), inbound.thread
+    place = {"channel": channel, "to": inbound.peer, "accountId": inbound.account}
+    return replace(
+        row,
+        chat_type=inbound.chat_type,
+        last_channel=channel,
+        last_account_id=inbound.account,
+        last_to=inbound.peer,
+        last_thread_id=thread,
+        delivery_context={name: it for name, it in {**place, "threadId": thread}.items() if it},
+    )
+
+
 def may_send(key: str, row: Row | None, policy: SendPolicy) -> bool:
     """The session's own `sendPolicy`, else the rules, of which a denial wins."""
     if row and row.send_policy:
@@ -55,7 +73,7 @@ def may_send(key: str, row: Row | None, policy: SendPolicy) -> bool:
     if not policy.rules:
         return policy.default == "allow"
     channel = keys.channel_of(key) or (row.last_channel if row else None)
-    chat_type = keys.name_of(key).split(":")[1] if keys.is_group(key) else "direct"
+    chat_type = keys.chat_type_of(key)
     lower = key.lower()
     actions = {
         rule.action

@@ -9,6 +9,9 @@ from turnkeeper.transcript.messages import Image, Sender, Usage
 
 IDEMPOTENCY_MS = 24 * 3600 * 1000
 
+Origin = Literal["person", "cron", "heartbeat", "system"]
+"""Only a person's message keeps a session fresh. A system one is context that people do not see."""
+
 
 class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     """How a run ended."""
@@ -26,6 +29,8 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     """Summed over the run's model calls."""
     answered_by: str | None = None
     """The run whose reply covers this message too."""
+    stopped: tuple[str, ...] | None = None
+    """The runs that a `/stop` aborted."""
     started_at: int | None = None
     ended_at: int = 0
 
@@ -38,7 +43,7 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     sender: Sender | None = None
     metadata: dict[str, Any] | None = None
     route: Inbound | None = None
-    origin: Literal["person", "cron", "heartbeat"] = "person"
+    origin: Origin = "person"
     respond: bool = True
     model: str | None = None
     thinking_level: str | None = None
@@ -58,6 +63,8 @@ class RunRecord(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """Fixed before the run starts, so that recovery finds its entry or appends it, never both."""
     accepted_at: int
     kind: Literal["message", "compact", "command"] = "message"
+    focus: str | None = None
+    """What a manual compaction should dwell on."""
     request: Request | None = None
     """`None` once there is nothing left to do: the run has ended and its message is stored."""
     outcome: Outcome | None = None

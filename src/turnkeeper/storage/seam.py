@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeVar
 
 from turnkeeper.sessions.listing import Listing, Query
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.runs import RunRecord
+from turnkeeper.storage.sql import Sql
 from turnkeeper.transcript.context import Context
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.history import History
 from turnkeeper.transcript.tree import Branch
+
+T = TypeVar("T")
 
 Enough = Callable[[Sequence[Entry]], bool]
 """Says whether the end of a branch is all that a reader needs."""
@@ -38,7 +41,9 @@ class Transcript(Protocol):
     async def lock(self) -> None:
         """Take the lock, and read what others have appended."""
 
-    async def append(self, entries: Sequence[Entry], *, sync: bool = True) -> Sequence[Entry]:
+    async def append(
+        self, entries: Sequence[Entry], *, sync: bool = True, release: bool = False
+    ) -> Sequence[Entry]:
         """Add entries after the leaf, and return them as stored. A failed append can be repeated.
 
         With `sync`, they and all earlier ones are durable on return.
@@ -95,6 +100,9 @@ class Storage(Protocol):
 
     async def unfinished_runs(self) -> Sequence[RunRecord]:
         """In order of arrival."""
+
+    async def transact(self, statements: Callable[[Sql], T]) -> T:
+        """Run `statements` off the loop, in a transaction that others share: they must not raise."""
 
     def transcript(self, key: str, row: Row) -> Transcript: ...
 

@@ -41,7 +41,7 @@ class Disk:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.failure: StorageError | None = None
-        """Set by a failed sync. The kernel may have dropped the data, so nothing more is written."""
+        """Set by a failed sync. The kernel may have dropped data, so nothing more is promised."""
         self.failed = trio.Event()
         self._threads = trio.CapacityLimiter(32)
 

@@ -14,12 +14,12 @@ from turnkeeper.storage.files.batches import Batcher
 from turnkeeper.storage.files.disk import Disk
 from turnkeeper.storage.files.patches import RowPatch
 from turnkeeper.storage.runs import IDEMPOTENCY_MS, RunRecord
+from turnkeeper.storage.tables import TABLES
 
 T = TypeVar("T")
 
 SCHEMA_VERSION = 1
-_SCHEMA = f"""
-BEGIN;
+_SCHEMA = """
 CREATE TABLE runs (
     number INTEGER PRIMARY KEY,
     run_id TEXT NOT NULL,
@@ -36,8 +36,6 @@ CREATE TABLE retirements (
     reason TEXT NOT NULL,
     PRIMARY KEY (agent_id, file_name)
 );
-PRAGMA user_version = {SCHEMA_VERSION};
-COMMIT;
 """
 _SAVE_RUN = """INSERT INTO runs (run_id, session_key, expires_at, record) VALUES (?, ?, ?, ?)
 ON CONFLICT DO UPDATE SET expires_at = excluded.expires_at, record = excluded.record"""
@@ -85,7 +83,9 @@ class Journal:
         if not version:
             if read_only:
                 return []
-            database.executescript(_SCHEMA)
+            shared = "".join(TABLES).replace("SERIAL_KEY", "INTEGER PRIMARY KEY AUTOINCREMENT")
+            versioned = f"PRAGMA user_version = {SCHEMA_VERSION};"
+            database.executescript(f"BEGIN; {_SCHEMA} {shared} {versioned} COMMIT;")
         found = database.execute("SELECT number, patch FROM patches ORDER BY number").fetchall()
         self._last_patch = found[-1][0] if found else 0
         return [(number, _PATCH.decode(patch)) for number, patch in found]

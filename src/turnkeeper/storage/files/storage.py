@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -30,11 +31,14 @@ from turnkeeper.storage.files.store import Store
 from turnkeeper.storage.files.transcript import RETIRED, FileTranscript, link
 from turnkeeper.storage.runs import RunRecord
 from turnkeeper.storage.seam import Enough, Retirement, Transcript
+from turnkeeper.storage.sql import Sql
 from turnkeeper.transcript.entries import VERSION, Entry, Header, epoch_ms, iso_time
 from turnkeeper.transcript.history import History, is_shown
 from turnkeeper.transcript.tree import Branch, chained
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 OWNER = "turnkeeper:session"
 """The type of the `custom` entry that names a transcript's session key."""
@@ -121,6 +125,9 @@ class FileStorage:
 
     async def unfinished_runs(self) -> Sequence[RunRecord]:
         return await self.journal.unfinished_runs()
+
+    async def transact(self, statements: Callable[[Sql], T]) -> T:
+        return await self.journal.execute(statements)
 
     # Transcripts
 

@@ -55,7 +55,9 @@ class FileTranscript:
         while not await self._behind_fence(self._lanes.quick, partial(self._write, b"")):
             await self._catch_up()
 
-    async def append(self, entries: Sequence[Entry], *, sync: bool = True) -> Sequence[Entry]:
+    async def append(
+        self, entries: Sequence[Entry], *, sync: bool = True, release: bool = False
+    ) -> Sequence[Entry]:
         written = [
             self._unconfirmed[entry.id] for entry in entries if entry.id in self._unconfirmed
         ]
@@ -67,7 +69,7 @@ class FileTranscript:
                 prefix, first = header + b"\n", list(opening_entries)
             linked = link([*first, *wanted], self.context.leaf_id, self._clock.now_ms())
             data = prefix + b"".join([entry.line + b"\n" for entry in linked])
-            job = partial(self._write, data, linked, sync=sync)
+            job = partial(self._write, data, linked, sync=sync, release=release)
             if await self._behind_fence(self._lanes.syncing if sync else self._lanes.quick, job):
                 for entry in (*written, *linked):
                     del self._unconfirmed[entry.id]
@@ -103,7 +105,14 @@ class FileTranscript:
 
     # The rest runs off the loop.
 
-    def _write(self, data: bytes, entries: Sequence[Entry] = (), *, sync: bool = False) -> bool:
+    def _write(
+        self,
+        data: bytes,
+        entries: Sequence[Entry] = (),
+        *,
+        sync: bool = False,
+        release: bool = False,
+    ) -> bool:
         """`False`, with nothing written, if the file is not as we last saw it."""
         stamp = self._lock.enter()
         try:
@@ -122,6 +131,8 @@ class FileTranscript:
             if not self._name_is_durable:  # Whoever made the file may have died before this.
                 self._disk.sync_folder(os.path.dirname(self.path))
                 self._name_is_durable = True
+        if release:
+            self._lock.release()
         return True
 
     def _write_whole(self, data: bytes) -> None:

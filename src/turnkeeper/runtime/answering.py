@@ -1,0 +1,171 @@
+"""A turn's dealings with its session: what the model is sent, and what if that is too much."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import trio
+
+from turnkeeper.compaction.budget import Budget
+from turnkeeper.compaction.fit import fit_results, squeeze_results
+from turnkeeper.compaction.pruning import prune
+from turnkeeper.errors import CompactionError, ModelError, RunFailedError
+from turnkeeper.models.model import Model, ModelInfo
+from turnkeeper.runtime import briefing
+from turnkeeper.runtime.endings import store_messages
+from turnkeeper.runtime.events import FellBack, TextStreamed, ToolFinished, ToolStarted
+from turnkeeper.runtime.housekeeping import Housekeeper
+from turnkeeper.runtime.state import ActiveTurn, SessionState
+from turnkeeper.sessions.queueing import next_step
+from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.messages import AssistantMessage, Message, ToolResultMessage, Usage
+from turnkeeper.transcript.silence import TOKEN, streamable
+from turnkeeper.turn.loop import Turn, TurnHost, run_turn
+
+MAX_OVERFLOW_RECOVERIES = 3
+
+
+class Answerer(TurnHost):
+    def __init__(self, state: SessionState, active: ActiveTurn, turn: Turn) -> None:
+        self._state, self._active, self._turn = state, active, turn
+        self._run = active.run
+        self.housekeeper = Housekeeper(state, active.run, turn)
+        self.calls: list[Usage] = []
+        self.model = turn.models[0].info
+        """The one that was asked last."""
+        self._after_tools = False
+        self._excess_tokens = 0
+
+    async def answer(self) -> AssistantMessage:
+        """The final message. Each retry carries on from what is stored, so no tool runs twice."""
+        recoveries = 0
+        while True:
+            try:
+                message = await run_turn(self._turn, self)
+            except ModelError as error:
+                if error.kind != "overflow":
+                    raise
+                self._active.between_calls.set()
+                if (recoveries := recoveries + 1) > MAX_OVERFLOW_RECOVERIES:
+                    raise _guidance(error) from error
+                await self._recover(error)
+            else:
+                self.calls += filter(None, [message.usage])
+                return message
+
+    async def before_call(self, model: ModelInfo) -> None:
+        state = self._state
+        if state.chore and state.chore.has_summary:
+            await self.housekeeper.catch_up()
+        if len(state.queue) > len(self._active.runs):
+            await state.write(self._active, self._take_in_steering)
+        await self._precheck(model)
+        self._active.between_calls = trio.Event()
+
+    def messages(self, model: ModelInfo) -> Sequence[Message]:
+        self.model, agent = model, self._state.agent
+        budget = briefing.budget_for(model, agent)
+        messages = fit_results(self._state.transcript.context.messages, budget)
+        messages = prune(messages, agent.context_pruning, budget.window_tokens)
+        return (self._excess_tokens and squeeze_results(messages, self._excess_tokens)) or messages
+
+    async def store(self, message: AssistantMessage | ToolResultMessage) -> None:
+        state, run_id = self._state, self._run.id
+        entry = Entry("message", state.clock.new_id(), run_id=run_id, message=message)
+        await state.write(self._active, partial(state.append, [entry]))
+        self._active.between_calls.set()
+        self._after_tools = True
+        if isinstance(message, ToolResultMessage):
+            state.publish(ToolFinished(state.key, run_id, message))
+            return
+        self.calls += filter(None, [message.usage])
+        self._run.show("")
+        for call in message.tool_calls:
+            state.publish(ToolStarted(state.key, run_id, call))
+
+    def on_text(self, text: str) -> None:
+        background = self._run.request.origin != "person"
+        shown = "" if not text or (background and TOKEN in text.upper()) else streamable(text)
+        if shown != self._run.text and not self._active.scope.cancel_called:
+            self._run.show(shown)
+            if shown:
+                self._state.publish(TextStreamed(self._state.key, self._run.id, shown))
+
+    def on_fallback(self, model: Model, error: ModelError) -> None:
+        key, ref = self._state.key, model.info.ref
+        self._state.publish(FellBack(key, self._run.id, ref, error.kind, str(error)))
+
+    async def _take_in_steering(self) -> None:
+        state, active = self._state, self._active
+        waiting = [run for run in state.unended if run not in active.runs]
+        settings = state.queue_settings(self._run)
+        if settings.mode == "steer":
+            step = next_step(settings, self._run.waiting, [run.waiting for run in waiting])
+            if taken := waiting[: step.take]:
+                await store_messages(
+                    state, state.queue[: state.queue.index(taken[-1]) + 1], sync=False
+                )
+                active.runs += taken
+
+    async def _precheck(self, model: ModelInfo) -> None:
+        """Wait for room only if the request would not fit. The provider has the last word."""
+        keeper, config = self.housekeeper, self._state.agent.compaction
+        budget = briefing.budget_for(model, self._state.agent)
+        if (overhead := self._turn.overhead_tokens(model)) >= budget.window_tokens:
+            raise RunFailedError(
+                "overflow",
+                f"The system prompt and tools take about {overhead} tokens, and {model.ref} has "
+                f"room for {budget.window_tokens}. Shorten them, or choose a larger model.",
+            )
+        if self._after_tools and not config.mid_turn_precheck.enabled:
+            return
+        reply_room = min(
+            budget.reserve_tokens // 2, model.max_output_tokens or budget.window_tokens
+        )
+        limit = budget.trigger_tokens if self._after_tools else budget.window_tokens - reply_room
+        if keeper.request_tokens(budget) <= limit:
+            return
+        await keeper.catch_up()
+        tokens = keeper.request_tokens(budget)
+        if tokens <= limit or (self._after_tools and self._squeeze(budget, tokens - limit)):
+            return
+        if keeper.may_try(tokens):
+            try:
+                await keeper.compact_now("threshold", budget, tokens)
+            except CompactionError:
+                return  # It has been reported, and the estimate may be wrong.
+            self._excess_tokens = 0
+
+    async def _recover(self, overflow: ModelError) -> None:
+        keeper, agent = self.housekeeper, self._state.agent
+        if await keeper.catch_up():
+            return
+        budget = briefing.budget_for(self.model, agent)
+        if overflow.limit_tokens and overflow.limit_tokens < budget.window_tokens:
+            budget = Budget.of(overflow.limit_tokens, agent.compaction)
+        counted = overflow.input_tokens or overflow.attempted_tokens
+        tokens = counted or max(keeper.request_tokens(budget), budget.trigger_tokens + 1)
+        try:
+            if not agent.compaction.enabled:
+                raise CompactionError("Compaction is turned off.")
+            await keeper.compact_now("overflow", budget, tokens)
+        except CompactionError as error:
+            excess = self._excess_tokens + max(tokens - budget.trigger_tokens, 1)
+            if not self._squeeze(budget, excess):
+                raise _guidance(error) from error
+        else:
+            self._excess_tokens = 0
+
+    def _squeeze(self, budget: Budget, excess_tokens: int) -> bool:
+        """Shorten tool results in this turn's requests, if that frees enough."""
+        messages = fit_results(self._state.transcript.context.messages, budget)
+        if enough := squeeze_results(messages, excess_tokens) is not None:
+            self._excess_tokens = excess_tokens
+        return enough
+
+
+def _guidance(cause: Exception) -> RunFailedError:
+    return RunFailedError(
+        "overflow",
+        "The conversation does not fit the model's context window. Send the message again, "
+        f"or use /compact, or /new to start afresh. {cause}",
+    )

@@ -1,0 +1,191 @@
+"""Slash commands. None of them reaches the transcript, so none is part of a model's context."""
+
+import re
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from turnkeeper.config.schema import Config
+from turnkeeper.errors import InvalidRequestError
+from turnkeeper.runtime import inbox, moves
+from turnkeeper.runtime.aborting import abort
+from turnkeeper.runtime.endings import announce
+from turnkeeper.runtime.events import RowChanged
+from turnkeeper.runtime.patching import model_ref, patched_row
+from turnkeeper.runtime.run import LiveRun
+from turnkeeper.runtime.state import SessionState
+from turnkeeper.runtime.status import status_card
+from turnkeeper.sessions.patch import Changes
+from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.runs import Outcome, Request, RunRecord
+
+_SYNTAX = re.compile(r"\s*/([a-z]+)(?:@\w+)?(?::\s*|\s+|\Z)(.*)", re.IGNORECASE | re.DOTALL)
+
+Handler = Callable[[SessionState, RunRecord, str], Awaitable[inbox.Accepted]]
+
+
+class Command(NamedTuple):
+    name: str
+    arguments: str
+    description: str
+    handler: Handler
+
+
+def parse_command(text: str) -> tuple[Command, str] | None:
+    """`None` for anything else that starts with a slash: that is for the model."""
+    match = _SYNTAX.match(text)
+    command = match and COMMANDS.get(match[1].lower())
+    return (command, match[2].strip()) if match and command else None
+
+
+def may_command(request: Request, config: Config) -> bool:
+    """The operator may. Anyone with a route or a sender has to be in `commands.allowFrom`."""
+    if request.origin != "person" or not request.respond:
+        return False
+    if not (request.route or request.sender):
+        return True
+    route, lists = request.route, config.commands.allow_from
+    channel = route.channel.lower() if route else "*"
+    direct_peer = route.peer if route and route.chat_type == "direct" else None
+    person = request.sender.id if request.sender else direct_peer
+    names = {"*", person, f"{channel}:{person}"} if person else {"*"}
+    return any(str(allowed) in names for allowed in lists.get(channel, lists.get("*", ())))
+
+
+async def obey(
+    state: SessionState, record: RunRecord, command: Command, argument: str
+) -> inbox.Accepted:
+    if known := await inbox.find_repeat(state, record):
+        return known, True
+    try:
+        return await command.handler(state, record, argument)
+    except InvalidRequestError as error:
+        return await _answer(state, record, Outcome("error", str(error), error.kind))
+
+
+def _answered(state: SessionState, record: RunRecord, outcome: Outcome) -> RunRecord:
+    outcome = replace(outcome, ended_at=state.clock.now_ms())
+    return replace(record, kind="command", outcome=outcome, request=None)
+
+
+def _announced(state: SessionState, record: RunRecord) -> inbox.Accepted:
+    run = LiveRun(record)
+    assert record.outcome is not None
+    announce(state, run, record.outcome)
+    return run, False
+
+
+async def _answer(
+    state: SessionState, record: RunRecord, answer: str | Outcome, row: Row | None = None
+) -> inbox.Accepted:
+    record = _answered(
+        state, record, Outcome("reply", answer) if isinstance(answer, str) else answer
+    )
+    await state.storage.commit(state.key, [record], row)
+    if row:
+        state.publish(RowChanged(state.key, "patch"))
+    return _announced(state, record)
+
+
+async def _status(state: SessionState, record: RunRecord, argument: str) -> inbox.Accepted:
+    return await _answer(state, record, status_card(state, LiveRun(record)))
+
+
+async def _help(state: SessionState, record: RunRecord, argument: str) -> inbox.Accepted:
+    lines = [f"/{c.name} {c.arguments}".rstrip() + f": {c.description}" for c in COMMANDS.values()]
+    return await _answer(state, record, "\n".join(lines))
+
+
+async def _stop(state: SessionState, record: RunRecord, argument: str) -> inbox.Accepted:
+    stopped = tuple(await abort(state))
+    text = "Stopped." if stopped else "Nothing was running."
+    return await _answer(state, record, Outcome("reply", text, stopped=stopped))
+
+
+async def _compact(state: SessionState, record: RunRecord, argument: str) -> inbox.Accepted:
+    if state.row is None:
+        return await _answer(state, record, "There is nothing to compact yet.")
+    return await inbox.accept(state, inbox.as_compaction(record, argument))
+
+
+async def _reset(
+    state: SessionState, record: RunRecord, argument: str, changes: Changes | None = None
+) -> inbox.Accepted:
+    """Any text after the command is the new session's first message."""
+    assert record.request is not None
+    if argument:
+        record = replace(record, request=replace(record.request, text=argument))
+        inbox.check_open(state, LiveRun(record))
+    else:
+        record = _answered(state, record, Outcome("reply", "A new session has started."))
+    await moves.reset(state, [record], lambda row: patched_row(state, row, changes or {}))
+    if record.outcome:
+        return _announced(state, record)
+    state.queue.append(run := LiveRun(record))
+    return run, False
+
+
+async def _new(state: SessionState, record: RunRecord, argument: str) -> inbox.Accepted:
+    first, *rest = argument.split(maxsplit=1) or [""]
+    try:
+        ref = model_ref(state, first)
+    except InvalidRequestError:
+        return await _reset(state, record, argument)
+    return await _reset(state, record, "".join(rest), {"model": ref})
+
+
+def _setting(
+    title: str, show: Callable[[SessionState, Row], object], change: Callable[[str], Changes]
+) -> Handler:
+    """A command that sets one thing, or with no argument reports it."""
+
+    async def handler(state: SessionState, record: RunRecord, argument: str) -> inbox.Accepted:
+        row = state.row_or_new()
+        changed = patched_row(state, row, change(argument)) if argument else None
+        return await _answer(state, record, f"{title}: {show(state, changed or row)}", changed)
+
+    return handler
+
+
+def _model_of(state: SessionState, row: Row) -> str:
+    model = state.services.catalog.describe(state.agent, row.chosen_model)
+    return f"{model.ref if model else 'none'}{'' if row.chosen_model else ' (default)'}"
+
+
+def _unless_default(argument: str) -> str | None:
+    return None if argument.lower() in ("default", "reset") else argument
+
+
+_model = _setting("Model", _model_of, lambda name: {"model": name})
+_think = _setting(
+    "Thinking",
+    lambda state, row: row.thinking_level or "default",
+    lambda level: {"thinking_level": _unless_default(level)},
+)
+_verbose = _setting(
+    "Verbose",
+    lambda state, row: row.verbose_level or state.agent.verbose_default,
+    lambda level: {"verbose_level": _unless_default(level)},
+)
+_queue = _setting(
+    "Queue",
+    lambda state, row: row.queue_mode or "default",
+    lambda mode: {"queue_mode": _unless_default(mode)},
+)
+
+COMMANDS = {
+    command.name: command
+    for command in (
+        Command("status", "", "Show the model, the context and the queue", _status),
+        Command("stop", "", "Abort the reply and all that waits", _stop),
+        Command("compact", "[focus]", "Summarise the conversation now", _compact),
+        Command("new", "[model] [message]", "Start a new session", _new),
+        Command("reset", "[message]", "Start a new session", _reset),
+        Command("model", "[name|default]", "Show or choose the session's model", _model),
+        Command("think", "[level|default]", "Show or set how hard the model thinks", _think),
+        Command("verbose", "[on|full|off]", "Show or set whether compactions are told", _verbose),
+        Command("queue", "[mode|default]", "Show or set what a busy session does", _queue),
+        Command("help", "", "List these commands", _help),
+    )
+}

@@ -1,0 +1,142 @@
+"""Storing a run's message, and ending the run: the two things that happen exactly once."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+
+from msgspec.structs import replace
+
+from turnkeeper.errors import TurnkeeperError
+from turnkeeper.runtime.events import RunEnded
+from turnkeeper.runtime.run import LiveRun
+from turnkeeper.runtime.state import SessionState
+from turnkeeper.sessions import keys
+from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.runs import Outcome, RunRecord
+from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.messages import AssistantMessage, Text, UserMessage
+
+logger = logging.getLogger(__name__)
+
+SYSTEM_EVENT = "turnkeeper:system-event"
+
+
+async def look_up_doubts(state: SessionState) -> Sequence[Entry]:
+    """Find which runs' messages are in the transcript already, and return its end."""
+    row = state.row
+    if row is None or not any(run.in_doubt for run in state.queue):
+        return ()
+    own = {run.id for run in state.queue}
+
+    def reaches_an_earlier_run(tail: Sequence[Entry]) -> bool:
+        return any(entry.run_id and entry.run_id not in own for entry in tail)
+
+    entries = (await state.storage.tail(state.key, row, reaches_an_earlier_run)).entries
+    found = {entry.id for entry in entries}
+    for run in state.queue:
+        run.stored, run.in_doubt = run.stored or run.record.entry_id in found, False
+    return entries
+
+
+async def store_messages(
+    state: SessionState,
+    runs: Sequence[LiveRun],
+    closing: Sequence[Entry] = (),
+    *,
+    sync: bool,
+    release: bool = False,
+) -> None:
+    """Append those of the runs' messages that are not stored yet, and then `closing`."""
+    await look_up_doubts(state)
+    owed = [run for run in runs if not run.stored and run.record.kind == "message"]
+    try:
+        await state.append([*map(_entry_of, owed), *closing], sync=sync, release=release)
+    except TurnkeeperError:
+        for run in owed:
+            run.in_doubt = True
+        raise
+    for run in owed:
+        run.stored = True
+
+
+async def end_runs(
+    state: SessionState,
+    outcomes: Mapping[LiveRun, Outcome],
+    closing: AssistantMessage | None = None,
+    row: Row | None = None,
+    *,
+    must_store: bool = False,
+) -> None:
+    """Sync the transcript, commit the outcomes, and only then tell anyone.
+
+    A run that cannot reach the transcript still ends, unless `must_store`. Its message stays in
+    the queue, and is stored ahead of the next one.
+    """
+    turn = state.turn if state.turn and state.turn.run in outcomes else None
+    done = list(takewhile(lambda run: run.record.outcome or run in outcomes, state.queue))
+    if done and state.row:
+        last = []
+        if turn and closing and not turn.closed:
+            entry_id = outcomes[turn.run].message_id or state.clock.new_id()
+            last = [Entry("message", entry_id, run_id=turn.run.id, message=closing)]
+        try:
+            await store_messages(state, done, last, sync=True, release=turn is state.turn)
+        except TurnkeeperError as error:
+            if must_store:
+                raise
+            logger.debug("Messages of %s wait to be stored: %s", state.key, error)
+            done = [run for run in done if run.record.kind != "message"]
+        if turn:
+            turn.closed = True
+    records = {
+        run: _ended(run.record, outcomes.get(run), run in done)
+        for run in state.queue
+        if run in outcomes or run in done
+    }
+    if records:
+        await state.storage.commit(state.key, list(records.values()), row)
+    for run, record in records.items():
+        run.record = record
+    state.queue = [run for run in state.queue if run not in done]
+    if turn:
+        turn.dismiss()
+        turn.between_calls.set()
+        state.turn = None
+    await state.release_if_idle()
+    for run, outcome in outcomes.items():
+        announce(state, run, outcome)
+
+
+def announce(state: SessionState, run: LiveRun, outcome: Outcome) -> None:
+    run.end(outcome)
+    if run.record.kind != "compact" or run.request.text:  # `Session.compact` is not a chat message.
+        state.publish(RunEnded(state.key, run.id, outcome, run.request.origin))
+
+
+def _ended(record: RunRecord, outcome: Outcome | None, stored: bool) -> RunRecord:
+    request = None if stored else record.request
+    return replace(record, outcome=record.outcome or outcome, request=request)
+
+
+def _entry_of(run: LiveRun) -> Entry:
+    record, request = run.record, run.request
+    if request.origin == "system":
+        return Entry(
+            "custom_message",
+            record.entry_id,
+            run_id=run.id,
+            custom_type=SYSTEM_EVENT,
+            content=f"System: {request.text}",
+            display=False,
+        )
+    text = (Text(request.text),) if request.text else ()
+    route = request.route
+    message = UserMessage(
+        (*text, *request.images) if request.images else request.text,
+        timestamp=record.accepted_at,
+        idempotency_key=f"{run.id}:user",
+        sender=request.sender,
+        metadata=request.metadata,
+        in_group=route.chat_type != "direct" if route else keys.is_group(record.session_key),
+    )
+    return Entry("message", record.entry_id, run_id=run.id, message=message)

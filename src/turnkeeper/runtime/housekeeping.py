@@ -1,0 +1,253 @@
+"""Memory flush, then summary: on a snapshot, in a task beside later turns."""
+
+import logging
+from functools import partial
+
+import trio
+from msgspec.structs import replace
+
+from turnkeeper.compaction.budget import Budget, total_tokens
+from turnkeeper.compaction.compact import compact
+from turnkeeper.compaction.fit import fit_results
+from turnkeeper.compaction.flush import flush_due, run_flush
+from turnkeeper.compaction.job import Job, NothingToCompactError, Reason, Summary
+from turnkeeper.compaction.notes import APPEND_TOOL
+from turnkeeper.errors import CompactionError, RunAbortedError, TurnkeeperError
+from turnkeeper.runtime import briefing, splicing
+from turnkeeper.runtime.events import CompactionEnded, CompactionStarted, Notice
+from turnkeeper.runtime.run import LiveRun
+from turnkeeper.runtime.state import Chore, SessionState
+from turnkeeper.tasks import Answer
+from turnkeeper.transcript.context import Context
+from turnkeeper.turn.loop import Turn
+
+logger = logging.getLogger(__name__)
+
+RETRY_SECONDS = 600
+RECALL_TOOL = "history_search"
+
+
+class Housekeeper:
+    """Keeps a session's context within its window, with the models and prompt of one turn."""
+
+    def __init__(self, state: SessionState, run: LiveRun, turn: Turn) -> None:
+        self._state, self._run, self._turn = state, run, turn
+        self._config = state.agent.compaction
+
+    @property
+    def budget(self) -> Budget:
+        return briefing.budget_for(self._turn.models[0].info, self._state.agent)
+
+    @property
+    def overhead_tokens(self) -> int:
+        return self._turn.overhead_tokens(self._turn.models[0].info)
+
+    def request_tokens(self, budget: Budget) -> int:
+        """The size of the next request, in which oversized tool results are shortened."""
+        context = self._state.transcript.context
+        tokens = context.size(self.overhead_tokens).tokens
+        if budget.needs_compaction(tokens):
+            fitted = total_tokens(fit_results(context.messages, budget))
+            if spared := total_tokens(context.messages) - fitted:
+                return max(tokens - spared, self.overhead_tokens + fitted)
+        return tokens
+
+    def may_try(self, tokens: int) -> bool:
+        """A summary that failed is not tried again on much the same input at every turn."""
+        if not self._state.summary_failed_at:
+            return self._config.enabled
+        failed_tokens, failed_at = self._state.summary_failed_at
+        grown = tokens - failed_tokens >= self.budget.reserve_tokens // 4
+        return self._config.enabled and (grown or trio.current_time() > failed_at + RETRY_SECONDS)
+
+    def after_turn(self) -> None:
+        """Start whatever is due, for nobody to wait for. Call it from a letter."""
+        state, budget, config = self._state, self.budget, self._config
+        if state.chore or state.services.stopping or not config.enabled or not state.open:
+            return
+        tokens, size = self.request_tokens(budget), state.transcript.size_bytes
+        byte_limit = config.truncate_after_compaction and config.max_active_transcript_bytes
+        reason: Reason | None = None
+        if budget.needs_compaction(tokens):
+            reason = "threshold"
+        elif byte_limit and size >= max(byte_limit, 2 * state.rotated_bytes):
+            reason = "bytes"
+        if reason and not self.may_try(tokens):
+            reason = None
+        if reason or self._flush_due(budget, tokens, compacting=False):
+            self._start(reason, budget, tokens, waited_for=False)
+
+    async def catch_up(self) -> bool:
+        """Wait for the housekeeping that is under way. Returns whether it compacted."""
+        before = self._state.transcript.context.summary
+        while chore := self._state.chore:
+            await chore.finished.wait()
+        await self._reload()
+        return self._state.transcript.context.summary != before
+
+    async def compact_now(self, reason: Reason, budget: Budget, tokens: int) -> Summary:
+        """For a turn that cannot go on otherwise. Raises `CompactionError`."""
+        await trio.lowlevel.checkpoint()
+        summary = await self._start(reason, budget, tokens, waited_for=True).wait()
+        await self._reload()
+        return summary
+
+    async def _reload(self) -> None:
+        """Housekeeping may have rotated the transcript."""
+        state = self._state
+        if state.turn and state.open is None:
+            await state.write(state.turn, lambda: state.transcript.lock())
+
+    def _start(
+        self, reason: Reason | None, budget: Budget, tokens: int, waited_for: bool
+    ) -> Answer[Summary]:
+        state, answer = self._state, Answer[Summary]()
+        state.chore = chore = Chore()
+        context = state.transcript.context
+        flush = reason != "manual" and self._flush_due(budget, tokens, compacting=bool(reason))
+
+        async def work() -> None:
+            try:
+                with chore.scope:
+                    if flush:
+                        await self._flush(chore, context)
+                    if reason:
+                        job = await self._job(reason, context, budget, tokens, waited_for)
+                        answer.give(await self._summarise(chore, job, waited_for))
+            except Exception as error:
+                if not isinstance(error, TurnkeeperError):
+                    logger.exception("Housekeeping failed in %s", state.key)
+                answer.fail(error)
+                if not chore.dismissed:
+                    state.summary_failed_at = (tokens, trio.current_time())
+            finally:
+                answer.fail(CompactionError("The compaction was cancelled."))
+                if state.chore is chore:
+                    state.chore = None
+                chore.finished.set()
+            if not chore.dismissed and not state.turn and not reason and not flush_failed():
+                self.after_turn()  # Turns beside the flush may have crossed the threshold.
+
+        def flush_failed() -> bool:
+            return bool(state.row and state.row.memory_flush_failure_count)
+
+        state.nursery.start_soon(work)
+        return answer
+
+    def _flush_due(self, budget: Budget, tokens: int, *, compacting: bool) -> bool:
+        state, row = self._state, self._state.row_or_new()
+        return (
+            flush_due(
+                self._config,
+                budget,
+                context_tokens=tokens,
+                transcript_bytes=state.transcript.size_bytes,
+                compaction_count=row.compaction_count or 0,
+                flushed_at_count=row.memory_flush_compaction_count,
+                failures=row.memory_flush_failure_count or 0,
+                compacting=compacting,
+            )
+            and self._run.request.origin != "heartbeat"
+            and state.agent.sandbox.workspace_access == "rw"
+            and briefing.allows(state, APPEND_TOOL)
+            and bool(self._config.memory_flush.model or self._turn.models[0].info.supports_tools)
+        )
+
+    async def _flush(self, chore: Chore, context: Context) -> None:
+        """A flush that fails is counted, and holds up nothing."""
+        state = self._state
+        try:
+            turn = self._on(self._config.memory_flush.model)
+            notes, today = briefing.notes_of(state), briefing.today(state)
+            succeeded = await run_flush(turn, context, self._config, notes, today)
+        except TurnkeeperError as error:
+            logger.warning("The memory flush of %s failed: %s", state.key, error)
+            succeeded = False
+        await state.write(chore, partial(splicing.record_flush, state, succeeded))
+
+    def _on(self, exact_model: str | None) -> Turn:
+        if not exact_model:
+            return self._turn
+        model = self._state.services.catalog.resolve(exact_model, self._state.agent)
+        return replace(self._turn, models=[model])
+
+    async def _job(
+        self, reason: Reason, context: Context, budget: Budget, tokens: int, waited_for: bool
+    ) -> Job:
+        state, turn = self._state, self._turn
+        sections = self._config.post_compaction_sections
+        files = await briefing.workspace_files(state) if sections else {}
+        recalls = any(tool.name == RECALL_TOOL for tool in turn.tools)
+        return Job(
+            session_key=state.key,
+            context=context,
+            budget=budget,
+            config=self._config,
+            reason=reason,
+            models=self._on(self._config.model).models,
+            overhead_tokens=self.overhead_tokens,
+            tokens_before=tokens,
+            focus=self._run.record.focus,
+            agents_md=files.get("AGENTS.md", ""),
+            mid_turn=waited_for and reason != "manual",
+            recall_tool=RECALL_TOOL if recalls and turn.models[0].info.supports_tools else None,
+            plugins=state.services.plugins,
+        )
+
+    async def _summarise(self, chore: Chore, job: Job, waited_for: bool) -> Summary:
+        state, run, problem = self._state, self._run, "It was cancelled."
+        self._tell_start(job)
+        try:
+            summary = await self._splice(chore, job, await compact(job))
+        except TurnkeeperError as error:
+            problem = problem if isinstance(error, RunAbortedError) else str(error)
+            if job.reason == "bytes" and isinstance(error, NothingToCompactError):
+                state.rotation_due = bool(job.context.compaction)  # The file alone is too large.
+                await state.ask(chore, partial(splicing.rotate_if_due, state))
+            raise
+        else:
+            problem = ""
+        finally:
+            retries = job.mid_turn and not problem
+            state.publish(CompactionEnded(state.key, run.id, job.reason, problem or None, retries))
+            self._tell_end(job, problem)
+        state.nursery.start_soon(state.services.plugins.after_compaction, job, summary)
+        return summary
+
+    async def _splice(self, chore: Chore, job: Job, summary: Summary) -> Summary:
+        state = self._state
+        entry_id = self._run.record.entry_id if job.reason == "manual" else state.clock.new_id()
+        chore.has_summary = True
+
+        async def step() -> Summary | None:
+            if stored := await splicing.splice(state, job, summary, entry_id):
+                state.chore = None  # It is done, so the rotation has nothing to cancel.
+                await splicing.rotate_if_due(state)
+            return stored
+
+        while not (stored := await state.write(chore, step)):
+            if state.turn:
+                await state.turn.between_calls.wait()
+        return stored
+
+    def _tell_start(self, job: Job) -> None:
+        state = self._state
+        state.publish(CompactionStarted(state.key, self._run.id, job.reason))
+        if job.reason != "manual":
+            logger.info("embedded run auto-compaction start: %s (%s)", state.key, job.reason)
+            if self._config.notify_user:
+                state.publish(Notice(state.key, "🧹 Summarising the earlier conversation…"))
+
+    def _tell_end(self, job: Job, problem: str) -> None:
+        state, row = self._state, self._state.row_or_new()
+        if job.reason == "manual":
+            return
+        if problem:
+            logger.warning("%s was not compacted. %s", state.key, problem)
+            if self._config.notify_user:
+                state.publish(Notice(state.key, "🧹 No summary was made; nothing has changed."))
+            return
+        logger.info("embedded run auto-compaction complete: %s", state.key)
+        if self._config.notify_user or (row.verbose_level or state.agent.verbose_default) != "off":
+            line = f"🧹 Auto-compaction complete (count {row.compaction_count})."
+            state.publish(Notice(state.key, line))

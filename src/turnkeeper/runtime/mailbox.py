@@ -1,0 +1,61 @@
+"""A session's mail. A letter is a short step that the actor takes on someone's behalf."""
+
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import trio
+
+from turnkeeper.errors import TurnkeeperError, UnavailableError
+from turnkeeper.tasks import Answer
+
+T = TypeVar("T")
+
+MAX_LETTERS = 1000
+
+
+class Mailbox:
+    def __init__(self) -> None:
+        self._letters: deque[tuple[Callable[[], Awaitable[Any]], Answer[Any]]] = deque()
+        self._reader = trio.lowlevel.ParkingLot()
+        self._closed: TurnkeeperError | None = None
+
+    def __len__(self) -> int:
+        return len(self._letters)
+
+    def post(self, step: Callable[[], Awaitable[T]], *, urgent: bool = False) -> Answer[T]:
+        """An `urgent` letter, such as an abort or the end of a turn, is never refused for room."""
+        if self._closed:
+            raise self._closed
+        if len(self._letters) >= MAX_LETTERS and not urgent:
+            raise UnavailableError(f"The session has {MAX_LETTERS} requests waiting. Try again.")
+        answer = Answer[T]()
+        self._letters.append((step, answer))
+        self._reader.unpark()
+        return answer
+
+    async def wait(self, deadline: float) -> bool:
+        """Whether there is mail, by the deadline."""
+        if not self._letters:
+            with trio.move_on_at(deadline):
+                await self._reader.park()
+        return bool(self._letters)
+
+    async def deliver(self) -> None:
+        """Take the next step. An error that nobody foresaw is raised here too: it is a crash."""
+        step, answer = self._letters.popleft()
+        try:
+            answer.give(await step())
+        except TurnkeeperError as error:
+            answer.fail(error)
+        except Exception as error:
+            answer.fail(UnavailableError(f"The session's actor crashed and restarts: {error!r}"))
+            raise
+        finally:
+            if not answer.given:
+                answer.fail(UnavailableError("The runtime stopped."))
+
+    def close(self, error: TurnkeeperError) -> None:
+        self._closed = error
+        while self._letters:
+            self._letters.popleft()[1].fail(error)

@@ -1,0 +1,137 @@
+"""Letters that give a session another transcript: reset, rotation, fork, restore and delete."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from turnkeeper.compaction.successor import successor_entries
+from turnkeeper.errors import InvalidRequestError
+from turnkeeper.runtime.aborting import abort, stop_chore
+from turnkeeper.runtime.endings import end_runs
+from turnkeeper.runtime.events import Notice, RowChanged
+from turnkeeper.runtime.run import LiveRun
+from turnkeeper.runtime.state import SessionState
+from turnkeeper.sessions.reset import expiry, policy_for, reset_row, succeeded
+from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.runs import RunRecord
+from turnkeeper.storage.seam import Retirement
+from turnkeeper.transcript.context import Context, covers_context
+from turnkeeper.transcript.entries import Entry
+
+MAX_FORK_TOKENS = 100_000
+
+_EXPIRY_NOTICES = {
+    "daily": "A new session has started, as one does each day. The earlier one is archived.",
+    "idle": "A new session has started, as this one was idle. The earlier one is archived.",
+}
+
+
+async def move(
+    state: SessionState,
+    row: Row | None,
+    reason: str,
+    retirement: Retirement = "rotated",
+    entries: Sequence[Entry] = (),
+    *,
+    parent: str | None = None,
+    runs: Sequence[RunRecord] = (),
+) -> None:
+    """Raises `SessionBusyError` at once if another process has the old transcript."""
+    try:
+        old = await _settled(state)
+        await state.storage.move(
+            state.key,
+            row,
+            entries,
+            old=state.transcript if old else None,
+            retirement=retirement,
+            parent=parent,
+            runs=runs,
+        )
+    finally:
+        await state.release_if_idle()
+    stop_chore(state)
+    await state.close_transcript()
+    state.publish(RowChanged(state.key, reason))
+
+
+async def clear(state: SessionState) -> None:
+    """Abort everything and take the lock, ahead of a move that a caller asked for.
+
+    This is the one wait in the actor's own loop: nothing is left running that could need the
+    actor, and messages that come later must not overtake the move.
+    """
+    await abort(state)
+    await state.when_unlocked(lambda: _settled(state))
+
+
+async def reset(
+    state: SessionState,
+    runs: Sequence[RunRecord] = (),
+    adjust: Callable[[Row], Row] = lambda row: row,
+) -> Row:
+    await clear(state)
+    row = reset_row(state.row, state.clock.new_id(), state.clock.now_ms()) if state.row else None
+    row = adjust(row or state.row_or_new())
+    await move(state, row, "reset", "reset", runs=runs)
+    return state.row or row
+
+
+async def reset_if_expired(state: SessionState, run: LiveRun) -> None:
+    """A person's message, at its turn, may be the first of a new day or of a long silence's end."""
+    row = state.row
+    if not row or run.request.origin != "person" or run.record.kind != "message":
+        return
+    if row.session_started_at is None:
+        started_at = await state.storage.started_at(state.key, row) or row.updated_at
+        row = replace(row, session_started_at=started_at or run.record.accepted_at)
+        await state.storage.commit(state.key, row=row)
+    policy = policy_for(state.key, row, state.services.config.session)
+    if not (why := expiry(row, policy, run.record.accepted_at, state.clock.zone)):
+        return
+    if run.request.resume_session_id == row.session_id:
+        return
+    await move(state, reset_row(row, state.clock.new_id(), run.record.accepted_at), why, "reset")
+    state.publish(Notice(state.key, _EXPIRY_NOTICES[why]))
+
+
+async def rotate(state: SessionState) -> None:
+    """Continue in a file that holds only the context. Raises `SessionBusyError` as `move` does."""
+    try:
+        row = await _settled(state)
+    except BaseException:
+        await state.release_if_idle()
+        raise
+    if row:
+        entries = successor_entries(state.transcript.context)
+        parent = state.storage.located(state.key, row).session_file
+        successor = succeeded(row, state.clock.new_id(), state.clock.now_ms())
+        await move(state, successor, "compact", entries=entries, parent=parent)
+        state.rotated_bytes = sum(len(entry.line) for entry in entries)
+
+
+async def fork(state: SessionState, row: Row, parent_key: str) -> None:
+    """Make the session, as a copy of its parent's context if that is not too large."""
+    parent = state.storage.row(parent_key)
+    if parent is None:
+        raise InvalidRequestError(f"There is no parent session {parent_key!r}.")
+    context = Context.of((await state.storage.tail(parent_key, parent, covers_context)).entries)
+    copied = context.size().tokens <= MAX_FORK_TOKENS
+    row = replace(row, parent_session_key=parent_key, forked_from_parent=copied or None)
+    if not row.model_override and parent.chosen_model:
+        row = replace(
+            row,
+            provider_override=parent.provider_override,
+            model_override=parent.model_override,
+            model_override_source="user",
+        )
+    source = state.storage.located(parent_key, parent).session_file if copied else None
+    await move(state, row, "create", entries=context.entries if copied else (), parent=source)
+
+
+async def _settled(state: SessionState) -> Row | None:
+    """Store what the transcript is owed, and hold its lock."""
+    if state.row:
+        await end_runs(state, {}, must_store=True)
+        await state.transcript.lock()
+    return state.row

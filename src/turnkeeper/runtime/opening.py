@@ -1,0 +1,106 @@
+"""Starting and stopping a runtime."""
+
+import os
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import aclosing, asynccontextmanager
+from typing import Any
+
+import trio
+
+from turnkeeper.clock import Clock
+from turnkeeper.compaction.plugins import Plugin, load_plugins
+from turnkeeper.config.load import load_config
+from turnkeeper.config.schema import Config
+from turnkeeper.errors import ConfigError
+from turnkeeper.models.catalog import Catalog
+from turnkeeper.models.model import Model
+from turnkeeper.runtime.admission import Admission
+from turnkeeper.runtime.runtime import Runtime
+from turnkeeper.runtime.services import Instructions, Services
+from turnkeeper.runtime.supervisor import Supervisor
+from turnkeeper.storage.files.disk import Disk
+from turnkeeper.storage.files.opening import open_files
+from turnkeeper.tasks import open_services
+from turnkeeper.turn.tools import AnyTool, Tool
+
+DRAIN_SECONDS = 8
+
+
+@asynccontextmanager
+async def open_runtime(
+    state_dir: str | os.PathLike[str] | None = None,
+    *,
+    tools: Iterable[Callable[..., Any]] = (),
+    instructions: Instructions | None = None,
+    config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    models: Mapping[str, Model] | Iterable[Model] = (),
+    plugins: Iterable[Plugin] = (),
+    drain_seconds: float = DRAIN_SECONDS,
+    clock: Clock | None = None,
+    disk: Disk | None = None,
+) -> AsyncIterator[Runtime]:
+    """Run the sessions of a state directory, and resume whatever was left unfinished there.
+
+    `config` is laid over the directory's files, or is the path of a file to read in their place.
+    `models` are the program's own; the first is the default unless the config names another.
+    Leaving the block waits `drain_seconds` for accepted messages; the rest resume next time.
+    """
+    settings, clock = _settings(state_dir, config), clock or Clock()
+    own = models if isinstance(models, Mapping) else {model.info.ref: model for model in models}
+    checked_tools, loaded_plugins = _as_tools(tools), load_plugins(plugins)
+    async with (
+        aclosing(Catalog(settings, own)) as catalog,
+        open_files(settings, clock, disk or Disk()) as storage,
+    ):
+        services = Services(
+            config=settings,
+            clock=clock,
+            storage=storage,
+            catalog=catalog,
+            plugins=loaded_plugins,
+            tools=checked_tools,
+            instructions=instructions,
+            admission=Admission(settings.max_concurrent),
+            started_at=clock.now_ms(),
+        )
+        async with _supervising(services) as supervisor:
+            await supervisor.recover()
+            yield Runtime(supervisor)
+            if not services.stopping:
+                await supervisor.drain(drain_seconds)
+
+
+@asynccontextmanager
+async def _supervising(services: Services) -> AsyncIterator[Supervisor]:
+    supervisor = None
+    try:
+        async with open_services() as nursery:
+            supervisor = Supervisor(services, nursery)
+            try:
+                yield supervisor
+            finally:
+                supervisor.refuse_all()
+    finally:
+        if supervisor:
+            with trio.CancelScope(shield=True):
+                await supervisor.hand_over()
+
+
+def _settings(
+    state_dir: str | os.PathLike[str] | None,
+    config: Config | Mapping[str, Any] | str | os.PathLike[str] | None,
+) -> Config:
+    if isinstance(config, Config):
+        return config
+    if isinstance(config, str | os.PathLike):
+        return load_config(state_dir, path=config)
+    return load_config(state_dir, config)
+
+
+def _as_tools(functions: Iterable[Callable[..., Any]]) -> list[AnyTool]:
+    tools = [function if isinstance(function, Tool) else Tool(function) for function in functions]
+    for name, count in Counter(tool.name for tool in tools).items():
+        if count > 1:
+            raise ConfigError(f"{count} tools are named {name!r}.")
+    return tools

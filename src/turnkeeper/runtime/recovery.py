@@ -1,0 +1,38 @@
+"""What becomes of the runs that a crash left without an outcome. All of this is pure."""
+
+from collections.abc import Container, Sequence
+
+from msgspec.structs import replace
+
+from turnkeeper.sessions.keys import agent_of
+from turnkeeper.storage.runs import Outcome, RunRecord
+
+MAX_AGE_MS = 24 * 3600 * 1000
+SUSPECT_AFTER_INTERRUPTIONS = 2
+
+
+def recovered(runs: Sequence[RunRecord], agent_ids: Container[str], now_ms: int) -> list[RunRecord]:
+    """One session's runs, in order. Only the first that has not ended can have been running."""
+    head = next((run for run in runs if run.outcome is None), None)
+    return [_recovered(run, run is head, agent_ids, now_ms) for run in runs]
+
+
+def is_suspect(run: RunRecord) -> bool:
+    return run.outcome is None and run.interruptions >= SUSPECT_AFTER_INTERRUPTIONS
+
+
+def excused(run: RunRecord) -> RunRecord:
+    """A clean stop is not the run's doing: take off the interruption that the next start adds."""
+    return replace(run, interruptions=run.interruptions - 1, alone=False)
+
+
+def _recovered(run: RunRecord, was_running: bool, agent_ids: Container[str], now: int) -> RunRecord:
+    if (agent_id := agent_of(run.session_key)) not in agent_ids:
+        why = f"There is no longer an agent {agent_id!r}."
+    elif now - run.accepted_at > MAX_AGE_MS:
+        why = "The message was more than a day old when the runtime came back, so it was not run."
+    elif run.alone:
+        why = "The process died three times while this message ran, so it is not run again."
+    else:
+        return replace(run, interruptions=run.interruptions + was_running)
+    return replace(run, outcome=run.outcome or Outcome("error", why, "interrupted", ended_at=now))

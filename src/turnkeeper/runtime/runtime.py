@@ -1,0 +1,59 @@
+"""The public handle on a running state directory."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+from turnkeeper.models.catalog import Catalog
+from turnkeeper.runtime.events import Listener
+from turnkeeper.runtime.info import SessionPage, describe
+from turnkeeper.runtime.run import LiveRun, Run
+from turnkeeper.runtime.session import Session
+from turnkeeper.runtime.supervisor import Supervisor
+from turnkeeper.sessions.keys import canonical_key
+from turnkeeper.sessions.listing import Query
+from turnkeeper.sessions.routing import Inbound, route_key
+
+
+class Runtime:
+    """Made by `open_runtime`."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        services = supervisor.services
+        self.config, self.clock, self.storage = services.config, services.clock, services.storage
+        self.models: Catalog = services.catalog
+        self.started_at = services.started_at
+
+    def session(self, key: str = "main", agent_id: str | None = None) -> Session:
+        """A bare key, such as `"main"`, is the default agent's unless `agent_id` names another."""
+        return Session(self._supervisor, canonical_key(key, self.config, agent_id))
+
+    def route(self, inbound: Inbound) -> Session:
+        """The session of a chat. What is sent through this handle remembers its route."""
+        return Session(self._supervisor, route_key(inbound, self.config), inbound)
+
+    async def sessions(self, query: Query | None = None) -> SessionPage:
+        await self.storage.refresh()
+        listing = self.storage.select(query or Query())
+        infos = [describe(self._supervisor, listed) for listed in listing.sessions]
+        return SessionPage(infos, listing.total)
+
+    async def find_run(self, run_id: str, key: str | None = None) -> Run | None:
+        """A run of the last 24 hours. With no key, the latest of that id in any session."""
+        record = await self.storage.find_run(key and canonical_key(key, self.config), run_id)
+        if record is None:
+            return None
+        session = Session(self._supervisor, record.session_key)
+        if record.outcome:
+            return Run(LiveRun(record), session.abort, repeated=False)
+        active: Sequence[Run] = session.active_runs()
+        # If it is not there, it has ended since it was read.
+        return next((r for r in active if r.id == run_id), None) or await self.find_run(run_id, key)
+
+    def listen(self, listener: Listener) -> AbstractContextManager[None]:
+        """Call `listener` with every event, within a `with` block. It must not block."""
+        return self._supervisor.services.events.listen(listener)
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new messages, and wait at most this long for the accepted ones to end."""
+        await self._supervisor.drain(seconds)

@@ -1,0 +1,50 @@
+"""Checking a message before it goes to its session's actor."""
+
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from turnkeeper import jsontext
+from turnkeeper.errors import InvalidRequestError
+from turnkeeper.sessions.patch import THINKING_LEVELS
+from turnkeeper.storage.runs import Request
+
+MAX_TEXT_CHARS = 25 * 1024 * 1024
+MAX_METADATA_BYTES = 256 * 1024
+MAX_RUN_ID_CHARS = 512
+
+_REQUEST = msgspec.json.Decoder(Request)
+
+
+def checked(request: Request, run_id: str | None) -> Request:
+    """`request` as it will read after a restart, so that a resumed run sees the same values."""
+    if not isinstance(request.text, str):
+        raise InvalidRequestError(f"A message is text, not {type(request.text).__name__}.")
+    if len(request.text) > MAX_TEXT_CHARS:
+        raise InvalidRequestError(f"A message has at most {MAX_TEXT_CHARS:,} characters.")
+    if not request.text.strip() and not request.images:
+        raise InvalidRequestError("The message is blank: message or attachment required.")
+    if "\0" in request.text:
+        raise InvalidRequestError("A message must not contain null bytes.")
+    if run_id is not None and not _is_run_id(run_id):
+        raise InvalidRequestError(
+            f"An idempotency key is text of 1 to {MAX_RUN_ID_CHARS} characters."
+        )
+    if request.thinking_level not in (None, *THINKING_LEVELS):
+        raise InvalidRequestError(f"A thinking level is one of {', '.join(THINKING_LEVELS)}.")
+    try:
+        if request.metadata and len(jsontext.encode(request.metadata)) > MAX_METADATA_BYTES:
+            raise InvalidRequestError(f"Metadata has at most {MAX_METADATA_BYTES:,} bytes.")
+        stored = _REQUEST.decode(jsontext.encode(replace(request, text="")))
+    except (TypeError, RecursionError, msgspec.MsgspecError) as error:
+        raise InvalidRequestError(f"The message cannot be stored as JSON: {error}") from None
+    return replace(stored, text=jsontext.well_formed(request.text))
+
+
+def _is_run_id(run_id: Any) -> bool:
+    return (
+        isinstance(run_id, str)
+        and 0 < len(run_id) <= MAX_RUN_ID_CHARS
+        and run_id == jsontext.well_formed(run_id)
+    )

@@ -1,0 +1,33 @@
+"""What all the sessions of one runtime share."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+
+import msgspec
+
+from turnkeeper.clock import Clock
+from turnkeeper.compaction.plugins import Plugins
+from turnkeeper.config.schema import Config
+from turnkeeper.models.catalog import Catalog
+from turnkeeper.runtime.admission import Admission
+from turnkeeper.runtime.events import Events
+from turnkeeper.storage.seam import Storage
+from turnkeeper.turn.tools import AnyTool, ToolContext
+
+Instructions = str | Callable[[ToolContext], str | Awaitable[str]]
+"""A system prompt, or a function that makes one for each run."""
+
+
+class Services(msgspec.Struct, kw_only=True):
+    config: Config
+    clock: Clock
+    storage: Storage
+    catalog: Catalog
+    plugins: Plugins
+    tools: Sequence[AnyTool]
+    instructions: Instructions | None
+    admission: Admission
+    events: Events = msgspec.field(default_factory=Events)
+    started_at: int = 0
+    stopping: bool = False
+    workspaces: dict[str, tuple[float, Mapping[str, str]]] = msgspec.field(default_factory=dict)
+    """Each agent's prompt files, and until when they count as fresh."""

@@ -1,0 +1,151 @@
+"""The public handle on one session."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar, Unpack
+
+from turnkeeper.compaction.job import Summary
+from turnkeeper.errors import InvalidRequestError
+from turnkeeper.runtime import aborting, commands, inbox, moves, patching
+from turnkeeper.runtime.info import SessionInfo, describe
+from turnkeeper.runtime.run import LiveRun, Run
+from turnkeeper.runtime.sending import checked
+from turnkeeper.runtime.state import SessionState
+from turnkeeper.runtime.supervisor import Supervisor
+from turnkeeper.sessions.keys import agent_of
+from turnkeeper.sessions.listing import Listed
+from turnkeeper.sessions.patch import Changes
+from turnkeeper.sessions.routing import Inbound
+from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.runs import Request
+from turnkeeper.transcript.context import Context, covers_context
+from turnkeeper.transcript.history import History
+from turnkeeper.transcript.messages import Image, Sender
+
+T = TypeVar("T")
+
+
+class Session:
+    """One conversation. A handle costs nothing, and reading through it changes nothing."""
+
+    def __init__(self, supervisor: Supervisor, key: str, route: Inbound | None = None) -> None:
+        self._supervisor, self._services = supervisor, supervisor.services
+        self._storage = supervisor.services.storage
+        self.key, self.agent_id, self.route = key, agent_of(key), route
+
+    def __repr__(self) -> str:
+        return f"<Session {self.key}>"
+
+    async def send(
+        self,
+        text: str,
+        *,
+        sender: Sender | str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        idempotency_key: str | None = None,
+        images: Sequence[Image] = (),
+        respond: bool = True,
+        authorised: bool | None = None,
+    ) -> Run:
+        """Return once the message is durable. Its run's id is the idempotency key.
+
+        `sender` and `metadata` are stored with it and given to tools. With `respond=False` it is
+        only stored, as context for later. `authorised` says whether its slash commands count; by
+        default they do unless it has a sender or a route.
+        """
+        request = Request(
+            text=text,
+            images=tuple(images),
+            sender=Sender(sender) if isinstance(sender, str) else sender,
+            metadata=None if metadata is None else dict(metadata),
+            route=self.route,
+            respond=respond,
+        )
+        return await self.submit(request, idempotency_key, authorised=authorised)
+
+    async def submit(
+        self,
+        request: Request,
+        idempotency_key: str | None = None,
+        *,
+        authorised: bool | None = None,
+    ) -> Run:
+        """`send`, with every option: a model or a time-out for this run, or another origin."""
+        request = checked(request, idempotency_key)
+        command = commands.parse_command(request.text) if request.respond else None
+        if command and authorised is None:
+            authorised = commands.may_command(request, self._services.config)
+
+        async def step(state: SessionState) -> inbox.Accepted:
+            record = inbox.new_record(state, request, idempotency_key)
+            if command and authorised:
+                return await commands.obey(state, record, *command)
+            return await inbox.accept(state, record)
+
+        is_stop = bool(command and authorised and command[0].name == "stop")
+        return self._handle(*await self._ask(step, urgent=is_stop))
+
+    async def abort(self, run_id: str | None = None) -> Sequence[str]:
+        """End one run, or all of them and any compaction. Returns the ids of those that ended."""
+        if self.key not in self._supervisor.sessions:
+            return []
+        return await self._supervisor.ask(
+            self.key, partial(aborting.abort, run_id=run_id), urgent=True
+        )
+
+    async def patch(self, **changes: Unpack[Changes]) -> Row:
+        """Change the row, making it if there is none. Returns once that is durable."""
+        return await self._ask(partial(patching.patch, changes=changes))
+
+    async def reset(self) -> Row:
+        """Abort all runs and start a new transcript. The old one is archived."""
+        return await self._ask(moves.reset)
+
+    async def compact(self, focus: str | None = None) -> Summary | None:
+        """Summarise the context, after the messages that wait. `None` if there is nothing to do."""
+
+        async def step(state: SessionState) -> inbox.Accepted | None:
+            record = inbox.as_compaction(inbox.new_record(state, Request(text=""), None), focus)
+            return await inbox.accept(state, record) if state.row else None
+
+        if not (accepted := await self._ask(step)):
+            return None
+        await self._handle(*accepted).reply()
+        return accepted[0].summary
+
+    async def info(self) -> SessionInfo | None:
+        """`None` if the session has no row."""
+        row = await self._row()
+        return describe(self._supervisor, Listed(self.key, self.agent_id, row)) if row else None
+
+    async def history(self, limit: int = 200, offset: int | None = None) -> History:
+        """The newest messages, compacted ones too. `offset` counts back from the newest."""
+        if limit < 1 or (offset or 0) < 0:
+            raise InvalidRequestError("A page's limit is at least 1, and its offset at least 0.")
+        row = await self._row()
+        return await self._storage.history(self.key, row, limit, offset) if row else History()
+
+    async def context(self) -> Context:
+        """What the model still sees."""
+        if (row := await self._row()) is None:
+            return Context()
+        return Context.of((await self._storage.tail(self.key, row, covers_context)).entries)
+
+    def active_runs(self) -> list[Run]:
+        """The run in progress, then those that wait. They may be from before a restart."""
+        state = self._supervisor.sessions.get(self.key)
+        return [self._handle(run, False) for run in state.unended] if state else []
+
+    async def _row(self) -> Row | None:
+        await self._storage.refresh(self.agent_id)
+        row = self._storage.row(self.key)
+        return row and self._storage.located(self.key, row)
+
+    async def _ask(self, step: Callable[[SessionState], Awaitable[T]], urgent: bool = False) -> T:
+        if self.agent_id not in self._services.config.agents:
+            known = ", ".join(self._services.config.agents)
+            raise InvalidRequestError(f"There is no agent {self.agent_id!r}; there is {known}.")
+        return await self._supervisor.ask(self.key, step, urgent=urgent)
+
+    def _handle(self, run: LiveRun, repeated: bool) -> Run:
+        return Run(run, self.abort, repeated)

@@ -1,0 +1,168 @@
+"""Starts a session's actor when it gets mail, restarts it when it crashes, and lets it retire.
+
+One for one: no session's crash reaches another. An actor may crash `MAX_RESTARTS` times in
+`RESTART_SECONDS`; past that its runs end as errors, and its session refuses work for that long.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable, Collection
+from functools import partial
+from itertools import groupby
+from typing import TypeVar
+
+import trio
+from msgspec.structs import replace
+
+from turnkeeper.errors import TurnkeeperError, UnavailableError
+from turnkeeper.runtime import recovery
+from turnkeeper.runtime.aborting import notice_edits
+from turnkeeper.runtime.actor import run_actor
+from turnkeeper.runtime.endings import announce
+from turnkeeper.runtime.events import RowChanged
+from turnkeeper.runtime.mailbox import Mailbox
+from turnkeeper.runtime.run import LiveRun
+from turnkeeper.runtime.services import Services
+from turnkeeper.runtime.state import SessionState
+from turnkeeper.storage.runs import Outcome, RunRecord
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+MAX_RESTARTS = 5
+RESTART_SECONDS = 60
+
+
+class Supervisor:
+    def __init__(self, services: Services, nursery: trio.Nursery) -> None:
+        self.services, self._nursery = services, nursery
+        self.sessions: dict[str, SessionState] = {}
+        self._stopped = False
+        services.storage.on_edited = self._rows_edited
+
+    async def ask(
+        self, key: str, step: Callable[[SessionState], Awaitable[T]], *, urgent: bool = False
+    ) -> T:
+        """Have the key's actor take `step`. Calls take effect in the order that they are made."""
+        if self._stopped:
+            raise UnavailableError("The runtime has stopped.")
+        state = self.sessions.get(key) or self._start(key)
+
+        async def letter() -> T:
+            await notice_edits(state)
+            return await step(state)
+
+        return await state.mailbox.post(letter, urgent=urgent).wait()
+
+    async def recover(self) -> None:
+        """Resume what was acknowledged and has no outcome. Attempts are counted first."""
+        services = self.services
+        found = await services.storage.unfinished_runs()
+        sessions = {
+            key: recovery.recovered(list(runs), services.config.agents, services.clock.now_ms())
+            for key, runs in groupby(sorted(found, key=_key_of), _key_of)
+        }
+        async with trio.open_nursery() as commits:
+            for key, records in sessions.items():
+                commits.start_soon(services.storage.commit, key, records)
+        for key, records in sessions.items():
+            self._start(key).queue = [LiveRun(record, in_doubt=True) for record in records]
+        runs = [run for state in self.sessions.values() for run in state.queue]
+        services.admission.quarantine([run for run in runs if recovery.is_suspect(run.record)])
+        if runs:
+            logger.info("Resuming %d run(s) in %d session(s)", len(runs), len(sessions))
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new messages, and give those that were accepted a while to finish."""
+        self.services.stopping = True
+        with trio.move_on_after(seconds):
+            while runs := [run for state in self.sessions.values() for run in state.unended]:
+                for run in runs:
+                    await run.ended.wait()
+            for state in list(self.sessions.values()):  # Let the letters in hand be finished.
+                await self._settle(state)
+
+    async def hand_over(self) -> None:
+        """After the actors have gone: what is unfinished waits for the next start."""
+        error = UnavailableError("The runtime stopped first. The run resumes when it next starts.")
+        async with trio.open_nursery() as commits:
+            for state in self.sessions.values():
+                if runs := state.unended:
+                    commits.start_soon(self._commit, state, [recovery.excused(runs[0].record)])
+                for run in runs:
+                    run.end(error)
+                state.mailbox.close(UnavailableError("The runtime has stopped."))
+
+    def refuse_all(self) -> None:
+        self._stopped = self.services.stopping = True
+
+    def _start(self, key: str) -> SessionState:
+        state = self.sessions[key] = SessionState(key, self.services)
+        self._nursery.start_soon(self._supervise, state, name=key)
+        return state
+
+    async def _supervise(self, state: SessionState) -> None:
+        crashes: deque[float] = deque(maxlen=MAX_RESTARTS + 1)
+        while self.sessions.get(state.key) is state:
+            try:
+                await run_actor(state, partial(self._retire, state))
+            except Exception:
+                logger.exception("The actor of %s crashed", state.key)
+                _forget_work(state)
+                crashes.append(trio.current_time())
+                if len(crashes) > MAX_RESTARTS and crashes[-1] - crashes[0] < RESTART_SECONDS:
+                    await self._give_up_for_now(state)
+                    crashes.clear()
+
+    def _retire(self, state: SessionState) -> None:
+        del self.sessions[state.key]
+
+    async def _give_up_for_now(self, state: SessionState) -> None:
+        why = f"Session {state.key} keeps crashing; see the log. Try again in a minute."
+        state.mailbox.close(UnavailableError(why))
+        outcome = Outcome("error", why, "crashed", ended_at=self.services.clock.now_ms())
+        ended = {run: replace(run.record, outcome=outcome) for run in state.unended}
+        if await self._commit(state, list(ended.values())):
+            for run, record in ended.items():
+                run.record = record
+                announce(state, run, outcome)
+        await trio.sleep(RESTART_SECONDS)
+        state.mailbox = Mailbox()
+
+    async def _commit(self, state: SessionState, records: list[RunRecord]) -> bool:
+        try:
+            await state.storage.commit(state.key, records)
+        except TurnkeeperError as error:
+            logger.error("Could not record the runs of %s: %s", state.key, error)
+            return False
+        return True
+
+    async def _settle(self, state: SessionState) -> None:
+        try:
+            if self.sessions.get(state.key) is state and (state.mailbox or state.open):
+                await state.mailbox.post(trio.lowlevel.checkpoint, urgent=True).wait()
+        except TurnkeeperError:
+            return
+
+    def _rows_edited(self, keys: Collection[str]) -> None:
+        for key in keys:
+            self.services.events.publish(RowChanged(key, "edit"))
+            if state := self.sessions.get(key):
+                try:
+                    state.mailbox.post(partial(notice_edits, state), urgent=True)
+                except TurnkeeperError:
+                    continue  # It refuses work, so it has none to end.
+
+
+def _forget_work(state: SessionState) -> None:
+    """A restarted actor trusts the journal and the transcript, as a restarted process does."""
+    for child in filter(None, (state.turn, state.chore)):
+        child.dismiss()
+    state.turn = state.chore = state.open = None
+    for run in state.queue:
+        run.in_doubt = True
+
+
+def _key_of(run: RunRecord) -> str:
+    return run.session_key

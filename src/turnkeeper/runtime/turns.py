@@ -1,0 +1,190 @@
+"""The child task that takes one run from the head of the queue to its outcome."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import msgspec
+import trio
+from msgspec.structs import replace
+
+from turnkeeper.compaction.job import NothingToCompactError
+from turnkeeper.errors import RunAbortedError, RunFailedError, SessionBusyError, TurnkeeperError
+from turnkeeper.runtime import briefing, moves, splicing
+from turnkeeper.runtime.aborting import abort_runs
+from turnkeeper.runtime.answering import Answerer
+from turnkeeper.runtime.endings import end_runs, look_up_doubts, store_messages
+from turnkeeper.runtime.events import RunStarted
+from turnkeeper.runtime.housekeeping import Housekeeper
+from turnkeeper.runtime.outcomes import (
+    closing_message,
+    failure,
+    outcome_of,
+    row_after,
+    stored_outcome,
+)
+from turnkeeper.runtime.state import ActiveTurn, SessionState
+from turnkeeper.sessions.queueing import next_step
+from turnkeeper.storage.runs import Outcome
+from turnkeeper.transcript.messages import AssistantMessage
+
+logger = logging.getLogger(__name__)
+
+MAX_QUIET_WAITS = 20
+_RETRY_SECONDS = 1
+
+
+class _Result(msgspec.Struct, frozen=True):
+    outcome: Outcome
+    reply: AssistantMessage | None = None
+    answerer: Answerer | None = None
+
+
+def start_next_turn(state: SessionState) -> None:
+    if state.turn is None and (runs := state.unended):
+        state.turn = ActiveTurn(runs[0])
+        state.nursery.start_soon(_take_turn, state, state.turn)
+
+
+async def _take_turn(state: SessionState, turn: ActiveTurn) -> None:
+    with turn.scope:
+        try:
+            result = await _work_when_admitted(state, turn)
+            await state.write(turn, partial(_finish, state, turn, result))
+        except Exception as error:
+            if not isinstance(error, TurnkeeperError):
+                logger.exception("A turn of %s failed", state.key)
+            elif not turn.dismissed:
+                logger.info("Run %r of %s failed: %s", turn.run.id, state.key, error)
+            await _insist(state, turn, partial(_finish, state, turn, _Result(failure(error))))
+    await _insist(state, turn, partial(abort_runs, state, turn.runs))
+
+
+async def _insist(
+    state: SessionState, turn: ActiveTurn, ending: Callable[[], Awaitable[object]]
+) -> None:
+    """A run has to have an outcome, however long the disk takes to accept one."""
+    while not turn.dismissed:
+        try:
+            await state.ask(turn, ending)
+        except TurnkeeperError:
+            await trio.sleep(0 if turn.dismissed else _RETRY_SECONDS)
+
+
+async def _work_when_admitted(state: SessionState, turn: ActiveTurn) -> _Result:
+    run, admission = turn.run, state.services.admission
+    if await admission.wait_for_suspects(run):
+        await state.write(turn, partial(_mark_alone, state, turn))
+    await _collect(state, turn)
+    seconds = run.request.timeout_seconds or state.agent.timeout_seconds
+    async with admission.slots:
+        with trio.move_on_after(seconds):
+            return await _work(state, turn)
+    raise RunFailedError("timeout", f"The turn was stopped after {seconds:g} s.")
+
+
+async def _mark_alone(state: SessionState, turn: ActiveTurn) -> None:
+    record = replace(turn.run.record, alone=True)
+    await state.storage.commit(state.key, [record])
+    turn.run.record = record
+
+
+async def _collect(state: SessionState, turn: ActiveTurn) -> None:
+    """In `collect` mode, wait for a quiet moment and take in what came meanwhile."""
+    settings = state.queue_settings(turn.run)
+    if settings.mode != "collect" or turn.run.in_doubt:
+        return
+    for _ in range(MAX_QUIET_WAITS):
+        waiting = state.unended
+        step = next_step(settings, None, [run.waiting for run in waiting])
+        if waiting[: step.take] == turn.runs and turn.started_at:
+            break
+        turn.runs, turn.started_at = waiting[: step.take], state.clock.now_ms()
+        quiet_ms = min(step.not_before_ms - state.clock.now_ms(), settings.debounce_ms)
+        await trio.sleep(max(quiet_ms, 0) / 1000)
+
+
+async def _work(state: SessionState, turn: ActiveTurn) -> _Result:
+    run = turn.run
+    turn.started_at = state.clock.now_ms()
+    if recovered := await state.write(turn, partial(_begin, state, turn)):
+        return _Result(recovered)
+    if not run.request.respond:
+        return _Result(Outcome("silence"))
+    briefed = await briefing.brief(state, run)
+    if run.record.kind == "compact":
+        return _Result(await _compact(state, turn, Housekeeper(state, run, briefed)))
+    state.publish(RunStarted(state.key, run.id, state.row_or_new().session_id, run.request.origin))
+    answerer = Answerer(state, turn, briefed)
+    reply = await answerer.answer()
+    background = run.request.origin != "person"
+    return _Result(
+        outcome_of(reply, state.clock.new_id(), answerer.calls, background), reply, answerer
+    )
+
+
+async def _begin(state: SessionState, turn: ActiveTurn) -> Outcome | None:
+    """Take the lock and store the message. Returns the outcome, if a crash only hid it."""
+    run = turn.run
+    if state.row is None:
+        await state.save(state.row_or_new(), "create")
+    if run.in_doubt:
+        await state.transcript.lock()
+        tail = await look_up_doubts(state)
+        turn.runs += [other for other in state.unended if other.stored and other not in turn.runs]
+        if run.stored and run.record.kind == "compact":
+            return Outcome("reply", "Compacted.")
+        if outcome := stored_outcome(tail, run.record, run.request.origin != "person"):
+            turn.closed = True
+            return outcome
+    if not run.stored:
+        await moves.reset_if_expired(state, run)
+    await store_messages(state, state.queue[: state.queue.index(turn.runs[-1]) + 1], sync=False)
+    return None
+
+
+async def _compact(state: SessionState, turn: ActiveTurn, keeper: Housekeeper) -> Outcome:
+    await keeper.catch_up()
+    try:
+        tokens = keeper.request_tokens(keeper.budget)
+        summary = turn.run.summary = await keeper.compact_now("manual", keeper.budget, tokens)
+    except NothingToCompactError as error:
+        return Outcome("reply", str(error))
+    return Outcome("reply", f"Compacted: {summary.tokens_before} → {summary.tokens_after} tokens.")
+
+
+async def _finish(state: SessionState, turn: ActiveTurn, result: _Result) -> None:
+    if turn.scope.cancel_called:
+        raise RunAbortedError
+    run, now, row = turn.run, state.clock.now_ms(), state.row
+    outcome = replace(result.outcome, started_at=turn.started_at, ended_at=now)
+    outcomes = {run: outcome}
+    for joined in turn.runs[1:]:
+        covered = Outcome("silence", answered_by=run.id, ended_at=now)
+        outcomes[joined] = outcome if outcome.status == "error" else covered
+    closing = result.reply
+    if outcome.status == "error" and run.record.kind == "message":
+        closing = (
+            None if outcome.error_kind == SessionBusyError.kind else closing_message(outcome, row)
+        )
+    if row and run.record.kind == "message":
+        row = row_after(row, turn.runs[-1].record, outcome, **_measurements(state, result))
+    await end_runs(state, outcomes, closing, row, must_store=outcome.status != "error")
+    await splicing.rotate_if_due(state)
+    if result.answerer:
+        result.answerer.housekeeper.after_turn()
+
+
+def _measurements(state: SessionState, result: _Result) -> dict[str, Any]:
+    if not (result.reply and result.answerer):
+        return {}
+    counted = result.reply.usage.prompt_tokens if result.reply.usage else 0
+    overhead = result.answerer.housekeeper.overhead_tokens
+    return {
+        "model_provider": result.reply.provider,
+        "model": result.reply.model,
+        "context_tokens": briefing.budget_for(result.answerer.model, state.agent).window_tokens,
+        "total_tokens": counted or state.transcript.context.size(overhead).tokens,
+        "total_tokens_fresh": bool(counted),
+    }

@@ -1,0 +1,3 @@
+"""Cron jobs and their run log, in SQL."""
+
+TABLES = ""

@@ -1,0 +1,5 @@
+"""The tables that every backend has. Each module that is named here owns its own."""
+
+from turnkeeper.storage import cron
+
+TABLES = (cron.TABLES,)
