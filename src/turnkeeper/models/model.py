@@ -51,6 +51,8 @@ class Completion(msgspec.Struct, frozen=True):
     usage: Usage = Usage()
     """All zero where the provider gave none. The caller works out the cost."""
     response_id: str | None = None
+    suspected_truncation: bool = False
+    """The server counted far fewer tokens than it was sent, so `usage` leaves the prompt out."""
 
     @property
     def text(self) -> str:

@@ -1,0 +1,193 @@
+"""From the names that settings and sessions use to models that can be called."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+
+import trio
+
+from turnkeeper.config.schema import AgentConfig, Config, ModelChoice, ModelConfig
+from turnkeeper.errors import ConfigError
+from turnkeeper.models import local
+from turnkeeper.models.model import Model, ModelInfo
+from turnkeeper.models.pause import Pausing
+from turnkeeper.models.providers import (
+    APIS,
+    BUILT_IN,
+    LOGINS,
+    endpoint_of,
+    key_variable,
+    listed_model,
+    model_info,
+)
+from turnkeeper.models.transport import Transports
+
+log = logging.getLogger(__name__)
+
+_KEYED = {name: known.default_model for name, known in BUILT_IN.items() if known.default_model}
+_KEY_VARIABLES = ", ".join(map(key_variable, _KEYED))
+
+
+class Catalog:
+    """Every model of one runtime. Each is built when first used, and then shared.
+
+    `overrides` are a program's own models, by `provider/id`.
+    """
+
+    def __init__(
+        self, config: Config, overrides: Mapping[str, Model] = MappingProxyType({})
+    ) -> None:
+        self._config = config
+        self._own_refs = tuple(overrides)
+        self._models = {ref: Pausing(model) for ref, model in overrides.items()}
+        self._chains: dict[tuple[str, ModelChoice, str | None], Sequence[Model]] = {}
+        self._transports = Transports(config.environ)
+        self._local: local.LocalModel | None = None
+
+    def resolve(self, name: str, agent: AgentConfig) -> Model:
+        """The model with this `provider/id`, alias or bare id. Raises `ConfigError`."""
+        return self._model(self._ref(name, agent))
+
+    def chain(self, agent: AgentConfig, override: str | None = None) -> Sequence[Model]:
+        """The models to try, in order. One that was chosen for a session has no fallback."""
+        key = (agent.id, agent.model, override)
+        if (chain := self._chains.get(key)) is None:
+            models = [self.resolve(override or self._primary(agent), agent)]
+            for name in () if override else agent.model.fallbacks:
+                try:
+                    models.append(self.resolve(name, agent))
+                except ConfigError as error:
+                    log.warning("Agent %s cannot fall back on %s. %s", agent.id, name, error)
+            chain = self._chains[key] = tuple(dict.fromkeys(models))
+        return chain
+
+    def describe(self, agent: AgentConfig, override: str | None = None) -> ModelInfo | None:
+        """What is known of the first model of the chain, whether or not it can be called."""
+        if chain := self._chains.get((agent.id, agent.model, override)):
+            return chain[0].info
+        try:
+            return self._info(self._ref(override or self._primary(agent), agent))
+        except ConfigError:
+            return None
+
+    def infos(self) -> list[ModelInfo]:
+        """Every model that the program or the config names, and each agent's default."""
+        infos = [self._info(ref) for ref in self._listed_refs()]
+        for agent in self._config.agents.values():
+            names = (None, *agent.model.fallbacks, *agent.models)
+            infos += filter(None, (self.describe(agent, name) for name in names))
+        return list({info.ref: info for info in infos}.values())
+
+    def default_notice(self, agent: AgentConfig) -> str | None:
+        """Which model was picked for an agent that names none, and how to change that."""
+        if agent.model.primary or self._own_refs or not (ref := self._default_ref()):
+            return None
+        setting = f"agents.defaults.model in {self._config.path}"
+        if ref == local.INFO.ref:
+            return (
+                f"Using {ref}, a tiny model that is only for trying things out. "
+                f"For a capable one, set one of {_KEY_VARIABLES}, or {setting}."
+            )
+        return f"Using {ref}. To choose another model, set {setting}."
+
+    async def prepare(self, agent: AgentConfig) -> None:
+        """Load the agent's model if it runs in this process, or ask a local server its window.
+
+        Raises `ConfigError`, or `ModelError` when a download fails.
+        """
+        from turnkeeper.models.client import HttpModel
+
+        model = self._model(self._ref(self._primary(agent), agent)).inner
+        if isinstance(model, HttpModel | local.LocalModel):
+            await model.prepare()
+
+    async def aclose(self) -> None:
+        with trio.CancelScope(shield=True):
+            if self._local:
+                await self._local.aclose()
+            await self._transports.aclose()
+
+    def _primary(self, agent: AgentConfig) -> str:
+        if name := agent.model.primary or self._default_ref():
+            return name
+        raise ConfigError(
+            f"No model is configured. Set one of {_KEY_VARIABLES}, or agents.defaults.model in "
+            f"{self._config.path}. To try Turnkeeper with no key, {local.HOW_TO_INSTALL}."
+        )
+
+    def _default_ref(self) -> str | None:
+        refs = self._listed_refs() or [
+            f"{provider}/{model_id}"
+            for provider, model_id in _KEYED.items()
+            if self._config.environ.get(key_variable(provider), "").strip()
+        ]
+        if refs:
+            return refs[0]
+        return local.INFO.ref if local.is_installed() else None
+
+    def _listed_refs(self) -> list[str]:
+        blocks = self._config.models.providers.items()
+        return [*self._own_refs, *(f"{name}/{m.id}" for name, b in blocks for m in b.models)]
+
+    def _ref(self, name: str, agent: AgentConfig) -> str:
+        name = name.strip()
+        for ref, options in agent.models.items():
+            if options.alias and options.alias.lower() == name.lower():
+                name = ref
+                break
+        if name in self._models or name == local.INFO.ref:
+            return name
+        provider, _, model_id = name.partition("/")
+        for known in (*self._config.models.providers, *BUILT_IN):
+            if model_id and known.lower() == provider.lower():
+                return f"{known}/{model_id}"
+
+        refs = (*self._listed_refs(), *agent.models, agent.model.primary, *agent.model.fallbacks)
+        matches = sorted({ref for ref in refs if ref and ref.partition("/")[2] == name and name})
+        if len(matches) == 1:
+            return self._ref(matches[0], agent)
+        if matches:
+            raise ConfigError(f"The model {name!r} could be {' or '.join(matches)}. Name one.")
+        if not model_id:
+            raise ConfigError(
+                f"There is no model {name!r}. Write it as provider/model, or give it an alias "
+                "in agents.defaults.models."
+            )
+        if provider in LOGINS:
+            raise ConfigError(
+                f"The provider {provider} needs a login that Turnkeeper does not support. "
+                f"Instead, {LOGINS[provider]}."
+            )
+        raise ConfigError(
+            f"The model {name!r} names an unknown provider. Use one of {', '.join(BUILT_IN)}, or "
+            f"set models.providers.{provider}.baseUrl and .apiKey in {self._config.path}."
+        )
+
+    def _info(self, ref: str) -> ModelInfo:
+        if model := self._models.get(ref):
+            return model.info
+        if ref == local.INFO.ref:
+            return local.INFO
+        provider, _, model_id = ref.partition("/")
+        return model_info(self._config, provider, model_id)
+
+    def _model(self, ref: str) -> Pausing:
+        if ref not in self._models:
+            self._models[ref] = Pausing(self._build(self._info(ref)))
+        return self._models[ref]
+
+    def _build(self, info: ModelInfo) -> Model:
+        from turnkeeper.models.client import HttpModel
+
+        if info is local.INFO:
+            self._local = local.LocalModel()
+            return self._local
+        if info.api not in APIS:
+            raise ConfigError(
+                f"The model {info.ref} uses the API {info.api!r}, which Turnkeeper does not "
+                f"support. Set its api, under models.providers.{info.provider}, to one of "
+                f"{', '.join(APIS)}, with a baseUrl that serves it."
+            )
+        endpoint = endpoint_of(self._config, info.provider)
+        settings = listed_model(self._config, info.provider, info.id) or ModelConfig(info.id)
+        return HttpModel(info, settings, endpoint, self._transports.to(endpoint))

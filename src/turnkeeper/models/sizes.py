@@ -1,0 +1,84 @@
+"""The token counts in an error about size, told apart by the words around them."""
+
+import re
+
+import msgspec
+
+_N = r"(\d{1,3}(?:,\d{3})+(?!\d)|\d{1,12})(?!\d|\.\d|k\b| ?(?:[kmg]i?b\b|bytes|char))"
+
+
+def _any(*patterns: str) -> list[re.Pattern[str]]:
+    """`#` stands for the count that is wanted."""
+    return [re.compile(pattern.replace("#", rf"(?<![\d.-]){_N}")) for pattern in patterns]
+
+
+_LIMIT = _any(
+    r"n_ctx\W{1,3}#",
+    r"\d \+ \d+ > #",
+    r"tokens > #",
+    r"#[ -](?:tokens? )?(?:maximum|max\b|(?:token )?limit|context (?:window|length|limit))",
+    r"(?:context|model|prompt|sequence|input)[ _](?:length|len|size|window)"
+    r"(?: of this model| limit)?(?: is| of)(?: only)?\W{1,3}#",
+    r"(?:max\w*|available|model's)[ _](?:\w+[ _]){0,3}(?:length|len|size|window|tokens)\W{1,3}#",
+    r"(?:limit|allowed|maximum)(?: is| of)?\W{1,3}#",
+    r"(?:<=|at most|less than|up to|\[\d+,) ?#",
+    r"(?:exceeds?|than|over) (?:the )?(?:[\w']+ ){0,3}(?:length|size|window)\W{1,3}#",
+    r"max(?:imum)? (?:size|tokens)\W{1,3}#",
+)
+_TOTAL = _any(
+    r"total of (?:at least )?#",
+    r"requested\W{1,3}(?:about )?#(?! output)",
+)
+_INPUT = _any(
+    r"n_(?:prompt_tokens|keep)\W{1,3}#",
+    r"# \+ \d+ >",
+    r"# (?:input tokens|`?inputs`? tokens|(?:tokens )?(?:in|from) (?:the |your )?"
+    r"(?:input |)(?:messages|prompt)|of text input)",
+    r"(?:resulted in|contains|request has|the first|given|got|current length is|long)"
+    r"\W{1,3}(?:at least |about )?#",
+    r"(?:input|prompt|request)(?: tokens?)?(?: count| length)?(?: of| is)?\W{1,3}(?:length )?#",
+    r"# tokens? (?:>|exceeds?|is (?:too|longer))",
+    r"tokens\W{1,3}#\W{0,2} (?:ha[sv]e? )?exceed",
+)
+_OUTPUT = _any(
+    r"\d \+ # >",
+    r"# (?:output tokens|`?max_new_tokens|(?:tokens )?(?:in|for) the (?:completion|output))",
+    r"(?:too large|you provided)\W{1,3}#",
+    r"max_(?:completion_|new_|output_)?tokens\W{1,4}#",
+)
+_OUTPUT_CAP = _any(
+    r"\d > #",
+    r"(?:at most|limit of|less than(?: or equal to)?|<=|up to)\W{1,3}#",
+    r"maximum(?: value)? (?:is|of) #",
+    r"\[\d+, ?#",
+)
+
+
+class Sizes(msgspec.Struct, frozen=True):
+    limit: int | None
+    attempted: int | None
+    """What was compared with the limit, the requested output included."""
+    input: int | None
+    output: int | None
+
+
+def read_sizes(text: str) -> Sizes:
+    """`text` is in lower case."""
+    prompt, output = _find(_INPUT, text), _find(_OUTPUT, text)
+    attempted = _find(_TOTAL, text) or (prompt + (output or 0) if prompt else None)
+    limit = _find(_LIMIT, text)
+    if limit and (limit < 128 or (attempted and attempted < limit)):
+        limit = None  # A misread limit would shrink the window for every session.
+    if attempted and output and attempted > output:
+        prompt = attempted - output  # Tools and pictures may be counted apart from the text.
+    return Sizes(limit, attempted, prompt, output)
+
+
+def read_output_cap(text: str) -> int | None:
+    """The most that a model will write, from its refusal of a larger budget."""
+    return _find(_OUTPUT_CAP, text)
+
+
+def _find(patterns: list[re.Pattern[str]], text: str) -> int | None:
+    found = next(filter(None, (pattern.search(text) for pattern in patterns)), None)
+    return int(found[1].replace(",", "")) if found else None

@@ -1,0 +1,147 @@
+"""One HTTP request to a model, and the reading of its answer. Every API goes through here."""
+
+from collections.abc import Callable
+
+import msgspec
+import trio
+
+from turnkeeper.errors import ModelFault
+from turnkeeper.models.classify import Fault, classify
+from turnkeeper.models.dialects.dialect import Dialect
+from turnkeeper.models.framing import ServerSentEvents
+from turnkeeper.models.reply import ErrorEvent, Reply
+from turnkeeper.models.transport.exchange import Response, Transport, TransportError
+
+MAX_STREAM_BYTES = 128 << 20
+"""Each token of a reply comes wrapped in some 300 bytes."""
+MAX_DOCUMENT_BYTES = 4 << 20
+_GOODBYE_SECONDS = 0.25
+"""How long the body's end may follow its last event, for the connection to be kept."""
+_WINDOW_SECONDS = 2
+
+_GATHER_SECONDS_PER_STREAM = 0.0005
+_MAX_GATHER_SECONDS = 0.12
+_CROWD = 16
+_SLOW_AFTER_READS = 5
+
+
+class Streamer:
+    """The requests to one model."""
+
+    def __init__(self, dialect: Dialect, transport: Transport) -> None:
+        self._dialect = dialect
+        self._transport = transport
+        self._silence_seconds = dialect.endpoint.silence_seconds
+        self._streams = 0
+
+    async def call(self, body: bytes, on_text: Callable[[str], None]) -> Reply | Fault:
+        reply, response = Reply(), None
+        self._streams += 1
+        try:
+            with trio.move_on_after(self._silence_seconds) as deadline:
+                response = await self._transport.send(self._dialect.chat_route, body)
+                if response.status >= 300:
+                    return await _refusal(response)
+                if fault := await self._read(response, reply, on_text, deadline):
+                    return fault
+        except TransportError as error:
+            if not reply.ending:
+                kind: ModelFault = "server_error" if response else "unreachable"
+                return Fault(kind, str(error), waiting_helps=error.waiting_helps)
+        finally:
+            self._streams -= 1
+            if response:
+                await response.release()
+        if reply.ending:
+            return reply
+        if deadline.cancelled_caught:
+            return Fault("timeout", f"nothing came for {self._silence_seconds:g} s")
+        return Fault("server_error", "the stream ended before the reply was complete")
+
+    async def ask_window(self) -> int | None:
+        """The context window that the server says it has. Many do not say."""
+        with trio.move_on_after(_WINDOW_SECONDS):
+            try:
+                response = await self._transport.send(self._dialect.window_route, b"")
+                try:
+                    return self._dialect.read_window(await _document(response, b""))
+                finally:
+                    await response.release()
+            except (TransportError, msgspec.DecodeError, UnicodeDecodeError):
+                pass
+        return None
+
+    async def _read(
+        self,
+        response: Response,
+        reply: Reply,
+        on_text: Callable[[str], None],
+        deadline: trio.CancelScope,
+    ) -> Fault | None:
+        data = await response.read()
+        while data.isspace():  # OpenRouter keeps a waiting connection open with blanks.
+            data = await response.read()
+        framing, read = self._dialect.framing(), self._dialect.read
+        if is_document := isinstance(framing, ServerSentEvents) and data.lstrip()[:1] in b"{[<":
+            events, data = [await _document(response, data)], b""
+        else:
+            events = framing.feed(data)
+        received = reads = 0
+        while True:
+            for event in events:
+                try:
+                    read(event, reply)
+                except (ErrorEvent, msgspec.DecodeError) as error:
+                    return _bad_event(event, error, cut_short=not data and not is_document)
+            if reply.fresh_text:
+                text = "".join(reply.fresh_text)
+                reply.fresh_text.clear()
+                on_text(text)
+            if is_document and not reply.ending:
+                return classify(None, events[0].decode(errors="replace"), response.headers)
+            if not data or (reply.closed and response.exhausted):
+                return None
+            if (received := received + len(data)) > MAX_STREAM_BYTES:
+                text = f"its reply is over {MAX_STREAM_BYTES >> 20} MB"
+                return Fault("server_error", text, waiting_helps=False)
+            if events:  # A comment shows that the server is there, not that the model is.
+                patience = _GOODBYE_SECONDS if reply.closed else self._silence_seconds
+                deadline.deadline = trio.current_time() + patience
+                reads += 1
+                if reads > _SLOW_AFTER_READS and self._streams > _CROWD and not reply.ending:
+                    await self._gather(len(data))
+            data = await response.read()
+            events = [] if reply.closed else framing.feed(data)
+
+    async def _gather(self, last_read_bytes: int) -> None:
+        """Waking for every token of hundreds of slow streams would take the whole core."""
+        if last_read_bytes < 16_384:
+            await trio.sleep(min(self._streams * _GATHER_SECONDS_PER_STREAM, _MAX_GATHER_SECONDS))
+
+
+async def _document(response: Response, start: bytes) -> bytes:
+    """A body that is not a stream, cut at the limit."""
+    body = bytearray(start)
+    while len(body) < MAX_DOCUMENT_BYTES and (data := await response.read()):
+        body += data
+    return bytes(body)
+
+
+async def _refusal(response: Response) -> Fault:
+    headers = response.headers
+    if response.status < 400:  # Following it would show the key to another host.
+        place = headers.get("location", "another address").partition("?")[0]
+        return Fault("unreachable", f"it redirects to {place}", response.status, None, False)
+    body = await _document(response, b"")
+    return classify(response.status, body.decode(errors="replace"), headers)
+
+
+def _bad_event(event: bytes, error: Exception, *, cut_short: bool) -> Fault:
+    text = event.decode(errors="replace")
+    if isinstance(error, ErrorEvent) or text.startswith(('{"error"', "[")):
+        return classify(None, text)
+    if text.lstrip().startswith("<"):
+        return Fault("unreachable", "it answered with a web page", waiting_helps=False)
+    if cut_short or not text:
+        return Fault("server_error", "the stream ended before the reply was complete")
+    return Fault("server_error", f"its answer cannot be read ({error})")

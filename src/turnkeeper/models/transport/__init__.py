@@ -1,0 +1,47 @@
+"""HTTP to providers: a lean direct transport, and httpx2 where a proxy is configured."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from turnkeeper.models.providers import Endpoint
+from turnkeeper.models.transport.exchange import Tls, Transport
+
+if TYPE_CHECKING:
+    from turnkeeper.models.transport.proxied import ProxiedTransport
+
+
+class Transports:
+    """One transport for each provider, all with one TLS context."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+        self._tls = Tls()
+        self._by_provider: dict[str, Transport] = {}
+
+    def to(self, endpoint: Endpoint) -> Transport:
+        from turnkeeper.models.transport.direct import DirectTransport
+
+        if endpoint.provider not in self._by_provider:
+            transport = self._proxied(endpoint) or DirectTransport(endpoint, self._tls)
+            self._by_provider[endpoint.provider] = transport
+        return self._by_provider[endpoint.provider]
+
+    async def aclose(self) -> None:
+        for transport in self._by_provider.values():
+            await transport.aclose()
+
+    def _proxied(self, endpoint: Endpoint) -> "ProxiedTransport | None":
+        proxy = self._variable(f"{endpoint.scheme}_proxy") or self._variable("all_proxy")
+        if not proxy or endpoint.is_loopback:
+            return None
+        from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+
+        from turnkeeper.models.transport.proxied import ProxiedTransport
+
+        exceptions = {"no": self._variable("no_proxy")}
+        if proxy_bypass_environment(f"{endpoint.host}:{endpoint.port}", exceptions):
+            return None
+        return ProxiedTransport(endpoint, self._tls, proxy)
+
+    def _variable(self, name: str) -> str:
+        return self._environ.get(name) or self._environ.get(name.upper(), "")

@@ -1,0 +1,187 @@
+"""HTTP/1.1 as httptools on a trio stream: about half the CPU of a turn through httpx2."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+import httptools
+import trio
+
+from turnkeeper.models.providers import Endpoint
+from turnkeeper.models.transport.exchange import (
+    CONNECT_SECONDS,
+    MAX_IDLE_CONNECTIONS,
+    MAX_IDLE_SECONDS,
+    Response,
+    Route,
+    Tls,
+    TransportError,
+    connection_failure,
+)
+
+_READ_BYTES = 65_536
+_MAX_FRAMING_BYTES = 262_144
+"""How much may arrive that is not body: headers, trailers and chunk lines."""
+
+
+class DirectTransport:
+    """Connections to one server. The idle ones wait on a stack, so taking one costs nothing."""
+
+    def __init__(self, endpoint: Endpoint, tls: Tls) -> None:
+        self._endpoint = endpoint
+        self._tls = tls
+        self._heads: dict[Route, bytes] = {}
+        self._idle: deque[tuple[float, _Connection]] = deque()
+        self._closed = False
+
+    async def send(self, route: Route, body: bytes) -> Response:
+        request = b"%b%d\r\n\r\n%b" % (self._head(route), len(body), body)
+        self._drop_idle(since=trio.current_time() - MAX_IDLE_SECONDS)
+        if self._idle:
+            _, connection = self._idle.pop()
+            try:
+                return await connection.exchange(request)
+            except TransportError:
+                if connection.status:
+                    raise
+                # The server had closed it while it was idle.
+        return await (await self._connect()).exchange(request)
+
+    async def aclose(self) -> None:
+        self._closed = True
+        while self._idle:
+            self._idle.pop()[1].close()
+
+    def _head(self, route: Route) -> bytes:
+        if (head := self._heads.get(route)) is None:
+            headers = {"host": self._endpoint.authority, **dict(route.headers)}
+            lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+            head = f"{route.method} {route.target} HTTP/1.1\r\n{lines}content-length: ".encode()
+            self._heads[route] = head
+        return head
+
+    def _drop_idle(self, since: float) -> None:
+        while self._idle and self._idle[0][0] < since:
+            self._idle.popleft()[1].close()
+
+    def _keep(self, connection: "_Connection") -> None:
+        if self._closed or len(self._idle) >= MAX_IDLE_CONNECTIONS:
+            connection.close()
+        else:
+            self._idle.append((trio.current_time(), connection))
+
+    async def _connect(self) -> "_Connection":
+        host, port = self._endpoint.host, self._endpoint.port
+        context = await self._tls.context() if self._endpoint.scheme == "https" else None
+        try:
+            with trio.move_on_after(CONNECT_SECONDS):
+                tcp = await trio.open_tcp_stream(host, port)
+                if context is None:
+                    return _Connection(tcp, tcp, self._keep)
+                try:
+                    tls = trio.SSLStream(tcp, context, server_hostname=host, https_compatible=True)
+                    await tls.do_handshake()
+                except BaseException:
+                    tcp.socket.close()
+                    raise
+                return _Connection(tcp, tls, self._keep)
+        except (OSError, trio.BrokenResourceError) as error:
+            raise connection_failure(error) from None
+        raise TransportError(f"no connection was made within {CONNECT_SECONDS} s")
+
+
+class _Connection:
+    """One socket, which is also the response that it is carrying."""
+
+    def __init__(
+        self,
+        tcp: trio.SocketStream,
+        stream: trio.abc.Stream,
+        keep: Callable[["_Connection"], None],
+    ) -> None:
+        self._tcp = tcp
+        self._stream = stream
+        self._keep = keep
+        self._parser = httptools.HttpResponseParser(self)
+        self._body: list[bytes] = []
+        self.on_body = self._body.append
+        self._begin()
+
+    def _begin(self) -> None:
+        self.status = 0
+        self._headers: list[tuple[bytes, bytes]] = []
+        self._ended = False
+        self._reusable = False
+        self._framing_bytes = 0
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return {k.decode("latin-1").lower(): v.decode("latin-1") for k, v in self._headers}
+
+    @property
+    def exhausted(self) -> bool:
+        return self._ended and not self._body
+
+    async def exchange(self, request: bytes) -> Response:
+        self._begin()
+        try:
+            # A server may refuse a large request, and hang up, before it has read it all.
+            with suppress(trio.BrokenResourceError):
+                await self._stream.send_all(request)
+            while not self.status:
+                await self._receive()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    async def read(self) -> bytes:
+        while not self._body and not self._ended:
+            await self._receive()
+        data = b"".join(self._body)
+        self._body.clear()
+        self._framing_bytes = 0
+        return data
+
+    async def release(self) -> None:
+        if self._reusable and self.exhausted:
+            self._keep(self)
+        else:
+            self.close()
+
+    def close(self) -> None:
+        self._tcp.socket.close()
+
+    async def _receive(self) -> None:
+        if self._framing_bytes > _MAX_FRAMING_BYTES:
+            raise TransportError("its headers are too long", waiting_helps=False)
+        try:
+            data = await self._stream.receive_some(_READ_BYTES)
+            self._parser.feed_data(data)
+        except trio.BrokenResourceError as error:
+            raise connection_failure(error) from None
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            raise TransportError("its answer is not valid HTTP", waiting_helps=False) from None
+        self._framing_bytes += len(data)
+        if not data:
+            if not self.status:
+                raise TransportError("it closed the connection without answering")
+            self._ended = True  # Only the reader can tell whether the body is whole.
+
+    # What follows, and `on_body`, is called by the parser.
+
+    def on_message_begin(self) -> None:
+        if self._ended:
+            raise TransportError("it answered twice")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers.append((name, value))
+
+    def on_headers_complete(self) -> None:
+        if (status := self._parser.get_status_code()) >= 200:  # A 1xx precedes the answer.
+            self.status = status
+
+    def on_message_complete(self) -> None:
+        if self.status:
+            self._ended = True
+            self._reusable = self._parser.should_keep_alive()
