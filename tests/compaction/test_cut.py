@@ -48,6 +48,11 @@ def test_a_kept_result_counts_at_the_size_that_it_is_sent_at():
     assert cut.fixed_tokens < 8192 // 2
 
 
+def test_a_count_of_the_shortened_request_scales_the_estimates():
+    messages = [*chat(10), user("Read it."), calls("a"), result("a", prose(3 * 8192)), reply("Ok.")]
+    assert plan_cut(job_for(messages, tokens_before=9000)).scale == pytest.approx(2, abs=0.1)
+
+
 def test_chinese_counts_at_its_real_weight():
     messages = [each for _ in range(10) for each in (user("語" * 1000), reply("好"))]
     assert sum(len(message.text) for message in plan_cut(job_for(messages)).kept) < 5000

@@ -50,22 +50,22 @@ def plan_cut(job: Job) -> Cut:
             f"The system prompt and tools take about {job.overhead_tokens} tokens, and the "
             f"model's window is {budget.window_tokens}. Shorten them, or use a larger model."
         )
-    estimate = job.overhead_tokens + total_tokens(context.messages)
+    recent = fit_results(context.recent, budget)
+    tails = list(accumulate((message.tokens for message in reversed(recent)), initial=0))[::-1]
+    whole = job.overhead_tokens + total_tokens(context.messages)
+    previous_tokens = whole - job.overhead_tokens - total_tokens(context.recent)
+    sent = job.overhead_tokens + previous_tokens + tails[0]
+    estimate = whole if job.tokens_before >= whole else sent  # Whichever of them was counted.
     scale = scale_of(job.tokens_before, estimate)
-    free = int(budget.trigger_tokens / scale) - job.overhead_tokens
-    room = free
+    room = free = int(budget.trigger_tokens / scale) - job.overhead_tokens
     if job.safeguard:
         room = min(room, int(budget.window_tokens * job.config.max_history_share / scale))
 
-    recent = fit_results(context.recent, budget)
-    tails = list(accumulate((message.tokens for message in reversed(recent)), initial=0))[::-1]
-    previous_tokens = total_tokens(context.messages) - total_tokens(context.recent)
     at = _cut_point(recent, tails, min(_keep_tokens(job, tails[0], scale), room // 2))
     if (pending := _pending_step(job)) is not None and pending < at:
         # A step too large to keep is summarised as well, and its turn goes on from the summary.
         leaves_room = tails[pending] <= free - min(free // 3, _ROOMY_SUMMARY_TOKENS)
-        total = job.overhead_tokens + previous_tokens + tails[0]
-        is_all = pending == 0 and total * scale <= budget.window_tokens
+        is_all = pending == 0 and sent * scale <= budget.window_tokens
         if leaves_room or is_all or not job.mid_turn:
             at = pending
 

@@ -15,7 +15,8 @@ _PIECE_CHARS = 20_000
 # Scripts without spaces end a word, except as part of a path. No pattern here can backtrack far.
 _UNSPACED = "\u0e00-\u0eff\u1100-\u11ff\u2e80-\ud7ff\uf900-\ufaff\uff00-\uffef"
 _SCHEME = r"[A-Za-z][A-Za-z0-9+]{0,15}+://"
-_URL = rf"{_SCHEME}[^\s<>\"'`|\\\u00ab\u00bb\u2010-\u2027{_UNSPACED}]++"
+_IN_URL = rf"[^\s<>\"'`|\\()\[\]{{}}\u00ab\u00bb\u2010-\u2027{_UNSPACED}]"
+_URL = rf"{_SCHEME}(?=[\w/\[])(?:{_IN_URL}++|[(\[{{]{_IN_URL}{{0,200}}+[)\]}}])++"
 _LETTERS = rf"(?!{_SCHEME})[^\W{_UNSPACED}]++"
 _PATH_PART = r"(?<=[/\\])[\u3040-\u9fff\uac00-\ud7a3]{1,32}+(?=[./\\_-]\w)"
 _WORD = re.compile(rf"({_URL})|(?:{_LETTERS}|[.:/\\@#~+%$-]|{_PATH_PART})++")
@@ -46,7 +47,7 @@ def find_identifiers(text: str) -> list[str]:
         word = match[0]
         if match[1]:
             if len(word) <= MAX_URL_CHARS:
-                found.append(_without_closing_marks(word))
+                found.append(word.rstrip(".,;:!?*"))
         elif len(word) <= MAX_WORD_CHARS and not (word.isalpha() and len(word) < 7):
             word = word.lstrip(":-_").rstrip(".:-_")
             if _is_identifier(word):
@@ -81,16 +82,6 @@ def _is_identifier(word: str) -> bool:
     if _DIGIT.search(word):
         return not _QUANTITY.fullmatch(word)
     return bool(_NAMED.search(word))
-
-
-def _without_closing_marks(url: str) -> str:
-    """Without the punctuation of the sentence or the Markdown around it."""
-    while True:
-        url = url.rstrip(".,;:!?*")
-        opener = {")": "(", "]": "[", "}": "{"}.get(url[-1])
-        if opener is None or url.count(opener) >= url.count(url[-1]):
-            return url
-        url = url[:-1]
 
 
 def _searchable_text(message: Message) -> str:
