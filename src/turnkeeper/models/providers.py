@@ -125,6 +125,8 @@ def model_info(config: Config, provider: str, model_id: str) -> ModelInfo:
 def endpoint_of(config: Config, provider: str) -> Endpoint:
     """Raises `ConfigError`, which says what to set."""
     block, built_in = _block(config, provider), BUILT_IN.get(provider)
+    if block.problem:
+        raise ConfigError(block.problem)
     setting, variable = f"models.providers.{provider}", key_variable(provider)
     key_setting = f"{setting}.apiKey" if block.api_key else f"{variable} or {setting}.apiKey"
     key = _api_key(block.api_key or variable, config.environ)

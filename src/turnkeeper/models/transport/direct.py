@@ -102,9 +102,9 @@ class _Connection:
         self._tcp = tcp
         self._stream = stream
         self._keep = keep
-        self._parser = httptools.HttpResponseParser(self)
         self._body: list[bytes] = []
         self.on_body = self._body.append
+        self._parser = httptools.HttpResponseParser(self)
         self._begin()
 
     def _begin(self) -> None:
