@@ -1,0 +1,146 @@
+"""Which transcripts are one session's own. All of this blocks."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+
+from turnkeeper import jsontext
+from turnkeeper.sessions import keys
+from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.files.disk import Disk
+from turnkeeper.storage.files.layout import Layout, transcript_name
+from turnkeeper.transcript.entries import Header
+from turnkeeper.transcript.parse import parse_entry
+
+OWNER = "turnkeeper:session"
+"""The type of the `custom` entry that names a transcript's session key."""
+
+_OPENING_BYTES = 16 * 1024
+_HEADER = msgspec.json.Decoder(Header, strict=False)
+_NAME = re.compile(
+    r"(?P<made>\d{4}-[\dT-]+Z_)?(?P<id>[^\0]{1,200}?)(?:-topic-[^\0]{0,64})?"
+    r"\.jsonl(?P<archived>\.reset\.[\w.-]{1,40})?"
+)
+
+
+class Owner(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+    """The data of an `OWNER` entry."""
+
+    session_key: str
+    previous: str | None = None
+    """The name of the transcript that this one replaced. A row remembers only the latest ids."""
+
+
+class _Opening(NamedTuple):
+    owner: Owner | None
+    parent: str | None
+
+
+class FolderCache:
+    """Finds the files whose names have a time in them. Keep one, and folders are seldom listed."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, dict[str, list[str]]] = {}
+        self._absent: set[str] = set()
+
+    def find(self, disk: Disk, folder: str, name: str, listed: set[str]) -> list[str]:
+        """What has become of the transcript that was, or would plainly be, called `name`.
+
+        `listed` holds the folders that this caller has had listed already.
+        """
+        if not (named := _NAME.fullmatch(name)):
+            return []
+        if disk.stamp(path := f"{folder}/{name}"):
+            return [path]
+
+        def existing() -> list[str]:
+            names = self._names.get(folder, {}).get(named["id"], ())
+            return [found for each in names if disk.stamp(found := f"{folder}/{each}")]
+
+        if (paths := existing()) or path in self._absent:
+            return paths
+        if folder not in listed:
+            self._names[folder] = _timed_names(disk, folder)
+            listed.add(folder)
+        if not (paths := existing()):
+            self._absent.add(path)
+        return paths
+
+
+def family_files(
+    disk: Disk, layout: Layout, key: str, row: Row, cache: FolderCache | None = None
+) -> list[str]:
+    """The paths of a session's reset archives, rotated files and current transcript, oldest first.
+
+    Only files that exist are named. One that may be another session's is left out.
+    """
+    folder, cache = layout.sessions(keys.agent_of(key)), cache or FolderCache()
+    # OpenClaw's files do not say whose they are, so the row has to. A fork's first file links to
+    # its parent's, and a branch from a checkpoint inherits its parent's ids too.
+    has_parent = bool(row.parent_session_key or row.forked_from_parent or row.spawned_by)
+    inherits_ids = has_parent and keys.name_of(key).startswith("dashboard:")
+    family: dict[str, None] = {}
+    seen: set[str] = set()
+    listed: set[str] = set()
+
+    def named(name: str, unowned_too: bool) -> Iterator[tuple[str, _Opening]]:
+        for path in cache.find(disk, folder, re.split(r"[/\\]", name)[-1], listed):
+            if path not in seen and (opening := _read_opening(disk, path)):
+                is_own = opening.owner.session_key == key if opening.owner else unowned_too
+                if is_own:
+                    yield path, opening
+
+    def add(found: list[tuple[str, _Opening]]) -> None:
+        lineage = []
+        while found:
+            path, (owner, parent) = found.pop()
+            seen.add(path)
+            lineage.append(path)
+            if owner and owner.previous:
+                found += named(owner.previous, unowned_too=True)
+            if parent:
+                found += named(parent, unowned_too=not has_parent)
+        family.update(dict.fromkeys(reversed(lineage)))
+
+    seen.add(current := layout.transcript(key, row))
+    for session_id in row.usage_family_session_ids or ():
+        if session_id != row.session_id:
+            add(list(named(transcript_name(key, Row(session_id)), not inherits_ids)))
+    if opening := _read_opening(disk, current):
+        add([(current, opening)])
+    return list(family)
+
+
+def unarchived_name(path: str) -> str:
+    """A transcript's name, which stays the same when a reset archives it."""
+    name = os.path.basename(path)
+    named = _NAME.fullmatch(name)
+    return name.removesuffix(named["archived"] or "") if named else name
+
+
+def _timed_names(disk: Disk, folder: str) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {}
+    for name in disk.names(folder):
+        if (named := _NAME.fullmatch(name)) and (named["made"] or named["archived"]):
+            names.setdefault(named["id"], []).append(name)
+    return names
+
+
+def _read_opening(disk: Disk, path: str) -> _Opening | None:
+    try:
+        with disk.opened(path, "read") as fd:
+            first, _, rest = disk.read_at(fd, 0, _OPENING_BYTES).partition(b"\n")
+    except FileNotFoundError:
+        return None
+    owner = parent = None
+    if header := parse_entry(first):
+        with suppress(msgspec.DecodeError):
+            parent = jsontext.decode(header.line, _HEADER).parent_session
+    entry = parse_entry(rest.partition(b"\n")[0])
+    if entry and entry.custom_type == OWNER and jsontext.converts(entry.data, Owner):
+        owner = msgspec.convert(entry.data, Owner)
+    return _Opening(owner, parent)
