@@ -1,9 +1,20 @@
+import inspect
 import os
 from pathlib import Path
 
 import pytest
+import trio.testing
 
 SHARED = Path(__file__).parents[2] / "shared"
+
+
+def _run_on_mock_time(test, *, clock, **options):
+    return trio.run(test, clock=clock or trio.testing.MockClock(autojump_threshold=0), **options)
+
+
+def pytest_itemcollected(item):
+    if "world" in item.fixturenames and inspect.iscoroutinefunction(item.function):
+        item.add_marker(pytest.mark.trio(run=_run_on_mock_time))
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +37,7 @@ def shared():
 
 
 @pytest.fixture
-def world(tmp_path, autojump_clock):
+def world(tmp_path):
     """A state directory, a scripted model and mock time. See `tests/world.py`."""
     from tests.world import World
 

@@ -30,6 +30,7 @@ from turnkeeper.runtime.session import Session
 from turnkeeper.sessions.listing import Query
 from turnkeeper.sessions.routing import Inbound
 from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.deliveries import Delivery
 from turnkeeper.storage.files.writer import lock_transcript
 from turnkeeper.storage.runs import Outcome, Request
 from turnkeeper.transcript.entries import Entry
@@ -43,6 +44,7 @@ __all__ = [
     "CompactionResult",
     "Completion",
     "ConfigError",
+    "Delivery",
     "Entry",
     "Image",
     "Inbound",

@@ -115,7 +115,8 @@ def announce(state: SessionState, run: LiveRun, outcome: Outcome) -> None:
 
 def _ended(record: RunRecord, outcome: Outcome | None, stored: bool) -> RunRecord:
     request = None if stored else record.request
-    return replace(record, outcome=record.outcome or outcome, request=request)
+    reply_to = None if record.outcome else record.reply_to  # It was delivered when it ended.
+    return replace(record, outcome=record.outcome or outcome, request=request, reply_to=reply_to)
 
 
 def _entry_of(run: LiveRun) -> Entry:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from turnkeeper import jsontext
 from turnkeeper.errors import InvalidRequestError, TurnkeeperError, UnavailableError
-from turnkeeper.runtime import moves
+from turnkeeper.runtime import branching
 from turnkeeper.runtime.aborting import abort_runs
 from turnkeeper.runtime.events import RowChanged
 from turnkeeper.runtime.run import LiveRun
@@ -14,7 +14,7 @@ from turnkeeper.runtime.state import SessionState
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.queueing import next_step
 from turnkeeper.sessions.routing import may_send, routed_row
-from turnkeeper.storage.runs import Request, RunRecord
+from turnkeeper.storage.runs import ReplyTo, Request, RunRecord
 
 Accepted = tuple[LiveRun, bool]
 """A run, and whether it was known already."""
@@ -22,6 +22,7 @@ Accepted = tuple[LiveRun, bool]
 
 def new_record(state: SessionState, request: Request, run_id: str | None) -> RunRecord:
     content = jsontext.encode((request.text, request.images, request.sender and request.sender.id))
+    route = request.route if request.respond else None
     return RunRecord(
         session_key=state.key,
         run_id=run_id or state.clock.new_id(),
@@ -29,6 +30,7 @@ def new_record(state: SessionState, request: Request, run_id: str | None) -> Run
         entry_id=state.clock.new_id(),
         accepted_at=state.clock.now_ms(),
         request=request,
+        reply_to=ReplyTo(route, request.origin, request.metadata) if route else None,
     )
 
 
@@ -44,7 +46,7 @@ async def accept(state: SessionState, record: RunRecord) -> Accepted:
         raise
     parent_key = None if state.row else keys.thread_parent(state.key)
     if parent_key and state.storage.row(parent_key):
-        await moves.fork(state, state.row_or_new(), parent_key)
+        await branching.create(state, {}, parent_key, fork=True)
     before = state.row
     row = routed_row(state.row_or_new(), state.key, run.request.route)
     if earlier := await state.storage.accept(record, None if row == before else row):

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from turnkeeper.compaction.successor import successor_entries
-from turnkeeper.errors import InvalidRequestError
 from turnkeeper.runtime.aborting import abort, stop_chore
 from turnkeeper.runtime.endings import end_runs
 from turnkeeper.runtime.events import Notice, RowChanged
@@ -16,7 +15,7 @@ from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.runs import RunRecord
 from turnkeeper.storage.seam import Retirement
 from turnkeeper.transcript.context import Context, covers_context
-from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.entries import Entry, epoch_ms
 
 MAX_FORK_TOKENS = 100_000
 
@@ -83,7 +82,8 @@ async def reset_if_expired(state: SessionState, run: LiveRun) -> None:
     if not row or run.request.origin != "person" or run.record.kind != "message":
         return
     if row.session_started_at is None:
-        started_at = await state.storage.started_at(state.key, row) or row.updated_at
+        header = await state.storage.header(state.key, row)
+        started_at = (epoch_ms(header.timestamp) if header else None) or row.updated_at
         row = replace(row, session_started_at=started_at or run.record.accepted_at)
         await state.storage.commit(state.key, row=row)
     policy = policy_for(state.key, row, state.services.config.session)
@@ -110,23 +110,14 @@ async def rotate(state: SessionState) -> None:
         state.rotated_bytes = sum(len(entry.line) for entry in entries)
 
 
-async def fork(state: SessionState, row: Row, parent_key: str) -> None:
-    """Make the session, as a copy of its parent's context if that is not too large."""
-    parent = state.storage.row(parent_key)
-    if parent is None:
-        raise InvalidRequestError(f"There is no parent session {parent_key!r}.")
+async def fork_source(
+    state: SessionState, parent_key: str, parent: Row
+) -> tuple[Sequence[Entry], str | None]:
+    """The parent's context and its file; or nothing, if that is too large to be of use."""
     context = Context.of((await state.storage.tail(parent_key, parent, covers_context)).entries)
-    copied = context.size().tokens <= MAX_FORK_TOKENS
-    row = replace(row, parent_session_key=parent_key, forked_from_parent=copied or None)
-    if not row.model_override and parent.chosen_model:
-        row = replace(
-            row,
-            provider_override=parent.provider_override,
-            model_override=parent.model_override,
-            model_override_source="user",
-        )
-    source = state.storage.located(parent_key, parent).session_file if copied else None
-    await move(state, row, "create", entries=context.entries if copied else (), parent=source)
+    if context.size().tokens > MAX_FORK_TOKENS:
+        return (), None
+    return context.entries, state.storage.located(parent_key, parent).session_file
 
 
 async def _settled(state: SessionState) -> Row | None:

@@ -36,6 +36,7 @@ async def open_runtime(
     config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = None,
     models: Mapping[str, Model] | Iterable[Model] = (),
     plugins: Iterable[Plugin] = (),
+    resume: bool = True,
     drain_seconds: float = DRAIN_SECONDS,
     clock: Clock | None = None,
     disk: Disk | None = None,
@@ -45,6 +46,7 @@ async def open_runtime(
     `config` is laid over the directory's files, or is the path of a file to read in their place.
     `models` are the program's own; the first is the default unless the config names another.
     Leaving the block waits `drain_seconds` for accepted messages; the rest resume next time.
+    With `resume=False`, as for a one-off command, no timer starts and no old run is taken up.
     """
     settings, clock = _settings(state_dir, config), clock or Clock()
     own = models if isinstance(models, Mapping) else {model.info.ref: model for model in models}
@@ -65,7 +67,7 @@ async def open_runtime(
             started_at=clock.now_ms(),
         )
         async with _supervising(services) as supervisor:
-            await supervisor.recover()
+            await supervisor.recover(resume=resume)
             yield Runtime(supervisor)
             if not services.stopping:
                 await supervisor.drain(drain_seconds)

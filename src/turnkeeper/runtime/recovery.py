@@ -27,6 +27,8 @@ def excused(run: RunRecord) -> RunRecord:
 
 
 def _recovered(run: RunRecord, was_running: bool, agent_ids: Container[str], now: int) -> RunRecord:
+    if run.outcome:
+        return replace(run, reply_to=None)  # It was delivered when it ended.
     if (agent_id := agent_of(run.session_key)) not in agent_ids:
         why = f"There is no longer an agent {agent_id!r}."
     elif now - run.accepted_at > MAX_AGE_MS:
@@ -35,4 +37,4 @@ def _recovered(run: RunRecord, was_running: bool, agent_ids: Container[str], now
         why = "The process died three times while this message ran, so it is not run again."
     else:
         return replace(run, interruptions=run.interruptions + was_running)
-    return replace(run, outcome=run.outcome or Outcome("error", why, "interrupted", ended_at=now))
+    return replace(run, outcome=Outcome("error", why, "interrupted", ended_at=now))

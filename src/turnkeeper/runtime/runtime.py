@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 from turnkeeper.models.catalog import Catalog
+from turnkeeper.runtime.delivering import Deliveries
 from turnkeeper.runtime.events import Listener
 from turnkeeper.runtime.info import SessionPage, describe
 from turnkeeper.runtime.run import LiveRun, Run
@@ -49,6 +50,10 @@ class Runtime:
         active: Sequence[Run] = session.active_runs()
         # If it is not there, it has ended since it was read.
         return next((r for r in active if r.id == run_id), None) or await self.find_run(run_id, key)
+
+    def deliveries(self, channel: str | None = None, account: str | None = None) -> Deliveries:
+        """The replies of routed runs, for a channel adapter to pass on and then confirm."""
+        return Deliveries(self._supervisor.services, channel, account)
 
     def listen(self, listener: Listener) -> AbstractContextManager[None]:
         """Call `listener` with every event, within a `with` block. It must not block."""

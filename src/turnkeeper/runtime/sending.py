@@ -1,4 +1,4 @@
-"""Checking a message before it goes to its session's actor."""
+"""Checking what a caller hands over, before it goes to its session's actor."""
 
 from typing import Any
 
@@ -6,9 +6,12 @@ import msgspec
 from msgspec.structs import replace
 
 from turnkeeper import jsontext
+from turnkeeper.clock import Clock
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.sessions.patch import THINKING_LEVELS
 from turnkeeper.storage.runs import Request
+from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.messages import GATEWAY_PROVIDER, AssistantMessage, Text, Usage
 
 MAX_TEXT_CHARS = 25 * 1024 * 1024
 MAX_METADATA_BYTES = 256 * 1024
@@ -40,6 +43,28 @@ def checked(request: Request, run_id: str | None) -> Request:
     except (TypeError, RecursionError, msgspec.MsgspecError) as error:
         raise InvalidRequestError(f"The message cannot be stored as JSON: {error}") from None
     return replace(stored, text=jsontext.well_formed(request.text))
+
+
+def storable(value: Any) -> Any:
+    try:
+        return msgspec.json.decode(jsontext.encode(value))
+    except (TypeError, RecursionError, msgspec.MsgspecError) as error:
+        raise InvalidRequestError(f"The value cannot be stored as JSON: {error}") from None
+
+
+def injected_note(text: str, label: str | None, clock: Clock) -> Entry:
+    """In the form that OpenClaw gives what its gateway, and no model, has written."""
+    text = checked(Request(text=text), None).text
+    message = AssistantMessage(
+        (Text(f"[{label}]\n\n{text}" if label else text),),
+        api="openai-responses",
+        provider=GATEWAY_PROVIDER,
+        model="gateway-injected",
+        usage=Usage(),
+        stop_reason="stop",
+        timestamp=clock.now_ms(),
+    )
+    return Entry("message", clock.new_id(), message=message)
 
 
 def _is_run_id(run_id: Any) -> bool:

@@ -6,19 +6,22 @@ from typing import Any, TypeVar, Unpack
 
 from turnkeeper.compaction.job import Summary
 from turnkeeper.errors import InvalidRequestError
-from turnkeeper.runtime import aborting, commands, inbox, moves, patching
+from turnkeeper.runtime import aborting, branching, commands, inbox, moves, patching
 from turnkeeper.runtime.info import SessionInfo, describe
+from turnkeeper.runtime.navigating import entry_that_moves
 from turnkeeper.runtime.run import LiveRun, Run
-from turnkeeper.runtime.sending import checked
+from turnkeeper.runtime.sending import checked, injected_note, storable
 from turnkeeper.runtime.state import SessionState
 from turnkeeper.runtime.supervisor import Supervisor
-from turnkeeper.sessions.keys import agent_of
+from turnkeeper.sessions.keys import agent_of, is_synthetic
 from turnkeeper.sessions.listing import Listed
 from turnkeeper.sessions.patch import Changes
 from turnkeeper.sessions.routing import Inbound
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.runs import Request
+from turnkeeper.storage.waiting import when_unlocked
 from turnkeeper.transcript.context import Context, covers_context
+from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.history import History
 from turnkeeper.transcript.messages import Image, Sender
 
@@ -113,6 +116,95 @@ class Session:
         await self._handle(*accepted).reply()
         return accepted[0].summary
 
+    async def create(
+        self, *, parent: "Session | None" = None, fork: bool = False, **changes: Unpack[Changes]
+    ) -> Row:
+        """Make the session, unless it exists. A `fork` starts with its parent's context.
+
+        A parent that is running is refused, unless this is a sub-agent: its tool is that run.
+        """
+
+        def parent_is_running() -> bool:
+            return bool(parent and parent.active_runs()) and not is_synthetic(self.key)
+
+        return await self._ask(
+            lambda state: branching.create(
+                state,
+                changes,
+                parent.key if parent else None,
+                fork=fork,
+                parent_is_running=parent_is_running,
+            )
+        )
+
+    async def delete(
+        self, *, keep_transcript: bool = False, check: Callable[[Row], None] | None = None
+    ) -> bool:
+        """Abort its runs, remove its row and rename its transcript. `False` if there was none.
+
+        `check` is given the row at the last moment, and refuses by raising a `TurnkeeperError`.
+        """
+        return await self._ask(lambda state: branching.delete(state, keep_transcript, check))
+
+    async def restore(self, checkpoint_id: str, *, before: bool = False) -> Row:
+        """Go back to the context just after a compaction, or just `before` it."""
+
+        async def step(state: SessionState) -> Row:
+            source = await branching.checkpoint_source(
+                self._storage, self.key, checkpoint_id, before
+            )
+            return await branching.continue_from(state, source, "restore")
+
+        return await self._ask(step)
+
+    async def branch(self, checkpoint_id: str, *, before: bool = False) -> "Session":
+        """As `restore`, but in a new session, leaving this one as it is."""
+        source = await branching.checkpoint_source(self._storage, self.key, checkpoint_id, before)
+        key = f"agent:{self.agent_id}:dashboard:{self._services.clock.new_id()}"
+        child = Session(self._supervisor, key)
+        await child._ask(lambda state: branching.create(state, {}, self.key, source=source))
+        return child
+
+    async def trim(self, max_lines: int) -> int | None:
+        """Go on with the last lines only, and no summary. Returns how many, if any had to go."""
+        return await self._ask(partial(branching.trim, max_lines=max_lines))
+
+    async def navigate(self, entry_id: str, *, summary: str | bool = True) -> Entry:
+        """Carry on from another entry of the transcript. The branch that is left stays in it.
+
+        The model is told of that branch by `summary`: your text, one written now, or nothing.
+        """
+        row = await self._existing_row()
+        return await self._add(
+            await entry_that_moves(self._services, self.key, row, entry_id, summary)
+        )
+
+    async def inject(self, text: str, label: str | None = None) -> Entry:
+        """Add a note that people see in the history, and that no model is sent."""
+        return await self._add(injected_note(text, label, self._services.clock))
+
+    async def add_state(self, custom_type: str, data: Any) -> Entry:
+        """Keep JSON in the transcript, as a `custom` entry. Neither people nor models see it."""
+        entry_id, data = self._services.clock.new_id(), storable(data)
+        return await self._add(Entry("custom", entry_id, custom_type=custom_type, data=data))
+
+    async def add_context(self, custom_type: str, text: str, *, display: bool = False) -> Entry:
+        """Tell the model something, as a `custom_message`. People see it only with `display`."""
+        entry = Entry(
+            "custom_message",
+            self._services.clock.new_id(),
+            custom_type=custom_type,
+            content=checked(Request(text=text), None).text,
+            display=display,
+        )
+        return await self._add(entry)
+
+    async def entry(self, entry_id: str) -> Entry | None:
+        """Any entry of the current transcript."""
+        row = await self._row()
+        branch = await self._storage.tail(self.key, row, bool, entry_id) if row else None
+        return branch.entries[-1] if branch and branch.entries else None
+
     async def info(self) -> SessionInfo | None:
         """`None` if the session has no row."""
         row = await self._row()
@@ -135,6 +227,16 @@ class Session:
         """The run in progress, then those that wait. They may be from before a restart."""
         state = self._supervisor.sessions.get(self.key)
         return [self._handle(run, False) for run in state.unended] if state else []
+
+    async def _add(self, entry: Entry) -> Entry:
+        timeout_ms = self._services.config.session.write_lock.acquire_timeout_ms
+        add = partial(self._ask, partial(branching.add_entry, entry=entry))
+        return await when_unlocked(add, timeout_ms)
+
+    async def _existing_row(self) -> Row:
+        if row := await self._row():
+            return row
+        raise InvalidRequestError(f"There is no session {self.key!r}.")
 
     async def _row(self) -> Row | None:
         await self._storage.refresh(self.agent_id)

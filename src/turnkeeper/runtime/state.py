@@ -110,9 +110,11 @@ class SessionState:
 
     async def append(
         self, entries: Sequence[Entry], *, sync: bool = True, release: bool = False
-    ) -> None:
-        for entry in await self.transcript.append(entries, sync=sync, release=release):
+    ) -> Sequence[Entry]:
+        stored = await self.transcript.append(entries, sync=sync, release=release)
+        for entry in stored:
             self.publish(EntryStored(self.key, entry))
+        return stored
 
     async def save(self, row: Row, reason: str) -> None:
         await self.storage.commit(self.key, row=row)

@@ -38,6 +38,7 @@ class Supervisor:
     def __init__(self, services: Services, nursery: trio.Nursery) -> None:
         self.services, self._nursery = services, nursery
         self.sessions: dict[str, SessionState] = {}
+        self._dormant: dict[str, list[RunRecord]] = {}
         self._stopped = False
         services.storage.on_edited = self._rows_edited
 
@@ -55,10 +56,17 @@ class Supervisor:
 
         return await state.mailbox.post(letter, urgent=urgent).wait()
 
-    async def recover(self) -> None:
-        """Resume what was acknowledged and has no outcome. Attempts are counted first."""
+    async def recover(self, *, resume: bool) -> None:
+        """Take up what was acknowledged and has no outcome. Attempts are counted first.
+
+        Unless `resume`, a session's runs are left alone until it is asked to do something.
+        """
         services = self.services
         found = await services.storage.unfinished_runs()
+        if not resume:
+            for record in found:
+                self._dormant.setdefault(record.session_key, []).append(record)
+            return
         sessions = {
             key: recovery.recovered(list(runs), services.config.agents, services.clock.now_ms())
             for key, runs in groupby(sorted(found, key=_key_of), _key_of)
@@ -66,8 +74,9 @@ class Supervisor:
         async with trio.open_nursery() as commits:
             for key, records in sessions.items():
                 commits.start_soon(services.storage.commit, key, records)
-        for key, records in sessions.items():
-            self._start(key).queue = [LiveRun(record, in_doubt=True) for record in records]
+        self._dormant.update(sessions)
+        for key in sessions:
+            self._start(key)
         runs = [run for state in self.sessions.values() for run in state.queue]
         services.admission.quarantine([run for run in runs if recovery.is_suspect(run.record)])
         if runs:
@@ -99,6 +108,7 @@ class Supervisor:
 
     def _start(self, key: str) -> SessionState:
         state = self.sessions[key] = SessionState(key, self.services)
+        state.queue = [LiveRun(record, in_doubt=True) for record in self._dormant.pop(key, ())]
         self._nursery.start_soon(self._supervise, state, name=key)
         return state
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from turnkeeper.compaction.job import NothingToCompactError
 from turnkeeper.errors import RunAbortedError, RunFailedError, SessionBusyError, TurnkeeperError
 from turnkeeper.runtime import briefing, moves, splicing
-from turnkeeper.runtime.aborting import abort_runs
+from turnkeeper.runtime.aborting import abort, abort_runs
 from turnkeeper.runtime.answering import Answerer
 from turnkeeper.runtime.endings import end_runs, look_up_doubts, store_messages
 from turnkeeper.runtime.events import RunStarted
@@ -127,8 +127,9 @@ async def _work(state: SessionState, turn: ActiveTurn) -> _Result:
 async def _begin(state: SessionState, turn: ActiveTurn) -> Outcome | None:
     """Take the lock and store the message. Returns the outcome, if a crash only hid it."""
     run = turn.run
-    if state.row is None:
-        await state.save(state.row_or_new(), "create")
+    if state.row is None:  # It was deleted by hand while the runtime was down.
+        await abort(state)
+        raise RunAbortedError
     if run.in_doubt:
         await state.transcript.lock()
         tail = await look_up_doubts(state)
@@ -162,7 +163,9 @@ async def _finish(state: SessionState, turn: ActiveTurn, result: _Result) -> Non
     outcomes = {run: outcome}
     for joined in turn.runs[1:]:
         covered = Outcome("silence", answered_by=run.id, ended_at=now)
-        outcomes[joined] = outcome if outcome.status == "error" else covered
+        outcomes[joined] = (
+            replace(outcome, answered_by=run.id) if outcome.status == "error" else covered
+        )
     closing = result.reply
     if outcome.status == "error" and run.record.kind == "message":
         closing = (

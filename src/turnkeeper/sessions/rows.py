@@ -129,3 +129,15 @@ class Row(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
 
 def new_row(session_id: str, now_ms: int) -> Row:
     return Row(session_id, updated_at=now_ms, session_started_at=now_ms, compaction_count=0)
+
+
+def inheriting(row: Row, parent: Row) -> Row:
+    """A child takes over the model that the user chose for its parent, and no counters."""
+    if not parent.chosen_model:
+        return row
+    return msgspec.structs.replace(
+        row,
+        provider_override=parent.provider_override,
+        model_override=parent.model_override,
+        model_override_source="user",
+    )

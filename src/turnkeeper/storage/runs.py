@@ -53,6 +53,14 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """A reconnecting UI names the session that it shows, and this send does not expire it."""
 
 
+class ReplyTo(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a delivery needs of a routed request."""
+
+    route: Inbound
+    origin: Origin = "person"
+    metadata: dict[str, Any] | None = None
+
+
 class RunRecord(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     session_key: str
     run_id: str
@@ -67,6 +75,7 @@ class RunRecord(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """What a manual compaction should dwell on."""
     request: Request | None = None
     """`None` once there is nothing left to do: the run has ended and its message is stored."""
+    reply_to: ReplyTo | None = None
     outcome: Outcome | None = None
     interruptions: int = 0
     alone: bool = False

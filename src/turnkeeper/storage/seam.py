@@ -9,7 +9,7 @@ from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.runs import RunRecord
 from turnkeeper.storage.sql import Sql
 from turnkeeper.transcript.context import Context
-from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.entries import Entry, Header
 from turnkeeper.transcript.history import History
 from turnkeeper.transcript.tree import Branch
 
@@ -102,7 +102,7 @@ class Storage(Protocol):
         """In order of arrival."""
 
     async def transact(self, statements: Callable[[Sql], T]) -> T:
-        """Run `statements` off the loop, in a transaction that others share: they must not raise."""
+        """Run `statements` off the loop. Others share the transaction, so they must not raise."""
 
     def transcript(self, key: str, row: Row) -> Transcript: ...
 
@@ -129,8 +129,7 @@ class Storage(Protocol):
     async def history(self, key: str, row: Row, limit: int, offset: int | None = None) -> History:
         """The newest page; or, with an offset, a page that far back and the total."""
 
-    async def started_at(self, key: str, row: Row) -> int | None:
-        """When the transcript says that it began, for old rows that do not."""
+    async def header(self, key: str, row: Row) -> Header | None: ...
 
     def notes(self, key: str, workspace: Path | None) -> Notes:
         """The workspace's notes, or without one the session's private notes."""

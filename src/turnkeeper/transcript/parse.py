@@ -5,10 +5,11 @@ from typing import Any
 import msgspec
 
 from turnkeeper import jsontext
-from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.entries import Entry, Header
 from turnkeeper.transcript.messages import Block
 
 _ENTRY = msgspec.json.Decoder(Entry, strict=False)
+_HEADER = msgspec.json.Decoder(Header, strict=False)
 _OBJECT = msgspec.json.Decoder(dict[str, Any])
 _BOM = b"\xef\xbb\xbf"
 
@@ -24,6 +25,13 @@ def parse_entry(line: bytes) -> Entry | None:
     except msgspec.DecodeError:
         return None
     return entry.stored_as(line)
+
+
+def parse_header(line: bytes) -> Header | None:
+    try:
+        return jsontext.decode(line.removeprefix(_BOM), _HEADER)
+    except msgspec.DecodeError:
+        return None
 
 
 def numbered(entries: list[Entry]) -> list[Entry]:

@@ -31,12 +31,13 @@ def replay(entries: Sequence[Entry]) -> tuple[list[Message], list[str]]:
     messages: list[Message] = []
     ids: list[str] = []
     unanswered: dict[str, list[int]] = {}  # Call id: where its stand-in results are.
+    opening, start = None, 0  # The latest user's entry, and where its message is.
     for entry in entries:
         message = entry.for_model
         if message is None or entry.type == "compaction":
-            if (length := _without_housekeeping(messages, entry.message)) < len(messages):
-                del messages[length:], ids[length:]
-                unanswered.clear()
+            if opening and _ends_housekeeping(opening, entry, len(messages) - start):
+                del messages[start:], ids[start:]
+                opening, unanswered = None, {}
         elif type(message) is ToolResultMessage:
             if places := unanswered.get(message.tool_call_id):
                 place = places.pop(0)
@@ -54,6 +55,7 @@ def replay(entries: Sequence[Entry]) -> tuple[list[Message], list[str]]:
                     messages.append(_unknown_outcome(call))
                     ids.append(entry.id)
         else:
+            opening, start = entry, len(messages)
             messages.append(message)
             ids.append(entry.id)
     return messages, ids
@@ -63,25 +65,14 @@ def _unknown_outcome(call: ToolCall) -> ToolResultMessage:
     return ToolResultMessage((Text(UNKNOWN_OUTCOME),), call.id, call.name, is_error=True)
 
 
-def _without_housekeeping(messages: list[Message], hidden: Message | None) -> int:
-    """How many messages stay, when `hidden` ends a command or a memory flush of OpenClaw's."""
-    if not isinstance(hidden, AssistantMessage):
-        return len(messages)
-    start = next(
-        (at for at in reversed(range(len(messages))) if isinstance(messages[at], UserMessage)), None
-    )
-    if start is None:
-        return len(messages)
-    opening = messages[start]
-    assert isinstance(opening, UserMessage)
-    is_command = (
-        hidden.provider == GATEWAY_PROVIDER
-        and start == len(messages) - 1
-        and opening.text.startswith("/")
-    )
-    is_flush = (
-        opening.idempotency_key is None
-        and opening.text.endswith(_FLUSH_STUB_ENDING)
-        and is_silence(hidden.text)
-    )
-    return start if is_command or is_flush else len(messages)
+def _ends_housekeeping(opening: Entry, closing: Entry, steps: int) -> bool:
+    """Whether these begin and end a slash command or a memory flush that OpenClaw stored."""
+    asked, answered = opening.message, closing.message
+    if opening.run_id or not (
+        isinstance(asked, UserMessage) and isinstance(answered, AssistantMessage)
+    ):
+        return False
+    if answered.provider == GATEWAY_PROVIDER:
+        return steps == 1 and asked.text.startswith("/")
+    is_stub = asked.idempotency_key is None and asked.text.endswith(_FLUSH_STUB_ENDING)
+    return is_stub and is_silence(answered.text)

@@ -10,6 +10,7 @@ import msgspec
 from turnkeeper import jsontext
 from turnkeeper.errors import StorageError
 from turnkeeper.sessions.keys import agent_of
+from turnkeeper.storage import deliveries
 from turnkeeper.storage.files.batches import Batcher
 from turnkeeper.storage.files.disk import Disk
 from turnkeeper.storage.files.patches import RowPatch
@@ -145,6 +146,8 @@ class Journal:
                     patches.append((self._last_patch, commit.patch))
                 if commit.retire:
                     database.execute("REPLACE INTO retirements VALUES (?, ?, ?)", commit.retire)
+            for delivery in filter(None, map(deliveries.delivery_of, runs)):
+                deliveries.add(database, delivery)
             if runs:
                 database.executemany(_SAVE_RUN, map(_columns, runs))
             if patches:

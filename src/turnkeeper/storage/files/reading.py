@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from turnkeeper.storage.files.disk import Disk
 from turnkeeper.storage.seam import Enough
-from turnkeeper.transcript.entries import Entry
-from turnkeeper.transcript.parse import numbered, parse_entry
+from turnkeeper.transcript.entries import Entry, Header
+from turnkeeper.transcript.parse import numbered, parse_entry, parse_header
 from turnkeeper.transcript.tree import Branch, active_branch
 
 logger = logging.getLogger(__name__)
@@ -68,10 +68,9 @@ def scan(disk: Disk, fd: int, start: int, end: int) -> Iterator[tuple[int, int, 
             offset += len(line) + 1
 
 
-def read_header(disk: Disk, path: str) -> Entry | None:
+def read_header(disk: Disk, path: str) -> Header | None:
     with suppress(FileNotFoundError), disk.opened(path, "read") as fd:
-        first = parse_entry(disk.read_at(fd, 0, FIRST_READ_BYTES).partition(b"\n")[0])
-        return first if first and first.type == "session" else None
+        return parse_header(disk.read_at(fd, 0, FIRST_READ_BYTES).lstrip().partition(b"\n")[0])
     return None
 
 

@@ -32,7 +32,7 @@ from turnkeeper.storage.files.transcript import RETIRED, FileTranscript, link
 from turnkeeper.storage.runs import RunRecord
 from turnkeeper.storage.seam import Enough, Retirement, Transcript
 from turnkeeper.storage.sql import Sql
-from turnkeeper.transcript.entries import VERSION, Entry, Header, epoch_ms, iso_time
+from turnkeeper.transcript.entries import VERSION, Entry, Header, iso_time
 from turnkeeper.transcript.history import History, is_shown
 from turnkeeper.transcript.tree import Branch, chained
 
@@ -188,10 +188,9 @@ class FileStorage:
             shown[-limit:], len(shown) > limit, len(shown) if branch.reaches_root else None
         )
 
-    async def started_at(self, key: str, row: Row) -> int | None:
+    async def header(self, key: str, row: Row) -> Header | None:
         path = self.layout.transcript(key, row)
-        header = await self.lanes.quick(partial(read_header, self.disk, path))
-        return epoch_ms(header.timestamp) if header else None
+        return await self.lanes.quick(partial(read_header, self.disk, path))
 
     # The workspace
 

@@ -73,6 +73,8 @@ class FileTranscript:
             if await self._behind_fence(self._lanes.syncing if sync else self._lanes.quick, job):
                 for entry in (*written, *linked):
                     del self._unconfirmed[entry.id]
+                if any(entry.parent_id is not UNSET or entry.type == "leaf" for entry in wanted):
+                    self._inode = None  # The branch may have changed: read it again when next used.
                 return [*written, *linked[len(first) :]]
             await self._catch_up()
 
@@ -168,12 +170,11 @@ class FileTranscript:
 
 
 def link(entries: Sequence[Entry], leaf_id: str | None, now_ms: int) -> list[Entry]:
-    """Chain and date new entries. One that names its parent is stored as it is."""
+    """Date new entries, and chain those that name no parent."""
     timestamp = iso_time(now_ms)
     linked: list[Entry] = []
     for entry in entries:
-        if entry.parent_id is UNSET:
-            entry = replace(entry, parent_id=leaf_id, timestamp=entry.timestamp or timestamp)
-        linked.append(entry)
+        parent_id = leaf_id if entry.parent_id is UNSET else entry.parent_id
+        linked.append(replace(entry, parent_id=parent_id, timestamp=entry.timestamp or timestamp))
         leaf_id = entry.id
     return linked
