@@ -1,0 +1,81 @@
+"""From text to the words that a full-text index is given, and is asked for."""
+
+import re
+import unicodedata
+from datetime import UTC
+
+import msgspec
+
+from turnkeeper import jsontext
+from turnkeeper.transcript.recall import Hit
+
+MAX_QUERY_CHARS = 1000
+MAX_TERMS = 64
+
+# Scripts that do not put spaces around words, or not before particles: Thai, Lao, Burmese, Khmer,
+# Japanese, Chinese and Korean. Each character is indexed as a word, and pairs are looked for.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
+_UNSPACED_RUN = re.compile(f"[{_UNSPACED}]+")
+_WORD = re.compile(r"[^\W_]+")
+_CHUNK = re.compile(r"[^\W_](?:\S*[^\W_])?")
+_CONTRACTION = re.compile(r"['’](?:s|t|d|m|re|ve|ll)\b")
+_OPAQUE = re.compile(r"\d|[_/.:@\\]")
+_MONTHS = "january february march april may june july august september october november december"
+_STOP_WORDS = frozenset(
+    _WORD.findall(
+        """a about after all also am an and any are as at be because been before being both but by
+        can could did didn do does doesn doing don during each for from had has have having he her
+        here hers him his how i if in into is isn it its just many me more most much my no nor not
+        of on or other our ours she should so some such than that the their theirs them then there
+        these they this those to too us very was wasn we were what when where which while who whom
+        whose why will with would you your yours"""
+    )
+)
+
+
+class Terms(msgspec.Struct, frozen=True):
+    """A query. Nothing in it is syntax."""
+
+    phrases: tuple[str, ...]
+    """Each is one word, or several that must follow each other."""
+    literals: tuple[str, ...]
+    """Identifiers, and the like: a passage that has one as it was written comes first."""
+
+
+def folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
+def indexed_words(hit: Hit) -> str:
+    """Its text, and its month and year. The index splits at what is no letter, and stems."""
+    moment = hit.moment(UTC)
+    return f"{_spaced(folded(hit.text))}\n{_MONTHS.split()[moment.month - 1]} {moment.year}"
+
+
+def terms_of(query: str) -> Terms:
+    query = folded(jsontext.well_formed(query[:MAX_QUERY_CHARS])).replace("\0", " ")
+    runs = _UNSPACED_RUN.findall(query)
+    chunks = _CHUNK.findall(_CONTRACTION.sub("", _UNSPACED_RUN.sub(" ", query)))
+    words = [word for chunk in chunks for word in _WORD.findall(chunk)]
+    telling = [word for word in words if word not in _STOP_WORDS]
+    literals = [chunk for chunk in chunks if _is_identifier(chunk)]
+    if len(whole := query.split()) == 1 and whole[0] not in words:
+        literals.append(whole[0])
+    phrases = [
+        *literals,
+        *(chunk for chunk in chunks if not chunk.isalnum()),
+        *(telling if telling or runs else words),
+        *(run[at : at + 2] for run in runs for at in range(len(run) - 1)),
+        *"".join(runs),
+    ]
+    unique = dict.fromkeys(_spaced(phrase).strip() for phrase in phrases)
+    return Terms(tuple(unique)[:MAX_TERMS], tuple(dict.fromkeys(literals)))
+
+
+def _is_identifier(chunk: str) -> bool:
+    """A year or a small number is a word like any other."""
+    return len(chunk) > 4 and _OPAQUE.search(chunk) is not None
+
+
+def _spaced(text: str) -> str:
+    return text if text.isascii() else _UNSPACED_RUN.sub(lambda run: f" {' '.join(run[0])} ", text)
