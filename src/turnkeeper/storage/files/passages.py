@@ -29,7 +29,7 @@ CREATE TABLE IF NOT EXISTS passages (
 );
 CREATE INDEX IF NOT EXISTS passages_by_message ON passages (message_id, timestamp);
 CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5 (
-    words, content='', columnsize=0, tokenize='porter unicode61 remove_diacritics 2'
+    text, content='', columnsize=0, tokenize='porter unicode61 remove_diacritics 2'
 );
 PRAGMA user_version = {VERSION};
 COMMIT;"""
@@ -138,7 +138,7 @@ class Passages:
                 return
             columns = (hit.message_id, hit.role, hit.text, hit.timestamp)
             place = execute("INSERT INTO passages VALUES (?, ?, ?, ?, NULL)", columns).lastrowid
-            execute("INSERT INTO words (rowid, words) VALUES (?, ?)", (place, indexed_words(hit)))
+            execute("INSERT INTO words (rowid, text) VALUES (?, ?)", (place, indexed_words(hit)))
 
     def _checksum(self, fd: int, end: int) -> int:
         start = max(end - _CHECKED_BYTES, 0)
