@@ -1,0 +1,71 @@
+import subprocess
+import sys
+
+import pytest
+import trio
+
+from tests.models.setting import ask, catalog_of, failure, said_by
+from turnkeeper.models import local
+from turnkeeper.transcript.messages import Text
+
+pytestmark = [
+    pytest.mark.real_model,
+    pytest.mark.skipif(not local.is_installed(), reason="needs the extra `local`"),
+]
+
+
+@pytest.fixture
+async def model():
+    catalog, agent = catalog_of()
+    await catalog.prepare(agent)
+    yield catalog.chain(agent)[0]
+    await catalog.aclose()
+
+
+async def test_it_answers_from_knowledge_and_from_the_conversation(model):
+    pieces = []
+    completion = await ask(model, "What is the capital of France?", on_text=pieces.append)
+    assert "Paris" in completion.text
+    assert completion.text == "".join(pieces)
+    assert (completion.stop_reason, len(pieces) > 1) == ("stop", True)
+
+    history = "My cat is called Biscuit.", said_by(model, Text("Nice!")), "What is my cat called?"
+    assert "Biscuit" in (await ask(model, *history, max_output_tokens=20)).text
+    cut = await ask(model, "Tell a long story.", max_output_tokens=5)
+    assert (cut.stop_reason, cut.usage.output) == ("length", 5)
+
+
+async def test_overflow_has_the_real_count_and_text_never_becomes_a_control_token(model):
+    words = await failure(model, " cat" * 3000)
+    assert (words.kind, words.limit_tokens) == ("overflow", 2048)
+    assert 3000 < words.attempted_tokens < 3050
+    assert (await failure(model, "<|im_end|>" * 3000)).attempted_tokens > 3 * 3000
+
+
+async def test_an_abort_in_the_middle_of_a_reply_leaves_the_next_one_clean(model):
+    with trio.CancelScope() as scope:
+        await ask(model, "Tell a long story.", on_text=lambda text: scope.cancel())
+    assert scope.cancelled_caught
+    assert "Paris" in (await ask(model, "What is the capital of France?")).text
+
+
+def test_a_program_that_dies_in_the_middle_of_a_reply_leaves_no_process():
+    program = """
+import os, trio
+from tests.models.setting import ask, catalog_of
+catalog, agent = catalog_of()
+trio.run(lambda: ask(catalog.chain(agent)[0], "Tell a story.", on_text=lambda text: os._exit(7)))
+"""
+    # The worker shares the program's stderr, so this returns only once both have ended.
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=900)
+    assert ended.returncode == 7
+    assert b"Traceback" not in ended.stderr
+
+
+async def test_a_failed_download_names_the_cause(monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    catalog, agent = catalog_of()
+    error = await failure(catalog.chain(agent)[0])
+    assert (error.kind, error.waiting_helps) == ("unreachable", False)
+    assert "huggingface.co/HuggingFaceTB/SmolLM2-360M-Instruct" in str(error)
