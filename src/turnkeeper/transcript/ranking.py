@@ -5,6 +5,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from itertools import chain, repeat
 
 from turnkeeper.transcript.recall import Hit
 from turnkeeper.transcript.terms import Terms, folded
@@ -15,17 +16,20 @@ MAX_CANDIDATES = 400
 
 # In a conversation the subject is named once, and the turns around it say "it". So a term counts
 # for its neighbours too, by how far they come after it.
-_NEARNESS = {-3: 0.15, -2: 0.3, -1: 0.35, 0: 1.0, 1: 0.6, 2: 0.4, 3: 0.15}
+_NEARNESS = {-4: 0.1, -3: 0.15, -2: 0.25, -1: 0.25, 0: 1.0, 1: 0.5, 2: 0.35, 3: 0.15, 4: 0.15}
 _SATURATION = 1.2
-_SPEAKER_BOOST = 1.5
-_LENGTH_POWER = 0.0
+_PREFIX_WEIGHT = 0.5
+_SPEAKER_BOOST = 2
 _SPEAKER = re.compile(r"([^\W\d][\w .'-]{0,40}): ")
 
 
-def scores(places: Iterable[Collection[int]], total: int) -> dict[int, float]:
+def scores(
+    of_phrases: Iterable[Collection[int]], of_prefixes: Iterable[Collection[int]], total: int
+) -> dict[int, float]:
     """The best places, from those of each term among `total`. As in BM25, rare terms count most."""
     summed: defaultdict[int, float] = defaultdict(float)
-    for found in places:
+    weighted = chain(zip(of_phrases, repeat(1.0)), zip(of_prefixes, repeat(_PREFIX_WEIGHT)))
+    for found, weight in weighted:
         if not found:
             continue
         span = total - min(found) + 1 if len(found) >= MAX_PLACES else total
@@ -35,7 +39,7 @@ def scores(places: Iterable[Collection[int]], total: int) -> dict[int, float]:
             for place in found:
                 presence[place + distance] += nearness
         for place, amount in presence.items():
-            summed[place] += rarity * amount / (amount + _SATURATION)
+            summed[place] += weight * rarity * amount / (amount + _SATURATION)
     best = heapq.nlargest(MAX_CANDIDATES, summed, key=summed.__getitem__)
     return {place: summed[place] for place in best}
 
@@ -50,7 +54,6 @@ def ranked(hits: Iterable[Hit], terms: Terms, scored: Mapping[int, float]) -> li
         speaker = _SPEAKER.match(text)
         if speaker and any(name in terms.phrases for name in speaker[1].split()):
             score *= _SPEAKER_BOOST
-        score *= (len(text) + 20) ** _LENGTH_POWER
         return sum(bool(literal.search(text)) for literal in literals), score, hit.place
 
     return sorted(hits, key=merit, reverse=True)

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from datetime import UTC
 
 import msgspec
@@ -11,6 +12,7 @@ from turnkeeper.transcript.recall import Hit
 
 MAX_QUERY_CHARS = 1000
 MAX_TERMS = 64
+PREFIX_CHARS = 4
 
 # Scripts that do not put spaces around words, or not before particles: Thai, Lao, Burmese, Khmer,
 # Japanese, Chinese and Korean. Each character is indexed as a word, and pairs are looked for.
@@ -38,6 +40,8 @@ class Terms(msgspec.Struct, frozen=True):
 
     phrases: tuple[str, ...]
     """Each is one word, or several that must follow each other."""
+    prefixes: tuple[str, ...]
+    """The start of each longer word. It finds forms that an English stemmer does not know."""
     literals: tuple[str, ...]
     """Identifiers, and the like: a passage that has one as it was written comes first."""
 
@@ -68,8 +72,12 @@ def terms_of(query: str) -> Terms:
         *(run[at : at + 2] for run in runs for at in range(len(run) - 1)),
         *"".join(runs),
     ]
-    unique = dict.fromkeys(_spaced(phrase).strip() for phrase in phrases)
-    return Terms(tuple(unique)[:MAX_TERMS], tuple(dict.fromkeys(literals)))
+    prefixes = [it[:PREFIX_CHARS] for it in telling if it.isalpha() and len(it) >= PREFIX_CHARS]
+    return Terms(_few(_spaced(it).strip() for it in phrases), _few(prefixes), _few(literals))
+
+
+def _few(terms: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(terms))[:MAX_TERMS]
 
 
 def _is_identifier(chunk: str) -> bool:

@@ -84,8 +84,11 @@ class Passages:
     def search(self, query: str) -> list[Hit]:
         terms = terms_of(query)
         (total,) = self._database.execute("SELECT max(place) FROM passages").fetchone()
-        places = [self._places_of(phrase) for phrase in terms.phrases]
-        scored = ranking.scores(places, total or 0)
+        scored = ranking.scores(
+            (self._places_of(_quoted(phrase)) for phrase in terms.phrases),
+            (self._places_of(f"{_quoted(prefix)}*") for prefix in terms.prefixes),
+            total or 0,
+        )
         return packed(ranking.ranked(self._hits(scored), terms, scored))
 
     def around(self, reference: str) -> list[Hit]:
@@ -101,10 +104,10 @@ class Passages:
             self._hits(range(place - _AROUND_PLACES, place + _AROUND_PLACES)), place
         )
 
-    def _places_of(self, phrase: str) -> list[int]:
+    def _places_of(self, expression: str) -> list[int]:
         found = self._database.execute(
             "SELECT rowid FROM words WHERE words MATCH ? ORDER BY rowid DESC LIMIT ?",
-            ('"' + phrase.replace('"', '""') + '"', ranking.MAX_PLACES),
+            (expression, ranking.MAX_PLACES),
         )
         return [place for (place,) in found]
 
@@ -143,6 +146,10 @@ class Passages:
     def _checksum(self, fd: int, end: int) -> int:
         start = max(end - _CHECKED_BYTES, 0)
         return zlib.crc32(self._disk.read_at(fd, start, end - start))
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace('"', '""') + '"'
 
 
 def _as_text(stamp: Stamp) -> str:
