@@ -1,6 +1,7 @@
 """One state directory that tests open runtimes on, again and again."""
 
 import json
+import shutil
 from contextlib import asynccontextmanager
 from functools import cached_property
 from pathlib import Path
@@ -31,6 +32,34 @@ class World:
         async with turnkeeper.open_runtime(self.state, config=config, **options) as runtime:
             with runtime.listen(self.events.append):
                 yield runtime
+
+    @asynccontextmanager
+    async def open_and_kill(self, config=None, **options):
+        """The files are left as they were at the end of the block, as by `kill -9`."""
+        frozen = self.state.with_name("frozen")
+        async with self.open(config, drain_seconds=0, **options) as runtime:
+            yield runtime
+            shutil.copytree(self.state, frozen, symlinks=True)
+        shutil.rmtree(self.state)
+        frozen.rename(self.state)
+
+    def seed(self, entries, key=MAIN, **row):
+        """Write a transcript, of entries or raw lines, and a store that names it."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        header = {
+            "type": "session",
+            "version": 3,
+            "id": "seeded",
+            "timestamp": "2027-01-02T11:00:00Z",
+        }
+        raw = [
+            e if isinstance(e, bytes) else json.dumps(e).encode() + b"\n"
+            for e in [header, *entries]
+        ]
+        (path := self.folder / "seeded.jsonl").write_bytes(b"".join(raw))
+        fields = {"sessionId": "seeded", "updatedAt": self.clock.now_ms(), **row}
+        self.store.write_text(json.dumps({key: fields}))
+        return path
 
     def of_type(self, kind):
         return [event for event in self.events if isinstance(event, kind)]
@@ -74,6 +103,19 @@ async def until(condition):
 
 def lines(path):
     return [json.loads(line) for line in Path(path).read_bytes().split(b"\n") if line]
+
+
+def entry(entry_id, parent_id, role, content, **fields):
+    message = {"role": role, "content": content, **fields}
+    return {"type": "message", "id": entry_id, "parentId": parent_id, "message": message}
+
+
+def exchange(count, pad=""):
+    """`count` alternating messages, each of which says its own id."""
+    return [
+        entry(f"m{n}", f"m{n - 1}" if n else None, ("user", "assistant")[n % 2], f"m{n}{pad}")
+        for n in range(count)
+    ]
 
 
 def defaults(**settings):

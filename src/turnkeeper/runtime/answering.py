@@ -33,7 +33,6 @@ class Answerer(TurnHost):
         self.model = turn.models[0].info
         """The one that was asked last."""
         self._after_tools = False
-        self._excess_tokens = 0
 
     async def answer(self) -> AssistantMessage:
         """The final message. Each retry carries on from what is stored, so no tool runs twice."""
@@ -66,7 +65,8 @@ class Answerer(TurnHost):
         budget = briefing.budget_for(model, agent)
         messages = fit_results(self._state.transcript.context.messages, budget)
         messages = prune(messages, agent.context_pruning, budget.window_tokens)
-        return (self._excess_tokens and squeeze_results(messages, self._excess_tokens)) or messages
+        squeezed = self.housekeeper.squeezed_tokens
+        return (squeezed and squeeze_results(messages, squeezed)) or messages
 
     async def store(self, message: AssistantMessage | ToolResultMessage) -> None:
         state, run_id = self._state, self._run.id
@@ -133,7 +133,6 @@ class Answerer(TurnHost):
                 await keeper.compact_now("threshold", budget, tokens)
             except CompactionError:
                 return  # It has been reported, and the estimate may be wrong.
-            self._excess_tokens = 0
 
     async def _recover(self, overflow: ModelError) -> None:
         keeper, agent = self.housekeeper, self._state.agent
@@ -149,17 +148,15 @@ class Answerer(TurnHost):
                 raise CompactionError("Compaction is turned off.")
             await keeper.compact_now("overflow", budget, tokens)
         except CompactionError as error:
-            excess = self._excess_tokens + max(tokens - budget.trigger_tokens, 1)
-            if not self._squeeze(budget, excess):
+            if not self._squeeze(budget, max(tokens - budget.trigger_tokens, 1)):
                 raise _guidance(error) from error
-        else:
-            self._excess_tokens = 0
 
     def _squeeze(self, budget: Budget, excess_tokens: int) -> bool:
-        """Shorten tool results in this turn's requests, if that frees enough."""
+        """Shorten tool results in this turn's requests, if that frees this much more."""
+        excess_tokens += self.housekeeper.squeezed_tokens
         messages = fit_results(self._state.transcript.context.messages, budget)
         if enough := squeeze_results(messages, excess_tokens) is not None:
-            self._excess_tokens = excess_tokens
+            self.housekeeper.squeezed_tokens = excess_tokens
         return enough
 
 

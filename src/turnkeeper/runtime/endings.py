@@ -41,16 +41,20 @@ async def look_up_doubts(state: SessionState) -> Sequence[Entry]:
 async def store_messages(
     state: SessionState,
     runs: Sequence[LiveRun],
-    closing: Sequence[Entry] = (),
+    closing: Entry | None = None,
     *,
     sync: bool,
     release: bool = False,
 ) -> None:
-    """Append those of the runs' messages that are not stored yet, and then `closing`."""
+    """Append the runs' messages that are not stored yet, with `closing` after the turn's own."""
     await look_up_doubts(state)
     owed = [run for run in runs if not run.stored and run.record.kind == "message"]
+    entries = list(map(_entry_of, owed))
+    if closing and state.turn:
+        later = runs[runs.index(state.turn.runs[-1]) + 1 :]
+        entries.insert(sum(run not in later for run in owed), closing)
     try:
-        await state.append([*map(_entry_of, owed), *closing], sync=sync, release=release)
+        await state.append(entries, sync=sync, release=release)
     except TurnkeeperError:
         for run in owed:
             run.in_doubt = True
@@ -75,10 +79,10 @@ async def end_runs(
     turn = state.turn if state.turn and state.turn.run in outcomes else None
     done = list(takewhile(lambda run: run.record.outcome or run in outcomes, state.queue))
     if done and state.row:
-        last = []
+        last = None
         if turn and closing and not turn.closed:
             entry_id = outcomes[turn.run].message_id or state.clock.new_id()
-            last = [Entry("message", entry_id, run_id=turn.run.id, message=closing)]
+            last = Entry("message", entry_id, run_id=turn.run.id, message=closing)
         try:
             await store_messages(state, done, last, sync=True, release=turn is state.turn)
         except TurnkeeperError as error:

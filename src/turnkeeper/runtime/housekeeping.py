@@ -33,6 +33,8 @@ class Housekeeper:
     def __init__(self, state: SessionState, run: LiveRun, turn: Turn) -> None:
         self._state, self._run, self._turn = state, run, turn
         self._config = state.agent.compaction
+        self.squeezed_tokens = 0
+        """What this turn's requests leave out of tool results, and so providers do not count."""
 
     @property
     def budget(self) -> Budget:
@@ -65,7 +67,8 @@ class Housekeeper:
         state, budget, config = self._state, self.budget, self._config
         if state.chore or state.services.stopping or not config.enabled or not state.open:
             return
-        tokens, size = self.request_tokens(budget), state.transcript.size_bytes
+        tokens = self.request_tokens(budget) + 2 * self.squeezed_tokens
+        size = state.transcript.size_bytes
         byte_limit = config.truncate_after_compaction and config.max_active_transcript_bytes
         reason: Reason | None = None
         if budget.needs_compaction(tokens):
@@ -89,6 +92,7 @@ class Housekeeper:
         """For a turn that cannot go on otherwise. Raises `CompactionError`."""
         await trio.lowlevel.checkpoint()
         summary = await self._start(reason, budget, tokens, waited_for=True).wait()
+        self.squeezed_tokens = 0
         await self._reload()
         return summary
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, TypeVar, Unpack
 
 from turnkeeper.compaction.job import Summary
-from turnkeeper.errors import InvalidRequestError
+from turnkeeper.errors import CompactionError, InvalidRequestError, RunFailedError
 from turnkeeper.runtime import aborting, branching, commands, inbox, moves, patching
 from turnkeeper.runtime.info import SessionInfo, describe
 from turnkeeper.runtime.navigating import entry_that_moves
@@ -105,7 +105,10 @@ class Session:
         return await self._ask(moves.reset)
 
     async def compact(self, focus: str | None = None) -> Summary | None:
-        """Summarise the context, after the messages that wait. `None` if there is nothing to do."""
+        """Summarise the context, after the messages that wait. `None` if there is nothing to do.
+
+        Raises `CompactionError` if no summary could be made; the context is then as it was.
+        """
 
         async def step(state: SessionState) -> inbox.Accepted | None:
             record = inbox.as_compaction(inbox.new_record(state, Request(text=""), None), focus)
@@ -113,7 +116,12 @@ class Session:
 
         if not (accepted := await self._ask(step)):
             return None
-        await self._handle(*accepted).reply()
+        try:
+            await self._handle(*accepted).reply()
+        except RunFailedError as error:
+            if error.kind == CompactionError.kind:
+                raise CompactionError(str(error)) from None
+            raise
         return accepted[0].summary
 
     async def create(

@@ -5,8 +5,8 @@ import re
 TOKEN = "NO_REPLY"
 
 _WRAPPER = r"[*_`\"']{0,3}"
-_WRAPPED = rf"{_WRAPPER}{TOKEN}[.!]?{_WRAPPER}[.!]?"
-_LEADING = re.compile(rf"\s*(?:{_WRAPPED}(?![^\W_]|_)[\s:]*)+", re.IGNORECASE)
+_WRAPPED = rf"{_WRAPPER}{TOKEN}[.!。]?{_WRAPPER}[.!。]?"
+_LEADING = re.compile(rf"\s*(?:{_WRAPPED}(?:[\s:]+|\Z))+", re.IGNORECASE)
 _TRAILING = re.compile(rf"(?:\s+{_WRAPPED})+\s*\Z", re.IGNORECASE)
 _ENVELOPE = f'{{"action":"{TOKEN}"}}'.lower()
 _REASONING = re.compile(r"\s*<(think(?:ing)?)>.*?(</\1>|\Z)", re.IGNORECASE | re.DOTALL)
@@ -44,11 +44,11 @@ def streamable(text: str) -> str:
     answer = text[reasoning.end() :] if reasoning else text
     if len(answer) < _EDGE_CHARS:
         start = _squeezed(answer)
-        if _ENVELOPE.startswith(start) or (not reasoning and _opens_reasoning(start)):
+        if _opens_token(start) or _ENVELOPE.startswith(start) or "<thinking>".startswith(start):
             return ""
     shown = deliverable(text).rstrip()
     last_word = shown[-_EDGE_CHARS:].rsplit(maxsplit=1)[-1] if shown else ""
-    if text.endswith(last_word) and TOKEN.startswith(last_word.lstrip("*_`\"'").upper()):
+    if text.endswith(last_word) and _opens_token(last_word):
         return deliverable(shown.removesuffix(last_word)).rstrip()
     return shown
 
@@ -57,5 +57,5 @@ def _squeezed(text: str) -> str:
     return "".join(text.split()).lower()
 
 
-def _opens_reasoning(start: str) -> bool:
-    return "<thinking>".startswith(start)
+def _opens_token(word: str) -> bool:
+    return TOKEN.startswith(word.lstrip("*_`\"'").upper())

@@ -8,7 +8,7 @@ from typing import TypeVar, cast
 import msgspec
 
 from turnkeeper import jsontext
-from turnkeeper.errors import StorageError
+from turnkeeper.errors import StorageError, TurnkeeperError, UnavailableError
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.storage import deliveries
 from turnkeeper.storage.files.batches import Batcher
@@ -64,6 +64,8 @@ class Commit(msgspec.Struct, frozen=True):
     retire: Unretired | None = None
     also: Callable[[sqlite3.Connection], object] | None = None
     """Any other statements; what it returns is the result."""
+    before: Callable[[sqlite3.Connection], None] | None = None
+    """What cannot run in a transaction. It must not raise."""
 
 
 class Journal:
@@ -120,6 +122,30 @@ class Journal:
         statement = "DELETE FROM patches WHERE number <= ? AND agent_id = ?"
         await self.execute(lambda db: db.execute(statement, (last_patch, agent_id)).close())
 
+    async def erase(self, key: str) -> None:
+        """Leave no byte of a session in any table, free page or log. Other commits wait."""
+        failures: list[Exception] = []
+
+        def scrub(database: sqlite3.Connection) -> None:
+            query = """SELECT t.name FROM sqlite_master AS t, pragma_table_info(t.name) AS c
+            WHERE t.type = 'table' AND c.name = 'session_key'"""
+            with database:
+                for (table,) in database.execute(query).fetchall():
+                    database.execute(f'DELETE FROM "{table}" WHERE session_key = ?', (key,))
+            database.execute("VACUUM")
+            if database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                raise UnavailableError(f"Another program is reading {self._path}. Erase again.")
+
+        def sparing_the_batch(database: sqlite3.Connection) -> None:
+            try:
+                self._disk.attempt(partial(scrub, database))
+            except TurnkeeperError as error:
+                failures.append(error)
+
+        await self.batcher.submit(Commit(before=sparing_the_batch))
+        if failures:
+            raise failures[0]
+
     async def _commit_batch(self, commits: list[Commit]) -> list[object]:
         results, patches = await self._disk.run(partial(self._transact, commits))
         for number, patch in patches:
@@ -134,6 +160,8 @@ class Journal:
         results: list[object] = []
         patches: list[tuple[int, RowPatch]] = []
         runs: list[RunRecord] = []
+        for before in filter(None, (commit.before for commit in commits)):
+            before(database)
         with database:
             for commit in commits:
                 known = self._add_run(database, commit.new_run) if commit.new_run else None

@@ -1,0 +1,103 @@
+"""What a store holds, as maintenance sees it: rows, files, and which files are in use."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
+
+import msgspec
+
+FileKind = Literal["transcript", "reset", "deleted", "backup", "checkpoint", "sidecar", "other"]
+"""`other` files use space, and never go."""
+
+ARCHIVES = ("reset", "deleted", "backup")
+_UNREACHABLE = ("reset", "backup")
+
+
+class StoredRow(msgspec.Struct, frozen=True, gc=False):
+    key: str
+    data: bytes
+    """As stored. The row has changed if this has."""
+    session_id: str
+    updated_at: int | None
+    protected: bool
+    transcript: str
+    checkpoints: tuple[str, ...] = ()
+    """The files that its checkpoints name."""
+    earlier_ids: tuple[str, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return len(self.key) + len(self.data)
+
+
+class StoredFile(msgspec.Struct, frozen=True, gc=False):
+    name: str
+    kind: FileKind
+    size: int
+    since: int
+    """When it was archived, or else last written."""
+    transcript: str
+    """The transcript that it is, was, or belongs beside."""
+    session_id: str | None = None
+    owner: str | None = None
+    """The session key that it names."""
+    parent: str | None = None
+    previous: str | None = None
+    """The transcript of the same session that it replaced."""
+    blank: bool = False
+    """Every line is understood, and none holds any conversation."""
+
+
+class References:
+    """Counts what leads to each file: rows, checkpoints, and the `parentSession` of other files.
+
+    A transcript's sidecars go with it, and so does its archive if it has been deleted.
+    """
+
+    def __init__(self, files: Iterable[StoredFile]) -> None:
+        self._counts = Counter[str]()
+        self._files: dict[str, tuple[StoredFile, ...]] = {}
+        for file in files:
+            if file.kind not in _UNREACHABLE:
+                self._files[file.transcript] = (*self._files.get(file.transcript, ()), file)
+
+    def __contains__(self, file: StoredFile) -> bool:
+        return file.kind not in _UNREACHABLE and self._counts[file.transcript] > 0
+
+    def add(self, names: Iterable[str | None]) -> None:
+        for name in names:
+            while name:
+                self._counts[name] += 1
+                name = self._parent(name) if self._counts[name] == 1 else None
+
+    def drop(self, names: Iterable[str | None]) -> Iterator[StoredFile]:
+        """Take back an `add`, and yield the files that nothing leads to any more."""
+        for name in names:
+            while name:
+                self._counts[name] -= 1
+                if self._counts[name]:
+                    break
+                yield from self._files.get(name, ())
+                name = self._parent(name)
+
+    def _parent(self, name: str) -> str | None:
+        return next((file.parent for file in self._files.get(name, ()) if file.parent), None)
+
+
+class Inventory(msgspec.Struct, frozen=True):
+    rows: Sequence[StoredRow]
+    files: Sequence[StoredFile] = ()
+    lent: Sequence[str] = ()
+    """Transcripts that other agents' sessions were forked from."""
+
+    def references(self) -> References:
+        references = References(self.files)
+        references.add(self.lent)
+        for row in self.rows:
+            references.add(names_of(row))
+        return references
+
+
+def names_of(row: StoredRow) -> tuple[str, ...]:
+    # A `sessionFile` that is wrong must not cost the row the file that bears its id.
+    return (row.transcript, f"{row.session_id}.jsonl", *row.checkpoints)
