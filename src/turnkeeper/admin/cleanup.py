@@ -1,0 +1,180 @@
+"""Maintenance with no runtime: a dry run, and the clean-up of one store named by its path."""
+
+import logging
+import os
+from collections.abc import AsyncIterator, Collection, Container, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from turnkeeper.admin.offline import unfinished_runs
+from turnkeeper.clock import Clock
+from turnkeeper.config.files import absolute_path
+from turnkeeper.config.schema import Config
+from turnkeeper.errors import InvalidRequestError, SessionBusyError
+from turnkeeper.runtime.sweeping import Mode, Report, Sweep, active_keys, chosen_agents
+from turnkeeper.sessions.inventory import StoredRow
+from turnkeeper.sessions.limits import Limits
+from turnkeeper.sessions.maintenance import Occasion
+from turnkeeper.storage.files.cleanup import FileSurvey
+from turnkeeper.storage.files.disk import Disk
+from turnkeeper.storage.files.layout import Layout, archive_path
+from turnkeeper.storage.files.lock import Locksmith
+from turnkeeper.storage.files.opening import open_files, read_files
+from turnkeeper.storage.files.patches import RowPatch
+from turnkeeper.storage.files.storage import FileStorage
+from turnkeeper.storage.files.store import Store
+from turnkeeper.storage.files.tenancy import refuse_beside_openclaw
+
+logger = logging.getLogger(__name__)
+
+
+async def preview_cleanup(
+    storage: FileStorage,
+    *,
+    agent_ids: Sequence[str] | None = None,
+    enforce: bool = False,
+    active_key: str | None = None,
+    fix_missing: bool = False,
+) -> Sequence[Report]:
+    """A dry run on what `read_files` yields. It is safe beside a live runtime."""
+    config, running, reports = storage.config, await _running(storage), []
+    for agent_id in chosen_agents(config, agent_ids):
+        busy = running | active_keys(active_key, config, agent_id)
+        sweep = Sweep(agent_id, FileSurvey.of(storage, agent_id), _limits(config))
+        await sweep.prepare(
+            Occasion(now_ms=storage.clock.now_ms(), busy=busy, fix_missing=fix_missing)
+        )
+        reports.append(sweep.report(_mode(config, enforce), dry_run=True))
+    return reports
+
+
+async def cleanup_store(
+    path: str | os.PathLike[str],
+    config: Config,
+    *,
+    dry_run: bool = False,
+    enforce: bool = False,
+    active_key: str | None = None,
+    fix_missing: bool = False,
+    clock: Clock | None = None,
+    disk: Disk | None = None,
+) -> Report:
+    """Apply the limits of `config` to the store at `path`, which may be anywhere.
+
+    Raises `StateDirInUseError` if it would have to write under a live runtime.
+    """
+    clock, disk, mode = clock or Clock(), disk or Disk(), _mode(config, enforce)
+    apply = mode == "enforce" and not dry_run
+    opened = _open_store(absolute_path(path, config.environ), config, clock, disk, apply)
+    async with opened as (agent_id, store, survey, running):
+        busy = running | active_keys(active_key, config, agent_id)
+        sweep = Sweep(agent_id, survey, _limits(config))
+        await sweep.prepare(Occasion(now_ms=clock.now_ms(), busy=busy, fix_missing=fix_missing))
+        if apply:
+            await sweep.carry_out(_Direct(store, Locksmith(disk, clock, config.session.write_lock)))
+        return sweep.report(mode, dry_run=dry_run)
+
+
+@asynccontextmanager
+async def _open_store(
+    path: Path, config: Config, clock: Clock, disk: Disk, writing: bool
+) -> AsyncIterator[tuple[str, Store, FileSurvey, set[str]]]:
+    if home := await disk.run(partial(_home_of, path, config, disk)):
+        state_dir, agent_id = home
+        if state_dir != config.state_dir:
+            config = replace(config, state_dir=state_dir, path=state_dir / "openclaw.json")
+        async with (open_files if writing else read_files)(config, clock, disk) as storage:
+            store = storage.stores[agent_id]
+            if writing:
+                await store.flush()
+            yield agent_id, store, FileSurvey.of(storage, agent_id), await _running(storage)
+        return
+
+    async def no_journal(last_patch: int) -> None:
+        pass
+
+    if writing:
+        await disk.run(partial(refuse_beside_openclaw, disk, config))
+    store = Store(str(path), disk, clock, no_journal, lambda keys: None)
+    await disk.run(store.load)
+    yield config.default_agent_id, store, FileSurvey(disk, store, config.session.main_key), set()
+
+
+def _home_of(path: Path, config: Config, disk: Disk) -> tuple[Path, str] | None:
+    """The state directory and the agent whose store this is, if any."""
+    if disk.stamp(str(path)) is None:
+        raise InvalidRequestError(f"There is no store at {path}.")
+    layout, real = Layout(config.state_dir), path.resolve()
+    for agent_id in disk.names(layout.agents):
+        if Path(layout.store(agent_id)).resolve() == real:
+            return config.state_dir, agent_id
+    for spelling in (path, real):
+        if spelling.match("agents/*/sessions/sessions.json"):
+            return spelling.parents[3], spelling.parents[1].name
+    if path.name != "sessions.json" and disk.stamp(beside := f"{path.parent}/sessions.json"):
+        raise InvalidRequestError(f"The files beside {path} belong to {beside}. Name that store.")
+    return None
+
+
+class _Direct:
+    """See `RowWriter`. Nothing else has the store, so its file is written directly."""
+
+    def __init__(self, store: Store, smith: Locksmith) -> None:
+        self._store, self._smith, self._disk = store, smith, smith.disk
+        self._folder = os.path.dirname(store.path)
+
+    async def remove(self, rows: Sequence[StoredRow], shared: Container[str]) -> Collection[str]:
+        free = await self._disk.run(lambda: [row for row in rows if not self._is_locked(row)])
+        await self._write([RowPatch(row.key, row.session_id or None, None) for row in free])
+        gone = [row for row in free if row.key not in self._store.table.rows]
+        await self._disk.run(
+            partial(self._archive, [r for r in gone if r.transcript not in shared])
+        )
+        return {row.key for row in gone}
+
+    async def repoint(self, repairs: Sequence[tuple[StoredRow, str]]) -> Collection[str]:
+        patches = [
+            RowPatch(row.key, row.session_id, {"sessionFile": f"{self._folder}/{name}"})
+            for row, name in repairs
+        ]
+        await self._write(patches)
+        return {patch.key for patch in patches}
+
+    async def settle(self, keys: Collection[str]) -> None:
+        """No session is running."""
+
+    async def _write(self, patches: Sequence[RowPatch]) -> None:
+        for patch in patches:
+            self._store.apply(0, patch)  # The journal's numbers start at 1.
+        await self._store.flush()
+
+    def _is_locked(self, row: StoredRow) -> bool:
+        try:
+            self._smith.refuse_if_held(f"{self._folder}/{row.transcript}.lock")
+        except SessionBusyError as error:
+            logger.warning("Maintenance passed over %s: %s", row.key, error)
+            return True
+        return False
+
+    def _archive(self, rows: Sequence[StoredRow]) -> None:
+        for row in rows:
+            if self._disk.stamp(path := f"{self._folder}/{row.transcript}"):
+                self._disk.rename(path, archive_path(path, "deleted", self._smith.clock.now_ms()))
+        if rows:
+            self._disk.sync_folder(self._folder)
+
+
+async def _running(storage: FileStorage) -> set[str]:
+    runs = await storage.disk.run(partial(unfinished_runs, storage.disk, storage.layout))
+    return {run.session_key for run in runs}
+
+
+def _limits(config: Config) -> Limits:
+    return Limits.of(config.session.maintenance)
+
+
+def _mode(config: Config, enforce: bool) -> Mode:
+    return "enforce" if enforce else config.session.maintenance.mode

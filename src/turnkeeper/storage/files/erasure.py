@@ -1,0 +1,178 @@
+"""Removing every trace of one session from a state directory.
+
+What was found to be the session's is written down before anything goes, since the row and the
+files are what lead to each other. So a second erasure finishes one that was cut short.
+"""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from functools import partial
+
+import msgspec
+
+from turnkeeper.errors import CorruptStoreError
+from turnkeeper.sessions.inventory import Inventory, StoredFile
+from turnkeeper.sessions.keys import agent_of
+from turnkeeper.sessions.listing import Facts
+from turnkeeper.sessions.ownership import forks_of, own_transcripts, unattributed
+from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.files.cleanup import FileSurvey
+from turnkeeper.storage.files.family import family_files, unarchived_name
+from turnkeeper.storage.files.kinds import describe, read_name
+from turnkeeper.storage.files.layout import transcript_name
+from turnkeeper.storage.files.patches import read_facts
+from turnkeeper.storage.files.recall import RecallIndex
+from turnkeeper.storage.files.replacing import UNFINISHED, replace_file
+from turnkeeper.storage.files.salvage import pieces
+from turnkeeper.storage.files.storage import FileStorage
+from turnkeeper.storage.files.table import parse_store, store_chunks
+from turnkeeper.storage.files.trash import trashed
+
+_LOG_RECORD = re.compile(rb"^(?=[{\d])", re.MULTILINE)  # A traceback belongs to the line above.
+_SHORTEST_TELLING_ID = 16
+_STORE_BEING_WRITTEN = "sessions.json.turnkeeper.tmp"
+
+
+class Traces(msgspec.Struct, frozen=True):
+    transcripts: set[str] = set()
+    ids: set[str] = set()
+    forks: set[str] = set()
+
+
+class Erasure:
+    """Call `find`, remove the row, and then call `finish`."""
+
+    def __init__(self, storage: FileStorage, key: str) -> None:
+        self._storage, self._disk, self._layout = storage, storage.disk, storage.layout
+        self._key, self._agent_id = key, agent_of(key)
+        self._notes = self._layout.private_notes(key)
+        self._record = f"{self._layout.own}/erasing/{os.path.basename(self._notes)}.json"
+        self._folder = self._layout.sessions(self._agent_id)
+        self.traces = Traces()
+        self.unattributed: Sequence[str] = ()
+
+    async def find(self) -> None:
+        row, inventory = self._storage.row(self._key), Inventory(())
+        if self._agent_id in self._storage.stores:
+            survey = FileSurvey.of(self._storage, self._agent_id)
+            inventory = Inventory(await survey.rows(), await survey.files())
+        parents = [dict(store.table.facts) for store in self._storage.stores.values()]
+        await self._disk.run(partial(self._find, row, inventory, parents))
+
+    async def finish(self) -> int:
+        """Returns how many files were removed."""
+        if store := self._storage.stores.get(self._agent_id):
+            await store.flush()  # The journal keeps a row's patches until the file has them.
+        await RecallIndex(self._layout, self._disk).forget(self._key)
+        count = await self._disk.run(self._remove_files)
+        await self._storage.journal.erase(self._key)
+        await self._disk.run(self._clean_logs)
+        await self._disk.run(partial(self._disk.remove, self._record))
+        return count
+
+    # The rest runs off the loop.
+
+    def _find(self, row: Row | None, inventory: Inventory, stores: list[dict[str, Facts]]) -> None:
+        disk, key = self._disk, self._key
+        earlier = disk.read(self._record)
+        known = msgspec.json.decode(earlier[0], type=Traces) if earlier else Traces()
+        names, ids = set(known.transcripts), set(known.ids)
+        if row:
+            names.add(transcript_name(key, row))
+            names.update(map(unarchived_name, family_files(disk, self._layout, key, row)))
+            ids.add(row.session_id)
+            for checkpoint in row.compaction_checkpoints or ():
+                if checkpoint.session_key == key:
+                    ids.add(checkpoint.pre_compaction.session_id)
+                    ids.add(checkpoint.post_compaction.session_id)
+        inventory = Inventory(inventory.rows, [*inventory.files, *self._trashed_files()])
+        names = own_transcripts(inventory, key, names, ids)
+        ids.update(f.session_id for f in inventory.files if f.transcript in names and f.session_id)
+        forks = known.forks | forks_of(inventory, key, names)
+        for facts in stores:
+            forks.update(fork for fork, its in facts.items() if its.parent_session_key == key)
+        self.traces = Traces(names, ids, forks)
+        self.unattributed = [f.name for f in unattributed(inventory) if f.transcript not in names]
+        disk.make_folder(os.path.dirname(self._record))
+        replace_file(disk, self._record, msgspec.json.encode(self.traces))
+
+    def _trashed_files(self) -> list[StoredFile]:
+        found = (
+            describe(self._disk, folder, name)
+            for folder in self._folders()[1:]
+            for name in self._disk.names(folder)
+        )
+        return list(filter(None, found))
+
+    def _folders(self) -> list[str]:
+        trash = trashed(self._disk, self._layout, self._agent_id)
+        return [self._folder, *(f"{folder}/agent/sessions" for folder in trash)]
+
+    def _remove_files(self) -> int:
+        disk, paths = self._disk, list[str]()
+        for folder in self._folders():
+            for name in disk.names(folder):
+                if read_name(_without_suffix(name)).transcript in self.traces.transcripts:
+                    paths.append(f"{folder}/{name}")
+                elif name.startswith("sessions.json.") and name != _STORE_BEING_WRITTEN:
+                    self._clean_copy(f"{folder}/{name}")
+        notes = os.path.relpath(self._notes, self._layout.own)
+        for home in (self._layout.own, *trashed(disk, self._layout, self._agent_id)):
+            paths += [f"{home}/{notes}/{name}" for name in disk.names(f"{home}/{notes}")]
+        for path in paths:
+            disk.remove(path)
+        for folder in {os.path.dirname(path) for path in paths}:
+            disk.sync_folder(folder)
+        return len(paths)
+
+    def _clean_copy(self, path: str) -> None:
+        """Take the row out of a kept copy of the store, and leave the other rows."""
+        if not (found := self._disk.read(path)):
+            return
+        data, mentions = found[0], self._mentions()
+
+        def is_ours(key: str | None, row: bytes) -> bool:
+            return key == self._key or read_facts(row).session_id in self.traces.ids
+
+        try:
+            rows = parse_store(data, path)
+        except CorruptStoreError:
+            cleaned = b"".join(
+                piece.data
+                for piece in pieces(data)
+                if piece.key != self._key
+                if not (is_ours(piece.key, piece.row) if piece.row else mentions.search(piece.data))
+            )
+        else:
+            others = {key: row for key, row in rows.items() if not is_ours(key, row)}
+            cleaned = data if len(others) == len(rows) else b"".join(store_chunks(others))
+        if cleaned != data:
+            replace_file(self._disk, path, cleaned)
+
+    def _clean_logs(self) -> None:
+        """In place, because the gateway has its log open."""
+        disk, mentions = self._disk, self._mentions()
+        for name in disk.names(self._layout.own):
+            path = f"{self._layout.own}/{name}"
+            found = disk.read(path) if name.startswith("gateway.log") else None
+            if not (found and mentions.search(found[0])):
+                continue
+            kept = [record for record in _LOG_RECORD.split(found[0]) if not mentions.search(record)]
+            with disk.opened(path, "append") as fd:
+                since = disk.read_at(fd, len(found[0]), 1024 * 1024)
+                disk.truncate(fd, 0)
+                disk.write(fd, b"".join([*kept, since]))
+                disk.sync(fd, path)
+
+    def _mentions(self) -> re.Pattern[bytes]:
+        """The key, but not a longer one that starts with it; or an id of the session."""
+        spellings = {json.dumps(self._key, ensure_ascii=flag)[1:-1] for flag in (True, False)}
+        keys = (re.escape(key) + r"(?![:.]?[\w@+-])" for key in {self._key, *spellings})
+        ids = (re.escape(id_) for id_ in self.traces.ids if len(id_) >= _SHORTEST_TELLING_ID)
+        return re.compile("|".join([*keys, *ids]).encode())
+
+
+def _without_suffix(name: str) -> str:
+    return name.removesuffix(".lock").removesuffix(UNFINISHED)
