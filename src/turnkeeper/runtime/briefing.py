@@ -1,7 +1,7 @@
 """What a turn is given: its models, its system prompt and its tools."""
 
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, tzinfo
 from zoneinfo import ZoneInfo
 
 import trio
@@ -12,6 +12,7 @@ from turnkeeper.compaction.notes import memory_tools
 from turnkeeper.config.schema import AgentConfig
 from turnkeeper.errors import ConfigError
 from turnkeeper.models.model import ModelInfo
+from turnkeeper.runtime.recall import history_tool
 from turnkeeper.runtime.run import LiveRun
 from turnkeeper.runtime.state import SessionState
 from turnkeeper.sessions import keys
@@ -51,9 +52,7 @@ def notes_of(state: SessionState) -> Notes:
 
 
 def today(state: SessionState) -> str:
-    name = state.agent.user_timezone
-    zone = ZoneInfo(name) if name else state.clock.zone
-    return datetime.fromtimestamp(state.clock.now_ms() / 1000, zone).date().isoformat()
+    return datetime.fromtimestamp(state.clock.now_ms() / 1000, _zone(state)).date().isoformat()
 
 
 def allows(state: SessionState, tool_name: str) -> bool:
@@ -83,11 +82,16 @@ async def _system_prompt(state: SessionState, context: ToolContext) -> str:
     return workspace_prompt(await workspace_files(state), state.agent, private=private)
 
 
+def _zone(state: SessionState) -> tzinfo | None:
+    name = state.agent.user_timezone
+    return ZoneInfo(name) if name else state.clock.zone
+
+
 def _tools(state: SessionState) -> Sequence[AnyTool]:
     """The program's own come first, and replace built-in ones of the same name."""
     agent, own = state.agent, state.services.tools
     access = agent.sandbox.workspace_access
-    built_in: list[AnyTool] = []
+    built_in = [history_tool(state.storage, state.key, _zone(state))]
     if agent.compaction.memory_flush.enabled and access != "none":
         built_in += memory_tools(notes_of(state), today(state), writable=access == "rw")
     names = {tool.name for tool in own}

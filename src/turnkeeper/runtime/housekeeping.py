@@ -19,12 +19,12 @@ from turnkeeper.runtime.run import LiveRun
 from turnkeeper.runtime.state import Chore, SessionState
 from turnkeeper.tasks import Answer
 from turnkeeper.transcript.context import Context
+from turnkeeper.transcript.recall import TOOL_NAME as RECALL_TOOL
 from turnkeeper.turn.loop import Turn
 
 logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = 600
-RECALL_TOOL = "history_search"
 
 
 class Housekeeper:
@@ -215,8 +215,17 @@ class Housekeeper:
             retries = job.mid_turn and not problem
             state.publish(CompactionEnded(state.key, run.id, job.reason, problem or None, retries))
             self._tell_end(job, problem)
-        state.nursery.start_soon(state.services.plugins.after_compaction, job, summary)
+        state.nursery.start_soon(self._afterwards, job, summary)
         return summary
+
+    async def _afterwards(self, job: Job, summary: Summary) -> None:
+        state = self._state
+        await state.services.plugins.after_compaction(job, summary)
+        try:
+            if job.recall_tool and state.row:
+                await state.storage.prepare_search(state.key, state.row)
+        except Exception:  # The next search catches up by itself.
+            logger.warning("Could not index the past of %s", state.key, exc_info=True)
 
     async def _splice(self, chore: Chore, job: Job, summary: Summary) -> Summary:
         state = self._state

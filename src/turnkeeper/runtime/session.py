@@ -24,6 +24,7 @@ from turnkeeper.transcript.context import Context, covers_context
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.history import History
 from turnkeeper.transcript.messages import Image, Sender
+from turnkeeper.transcript.recall import Hit
 
 T = TypeVar("T")
 
@@ -224,6 +225,11 @@ class Session:
             raise InvalidRequestError("A page's limit is at least 1, and its offset at least 0.")
         row = await self._row()
         return await self._storage.history(self.key, row, limit, offset) if row else History()
+
+    async def search(self, query: str, *, around: str | None = None) -> Sequence[Hit]:
+        """Search this session's whole past, as its model can; or read `around` a message id."""
+        row = await self._row()
+        return await self._storage.search(self.key, row, query, around) if row else []
 
     async def context(self) -> Context:
         """What the model still sees."""

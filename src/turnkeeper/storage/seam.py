@@ -11,6 +11,7 @@ from turnkeeper.storage.sql import Sql
 from turnkeeper.transcript.context import Context
 from turnkeeper.transcript.entries import Entry, Header
 from turnkeeper.transcript.history import History
+from turnkeeper.transcript.recall import Hit
 from turnkeeper.transcript.tree import Branch
 
 T = TypeVar("T")
@@ -130,6 +131,14 @@ class Storage(Protocol):
         """The newest page; or, with an offset, a page that far back and the total."""
 
     async def header(self, key: str, row: Row) -> Header | None: ...
+
+    async def search(
+        self, key: str, row: Row, query: str, around: str | None = None
+    ) -> Sequence[Hit]:
+        """The session's own past that best matches `query`, or that lies `around` a hit."""
+
+    async def prepare_search(self, key: str, row: Row) -> None:
+        """Do now the indexing that the next search would have to wait for."""
 
     def notes(self, key: str, workspace: Path | None) -> Notes:
         """The workspace's notes, or without one the session's private notes."""

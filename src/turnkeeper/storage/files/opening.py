@@ -46,6 +46,7 @@ async def open_files(config: Config, clock: Clock, disk: Disk) -> AsyncIterator[
                         nursery.start_soon(store.serve)
                     yield storage
             finally:
+                storage.recall.close()
                 with trio.CancelScope(shield=True):
                     await _save_stores(storage)
     if disk.failure:

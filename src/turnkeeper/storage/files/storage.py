@@ -27,6 +27,7 @@ from turnkeeper.storage.files.lock import Locksmith
 from turnkeeper.storage.files.notes import FileNotes
 from turnkeeper.storage.files.patches import RowPatch, read_row
 from turnkeeper.storage.files.reading import read_header, read_tail_of
+from turnkeeper.storage.files.recall import RecallIndex
 from turnkeeper.storage.files.store import Store
 from turnkeeper.storage.files.transcript import RETIRED, FileTranscript, link
 from turnkeeper.storage.runs import RunRecord
@@ -34,6 +35,7 @@ from turnkeeper.storage.seam import Enough, Retirement, Transcript
 from turnkeeper.storage.sql import Sql
 from turnkeeper.transcript.entries import VERSION, Entry, Header, iso_time
 from turnkeeper.transcript.history import History, is_shown
+from turnkeeper.transcript.recall import Hit
 from turnkeeper.transcript.tree import Branch, chained
 
 logger = logging.getLogger(__name__)
@@ -55,6 +57,7 @@ class FileStorage:
         self.stores: dict[str, Store] = {}
         self.on_edited: Callable[[Collection[str]], None] = lambda keys: None
         self._smith = Locksmith(disk, clock, config.session.write_lock)
+        self.recall = RecallIndex(self.layout, disk)
         self._index = TranscriptIndex(disk)
         self._claimed_labels: dict[tuple[str, str], str] = {}
 
@@ -155,6 +158,8 @@ class FileStorage:
         await self._commit(Commit(runs=runs, patch=patch, retire=retiring))
         if retiring:
             await self.retire(retiring, old)
+        if row is None:
+            await self.recall.forget(key)
 
     async def retire(self, what: Unretired, held: FileTranscript | None = None) -> None:
         """Close a transcript that its row has left. If this fails, the next start tries again."""
@@ -191,6 +196,14 @@ class FileStorage:
     async def header(self, key: str, row: Row) -> Header | None:
         path = self.layout.transcript(key, row)
         return await self.lanes.quick(partial(read_header, self.disk, path))
+
+    async def search(
+        self, key: str, row: Row, query: str, around: str | None = None
+    ) -> Sequence[Hit]:
+        return await self.recall.search(key, row, query, around)
+
+    async def prepare_search(self, key: str, row: Row) -> None:
+        await self.recall.update(key, row)
 
     # The workspace
 
