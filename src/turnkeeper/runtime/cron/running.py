@@ -1,0 +1,116 @@
+"""Carrying out a claimed run. Each step can be repeated, by any scheduler, and happens once."""
+
+from functools import partial
+
+import trio
+from msgspec.structs import replace
+
+from turnkeeper import jsontext
+from turnkeeper.errors import TurnkeeperError, UnavailableError
+from turnkeeper.runtime import moves
+from turnkeeper.runtime.cron.editing import home_key, is_isolated, request_of, run_key
+from turnkeeper.runtime.cron.firing import finished, fresh_row, submitted
+from turnkeeper.runtime.cron.jobs import Job, SystemEvent
+from turnkeeper.runtime.cron.ledger import Firing, Ledger, Record
+from turnkeeper.runtime.heartbeat import heartbeat_route, route_to, wake_request
+from turnkeeper.runtime.outcomes import failure
+from turnkeeper.runtime.services import Services
+from turnkeeper.runtime.session import Session
+from turnkeeper.runtime.state import SessionState
+from turnkeeper.runtime.supervisor import Supervisor
+from turnkeeper.sessions.routing import Inbound
+from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.runs import Outcome
+
+RETRY_SECONDS = 5
+PATIENCE_SECONDS = 3600
+"""With a session that refuses for now, as when its queue or the disk is full."""
+
+_FORGOTTEN = Outcome("error", "The run started, but how it ended is no longer known.")
+
+
+def plan_firing(services: Services, record: Record, run_id: str, on_schedule: bool) -> Firing:
+    job, clock = record.job, services.clock
+    key = run_key(job, services.config)
+    previous = services.storage.row(key) or record.preferences
+    return Firing(
+        run_id=run_id,
+        at_ms=clock.now_ms(),
+        job=job,
+        session_key=key,
+        route=route_of(services, job),
+        fresh_row=fresh_row(previous, clock.new_id(), clock.now_ms()) if is_isolated(job) else None,
+        on_schedule=on_schedule,
+    )
+
+
+def route_of(services: Services, job: Job) -> Inbound | None:
+    """Where the job's reply would go now."""
+    key, delivery = home_key(job, services.config), job.delivery
+    if isinstance(job.payload, SystemEvent):
+        if job.wake_mode != "now":
+            return None
+        if delivery is None:
+            return heartbeat_route(services, key)
+    if delivery is None or delivery.mode == "none":
+        return None
+    row = services.storage.row(key)
+    return route_to(row, delivery.channel, delivery.to, delivery.account_id, delivery.thread_id)
+
+
+async def carry_out(supervisor: Supervisor, ledger: Ledger, job_id: str) -> None:
+    """Take the job's claimed run, if it has one, from wherever it got to into the log."""
+    services = supervisor.services
+    deadline = trio.current_time() + PATIENCE_SECONDS
+    while (record := await ledger.find(job_id)) and (firing := record.firing):
+        try:
+            outcome = await _outcome(supervisor, ledger, firing)
+        except TurnkeeperError as error:
+            if services.stopping:
+                return  # The next start carries on.
+            if isinstance(error, UnavailableError) and trio.current_time() < deadline:
+                await trio.sleep(RETRY_SECONDS)
+                continue
+            outcome = failure(error)
+        row = services.storage.row(firing.session_key)
+        finish = partial(
+            finished,
+            run_id=firing.run_id,
+            outcome=outcome,
+            session_id=row.session_id if row else None,
+            now_ms=services.clock.now_ms(),
+        )
+        await ledger.change(job_id, finish)
+        return
+
+
+async def _outcome(supervisor: Supervisor, ledger: Ledger, firing: Firing) -> Outcome:
+    job, key, run_id = firing.job, firing.session_key, firing.run_id
+    services, session = supervisor.services, Session(supervisor, key)
+    if firing.submitted and not await services.storage.find_run(key, run_id):
+        return _FORGOTTEN
+    if firing.fresh_row:
+        await supervisor.ask(key, partial(_start_afresh, row=firing.fresh_row, run_id=run_id))
+    request = request_of(job.payload)
+    if isinstance(job.payload, SystemEvent) and job.wake_mode == "now":
+        if not firing.submitted:
+            await session.submit(request, f"{run_id}:event")
+        request = replace(wake_request(services, key), origin="cron")
+    run = await session.submit(replace(request, route=firing.route), run_id)
+    await ledger.change(job.id, partial(submitted, run_id=run_id))
+    return await run.outcome()
+
+
+async def _start_afresh(state: SessionState, row: Row, run_id: str) -> None:
+    storage, agent_id = state.storage, state.agent.id
+    is_fresh = state.row and state.row.session_id == row.session_id
+    if is_fresh or await storage.find_run(state.key, run_id):
+        return
+    await moves.clear(state)
+    fields = jsontext.decode(storage.row_json(state.key) or b"{}", jsontext.RAW_OBJECT)
+    if fields.keys() - Row.__struct_encode_fields__:
+        # A move keeps the fields that we do not know, and OpenClaw's privileges are among them.
+        await moves.move(state, None, "delete", "deleted")
+    if row.label and storage.label_owner(agent_id, row.label) not in (None, state.key):
+        row = replace(row, label=None)
+    await moves.move(state, row, "reset" if state.row else "create", "deleted")
