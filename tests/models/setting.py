@@ -4,12 +4,13 @@ from pathlib import Path
 
 import msgspec
 import pytest
+import trio
 
 from turnkeeper.config.schema import AgentConfig, Config, ModelChoice, ModelOptions, ModelsConfig
 from turnkeeper.errors import ModelError
 from turnkeeper.models.catalog import Catalog
-from turnkeeper.models.model import ModelRequest, ToolSpec
-from turnkeeper.transcript.messages import AssistantMessage, UserMessage
+from turnkeeper.models.model import Completion, ModelInfo, ModelRequest, ToolSpec
+from turnkeeper.transcript.messages import AssistantMessage, Text, UserMessage
 
 FIND = ToolSpec("find", "Find an order.", {"type": "object", "properties": {}})
 
@@ -45,3 +46,19 @@ async def failure(model, *messages, **options):
 def said_by(model, *blocks, **fields):
     info = model.info
     return AssistantMessage(blocks, api=info.api, provider=info.provider, model=info.id, **fields)
+
+
+class Flaky:
+    """Raises its errors in order, and then answers with its name."""
+
+    def __init__(self, name, *errors):
+        self.info = ModelInfo("own", name, context_window=8000)
+        self.errors = list(errors)
+        self.called_at = []
+
+    async def complete(self, request, on_text):
+        self.called_at.append(trio.current_time())
+        await trio.lowlevel.checkpoint()
+        if self.errors:
+            raise self.errors.pop(0)
+        return Completion((Text(self.info.id),))

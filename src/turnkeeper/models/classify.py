@@ -44,7 +44,7 @@ def _any(*patterns: str) -> re.Pattern[str]:
 
 _BILLING = _any(
     r"insufficient[ _](?:\w+[ _])?(?:quota|balance|credits?|funds)",
-    r"(?:balance|credits?) (?:is |are |has been |have been )?(?:too low|exhausted|depleted|insuff)",
+    r"(?:balance|credits?)[ _](?:is |are |ha(?:s|ve) been )?(?:too low|exhausted|depleted|insuff)",
     r"(?:out of|no|more|enough|any|all available) credits",
     r"payment.required|billing.(?:error|hard|not.active|is not|to be enabled)|arrearage|overdue",
     r"(?:spend(?:ing)?|budget|key|specified api usage) limit|budget (?:has been )?exceeded",
@@ -78,22 +78,24 @@ _OVERFLOW = _any(
     r"max(?:imum)?[ _](?:context|prompt|input|sequence|model)[ _](?:len|size|window)",
     r"(?:prompt|input|messages?|conversation|history|request|payload|entity|body)(?:[ _]\w+)?"
     r"(?: \([^)]{0,30}\))?(?: is| are| was)?[ _]too[ _](?:long|large|big)",
-    rf"(?:prompt|input|total|message)[ _]?(?:token|length).{{0,60}}{_TOO_MUCH}",
+    rf"(?:prompt|input|total|message|sequence)[ _]?(?:token|length).{{0,60}}{_TOO_MUCH}",
+    r"(?:less than|within|fit in) the (?:model's )?context|content'?: string too long",
     r"(?:prompt|input|tokens) exceeds? (?:the )?(?:\w+ )?(?:max|limit)|tokens?.limit.(?:exc|reach)",
     r"too many (?:\w+ ){0,2}tokens|context.{0,5}overflow|reduce the length|range of input length",
     r"`inputs`.{0,40}must (?:be <=|have less)|max_tokens must be at least 1, got -",
     r"(?:上下文|输入|prompt).{0,12}(?:超长|过长|超出|超过)|超[过出].{0,12}(?:上下文|最大长度)",
 )
-_OUTPUT_FIELD = _any(r"max_?(?:completion_?|output_?|new_?)?tokens|maximum tokens you requested")
+_OUTPUT_FIELD = _any(r"max.?(?:completion.?|output.?|new.?)?tokens|maximum tokens you requested")
 _OUTPUT_TOO_LARGE = _any(rf"{_TOO_MUCH}|\d > \d|at most|less than|<=|range|above maximum")
 _ABOUT_INPUT = _any(r"\b(?:inputs?|prompt|messages)\b|context.length.exceeded|got -")
 _NOT_FOUND = _any(
     r"model.{0,100}(?:not.found|does ?n[o']t exist|not exist|decommissioned|been deprecated)",
     r"(?:unknown|invalid|no such|not a valid|unsupported)[ _]model|no endpoints found for",
-    r"deploymentnotfound|model identifier is invalid|模型不存在",
+    r"not have access to (?:the )?model|deploymentnotfound|model identifier is invalid|模型不存在",
 )
 _TIMEOUT = _any(r"time.?out|timed out|deadline")
-_SERVER = _any(r"server.?error|internal.(?:server|error)|api_error|bad gateway|upstream|try again")
+_INTERNAL = _any(r"internal server error|bad gateway")
+_MODERATION = _any(r"moderation|flagged|content.(?:filter|policy|management)")
 _NO = r"(?:not (?:\w+ )?support|n't support|unsupported|unrecognized|unknown|only supported)"
 _REFUSALS: dict[Refused, re.Pattern[str]] = {
     "default_thinking": _any(r"set reasoning_effort to .none"),
@@ -166,7 +168,11 @@ def _size_fault(fault: Fault, words: str) -> Fault | None:
     about_output = _OUTPUT_FIELD.search(words) and _OUTPUT_TOO_LARGE.search(words)
     if about_output and not _ABOUT_INPUT.search(words):
         return replace(fault, refused="output", output_room=read_output_cap(words))
-    if not (fault.status == 413 or _OVERFLOW.search(words)):
+    sizes = read_sizes(words)
+    is_over = "token" in words and sizes.limit and (sizes.attempted or 0) > sizes.limit
+    if not (is_over or fault.status == 413 or _OVERFLOW.search(words)):
+        return None
+    if fault.status == 429 and "context" not in words and "too long" not in words:
         return None
     if "token" not in words and "context" not in words:
         if _refused(words) == "image":
@@ -174,7 +180,6 @@ def _size_fault(fault: Fault, words: str) -> Fault | None:
         if fault.status == 413 or "bytes" in words:  # Pictures are the likeliest weight.
             return replace(fault, kind="overflow", refused="image")
 
-    sizes = read_sizes(words)
     fault = replace(fault, input_tokens=sizes.input, output_tokens=sizes.output)
     if sizes.limit and sizes.output:
         room = sizes.limit - (sizes.input or 0)
@@ -188,7 +193,7 @@ def _size_fault(fault: Fault, words: str) -> Fault | None:
 
 
 def _refused(words: str) -> Refused | None:
-    if _RATE.search(words) or _OVERLOADED.search(words) or _NOT_FOUND.search(words):
+    if any(kind.search(words) for kind in (_RATE, _OVERLOADED, _NOT_FOUND, _TIMEOUT, _INTERNAL)):
         return None
     return next((part for part, pattern in _REFUSALS.items() if pattern.search(words)), None)
 
@@ -202,6 +207,8 @@ def _kind(status: int | None, words: str) -> ModelFault:
         return "rate_limit"
     if _NOT_FOUND.search(words):
         return "model_not_found"
+    if _MODERATION.search(words):
+        return "bad_request"
     if _AUTH.search(words):
         return "auth"
     if _TIMEOUT.search(words) and not (status and status < 500):
@@ -211,7 +218,7 @@ def _kind(status: int | None, words: str) -> ModelFault:
     if status:
         return "server_error" if status >= 500 else "bad_request"
     is_ours = re.search(r"invalid|bad.?request|validation|must be|required|expect", words)
-    return "bad_request" if is_ours and not _SERVER.search(words) else "server_error"
+    return "bad_request" if is_ours and "server" not in words else "server_error"
 
 
 def _retry_after(headers: Mapping[str, str], words: str) -> float | None:

@@ -51,8 +51,8 @@ class HttpModel:
         self._warned: set[str] = set()
 
     async def prepare(self) -> None:
-        if self._must_ask_window and (window := await self._streamer.ask_window()):
-            self.info = replace(self.info, context_window=window)
+        if self._must_ask_window:
+            await self._ask_window()
 
     async def complete(self, request: ModelRequest, on_text: Callable[[str], None]) -> Completion:
         first = request = self._within_abilities(request)
@@ -68,7 +68,9 @@ class HttpModel:
             body = self._dialect.body(request)
             outcome = await self._streamer.call(body, speak)
             if self._must_ask_window and (isinstance(outcome, Reply) or outcome.kind == "overflow"):
-                await self._ask_window_for_good()
+                # It may have been down at the start, and Ollama knows only once it has loaded.
+                self._must_ask_window = False
+                await self._ask_window()
             if isinstance(outcome, Reply):
                 break
             is_new = not has_spoken and all(f.refused != outcome.refused for f in conceded)
@@ -81,9 +83,7 @@ class HttpModel:
             self._remember(fault, first, request)
         return self._checked(outcome, request, len(body))
 
-    async def _ask_window_for_good(self) -> None:
-        """A server may have been down at the start, and Ollama knows only once it has loaded."""
-        self._must_ask_window = False
+    async def _ask_window(self) -> None:
         if window := await self._streamer.ask_window():
             self.info = replace(self.info, context_window=window)
 

@@ -16,7 +16,7 @@ Ending = Literal["stop", "length", "filtered"]
 
 
 class ErrorEvent(Exception):  # noqa: N818
-    """The event that was just read is an error, for the classifier to read."""
+    """The event that was just read is an error. The classifier reads this message, or else it."""
 
 
 @dataclass(slots=True)

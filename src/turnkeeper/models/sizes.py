@@ -4,40 +4,38 @@ import re
 
 import msgspec
 
-_N = r"(\d{1,3}(?:,\d{3})+(?!\d)|\d{1,12})(?!\d|\.\d|k\b| ?(?:[kmg]i?b\b|bytes|char))"
+_N = r"(\d{1,3}(?:,\d{3})+|\d{1,12})(?!\d|,\d{3}|\.[1-9]|k\b| ?(?:[kmg]i?b\b|bytes|char))"
 
 
 def _any(*patterns: str) -> list[re.Pattern[str]]:
-    """`#` stands for the count that is wanted."""
+    """`#` stands for the count that is wanted. Earlier patterns are surer."""
     return [re.compile(pattern.replace("#", rf"(?<![\d.-]){_N}")) for pattern in patterns]
 
 
 _LIMIT = _any(
     r"n_ctx\W{1,3}#",
-    r"\d \+ \d+ > #",
-    r"tokens > #",
+    r"(?:\d|tokens) > #(?! -)",
+    r"(?:context|model)[ _](?:length|len|size|window)(?: limit)?(?: is| of)?(?: only)?\W{1,3}#",
     r"#[ -](?:tokens? )?(?:maximum|max\b|(?:token )?limit|context (?:window|length|limit))",
-    r"(?:context|model|prompt|sequence|input)[ _](?:length|len|size|window)"
-    r"(?: of this model| limit)?(?: is| of)(?: only)?\W{1,3}#",
-    r"(?:max\w*|available|model's)[ _](?:\w+[ _]){0,3}(?:length|len|size|window|tokens)\W{1,3}#",
     r"(?:limit|allowed|maximum)(?: is| of)?\W{1,3}#",
-    r"(?:<=|at most|less than|up to|\[\d+,) ?#",
-    r"(?:exceeds?|than|over) (?:the )?(?:[\w']+ ){0,3}(?:length|size|window)\W{1,3}#",
-    r"max(?:imum)? (?:size|tokens)\W{1,3}#",
+    r"\bmax\w*[ _](?:\w+[ _]){0,3}(?:length|len|size|window|tokens)(?: is| of)?\W{1,3}#",
+    r"(?:<=|at most|(?:less|greater|longer) than|up to|exceeds?|\[\d+,) ?#",
 )
 _TOTAL = _any(
-    r"total of (?:at least )?#",
+    r"(?:total of|resulted in) (?:at least )?#",
     r"requested\W{1,3}(?:about )?#(?! output)",
+    r"input and (?:\w+ )?output tokens\W{1,3}#",
 )
 _INPUT = _any(
     r"n_(?:prompt_tokens|keep)\W{1,3}#",
     r"# \+ \d+ >",
     r"# (?:input tokens|`?inputs`? tokens|(?:tokens )?(?:in|from) (?:the |your )?"
     r"(?:input |)(?:messages|prompt)|of text input)",
-    r"(?:resulted in|contains|request has|the first|given|got|current length is|long)"
+    r"(?:contains|(?:request|prompt) has|the first|given|got|received|current length is|long)"
     r"\W{1,3}(?:at least |about )?#",
-    r"(?:input|prompt|request)(?: tokens?)?(?: count| length)?(?: of| is)?\W{1,3}(?:length )?#",
-    r"# tokens? (?:>|exceeds?|is (?:too|longer))",
+    r"(?<!max )(?<!maximum )(?<!allowed )(?:input|prompt|request|requested|conversation)"
+    r"(?:[ _]tokens?)?(?: count| length)?(?: of| is)?\W{1,3}(?:length )?#",
+    r"# tokens?\)? (?:>|exceeds?|is (?:too|longer))",
     r"tokens\W{1,3}#\W{0,2} (?:ha[sv]e? )?exceed",
 )
 _OUTPUT = _any(
@@ -67,7 +65,9 @@ def read_sizes(text: str) -> Sizes:
     prompt, output = _find(_INPUT, text), _find(_OUTPUT, text)
     attempted = _find(_TOTAL, text) or (prompt + (output or 0) if prompt else None)
     limit = _find(_LIMIT, text)
-    if limit and (limit < 128 or (attempted and attempted < limit)):
+    # Alone, a figure in brackets may be an error code, and that of a string counts characters.
+    is_doubtful = not attempted and (f"({limit})" in text or "string" in text)
+    if limit and (limit < 128 or is_doubtful or (attempted and attempted < limit)):
         limit = None  # A misread limit would shrink the window for every session.
     if attempted and output and attempted > output:
         prompt = attempted - output  # Tools and pictures may be counted apart from the text.

@@ -137,10 +137,12 @@ async def _refusal(response: Response) -> Fault:
 
 
 def _bad_event(event: bytes, error: Exception, *, cut_short: bool) -> Fault:
-    text = event.decode(errors="replace")
-    if isinstance(error, ErrorEvent) or text.startswith(('{"error"', "[")):
+    text = event.decode(errors="replace").lstrip()
+    if isinstance(error, ErrorEvent):
+        return classify(None, str(error) or text)
+    if text.startswith(('{"error"', "[")):  # Plain text in an error event, or Gemini's list.
         return classify(None, text)
-    if text.lstrip().startswith("<"):
+    if text.startswith("<"):
         return Fault("unreachable", "it answered with a web page", waiting_helps=False)
     if cut_short or not text:
         return Fault("server_error", "the stream ended before the reply was complete")

@@ -43,6 +43,7 @@ _EFFORTS = {
 _ENDINGS: dict[str, Ending] = {
     "length": "length",
     "model_length": "length",
+    "model_context_window_exceeded": "length",
     "content_filter": "filtered",
 }
 _REASONING_FIELD = "reasoning_content"
@@ -162,8 +163,8 @@ class OpenAICompletions(Dialect):
             for position, call in enumerate(delta.tool_calls or ()):
                 _read_call(call, position, reply)
         if choice.finish_reason:
-            if choice.finish_reason == "error":
-                raise ErrorEvent
+            if "error" in choice.finish_reason:  # Also `network_error` and the like.
+                raise ErrorEvent(f"it stopped with {choice.finish_reason}")
             reply.id = chunk.id
             reply.ending = _ENDINGS.get(choice.finish_reason, "stop")
 
