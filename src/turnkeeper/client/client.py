@@ -1,0 +1,254 @@
+"""The public handle on a gateway."""
+
+import logging
+import ssl
+import uuid
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import trio
+
+from turnkeeper.client.errors import NoAnswerError
+from turnkeeper.client.exchange import Told
+from turnkeeper.client.following import Follower
+from turnkeeper.client.line import Line
+from turnkeeper.client.link import Dialling
+from turnkeeper.client.payloads import Aborted, ChatEvent, Event, Hello, History, Message, read
+from turnkeeper.client.runs import Mirror
+from turnkeeper.config.schema import Config, SessionConfig
+from turnkeeper.errors import TurnkeeperError
+from turnkeeper.protocol import frames
+from turnkeeper.runtime.run import Run
+from turnkeeper.sessions.keys import canonical_key
+from turnkeeper.tasks import Answer, open_services
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+@asynccontextmanager
+async def connect(
+    url: str,
+    *,
+    token: str | None = None,
+    password: str | None = None,
+    scopes: Sequence[str] = (frames.READ, frames.WRITE, frames.ADMIN),
+    all_events: bool = False,
+    tls: ssl.SSLContext | None = None,
+    timeout_seconds: float = 30,
+    reconnect_seconds: float = 300,
+) -> AsyncIterator["Client"]:
+    """Connect to a gateway, and stay connected. The first attempt is the only one not repeated.
+
+    `timeout_seconds` bounds each attempt and each call. After `reconnect_seconds` without a
+    connection, all that waits raises `NoAnswerError`. With `all_events`, the events of every
+    session come, and not only of those that this client has sent to or subscribed to.
+    """
+    dialling = Dialling(
+        url=url,
+        auth={
+            kind: secret for kind, secret in [("token", token), ("password", password)] if secret
+        },
+        scopes=scopes,
+        caps=[frames.TOOL_EVENTS, *([] if all_events else [frames.SESSION_SCOPED_EVENTS])],
+        tls=tls,
+        timeout_seconds=timeout_seconds,
+        reconnect_seconds=reconnect_seconds,
+    )
+    async with open_services() as nursery:
+        line = Line(dialling, nursery)
+        await nursery.start(line.serve)
+        yield Client(line)
+        await line.hang_up()
+
+
+class Client:
+    """Made by `connect`. Any number of tasks may use it at once."""
+
+    def __init__(self, line: Line) -> None:
+        self._line = line
+        self._subscriptions: dict[str | None, Answer[None]] = {}
+        defaults = line.hello.snapshot.session_defaults
+        # As much of the gateway's config as it takes to spell a key the way that it does.
+        self._spelling = Config(
+            state_dir=Path(),
+            path=Path(),
+            agents={},
+            default_agent_id=defaults.default_agent_id,
+            session=SessionConfig(main_key=defaults.main_key),
+        )
+
+    @property
+    def hello(self) -> Hello:
+        return self._line.hello
+
+    async def call(self, method: str, /, **params: object) -> Any:
+        """Any method's payload. Its params are spelled as on the wire, as in `sessionKey`.
+
+        A call that was sent when the connection is lost raises `NoAnswerError`; it is not repeated.
+        """
+        return await self.request(method, params)
+
+    async def request(
+        self,
+        method: str,
+        params: Mapping[str, object],
+        *,
+        timeout_seconds: float | None = None,
+        expect_final: bool = False,
+    ) -> Any:
+        """`call`, with its own deadline. `expect_final` waits past an `accepted`, as of `agent`."""
+        return await self._ask(
+            method, params, object, seconds=timeout_seconds, expect_final=expect_final
+        )
+
+    async def send(
+        self, session_key: str, text: str, *, idempotency_key: str | None = None, **params: object
+    ) -> Run:
+        """Return once the message is durable. `params` are any others of `chat.send`.
+
+        It is sent again under the same key on each new connection, so it runs exactly once.
+        """
+        await trio.lowlevel.checkpoint_if_cancelled()
+        run_id = str(uuid.uuid4()) if idempotency_key is None else idempotency_key
+        mirrors, dialling = self._line.mirrors, self._line.dialling
+        run = mirrors.send(self._key(session_key), run_id, {**params, "message": text})
+        try:
+            with trio.move_on_after(dialling.timeout_seconds + dialling.reconnect_seconds):
+                ack = await run.acknowledged.wait()
+                return self._handle(run, repeated=ack.status not in ("started", ""))
+        finally:
+            if not run.acknowledged.given:
+                mirrors.forget(run)
+        raise NoAnswerError(
+            f"No answer came from {dialling}, which may have the message. "
+            f"It is safe to send it again with the idempotency key {run_id!r}."
+        )
+
+    async def abort(self, session_key: str, run_id: str | None = None) -> Sequence[str]:
+        """End one run, or all of a session's. Returns the ids of those that ended."""
+        params = {"sessionKey": session_key, **({"runId": run_id} if run_id else {})}
+        # Repeating an abort of everything could end what was sent after it.
+        return (await self._ask("chat.abort", params, Aborted, repeatable=bool(run_id))).run_ids
+
+    async def history(
+        self, session_key: str, limit: int = 200, offset: int | None = None
+    ) -> History:
+        """The newest messages. `offset` counts back from the newest."""
+        page = {"limit": limit} if offset is None else {"limit": limit, "offset": offset}
+        params = {"sessionKey": session_key, **page}
+        return await self._ask("chat.history", params, History, repeatable=True)
+
+    async def active_runs(self, session_key: str) -> list[Run]:
+        """The run in progress, then those that wait, whoever sent them. Subscribes to the session.
+
+        These raise `NoAnswerError` if the connection is lost before they end.
+        """
+        key, mirrors = self._key(session_key), self._line.mirrors
+        with self._line.feed(["chat"]) as meanwhile:
+            await self.subscribe(key)
+            history = await self.history(key, limit=1)
+        run_ids = history.session_info.active_run_ids if history.session_info else ()
+        runs = [mirrors.watch(key, run_id) for run_id in run_ids]
+        for run in runs:
+            if history.in_flight_run and history.in_flight_run.run_id == run.id:
+                run.show(history.in_flight_run.text)
+        for frame in meanwhile.take_all():
+            mirrors.on_chat(read(frame.payload, ChatEvent), only=runs)
+        return [self._handle(run, repeated=False) for run in runs]
+
+    async def subscribe(self, session_key: str | None = None) -> None:
+        """Get one session's events, or with no key every row's changes, on every connection."""
+        key = session_key if session_key is None else self._key(session_key)
+        if key not in self._subscriptions:
+            answer, exchange = Answer[None](), self._line.exchange
+
+            def tell(told: Told) -> None:
+                if not isinstance(told, TurnkeeperError):
+                    answer.give(None)
+                elif not answer.given:
+                    exchange.withdraw(pending)
+                    del self._subscriptions[key]
+                    answer.fail(told)
+                elif not exchange.closed:
+                    logger.warning("A subscription was not renewed. %s", told)
+
+            method = "sessions.messages.subscribe" if key else "sessions.subscribe"
+            pending = exchange.post(method, {"key": key} if key else {}, tell, repeatable=True)
+            self._subscriptions[key] = answer
+        with self._deadline("the subscription"):
+            await self._subscriptions[key].wait()
+
+    @contextmanager
+    def events(self, *names: str) -> Iterator[AsyncIterator[Event]]:
+        """The events with these names, or all, that come within a `with` block.
+
+        Those sent between two connections are missed: `follow` and runs miss nothing.
+        """
+        with self._line.feed(names) as feed:
+            yield feed
+
+    @asynccontextmanager
+    async def follow(
+        self, session_key: str, after: str | None = None
+    ) -> AsyncIterator[AsyncIterator[Message]]:
+        """A session's stored messages, in order, with no gap or repeat across reconnects.
+
+        `after` is the `id` of the last one seen, `""` for all, or `None` for those from now on.
+        """
+        if after is None:
+            after = "".join(last.id for last in (await self.history(session_key, 1)).messages[-1:])
+        follower = Follower(self._line.dialling, session_key, after)
+        async with open_services() as nursery:
+            nursery.start_soon(follower.serve)
+            yield follower
+
+    async def _ask(
+        self,
+        method: str,
+        params: Mapping[str, object],
+        shape: type[T],
+        *,
+        seconds: float | None = None,
+        repeatable: bool = False,
+        expect_final: bool = False,
+    ) -> T:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        answer = Answer[frames.ResponseFrame]()
+
+        def tell(told: Told) -> None:
+            if isinstance(told, TurnkeeperError):
+                answer.fail(told)
+            elif not (expect_final and _is_interim(read(told.payload, object))):
+                answer.give(told)
+
+        pending = self._line.exchange.post(method, dict(params), tell, repeatable=repeatable)
+        try:
+            with self._deadline(method, seconds):
+                response = await answer.wait()
+        finally:
+            self._line.exchange.withdraw(pending)
+        return read(response.payload, shape)
+
+    @contextmanager
+    def _deadline(self, what: str, seconds: float | None = None) -> Iterator[None]:
+        dialling = self._line.dialling
+        seconds = dialling.timeout_seconds if seconds is None else seconds
+        with trio.move_on_after(seconds) as scope:
+            yield
+        if scope.cancelled_caught:
+            raise NoAnswerError(f"No answer to {what} came from {dialling} in {seconds:g} s.")
+
+    def _key(self, session_key: str) -> str:
+        return canonical_key(session_key, self._spelling)
+
+    def _handle(self, run: Mirror, *, repeated: bool) -> Run:
+        return Run(run, partial(self.abort, run.record.session_key), repeated)
+
+
+def _is_interim(payload: object) -> bool:
+    return isinstance(payload, dict) and payload.get("status") == "accepted"

@@ -1,0 +1,122 @@
+"""Runs on a gateway, mirrored here from its events until each has ended."""
+
+from collections.abc import Iterable
+from functools import partial
+
+import trio
+from msgspec.structs import replace
+
+from turnkeeper.client.errors import NoAnswerError
+from turnkeeper.client.exchange import Exchange, Pending, Told
+from turnkeeper.client.payloads import Ack, ChatEvent, Message, read
+from turnkeeper.errors import TurnkeeperError, UnavailableError
+from turnkeeper.runtime.run import LiveRun
+from turnkeeper.storage.runs import Outcome, RunRecord
+from turnkeeper.tasks import Answer
+
+RESEND_SECONDS = 1
+
+
+class Mirror(LiveRun):
+    def __init__(self, session_key: str, run_id: str) -> None:
+        record = RunRecord(
+            session_key=session_key, run_id=run_id, fingerprint="", entry_id="", accepted_at=0
+        )
+        super().__init__(record)
+        self.acknowledged = Answer[Ack]()
+        self.sending: Pending | None = None
+        """`None` for a run that another client began."""
+
+
+class Mirrors:
+    """A run's `chat.send` stays posted until it ends. On a new connection it is sent again, and
+    the gateway, which knows its key, says where it has got to.
+    """
+
+    def __init__(self, exchange: Exchange, nursery: trio.Nursery) -> None:
+        self._exchange, self._nursery = exchange, nursery
+        self._runs: dict[tuple[str, str], list[Mirror]] = {}
+
+    def send(self, session_key: str, run_id: str, params: dict[str, object]) -> Mirror:
+        run = Mirror(session_key, run_id)
+        params = {**params, "sessionKey": session_key, "idempotencyKey": run_id}
+        tell = partial(self._told, run)
+        run.sending = self._exchange.post("chat.send", params, tell, repeatable=True)
+        return self._add(run)
+
+    def watch(self, session_key: str, run_id: str) -> Mirror:
+        return self._add(Mirror(session_key, run_id))
+
+    def on_chat(self, event: ChatEvent, only: Iterable[Mirror] | None = None) -> None:
+        for run in list(self._runs.get((event.session_key, event.run_id), ())):
+            if only is not None and run not in only:
+                continue
+            if event.state != "delta":
+                self.end(run, _outcome(event))
+            elif event.message:
+                run.show(event.message.text)
+
+    def lost(self, error: TurnkeeperError) -> None:
+        """Without its message, we cannot ask about another client's run again."""
+        for run in [run for runs in self._runs.values() for run in runs if not run.sending]:
+            self.end(run, NoAnswerError(f"{error} The run goes on there."))
+
+    def end(self, run: Mirror, outcome: Outcome | TurnkeeperError) -> None:
+        if isinstance(outcome, Outcome) and not run.ended.given:
+            run.record = replace(run.record, outcome=outcome)
+        run.end(outcome)
+        if run.acknowledged.given or not run.sending:  # A command's reply can overtake its ack.
+            self.forget(run)
+
+    def forget(self, run: Mirror) -> None:
+        if run.sending:
+            self._exchange.withdraw(run.sending)
+        name = (run.record.session_key, run.id)
+        if others := [other for other in self._runs.pop(name, ()) if other is not run]:
+            self._runs[name] = others
+
+    def _add(self, run: Mirror) -> Mirror:
+        self._runs.setdefault((run.record.session_key, run.id), []).append(run)
+        return run
+
+    def _told(self, run: Mirror, told: Told) -> None:
+        assert run.sending
+        if not isinstance(told, TurnkeeperError):
+            run.acknowledged.give(ack := read(told.payload, Ack))
+            if run.ended.given:
+                self.forget(run)
+            elif ack.run_id is None:
+                self.end(
+                    run, Outcome("reply", "Stopped." if ack.aborted else "Nothing was running.")
+                )
+        elif (
+            isinstance(told, UnavailableError)
+            and run.sending.times_sent > 1  # So it may be running, whatever this refusal says.
+            and not self._exchange.closed
+        ):
+            self._nursery.start_soon(self._resend_later, run.sending)
+        else:
+            run.acknowledged.fail(told)
+            self.end(run, told)
+
+    async def _resend_later(self, sending: Pending) -> None:
+        times_sent = sending.times_sent
+        await trio.sleep(RESEND_SECONDS)
+        if sending.times_sent == times_sent:
+            self._exchange.send(sending)
+
+
+def _outcome(event: ChatEvent) -> Outcome:
+    if event.state == "error":
+        return Outcome("error", event.error_message, event.error_kind)
+    message = event.message or Message("assistant")
+    if event.state == "aborted":
+        return Outcome("aborted", message.text)
+    return Outcome(
+        "reply" if message.text else "silence",
+        message.text,
+        message_id=message.id or None,
+        model=f"{message.provider}/{message.model}" if message.model else None,
+        stop_reason=event.stop_reason,
+        usage=message.usage,
+    )
