@@ -66,9 +66,12 @@ async def open_runtime(
             admission=Admission(settings.max_concurrent),
             started_at=clock.now_ms(),
         )
-        async with _supervising(services) as supervisor:
+        async with _supervising(services) as supervisor, open_services() as timers:
             await supervisor.recover(resume=resume)
-            yield Runtime(supervisor)
+            runtime = Runtime(supervisor)
+            if resume:
+                runtime._start_timers(timers)
+            yield runtime
             if not services.stopping:
                 await supervisor.drain(drain_seconds)
 

@@ -3,9 +3,15 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
+import trio
+
 from turnkeeper.models.catalog import Catalog
+from turnkeeper.runtime.agents import AgentDeleted, delete_agent
+from turnkeeper.runtime.cleanup import Maintenance
+from turnkeeper.runtime.cron.service import Cron
 from turnkeeper.runtime.delivering import Deliveries
 from turnkeeper.runtime.events import Listener
+from turnkeeper.runtime.heartbeat import Heartbeats
 from turnkeeper.runtime.info import SessionPage, describe
 from turnkeeper.runtime.run import LiveRun, Run
 from turnkeeper.runtime.session import Session
@@ -24,6 +30,10 @@ class Runtime:
         self.config, self.clock, self.storage = services.config, services.clock, services.storage
         self.models: Catalog = services.catalog
         self.started_at = services.started_at
+        self.cron = Cron(supervisor)
+        self._heartbeats, self._maintenance = Heartbeats(supervisor), Maintenance(supervisor)
+        self.wake = self._heartbeats.wake
+        self.cleanup = self._maintenance.cleanup
 
     def session(self, key: str = "main", agent_id: str | None = None) -> Session:
         """A bare key, such as `"main"`, is the default agent's unless `agent_id` names another."""
@@ -55,6 +65,10 @@ class Runtime:
         """The replies of routed runs, for a channel adapter to pass on and then confirm."""
         return Deliveries(self._supervisor.services, channel, account)
 
+    async def delete_agent(self, agent_id: str, *, delete_files: bool = False) -> AgentDeleted:
+        """Take an agent out of the config, and delete its sessions."""
+        return await delete_agent(self._supervisor, agent_id, delete_files=delete_files)
+
     def listen(self, listener: Listener) -> AbstractContextManager[None]:
         """Call `listener` with every event, within a `with` block. It must not block."""
         return self._supervisor.services.events.listen(listener)
@@ -62,3 +76,7 @@ class Runtime:
     async def drain(self, seconds: float) -> None:
         """Refuse new messages, and wait at most this long for the accepted ones to end."""
         await self._supervisor.drain(seconds)
+
+    def _start_timers(self, nursery: trio.Nursery) -> None:
+        for timer in (self.cron, self._heartbeats, self._maintenance):
+            nursery.start_soon(timer.serve)

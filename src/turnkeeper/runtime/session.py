@@ -7,6 +7,7 @@ from typing import Any, TypeVar, Unpack
 from turnkeeper.compaction.job import Summary
 from turnkeeper.errors import CompactionError, InvalidRequestError, RunFailedError
 from turnkeeper.runtime import aborting, branching, commands, inbox, moves, patching
+from turnkeeper.runtime.erasing import Erased, erase
 from turnkeeper.runtime.info import SessionInfo, describe
 from turnkeeper.runtime.navigating import entry_that_moves
 from turnkeeper.runtime.run import LiveRun, Run
@@ -154,6 +155,10 @@ class Session:
         `check` is given the row at the last moment, and refuses by raising a `TurnkeeperError`.
         """
         return await self._ask(lambda state: branching.delete(state, keep_transcript, check))
+
+    async def erase(self) -> Erased:
+        """Abort its runs and remove every trace of it, for good. Its forks are only named."""
+        return await self._supervisor.ask(self.key, erase)
 
     async def restore(self, checkpoint_id: str, *, before: bool = False) -> Row:
         """Go back to the context just after a compaction, or just `before` it."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from turnkeeper.storage.files.kinds import quoted_text
 
 _MEMBER = re.compile(r'("(?:[^"\\\n]|\\.){1,1024}")\s*:\s*(?=\{)')
-_DECODER = json.JSONDecoder()
+_DECODER = json.JSONDecoder(parse_constant=int)  # Which refuses NaN, as JSON does.
 
 
 class Piece(NamedTuple):
