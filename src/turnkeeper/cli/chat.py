@@ -1,0 +1,148 @@
+"""`turnkeeper chat`."""
+
+import io
+import signal
+import sys
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+import click
+import trio
+
+from turnkeeper.cli.conversation import Conversation, open_conversation
+from turnkeeper.cli.exits import complain
+from turnkeeper.cli.options import state_dir_option
+from turnkeeper.cli.running import in_trio, warnings_to
+from turnkeeper.cli.screen import PROMPT, Screen
+from turnkeeper.cli.selecting import session_key
+from turnkeeper.cli.terminal import plain, say
+from turnkeeper.config.load import load_config
+from turnkeeper.errors import RunAbortedError, TurnkeeperError
+from turnkeeper.runtime.run import Run
+from turnkeeper.tasks import open_services
+
+SHOWN_MESSAGES = 6
+SHOWN_CHARS = 600
+QUIT = ("/quit", "/exit")
+
+
+@click.command("chat")
+@click.option("--session", metavar="KEY", default="main", show_default=True, help="Its session.")
+@click.option("--agent", metavar="ID", help="Its agent, if not the default one.")
+@click.option(
+    "-m", "--message", "messages", metavar="TEXT", multiple=True, help="Send this, and exit."
+)
+@state_dir_option
+@in_trio
+async def command(
+    session: str, agent: str | None, messages: Sequence[str], state_dir: str | None
+) -> None:
+    """Talk to an agent, through the state directory's gateway or else in this process.
+
+    Each line of piped input is one message. Then, and with -m, stdout has only the replies.
+    """
+    config, screen = load_config(state_dir), Screen()
+    key = session_key(config, session, agent)
+    with warnings_to(screen.remark):
+        async with open_conversation(config, key, screen.remark) as conversation:
+            if messages:
+                for text in messages:
+                    await _answer(conversation, screen, text)
+            elif sys.stdin.isatty() and sys.stdout.isatty():
+                screen.remark(f"{key}, {conversation.where}. /help lists commands; Ctrl-D quits.")
+                await _converse(conversation, screen)
+            else:
+                await _answer_lines(conversation, screen)
+
+
+async def _answer_lines(conversation: Conversation, screen: Screen) -> None:
+    lines = sys.stdin
+    assert isinstance(lines, io.TextIOWrapper)
+    lines.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)
+    while line := await trio.to_thread.run_sync(lines.readline, abandon_on_cancel=True):
+        if line.strip():
+            await _answer(conversation, screen, line.removesuffix("\n"))
+
+
+async def _answer(conversation: Conversation, screen: Screen, text: str) -> None:
+    run = await conversation.send(text)
+    async with _until_ctrl_c() as ctrl_c:
+        if sys.stdout.isatty():
+            await _stream(run, screen)
+        else:
+            say((await run.reply()).text)
+    if ctrl_c.is_set():
+        await run.abort()
+        raise KeyboardInterrupt
+
+
+async def _converse(conversation: Conversation, screen: Screen) -> None:
+    from turnkeeper.runtime.commands import COMMANDS
+
+    screen.start_editing(
+        history=[text for role, text in conversation.earlier if role == "user"],
+        completions=[*QUIT, *(f"/{name}" for name in COMMANDS)],
+    )
+    _show_earlier(conversation)
+    for run in conversation.unfinished:
+        screen.remark("Picking up an unfinished reply…")
+        await _watch(run, screen)
+    while (text := await _prompt(screen)) is not None and text.strip().lower() not in QUIT:
+        if text.strip():
+            try:
+                await _watch(await conversation.send(text), screen)
+            except TurnkeeperError as error:
+                complain(error)
+
+
+def _show_earlier(conversation: Conversation) -> None:
+    said = [
+        each for each in conversation.earlier if each.role in ("user", "assistant") and each.text
+    ]
+    for role, text in said[-SHOWN_MESSAGES:]:
+        text = plain(text if len(text) <= SHOWN_CHARS else f"{text[:SHOWN_CHARS]}…")
+        click.secho(f"\n{PROMPT}{text}" if role == "user" else text, dim=True)
+
+
+async def _prompt(screen: Screen) -> str | None:
+    say()
+    async with _until_ctrl_c():
+        return await screen.read()
+    return None
+
+
+async def _watch(run: Run, screen: Screen) -> None:
+    try:
+        async with _until_ctrl_c() as ctrl_c:
+            await _stream(run, screen)
+        if ctrl_c.is_set():
+            await run.abort()
+            screen.write((await run.reply()).text + "\n")  # It ended just before the abort.
+    except RunAbortedError:
+        screen.remark("Aborted.")
+    except TurnkeeperError as error:
+        complain(error)
+
+
+async def _stream(run: Run, screen: Screen) -> None:
+    try:
+        async for piece in run.stream():
+            screen.write(piece)
+    finally:
+        screen.end_line()
+
+
+@asynccontextmanager
+async def _until_ctrl_c() -> AsyncIterator[trio.Event]:
+    """Ctrl-C ends this block, and not the program."""
+    pressed = trio.Event()
+
+    async def watch() -> None:
+        await anext(signals)
+        pressed.set()
+        nursery.cancel_scope.cancel()
+
+    with trio.open_signal_receiver(signal.SIGINT) as signals:
+        async with open_services() as nursery:
+            nursery.start_soon(watch)
+            yield pressed

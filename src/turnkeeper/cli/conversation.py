@@ -1,0 +1,94 @@
+"""The session that `chat` talks to: on the state directory's gateway, or else in this process."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import NamedTuple
+
+from turnkeeper.cli.attaching import attach
+from turnkeeper.client import Client, Event
+from turnkeeper.config.schema import Config
+from turnkeeper.runtime import events
+from turnkeeper.runtime.run import Run
+from turnkeeper.sessions.keys import agent_of
+from turnkeeper.tasks import open_services
+
+RECALLED_MESSAGES = 100
+RECONNECT_SECONDS = 60
+DRAIN_SECONDS = 1
+
+COMPACTING = "Compacting the conversation…"
+
+Remark = Callable[[str], None]
+
+
+class Said(NamedTuple):
+    role: str
+    text: str
+
+
+class Conversation(NamedTuple):
+    send: Callable[[str], Awaitable[Run]]
+    earlier: Sequence[Said]
+    unfinished: Sequence[Run]
+    """The runs that were under way, or were resumed, when it was opened."""
+    where: str
+
+
+@asynccontextmanager
+async def open_conversation(
+    config: Config, key: str, remark: Remark
+) -> AsyncIterator[Conversation]:
+    """`remark` is told of notices and compactions for as long as the block lasts."""
+    async with attach(config, RECONNECT_SECONDS) as client:
+        opening = _attached(client, key, remark) if client else _in_process(config, key, remark)
+        async with opening as conversation:
+            yield conversation
+
+
+@asynccontextmanager
+async def _in_process(config: Config, key: str, remark: Remark) -> AsyncIterator[Conversation]:
+    from turnkeeper.runtime.opening import open_runtime
+
+    def listener(event: events.Event) -> None:
+        if event.session_key == key:
+            if isinstance(event, events.Notice):
+                remark(event.text)
+            elif isinstance(event, events.CompactionStarted):
+                remark(COMPACTING)
+
+    async with open_runtime(config=config, drain_seconds=DRAIN_SECONDS) as runtime:
+        session, agent = runtime.session(key), config.agents[agent_of(key)]
+        with runtime.listen(listener):
+            unfinished = session.active_runs()
+            run_ids = {run.id for run in unfinished}
+            earlier = [
+                Said(role, entry.message.text)
+                for entry in (await session.history(RECALLED_MESSAGES)).entries
+                if entry.message
+                and (role := str(entry.message.__struct_config__.tag))
+                and not (role == "assistant" and entry.run_id in run_ids)
+            ]
+            info = await session.info()
+            if not (info and info.row.chosen_model):
+                if notice := runtime.models.default_notice(agent):
+                    remark(notice)
+                await runtime.models.prepare(agent)
+            yield Conversation(session.send, earlier, unfinished, "in this process")
+
+
+@asynccontextmanager
+async def _attached(client: Client, key: str, remark: Remark) -> AsyncIterator[Conversation]:
+    async def listen(feed: AsyncIterator[Event]) -> None:
+        async for event in feed:
+            payload = event.payload
+            if payload.get("stream") == "compaction" and payload["data"].get("phase") == "start":
+                remark(COMPACTING)
+
+    with client.events("agent") as feed:
+        history = await client.history(key, RECALLED_MESSAGES)
+        earlier = [Said(message.role, message.text) for message in history.messages]
+        unfinished = await client.active_runs(key)
+        async with open_services() as nursery:
+            nursery.start_soon(listen, feed)
+            yield Conversation(partial(client.send, key), earlier, unfinished, "on the gateway")
