@@ -1,6 +1,6 @@
 import pytest
 
-from turnkeeper.config.schema import GatewayAuth
+from turnkeeper.config.schema import GatewayAuth, RateLimit
 
 TOKEN = {"OPENCLAW_GATEWAY_TOKEN": "env-token"}
 PASSWORD = {"OPENCLAW_GATEWAY_PASSWORD": "env-password"}
@@ -47,9 +47,7 @@ def test_looser_settings_get_the_safe_behaviour(load, caplog):
         ("{tls: {enabled: true}}", "tls.enabled"),
         ("{bind: 'tailnet'}", "bind"),
         ("{bind: 'custom'}", "bind"),
-        ("{bind: 'lan', auth: {rateLimit: {}}}", "auth.rateLimit"),
-        ("{trustedProxies: ['127.0.0.1'], auth: {rateLimit: {}}}", "auth.rateLimit"),
-        ("{auth: {rateLimit: {exemptLoopback: false}}}", "auth.rateLimit"),
+        ("{trustedProxies: ['proxy.example']}", "trustedProxies"),
     ],
 )
 def test_a_protection_that_cannot_be_given_is_an_error(refusal, gateway, path):
@@ -64,6 +62,7 @@ def test_turnkeeper_json_can_waive_a_protection(load):
     assert config.gateway.bind == "lan"
 
 
-def test_a_rate_limit_that_exempts_every_possible_client_is_accepted(load):
-    config = load("{gateway: {auth: {rateLimit: {maxAttempts: 3}}}}")
-    assert config.ignored == ("gateway.auth.rateLimit",)
+def test_a_rate_limit_keeps_the_defaults_that_it_does_not_set(load):
+    config = load("{gateway: {bind: 'lan', auth: {rateLimit: {maxAttempts: 3}}}}")
+    assert config.gateway.auth.rate_limit == RateLimit(max_attempts=3)
+    assert config.ignored == ()

@@ -37,15 +37,19 @@ def without(nodes: Iterable[Node]) -> dict[Path, bytes]:
     texts: dict[Path, str] = {}
     for node in nodes:
         path = Path(node.source)
-        text = texts.get(path) or path.read_bytes().decode()
-        while item := next((item for at, item in _items(text) if at == node.path), None):
-            text = _cut(text, item)
-            if node.path.endswith("]"):  # The next element has that place now. A key may repeat.
-                break
         if not node.path:
             raise node.error("this is the whole of an included file, so remove it by hand")
-        texts[path] = text
+        texts[path] = cut(texts.get(path) or path.read_bytes().decode(), node.path)
     return {path: text.encode() for path, text in texts.items()}
+
+
+def cut(text: str, path: str) -> str:
+    """`text` without the setting whose `Node` has this path."""
+    while item := next((item for at, item in _items(text) if at == path), None):
+        text = _cut(text, item)
+        if path.endswith("]"):  # The next element has that place now, whereas a key may repeat.
+            break
+    return text
 
 
 def _items(text: str) -> Iterator[tuple[str, _Item]]:

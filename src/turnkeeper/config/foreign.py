@@ -49,8 +49,8 @@ _KEYS: dict[type[schema.Section], str] = {
     schema.GatewayConfig: """
         allowRealIpFallback channelHealthCheckMinutes channelMaxRestartsPerHour
         channelStaleEventThresholdMinutes handshakeTimeoutMs http mode nodes push reload remote
-        tailscale terminal tls tools trustedProxies""",
-    schema.GatewayAuth: "allowTailscale rateLimit trustedProxy",
+        tailscale terminal tls tools""",
+    schema.GatewayAuth: "allowTailscale trustedProxy",
     schema.ControlUi: """
         allowExternalEmbedUrls allowInsecureAuth basePath chatMessageMaxWidth
         dangerouslyAllowHostHeaderOriginFallback dangerouslyDisableDeviceAuth embedSandbox root""",

@@ -1,5 +1,6 @@
 """Reads `gateway`. A protection that was asked for is given, or the config is refused."""
 
+from ipaddress import ip_network
 from typing import Literal
 
 from turnkeeper.config.reader import Reader, convert
@@ -33,7 +34,13 @@ def read_gateway(reader: Reader, node: Node) -> GatewayConfig:
     gateway = reader.section(GatewayConfig, node, **given)
     if gateway.bind == "custom" and not gateway.custom_bind_host:
         raise node["bind"].error('"custom" needs gateway.customBindHost')
-    _check_rate_limit(reader, node, gateway)
+    for proxy in gateway.trusted_proxies:
+        try:
+            ip_network(proxy, strict=False)
+        except ValueError:
+            raise node["trustedProxies"].error(
+                'expected addresses or networks, such as "10.0.0.0/8"'
+            ) from None
     return gateway
 
 
@@ -62,17 +69,3 @@ def _read_credential(reader: Reader, auth: Node, key: str) -> str | None:
         if variable is None:
             raise
         return variable
-
-
-def _check_rate_limit(reader: Reader, node: Node, gateway: GatewayConfig) -> None:
-    """Loopback clients are exempt from the limit, so it is kept while there can be no others."""
-    limit = node["auth"]["rateLimit"]
-    if limit.is_set and (
-        gateway.bind != "loopback"
-        or node["trustedProxies"].elements
-        or not reader.optional(bool, limit["exemptLoopback"], True)
-    ):
-        raise limit.error(
-            "failed logins are not counted; limit them in a reverse proxy, "
-            "and set this key to null in turnkeeper.json"
-        )

@@ -165,6 +165,10 @@ class HeartbeatConfig(Section, frozen=True):
     """`None` when the agent has no heartbeat; never zero."""
     model: str | None = None
     prompt: str | None = None
+    target: str = "none"
+    """Where replies go: `none`, `last` or a channel."""
+    to: str | None = None
+    account_id: str | None = None
 
 
 class AgentConfig(Section, frozen=True):
@@ -247,10 +251,20 @@ class SessionConfig(Section, frozen=True):
     write_lock: WriteLockConfig = WriteLockConfig()
 
 
+class RateLimit(Section, frozen=True):
+    """How many wrong secrets one address may present before it is locked out."""
+
+    max_attempts: Positive = 10
+    window_ms: Positive = 60_000
+    lockout_ms: Positive = 300_000
+    exempt_loopback: bool = True
+
+
 class GatewayAuth(Section, frozen=True):
     mode: Literal["token", "password"] | None = None
     token: Secret | None = None
     password: Secret | None = None
+    rate_limit: RateLimit = RateLimit()
 
     def __repr__(self) -> str:  # It holds credentials.
         return f"<GatewayAuth {self.mode}>"
@@ -265,6 +279,8 @@ class GatewayConfig(Section, frozen=True):
     port: Port = 18_789
     bind: Literal["loopback", "lan", "custom"] = "loopback"
     custom_bind_host: str | None = None
+    trusted_proxies: tuple[str, ...] = ()
+    """Addresses or networks whose `X-Forwarded-For` is believed."""
     auth: GatewayAuth = GatewayAuth()
     control_ui: ControlUi = ControlUi()
 

@@ -40,6 +40,10 @@ def token_path(config: Config) -> Path:
     return config.state_dir / "turnkeeper/gateway.token"
 
 
+def log_path(config: Config) -> Path:
+    return config.state_dir / "turnkeeper/gateway.log"
+
+
 def find_gateway(config: Config) -> Address | None:
     """`None` unless the process that announced itself is still there."""
     try:

@@ -1,4 +1,4 @@
-"""The three kinds of frame, for both ends of a connection. Bodies stay bytes until they are used."""
+"""The three kinds of frame, for both ends of a connection. Bodies stay bytes until used."""
 
 from typing import Any
 
