@@ -71,7 +71,7 @@ class Heartbeats:
         """Beats are numbered by the wall clock, so a restart neither delays nor repeats one."""
         clock = self._services.clock
         number = clock.now_ms() // every_ms
-        while True:
+        while agent.id in self._services.config.agents:
             await trio.sleep(min((every_ms - clock.now_ms() % every_ms) / 1000, POLL_SECONDS))
             previous, number = number, clock.now_ms() // every_ms
             if number > previous and not self._services.stopping:

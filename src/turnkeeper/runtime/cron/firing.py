@@ -1,7 +1,7 @@
 """A run's steps, as pure changes to its job's record: claimed, submitted, finished."""
 
 from datetime import tzinfo
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
@@ -98,18 +98,23 @@ def finished(
     return Change(None if spent and ok and job.delete_after_run else Record(job), event)
 
 
-def fresh_row(previous: Row | None, session_id: str, now_ms: int) -> Row:
+def fresh_row(preferences: Row | None, session_id: str, now_ms: int) -> Row:
+    return replace(new_row(session_id, now_ms), **_preferred(preferences or Row()))
+
+
+def preferences_of(row: Row) -> Row:
+    return Row(**_preferred(row))
+
+
+def _preferred(previous: Row) -> dict[str, Any]:
     """An isolated run keeps its user's preferences, and no route, policy or privilege."""
-    row = new_row(session_id, now_ms)
-    if previous is None:
-        return row
     kept = ["thinking_level", "fast_mode", "verbose_level", "reasoning_level", "trace_level"]
     kept += ["response_usage", "label", "display_name"]
     if previous.chosen_model:
         kept += ["provider_override", "model_override", "model_override_source"]
     if previous.auth_profile_override_source == "user":
         kept += ["auth_profile_override", "auth_profile_override_source"]
-    return replace(row, **{name: getattr(previous, name) for name in kept})
+    return {name: getattr(previous, name) for name in kept}
 
 
 def _event(firing: Firing, job: Job, action: Literal["started", "finished"], ts: int) -> CronEvent:

@@ -26,7 +26,8 @@ class Firing(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """As it was then."""
     session_key: str
     route: Inbound | None = None
-    fresh_row: Row | None = None
+    preferences: Row | None = None
+    """For an isolated run, whose old row may be gone before its new one is there."""
     on_schedule: bool = True
     submitted: bool = False
     """The session took it. Idempotency keys last a day, and a runtime can be down for longer."""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.runtime import branching
-from turnkeeper.runtime.cron.firing import fresh_row
+from turnkeeper.runtime.cron.firing import preferences_of
 from turnkeeper.runtime.cron.ledger import Change, Ledger
 from turnkeeper.runtime.state import SessionState
 from turnkeeper.runtime.supervisor import Supervisor
@@ -65,7 +65,7 @@ async def _remove(state: SessionState, ledger: Ledger) -> None:
     if not row or state.queue or _seconds_left(row, retention, state.clock.now_ms()) > 0:
         return
     # A weekly job would otherwise lose its user's choice of model between every two runs.
-    preferences, job_id = fresh_row(row, "", 0), keys.name_of(state.key).removeprefix("cron:")
+    preferences, job_id = preferences_of(row), keys.name_of(state.key).removeprefix("cron:")
     await ledger.change(job_id, lambda record: Change(replace(record, preferences=preferences)))
     await branching.delete(state, keep_transcript=False, check=None)
 

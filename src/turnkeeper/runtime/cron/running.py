@@ -9,7 +9,7 @@ from turnkeeper import jsontext
 from turnkeeper.errors import TurnkeeperError, UnavailableError
 from turnkeeper.runtime import moves
 from turnkeeper.runtime.cron.editing import home_key, is_isolated, request_of, run_key
-from turnkeeper.runtime.cron.firing import finished, fresh_row, submitted
+from turnkeeper.runtime.cron.firing import finished, fresh_row, preferences_of, submitted
 from turnkeeper.runtime.cron.jobs import Job, SystemEvent
 from turnkeeper.runtime.cron.ledger import Firing, Ledger, Record
 from turnkeeper.runtime.heartbeat import heartbeat_route, route_to, wake_request
@@ -30,16 +30,16 @@ _FORGOTTEN = Outcome("error", "The run started, but how it ended is no longer kn
 
 
 def plan_firing(services: Services, record: Record, run_id: str, on_schedule: bool) -> Firing:
-    job, clock = record.job, services.clock
+    job = record.job
     key = run_key(job, services.config)
     previous = services.storage.row(key) or record.preferences
     return Firing(
         run_id=run_id,
-        at_ms=clock.now_ms(),
+        at_ms=services.clock.now_ms(),
         job=job,
         session_key=key,
         route=route_of(services, job),
-        fresh_row=fresh_row(previous, clock.new_id(), clock.now_ms()) if is_isolated(job) else None,
+        preferences=preferences_of(previous) if previous and is_isolated(job) else None,
         on_schedule=on_schedule,
     )
 
@@ -89,8 +89,8 @@ async def _outcome(supervisor: Supervisor, ledger: Ledger, firing: Firing) -> Ou
     services, session = supervisor.services, Session(supervisor, key)
     if firing.submitted and not await services.storage.find_run(key, run_id):
         return _FORGOTTEN
-    if firing.fresh_row:
-        await supervisor.ask(key, partial(_start_afresh, row=firing.fresh_row, run_id=run_id))
+    if is_isolated(job):
+        await supervisor.ask(key, partial(_start_afresh, firing=firing))
     request = request_of(job.payload)
     if isinstance(job.payload, SystemEvent) and job.wake_mode == "now":
         if not firing.submitted:
@@ -101,11 +101,12 @@ async def _outcome(supervisor: Supervisor, ledger: Ledger, firing: Firing) -> Ou
     return await run.outcome()
 
 
-async def _start_afresh(state: SessionState, row: Row, run_id: str) -> None:
+async def _start_afresh(state: SessionState, firing: Firing) -> None:
     storage, agent_id = state.storage, state.agent.id
-    is_fresh = state.row and state.row.session_id == row.session_id
-    if is_fresh or await storage.find_run(state.key, run_id):
+    if await storage.find_run(state.key, firing.run_id):
         return
+    # An attempt that crashed may have left a file, so each has an id of its own.
+    row = fresh_row(firing.preferences, state.clock.new_id(), state.clock.now_ms())
     await moves.clear(state)
     fields = jsontext.decode(storage.row_json(state.key) or b"{}", jsontext.RAW_OBJECT)
     if fields.keys() - Row.__struct_encode_fields__:
