@@ -23,7 +23,6 @@ from turnkeeper.storage.files.family import family_files, unarchived_name
 from turnkeeper.storage.files.kinds import describe, read_name
 from turnkeeper.storage.files.layout import transcript_name
 from turnkeeper.storage.files.patches import read_facts
-from turnkeeper.storage.files.recall import RecallIndex
 from turnkeeper.storage.files.replacing import UNFINISHED, replace_file
 from turnkeeper.storage.files.salvage import pieces
 from turnkeeper.storage.files.storage import FileStorage
@@ -65,7 +64,7 @@ class Erasure:
         """Returns how many files were removed."""
         if store := self._storage.stores.get(self._agent_id):
             await store.flush()  # The journal keeps a row's patches until the file has them.
-        await RecallIndex(self._layout, self._disk).forget(self._key)
+        await self._storage.recall.forget(self._key)
         count = await self._disk.run(self._remove_files)
         await self._storage.journal.erase(self._key)
         await self._disk.run(self._clean_logs)
