@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from turnkeeper.client import Client, NoAnswerError, connect
 from turnkeeper.config.schema import Config
 from turnkeeper.errors import ConfigError
-from turnkeeper.protocol.discovery import Address, find_gateway
+from turnkeeper.protocol.discovery import Address, Credential, find_gateway
 
 CONNECT_SECONDS = 10
 
@@ -29,11 +29,14 @@ def connect_to(
 
 
 @asynccontextmanager
-async def attach(config: Config, reconnect_seconds: float = 0) -> AsyncIterator[Client | None]:
+async def attach(
+    config: Config, reconnect_seconds: float = 0, credential: Credential | None = None
+) -> AsyncIterator[Client | None]:
     """`None` if no gateway answers. One that is only stuck still holds the directory's lock."""
     async with AsyncExitStack() as stack:
         client = None
         if address := find_gateway(config):
+            address = Address(address.url, credential or address.credential)
             # A killed gateway leaves its announcement, and another process may have its id by now.
             with suppress(NoAnswerError):
                 connecting = connect_to(address, reconnect_seconds=reconnect_seconds)

@@ -11,7 +11,7 @@ import trio
 
 from turnkeeper.cli.conversation import Conversation, open_conversation
 from turnkeeper.cli.exits import complain
-from turnkeeper.cli.options import state_dir_option
+from turnkeeper.cli.options import agent_option, state_dir_option
 from turnkeeper.cli.running import in_trio, warnings_to
 from turnkeeper.cli.screen import PROMPT, Screen
 from turnkeeper.cli.selecting import session_key
@@ -28,7 +28,7 @@ QUIT = ("/quit", "/exit")
 
 @click.command("chat")
 @click.option("--session", metavar="KEY", default="main", show_default=True, help="Its session.")
-@click.option("--agent", metavar="ID", help="Its agent, if not the default one.")
+@agent_option
 @click.option(
     "-m", "--message", "messages", metavar="TEXT", multiple=True, help="Send this, and exit."
 )

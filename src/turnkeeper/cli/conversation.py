@@ -5,8 +5,10 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import NamedTuple
 
+import msgspec
+
 from turnkeeper.cli.attaching import attach
-from turnkeeper.client import Client, Event
+from turnkeeper.client import Client, Event, Message
 from turnkeeper.config.schema import Config
 from turnkeeper.runtime import events
 from turnkeeper.runtime.run import Run
@@ -82,10 +84,12 @@ async def _attached(client: Client, key: str, remark: Remark) -> AsyncIterator[C
     async def listen(feed: AsyncIterator[Event]) -> None:
         async for event in feed:
             payload = event.payload
-            if payload.get("stream") == "compaction" and payload["data"].get("phase") == "start":
+            if payload.get("notice"):
+                remark(msgspec.convert(payload["message"], Message).text)
+            elif payload.get("stream") == "compaction" and payload["data"]["phase"] == "start":
                 remark(COMPACTING)
 
-    with client.events("agent") as feed:
+    with client.events("agent", "chat") as feed:
         history = await client.history(key, RECALLED_MESSAGES)
         earlier = [Said(message.role, message.text) for message in history.messages]
         unfinished = await client.active_runs(key)

@@ -1,5 +1,6 @@
 """Text on its way to a terminal. Whatever a user, a model or a file wrote goes through here."""
 
+import json
 import re
 
 import click
@@ -28,3 +29,9 @@ def say(text: str = "") -> None:
 def remark(text: str) -> None:
     """Print something for the person, which a script does not want in the result."""
     click.secho(plain(text), err=True, dim=True)
+
+
+def print_json(value: object, indent: int | None = 2) -> None:
+    """A parser gets the text back exactly, and a terminal gets no control."""
+    text = json.dumps(value, indent=indent, ensure_ascii=False)
+    click.echo(_UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text))

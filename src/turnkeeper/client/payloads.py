@@ -93,7 +93,6 @@ class History(_Payload, frozen=True):
 
     messages: tuple[Message, ...] = ()
     has_more: bool = False
-    """Known only for a page that was asked for by offset."""
     session_info: SessionState | None = None
     in_flight_run: InFlight | None = None
 
@@ -116,6 +115,9 @@ class ChatEvent(_Payload, frozen=True):
     state: str
     message: Message | None = None
     """In a delta, all of the message so far."""
+    message_id: str | None = None
+    model: str | None = None
+    usage: Usage | None = None
     stop_reason: str | None = None
     error_message: str = ""
     error_kind: str | None = None

@@ -115,8 +115,8 @@ def _outcome(event: ChatEvent) -> Outcome:
     return Outcome(
         "reply" if message.text else "silence",
         message.text,
-        message_id=message.id or None,
-        model=f"{message.provider}/{message.model}" if message.model else None,
+        message_id=event.message_id,
+        model=event.model,
         stop_reason=event.stop_reason,
-        usage=message.usage,
+        usage=event.usage,
     )

@@ -1,0 +1,62 @@
+"""Calling the gateway's methods: on a gateway if one is running, and else in this process."""
+
+import math
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+from turnkeeper.cli.attaching import attach, connect_to
+from turnkeeper.cli.options import Target
+from turnkeeper.client import Client
+from turnkeeper.config.load import load_config
+from turnkeeper.errors import InvalidRequestError, UnavailableError
+from turnkeeper.protocol.discovery import Address, Credential
+
+CALL_SECONDS = 30
+
+
+@asynccontextmanager
+async def reach(target: Target) -> AsyncIterator[Client | None]:
+    """The state directory's secret is never sent to a `--url`."""
+    credential = Credential("password", target.password) if target.password else None
+    credential = Credential("token", target.token) if target.token else credential
+    if target.url is None:
+        async with attach(load_config(target.state_dir), credential=credential) as client:
+            yield client
+        return
+    if credential is None:
+        raise InvalidRequestError("With --url, give that gateway's --token or --password.")
+    async with connect_to(Address(target.url, credential), seconds_of(target)) as client:
+        yield client
+
+
+@asynccontextmanager
+async def reach_or_fail(target: Target) -> AsyncIterator[Client]:
+    async with reach(target) as client:
+        if client is None:
+            raise UnavailableError(
+                "No gateway is running on this state directory. Start one: turnkeeper gateway"
+            )
+        yield client
+
+
+async def call(
+    target: Target, method: str, params: Mapping[str, object], *, slow: bool = False
+) -> Any:
+    """A `slow` method has no deadline but the user's: the gateway bounds it."""
+    async with reach(target) as client:
+        if client:
+            seconds = seconds_of(target, math.inf if slow else CALL_SECONDS)
+            return await client.request(method, params, timeout_seconds=seconds)
+    from turnkeeper.cli.standalone import answer
+
+    return await answer(load_config(target.state_dir), method, params)
+
+
+def seconds_of(target: Target, otherwise: float = CALL_SECONDS) -> float:
+    return target.timeout_ms / 1000 if target.timeout_ms else otherwise
+
+
+def given(**params: object) -> dict[str, object]:
+    """Without the options that were left out."""
+    return {name: value for name, value in params.items() if value is not None}
