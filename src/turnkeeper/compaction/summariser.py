@@ -10,7 +10,7 @@ from turnkeeper import jsontext
 from turnkeeper.compaction.chunks import Passage, take_chunk
 from turnkeeper.compaction.deadline import complete_within
 from turnkeeper.compaction.job import Job
-from turnkeeper.compaction.prompts import BREVITY, Ask, missing_heading, summary_in
+from turnkeeper.compaction.prompts import TASKS, Ask, missing_heading, summary_in
 from turnkeeper.errors import CompactionError, ModelError
 from turnkeeper.models.fallback import call_with_fallback
 from turnkeeper.models.model import Model, ModelRequest
@@ -74,10 +74,10 @@ class Summariser:
             reply = await self._reply(ask, passages)
             is_audited = guard.enabled and ask.headings and not reply.rest
             if reply.cut_off:
-                if ask.brevity + 1 == len(BREVITY):
+                if ask.brevity + 1 == len(TASKS):
                     raise CompactionError(
                         f"The summary was cut off at the output limit of {self._ref}, "
-                        f"{len(BREVITY)} times in a row."
+                        f"{len(TASKS)} times in a row."
                     )
                 ask = replace(ask, brevity=ask.brevity + 1)
             elif is_audited and (heading := missing_heading(reply.text)):
