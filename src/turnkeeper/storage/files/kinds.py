@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from turnkeeper import jsontext
 from turnkeeper.sessions.inventory import FileKind, StoredFile
 from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.family import OWNER, Owner
+from turnkeeper.storage.lines import OWNER, Owner
 from turnkeeper.transcript.entries import Entry, Header, epoch_ms
 from turnkeeper.transcript.parse import parse_entry, parse_header
 
