@@ -5,7 +5,8 @@ TurnkeeperError
 ├── InvalidRequestError        the caller's fault; asking again will not help
 ├── UnavailableError           nobody's fault; ask again later
 │   ├── SessionBusyError
-│   └── DiskFullError
+│   └── WritesRefusedError
+│       └── DiskFullError
 ├── StorageError
 │   ├── StateDirInUseError
 │   ├── CorruptStoreError
@@ -69,7 +70,11 @@ class SessionBusyError(UnavailableError):
         self.holder_pid = holder_pid
 
 
-class DiskFullError(UnavailableError):
+class WritesRefusedError(UnavailableError):
+    """Storage takes no writes for now. Accepted runs wait until it does."""
+
+
+class DiskFullError(WritesRefusedError):
     """A write was refused for lack of space."""
 
     kind = "disk_full"

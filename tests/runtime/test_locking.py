@@ -200,6 +200,7 @@ async def test_a_transcript_that_its_session_has_left_is_refused(world, move):
     async with world.open(config) as runtime:
         session = runtime.session()
         await say(session, "word " * 2000)
+        await say(session, "thanks")
         old = await path_of(session)
         await (session.reset() if move == "reset" else session.compact())
         assert await path_of(session) != old

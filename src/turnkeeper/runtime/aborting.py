@@ -1,20 +1,20 @@
 """Letters that stop a session's work. A caller's abort always wins."""
 
 from collections.abc import Sequence
-from functools import partial
 
+from turnkeeper.errors import TurnkeeperError
 from turnkeeper.runtime.endings import end_runs
 from turnkeeper.runtime.outcomes import closing_message, row_after
 from turnkeeper.runtime.run import LiveRun
 from turnkeeper.runtime.state import SessionState
-from turnkeeper.sessions import keys
+from turnkeeper.sessions.queueing import next_step
 from turnkeeper.storage.runs import Outcome
 
 
 async def abort(state: SessionState, run_id: str | None = None) -> list[str]:
     """End one run, or else all runs and any housekeeping. Returns the ids of those that ended."""
     if run_id is None:
-        stop_chore(state)
+        state.stop_chore()
     return await abort_runs(state, [run for run in state.unended if run_id in (None, run.id)])
 
 
@@ -22,7 +22,7 @@ async def abort_runs(state: SessionState, runs: Sequence[LiveRun]) -> list[str]:
     turn, row, closing = state.turn, None, None
     if turn and any(run in turn.runs for run in runs):
         turn.scope.cancel()  # Should the commit fail, the turn itself keeps trying to end so.
-        stop_chore(state)
+        state.stop_chore()
         runs = [run for run in state.unended if run in runs or run in turn.runs]
     now = state.clock.now_ms()
     outcomes = {run: Outcome("aborted", ended_at=now) for run in runs}
@@ -36,21 +36,15 @@ async def abort_runs(state: SessionState, runs: Sequence[LiveRun]) -> list[str]:
     return [run.id for run in outcomes]
 
 
-def stop_chore(state: SessionState) -> None:
-    if state.chore:
-        state.chore.dismiss()
-        state.chore = None
-
-
-async def notice_edits(state: SessionState) -> None:
-    """If the row was deleted or pointed elsewhere by hand, its runs end; its transcript stays."""
-    await state.storage.refresh(keys.agent_of(state.key))
-    row = state.row
-    if state.open:
-        place = partial(state.storage.located, state.key)
-        if row and place(row).session_file == place(state.open[0]).session_file:
-            return
-    elif row or not state.queue:
+async def interrupt_if_asked(state: SessionState, run: LiveRun) -> None:
+    settings = state.queue_settings(run)
+    if settings.mode != "interrupt" or not state.turn or run in state.turn.runs:
         return
-    await abort(state)
-    await state.close_transcript()
+    if next_step(settings, state.turn.run.waiting, [run.waiting]).interrupt:
+        earlier = [
+            other for other in state.unended if other is not run and other.waiting.kin is not None
+        ]
+        try:
+            await abort_runs(state, earlier)
+        except TurnkeeperError:
+            return  # The message is accepted all the same, and the cancelled turn ends itself.

@@ -8,6 +8,7 @@ import trio
 
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.runtime.endings import end_runs
+from turnkeeper.runtime.standing import is_out_of_step, keep_in_step
 from turnkeeper.runtime.state import SessionState
 from turnkeeper.runtime.turns import start_next_turn
 from turnkeeper.tasks import open_services
@@ -15,7 +16,7 @@ from turnkeeper.tasks import open_services
 logger = logging.getLogger(__name__)
 
 IDLE_SECONDS = 300
-OWED_RETRY_SECONDS = 5
+RETRY_SECONDS = 2
 
 
 async def run_actor(state: SessionState, retire: Callable[[], None]) -> None:
@@ -23,15 +24,15 @@ async def run_actor(state: SessionState, retire: Callable[[], None]) -> None:
     try:
         async with open_services() as state.nursery:
             while True:
-                start_next_turn(state)
-                patience = OWED_RETRY_SECONDS if state.queue else IDLE_SECONDS
+                await _move_on(state)
+                patience = RETRY_SECONDS if state.queue else IDLE_SECONDS
                 deadline = min(trio.current_time() + patience, _lock_deadline(state))
                 if await state.mailbox.wait(deadline):
                     await state.mailbox.deliver()
                 elif not (state.queue or state.chore or state.nursery.child_tasks):
                     return retire()
                 elif state.turn is None:
-                    await _store_what_is_owed(state)
+                    await _try_again(state)
                 if trio.current_time() >= _lock_deadline(state):
                     logger.warning("%s held its write lock for maxHoldMs; releasing it", state.key)
                     await state.release()
@@ -48,8 +49,34 @@ def _lock_deadline(state: SessionState) -> float:
     return locked_at + state.services.config.session.write_lock.max_hold_ms / 1000
 
 
-async def _store_what_is_owed(state: SessionState) -> None:
+async def _move_on(state: SessionState) -> None:
+    """Start the next turn; or, with nothing to do, let another runtime have the session."""
+    ownership = state.ownership
     try:
-        await end_runs(state, {})
+        while True:
+            if is_out_of_step(state):
+                await keep_in_step(state)
+            if not state.is_owner or state.turn:
+                return
+            hands_over = state.services.stopping and ownership.has_peers
+            if state.queue and not hands_over:
+                start_next_turn(state)
+                return
+            if state.mailbox or (state.chore and not hands_over):
+                return
+            state.stop_chore()
+            await ownership.leave(state.key, with_runs=hands_over)
+            if not ownership.is_behind(state.key):
+                return
     except TurnkeeperError as error:
-        logger.debug("Messages of %s still wait to be stored: %s", state.key, error)
+        logger.debug("%s waits for storage: %s", state.key, error)
+
+
+async def _try_again(state: SessionState) -> None:
+    """Look at the runs that we only watch, or store the messages that the transcript is owed."""
+    try:
+        await keep_in_step(state)
+        if state.is_owner:
+            await end_runs(state, {})
+    except TurnkeeperError as error:
+        logger.debug("%s waits for storage: %s", state.key, error)

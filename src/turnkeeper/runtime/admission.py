@@ -22,18 +22,20 @@ class Admission:
 
     def quarantine(self, suspects: Sequence[LiveRun]) -> None:
         """These run first, each alone, so that a crash tells which of them is to blame."""
-        self._suspects = suspects
-        self._quarantine_ends = trio.current_time() + QUARANTINE_SECONDS
+        if suspects:
+            self._suspects = [*self._suspects, *suspects]
+            self._quarantine_ends = trio.current_time() + QUARANTINE_SECONDS
 
     async def wait_for_suspects(self, run: LiveRun) -> bool:
         """Returns whether `run` is a suspect that now has the runtime to itself."""
-        if not self._suspects:
+        if not (suspects := self._suspects):
             return False
         with trio.move_on_at(self._quarantine_ends):
-            for suspect in self._suspects:
+            for suspect in suspects:
                 if suspect is run:
                     return True
                 while not suspect.ended.given:
                     await suspect.changed.park()
-        self._suspects = ()
+        if self._suspects is suspects:
+            self._suspects = ()
         return False

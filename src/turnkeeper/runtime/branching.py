@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from turnkeeper.errors import InvalidRequestError, UnavailableError
 from turnkeeper.runtime import moves
-from turnkeeper.runtime.aborting import stop_chore
 from turnkeeper.runtime.patching import patched_row
+from turnkeeper.runtime.standing import become_owner
 from turnkeeper.runtime.state import SessionState
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.patch import Changes
@@ -31,8 +31,12 @@ async def create(
     parent_is_running: Callable[[], bool] = lambda: False,
 ) -> Row:
     """A session that exists already is left as it is."""
+    if state.row is None:
+        await become_owner(state, aborting=False)
     if state.row:
         return state.row
+    if parent_key:
+        await state.storage.refresh_row(parent_key)
     if fork and not parent_key:
         raise InvalidRequestError("A fork needs a parent session.")
     parent = state.storage.row(parent_key) if parent_key else None
@@ -119,7 +123,7 @@ async def add_entry(state: SessionState, entry: Entry) -> Entry:
     if entry.type in ("leaf", "branch_summary"):
         if state.unended:
             raise UnavailableError("The session has an active run, so it cannot change branch.")
-        stop_chore(state)
+        state.stop_chore()
     try:
         (stored,) = await state.append([entry])
     finally:

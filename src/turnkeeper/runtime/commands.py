@@ -12,8 +12,10 @@ from turnkeeper.runtime import inbox, moves
 from turnkeeper.runtime.aborting import abort
 from turnkeeper.runtime.endings import announce
 from turnkeeper.runtime.events import RowChanged
+from turnkeeper.runtime.outcomes import stop_outcome
 from turnkeeper.runtime.patching import model_ref, patched_row
 from turnkeeper.runtime.run import LiveRun
+from turnkeeper.runtime.standing import ask_owner_to_abort
 from turnkeeper.runtime.state import SessionState
 from turnkeeper.runtime.status import status_card
 from turnkeeper.sessions.patch import Changes
@@ -98,9 +100,9 @@ async def _help(state: SessionState, record: RunRecord, argument: str) -> inbox.
 
 
 async def _stop(state: SessionState, record: RunRecord, argument: str) -> inbox.Accepted:
-    stopped = tuple(await abort(state))
-    text = "Stopped." if stopped else "Nothing was running."
-    return await _answer(state, record, Outcome("reply", text, stopped=stopped))
+    if not state.is_owner:
+        return await ask_owner_to_abort(state, None, record), False
+    return await _answer(state, record, stop_outcome(await abort(state)))
 
 
 async def _compact(state: SessionState, record: RunRecord, argument: str) -> inbox.Accepted:

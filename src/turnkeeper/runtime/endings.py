@@ -78,7 +78,7 @@ async def end_runs(
     """
     turn = state.turn if state.turn and state.turn.run in outcomes else None
     done = list(takewhile(lambda run: run.record.outcome or run in outcomes, state.queue))
-    if done and state.row:
+    if state.row and any(run.record.kind != "abort" for run in done):
         last = None
         if turn and closing and not turn.closed:
             entry_id = outcomes[turn.run].message_id or state.clock.new_id()
@@ -113,7 +113,7 @@ async def end_runs(
 
 def announce(state: SessionState, run: LiveRun, outcome: Outcome) -> None:
     run.end(outcome)
-    if run.record.kind != "compact" or run.request.text:  # `Session.compact` is not a chat message.
+    if run.is_chat:
         state.publish(RunEnded(state.key, run.id, outcome, run.request.origin))
 
 

@@ -1,16 +1,20 @@
 """What a runtime tells those who listen. Only `RunEnded` and `RowChanged` are promises."""
 
 import logging
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import msgspec
+import trio
 
 from turnkeeper.storage.runs import Origin, Outcome
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import ToolCall, ToolResultMessage
 
 logger = logging.getLogger(__name__)
+
+_ECHO_SECONDS = 60
 
 
 class _Event(msgspec.Struct, frozen=True, tag=True):
@@ -100,6 +104,8 @@ Listener = Callable[[Event], None]
 class Events:
     def __init__(self) -> None:
         self._listeners: tuple[Listener, ...] = ()
+        self.on_own_event: Listener = lambda event: None
+        self._ended_elsewhere: OrderedDict[tuple[str, str], float] = OrderedDict()
 
     @contextmanager
     def listen(self, listener: Listener) -> Iterator[None]:
@@ -111,6 +117,22 @@ class Events:
             self._listeners = self._listeners[:at] + self._listeners[at + 1 :]
 
     def publish(self, event: Event) -> None:
+        self._tell(event)
+        self.on_own_event(event)
+
+    def repeat(self, event: Event) -> None:
+        """Pass on another runtime's event. Of a run whose end was told, no more is told."""
+        if isinstance(event, RunStarted | TextStreamed | ToolStarted | ToolFinished | RunEnded):
+            ended, now = self._ended_elsewhere, trio.current_time()
+            while ended and next(iter(ended.values())) < now - _ECHO_SECONDS:
+                ended.popitem(last=False)
+            if (event.session_key, event.run_id) in ended:
+                return
+            if isinstance(event, RunEnded):
+                ended[event.session_key, event.run_id] = now
+        self._tell(event)
+
+    def _tell(self, event: Event) -> None:
         for listener in self._listeners:
             try:
                 listener(event)

@@ -131,6 +131,7 @@ class Housekeeper:
                 chore.finished.set()
             if not chore.dismissed and not state.turn and not reason and not flush_failed():
                 self.after_turn()  # Turns beside the flush may have crossed the threshold.
+            state.mailbox.nudge()
 
         def flush_failed() -> bool:
             return bool(state.row and state.row.memory_flush_failure_count)
@@ -191,7 +192,7 @@ class Housekeeper:
             models=self._on(self._config.model).models,
             overhead_tokens=self.overhead_tokens,
             tokens_before=tokens,
-            focus=self._run.record.focus,
+            focus=self._run.record.argument,
             agents_md=files.get("AGENTS.md", ""),
             mid_turn=waited_for and reason != "manual",
             recall_tool=RECALL_TOOL if recalls and turn.models[0].info.supports_tools else None,

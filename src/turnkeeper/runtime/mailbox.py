@@ -34,6 +34,13 @@ class Mailbox:
         self._reader.unpark()
         return answer
 
+    def nudge(self, step: Callable[[], Awaitable[Any]] = trio.lowlevel.checkpoint) -> Answer[Any]:
+        """Have the actor look up from its wait, if it is still there."""
+        if self._closed:
+            (refused := Answer[None]()).give(None)
+            return refused
+        return self.post(step, urgent=True)
+
     async def wait(self, deadline: float) -> bool:
         """Whether there is mail, by the deadline."""
         if not self._letters:

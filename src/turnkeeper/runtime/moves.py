@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from turnkeeper.compaction.successor import successor_entries
-from turnkeeper.runtime.aborting import abort, stop_chore
+from turnkeeper.runtime.aborting import abort
 from turnkeeper.runtime.endings import end_runs
 from turnkeeper.runtime.events import Notice, RowChanged
 from turnkeeper.runtime.run import LiveRun
+from turnkeeper.runtime.standing import become_owner
 from turnkeeper.runtime.state import SessionState
 from turnkeeper.sessions.reset import expiry, policy_for, reset_row, succeeded
 from turnkeeper.sessions.rows import Row
@@ -49,7 +50,7 @@ async def move(
         )
     finally:
         await state.release_if_idle()
-    stop_chore(state)
+    state.stop_chore()
     await state.close_transcript()
     state.publish(RowChanged(state.key, reason))
 
@@ -60,6 +61,7 @@ async def clear(state: SessionState) -> None:
     This is the one wait in the actor's own loop: nothing is left running that could need the
     actor, and messages that come later must not overtake the move.
     """
+    await become_owner(state, aborting=True)
     await abort(state)
     await state.when_unlocked(lambda: _settled(state))
 

@@ -7,20 +7,22 @@ from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 import trio
+from msgspec.structs import replace
 
 from turnkeeper.clock import Clock
 from turnkeeper.compaction.plugins import Plugin, load_plugins
 from turnkeeper.config.load import load_config
-from turnkeeper.config.schema import Config
+from turnkeeper.config.schema import Config, StorageConfig
 from turnkeeper.errors import ConfigError
 from turnkeeper.models.catalog import Catalog
 from turnkeeper.models.model import Model
 from turnkeeper.runtime.admission import Admission
+from turnkeeper.runtime.relay import Relay
 from turnkeeper.runtime.runtime import Runtime
 from turnkeeper.runtime.services import Instructions, Services
 from turnkeeper.runtime.supervisor import Supervisor
 from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.opening import open_files
+from turnkeeper.storage.opening import open_storage
 from turnkeeper.tasks import open_services
 from turnkeeper.turn.tools import AnyTool, Tool
 
@@ -36,6 +38,7 @@ async def open_runtime(
     config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = None,
     models: Mapping[str, Model] | Iterable[Model] = (),
     plugins: Iterable[Plugin] = (),
+    database: str | None = None,
     resume: bool = True,
     drain_seconds: float = DRAIN_SECONDS,
     clock: Clock | None = None,
@@ -45,15 +48,18 @@ async def open_runtime(
 
     `config` is laid over the directory's files, or is the path of a file to read in their place.
     `models` are the program's own; the first is the default unless the config names another.
+    With a `database` URL, sessions are kept in PostgreSQL and shared with other runtimes.
     Leaving the block waits `drain_seconds` for accepted messages; the rest resume next time.
     With `resume=False`, as for a one-off command, no timer starts and no old run is taken up.
     """
     settings, clock = _settings(state_dir, config), clock or Clock()
+    if database:
+        settings = replace(settings, storage=StorageConfig(database))
     own = models if isinstance(models, Mapping) else {model.info.ref: model for model in models}
     checked_tools, loaded_plugins = _as_tools(tools), load_plugins(plugins)
     async with (
         aclosing(Catalog(settings, own)) as catalog,
-        open_files(settings, clock, disk or Disk()) as storage,
+        open_storage(settings, clock, disk or Disk()) as storage,
     ):
         services = Services(
             config=settings,
@@ -69,6 +75,9 @@ async def open_runtime(
         async with _supervising(services) as supervisor, open_services() as timers:
             await supervisor.recover(resume=resume)
             runtime = Runtime(supervisor)
+            timers.start_soon(
+                Relay(supervisor).serve, supervisor.wake if resume else lambda key: None
+            )
             if resume:
                 runtime._start_timers(timers)
             yield runtime

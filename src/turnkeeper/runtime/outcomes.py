@@ -56,6 +56,11 @@ def failure(error: Exception) -> Outcome:
     )
 
 
+def stop_outcome(stopped: Sequence[str]) -> Outcome:
+    text = "Stopped." if stopped else "Nothing was running."
+    return Outcome("reply", text, stopped=tuple(stopped))
+
+
 def closing_message(outcome: Outcome, row: Row | None) -> AssistantMessage:
     """What the transcript records of a turn that failed or was aborted. No model is sent it."""
     aborted = outcome.status == "aborted"

@@ -1,17 +1,32 @@
 """A run: one message and its outcome."""
 
+import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 import msgspec
 import trio
 
 from turnkeeper import jsontext
-from turnkeeper.compaction.job import Summary
+from turnkeeper.clock import Clock
 from turnkeeper.errors import RunAbortedError, RunFailedError
 from turnkeeper.sessions.queueing import Waiting
-from turnkeeper.storage.runs import Outcome, Request, RunRecord
+from turnkeeper.storage.runs import Outcome, ReplyTo, Request, RunRecord
 from turnkeeper.tasks import Answer
 from turnkeeper.transcript.messages import Usage
+
+
+def new_record(key: str, request: Request, run_id: str | None, clock: Clock) -> RunRecord:
+    content = jsontext.encode((request.text, request.images, request.sender and request.sender.id))
+    route = request.route if request.respond else None
+    return RunRecord(
+        session_key=key,
+        run_id=run_id or clock.new_id(),
+        fingerprint=hashlib.blake2b(content, digest_size=12).hexdigest(),
+        entry_id=clock.new_id(),
+        accepted_at=clock.now_ms(),
+        request=request,
+        reply_to=ReplyTo(route, request.origin, request.metadata) if route else None,
+    )
 
 
 class LiveRun:
@@ -26,11 +41,15 @@ class LiveRun:
         self.stored = False
         """Its message is in the transcript."""
         self.text = ""
-        self.summary: Summary | None = None
         self.ended = Answer[Outcome]()
         self.changed = trio.lowlevel.ParkingLot()
         if record.outcome:
             self.ended.give(record.outcome)
+
+    @property
+    def is_chat(self) -> bool:
+        """`Session.compact` and `Session.abort` queue like messages, but nobody wrote them."""
+        return self.record.kind not in ("compact", "abort") or bool(self.request.text)
 
     @property
     def waiting(self) -> Waiting:

@@ -1,6 +1,5 @@
 """The public handle on a running state directory."""
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import trio
@@ -15,6 +14,7 @@ from turnkeeper.runtime.heartbeat import Heartbeats
 from turnkeeper.runtime.info import SessionPage, describe
 from turnkeeper.runtime.run import LiveRun, Run
 from turnkeeper.runtime.session import Session
+from turnkeeper.runtime.state import SessionState
 from turnkeeper.runtime.supervisor import Supervisor
 from turnkeeper.sessions.keys import canonical_key
 from turnkeeper.sessions.listing import Query
@@ -57,9 +57,13 @@ class Runtime:
         session = Session(self._supervisor, record.session_key)
         if record.outcome:
             return Run(LiveRun(record), session.abort, repeated=False)
-        active: Sequence[Run] = session.active_runs()
-        # If it is not there, it has ended since it was read.
-        return next((r for r in active if r.id == run_id), None) or await self.find_run(run_id, key)
+
+        async def look(state: SessionState) -> LiveRun | None:
+            return next((run for run in state.queue if run.id == run_id), None)
+
+        if live := await self._supervisor.ask(record.session_key, look, urgent=True):
+            return Run(live, session.abort, repeated=False)
+        return await self.find_run(run_id, key)  # It has ended since it was read.
 
     def deliveries(self, channel: str | None = None, account: str | None = None) -> Deliveries:
         """The replies of routed runs, for a channel adapter to pass on and then confirm."""

@@ -28,7 +28,8 @@ def checked(request: Request, run_id: str | None) -> Request:
         raise InvalidRequestError(f"A message has at most {MAX_TEXT_CHARS:,} characters.")
     if not request.text.strip() and not request.images:
         raise InvalidRequestError("The message is blank: message or attachment required.")
-    if "\0" in request.text:
+    route = request.route
+    if "\0" in request.text or (route and "\0" in f"{route.channel}{route.account}"):
         raise InvalidRequestError("A message must not contain null bytes.")
     if run_id is not None and not _is_run_id(run_id):
         raise InvalidRequestError(
@@ -72,4 +73,5 @@ def _is_run_id(run_id: Any) -> bool:
         isinstance(run_id, str)
         and 0 < len(run_id) <= MAX_RUN_ID_CHARS
         and run_id == jsontext.well_formed(run_id)
+        and "\0" not in run_id
     )

@@ -10,8 +10,10 @@ from turnkeeper.runtime import aborting, branching, commands, inbox, moves, patc
 from turnkeeper.runtime.erasing import Erased, erase
 from turnkeeper.runtime.info import SessionInfo, describe
 from turnkeeper.runtime.navigating import entry_that_moves
-from turnkeeper.runtime.run import LiveRun, Run
+from turnkeeper.runtime.run import LiveRun, Run, new_record
 from turnkeeper.runtime.sending import checked, injected_note, storable
+from turnkeeper.runtime.splicing import stored_summary
+from turnkeeper.runtime.standing import ask_owner_to_abort
 from turnkeeper.runtime.state import SessionState
 from turnkeeper.runtime.supervisor import Supervisor
 from turnkeeper.sessions.keys import agent_of, is_synthetic
@@ -82,7 +84,7 @@ class Session:
             authorised = commands.may_command(request, self._services.config)
 
         async def step(state: SessionState) -> inbox.Accepted:
-            record = inbox.new_record(state, request, idempotency_key)
+            record = new_record(self.key, request, idempotency_key, state.clock)
             if command and authorised:
                 return await commands.obey(state, record, *command)
             return await inbox.accept(state, record)
@@ -92,10 +94,17 @@ class Session:
 
     async def abort(self, run_id: str | None = None) -> Sequence[str]:
         """End one run, or all of them and any compaction. Returns the ids of those that ended."""
-        if self.key not in self._supervisor.sessions:
-            return []
-        return await self._supervisor.ask(
-            self.key, partial(aborting.abort, run_id=run_id), urgent=True
+
+        async def step(state: SessionState) -> list[str] | LiveRun:
+            if state.is_owner:
+                return await aborting.abort(state, run_id)
+            return await ask_owner_to_abort(state, run_id)
+
+        stopped = await self._supervisor.ask(self.key, step, urgent=True)
+        return (
+            stopped
+            if isinstance(stopped, list)
+            else list((await stopped.ended.wait()).stopped or ())
         )
 
     async def patch(self, **changes: Unpack[Changes]) -> Row:
@@ -113,18 +122,20 @@ class Session:
         """
 
         async def step(state: SessionState) -> inbox.Accepted | None:
-            record = inbox.as_compaction(inbox.new_record(state, Request(text=""), None), focus)
+            record = inbox.as_compaction(
+                new_record(self.key, Request(text=""), None, state.clock), focus
+            )
             return await inbox.accept(state, record) if state.row else None
 
         if not (accepted := await self._ask(step)):
             return None
         try:
-            await self._handle(*accepted).reply()
+            entry_id = (await self._handle(*accepted).reply()).message_id
         except RunFailedError as error:
             if error.kind == CompactionError.kind:
                 raise CompactionError(str(error)) from None
             raise
-        return accepted[0].summary
+        return stored_summary(await self._row(), entry_id)
 
     async def create(
         self, *, parent: "Session | None" = None, fork: bool = False, **changes: Unpack[Changes]
@@ -173,6 +184,7 @@ class Session:
 
     async def branch(self, checkpoint_id: str, *, before: bool = False) -> "Session":
         """As `restore`, but in a new session, leaving this one as it is."""
+        await self._existing_row()
         source = await branching.checkpoint_source(self._storage, self.key, checkpoint_id, before)
         key = f"agent:{self.agent_id}:dashboard:{self._services.clock.new_id()}"
         child = Session(self._supervisor, key)
@@ -245,7 +257,11 @@ class Session:
     def active_runs(self) -> list[Run]:
         """The run in progress, then those that wait. They may be from before a restart."""
         state = self._supervisor.sessions.get(self.key)
-        return [self._handle(run, False) for run in state.unended] if state else []
+        return (
+            [self._handle(run, False) for run in state.unended if run.record.kind != "abort"]
+            if state
+            else []
+        )
 
     async def _add(self, entry: Entry) -> Entry:
         timeout_ms = self._services.config.session.write_lock.acquire_timeout_ms
@@ -258,7 +274,7 @@ class Session:
         raise InvalidRequestError(f"There is no session {self.key!r}.")
 
     async def _row(self) -> Row | None:
-        await self._storage.refresh(self.agent_id)
+        await self._storage.refresh_row(self.key)
         row = self._storage.row(self.key)
         return row and self._storage.located(self.key, row)
 

@@ -62,6 +62,15 @@ async def record_flush(state: SessionState, succeeded: bool) -> None:
     await state.storage.commit(state.key, row=row)
 
 
+def stored_summary(row: Row | None, entry_id: str | None) -> Summary | None:
+    """As its checkpoint has it."""
+    for made in (row and row.compaction_checkpoints) or ():
+        if entry_id and made.post_compaction.entry_id == entry_id:
+            before, after = made.tokens_before or 0, made.tokens_after or 0
+            return Summary(made.summary or "", made.first_kept_entry_id, before, after, {}, False)
+    return None
+
+
 def _entry(snapshot: Context, now: Context, summary: Summary, entry_id: str) -> Entry:
     """What came after the snapshot is always kept."""
     ids = [*(entry.id for entry in now.entries), entry_id]

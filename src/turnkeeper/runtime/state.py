@@ -7,7 +7,7 @@ from typing import TypeVar
 import trio
 
 from turnkeeper.config.schema import AgentConfig, QueueConfig
-from turnkeeper.errors import DiskFullError, InvalidRequestError, RunAbortedError
+from turnkeeper.errors import InvalidRequestError, RunAbortedError, WritesRefusedError
 from turnkeeper.runtime.events import EntryStored, RowChanged
 from turnkeeper.runtime.mailbox import Mailbox
 from turnkeeper.runtime.run import LiveRun
@@ -21,7 +21,7 @@ from turnkeeper.transcript.entries import Entry
 
 T = TypeVar("T")
 
-FULL_DISK_PAUSE_SECONDS = 0.5
+REFUSED_PAUSE_SECONDS = 0.5
 
 
 class Child:
@@ -62,6 +62,7 @@ class SessionState:
     def __init__(self, key: str, services: Services) -> None:
         self.key, self.services = key, services
         self.storage, self.clock = services.storage, services.clock
+        self.ownership = services.storage.ownership
         self.publish = services.events.publish
         self.mailbox = Mailbox()
         self.queue: list[LiveRun] = []
@@ -82,6 +83,10 @@ class SessionState:
         if agent := self.services.config.agents.get(agent_id):
             return agent
         raise InvalidRequestError(f"There is no agent {agent_id!r} in the config.")
+
+    @property
+    def is_owner(self) -> bool:
+        return self.ownership.owns(self.key)
 
     @property
     def row(self) -> Row | None:
@@ -120,6 +125,20 @@ class SessionState:
         await self.storage.commit(self.key, row=row)
         self.publish(RowChanged(self.key, reason))
 
+    def stop_chore(self) -> None:
+        if self.chore:
+            self.chore.dismiss()
+            self.chore = None
+
+    def forget_work(self) -> None:
+        """Trust only the journal and the transcript from here, as a restarted process does."""
+        self.stop_chore()
+        if self.turn:
+            self.turn.dismiss()
+            self.turn = None
+        for run in self.queue:
+            run.in_doubt = True
+
     async def release(self) -> None:
         if self.open:
             await self.open[1].release()
@@ -147,9 +166,9 @@ class SessionState:
         return await self.mailbox.post(unless_dismissed, urgent=True).wait()
 
     async def write(self, child: Child, step: Callable[[], Awaitable[T]]) -> T:
-        """`ask`, waiting for the write lock and for room on the disk while the actor is free."""
+        """`ask`, waiting for the write lock and for storage while the actor is free."""
         while True:
             try:
                 return await self.when_unlocked(partial(self.ask, child, step))
-            except DiskFullError:
-                await trio.sleep(FULL_DISK_PAUSE_SECONDS)
+            except WritesRefusedError:
+                await trio.sleep(REFUSED_PAUSE_SECONDS)

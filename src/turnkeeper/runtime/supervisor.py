@@ -16,13 +16,13 @@ from msgspec.structs import replace
 
 from turnkeeper.errors import TurnkeeperError, UnavailableError
 from turnkeeper.runtime import recovery
-from turnkeeper.runtime.aborting import notice_edits
 from turnkeeper.runtime.actor import run_actor
 from turnkeeper.runtime.endings import announce
 from turnkeeper.runtime.events import RowChanged
 from turnkeeper.runtime.mailbox import Mailbox
 from turnkeeper.runtime.run import LiveRun
 from turnkeeper.runtime.services import Services
+from turnkeeper.runtime.standing import keep_in_step
 from turnkeeper.runtime.state import SessionState
 from turnkeeper.storage.runs import Outcome, RunRecord
 
@@ -51,7 +51,7 @@ class Supervisor:
         state = self.sessions.get(key) or self._start(key)
 
         async def letter() -> T:
-            await notice_edits(state)
+            await keep_in_step(state)
             return await step(state)
 
         return await state.mailbox.post(letter, urgent=urgent).wait()
@@ -62,7 +62,7 @@ class Supervisor:
         Unless `resume`, a session's runs are left alone until it is asked to do something.
         """
         services = self.services
-        found = await services.storage.unfinished_runs()
+        found = await services.storage.abandoned_runs()
         if not resume:
             for record in found:
                 self._dormant.setdefault(record.session_key, []).append(record)
@@ -82,22 +82,31 @@ class Supervisor:
         if runs:
             logger.info("Resuming %d run(s) in %d session(s)", len(runs), len(sessions))
 
+    def wake(self, key: str) -> None:
+        """Storage has news of a session."""
+        if not self._stopped:
+            state = self.sessions.get(key) or self._start(key)
+            if not state.mailbox:
+                state.mailbox.nudge(partial(keep_in_step, state))
+
     async def drain(self, seconds: float) -> None:
         """Refuse new messages, and give those that were accepted a while to finish."""
         self.services.stopping = True
+        self.services.storage.ownership.stop_claiming()
         with trio.move_on_after(seconds):
             while runs := [run for state in self.sessions.values() for run in state.unended]:
                 for run in runs:
                     await run.ended.wait()
             for state in list(self.sessions.values()):  # Let the letters in hand be finished.
-                await self._settle(state)
+                if self.sessions.get(state.key) is state and (state.mailbox or state.open):
+                    await state.mailbox.nudge().wait()
 
     async def hand_over(self) -> None:
         """After the actors have gone: what is unfinished waits for the next start."""
         error = UnavailableError("The runtime stopped first. The run resumes when it next starts.")
         async with trio.open_nursery() as commits:
             for state in self.sessions.values():
-                if runs := state.unended:
+                if (runs := state.unended) and state.is_owner:
                     commits.start_soon(self._commit, state, [recovery.excused(runs[0].record)])
                 for run in runs:
                     run.end(error)
@@ -119,7 +128,7 @@ class Supervisor:
                 await run_actor(state, partial(self._retire, state))
             except Exception:
                 logger.exception("The actor of %s crashed", state.key)
-                _forget_work(state)
+                state.forget_work()
                 crashes.append(trio.current_time())
                 if len(crashes) > MAX_RESTARTS and crashes[-1] - crashes[0] < RESTART_SECONDS:
                     await self._give_up_for_now(state)
@@ -127,13 +136,14 @@ class Supervisor:
 
     def _retire(self, state: SessionState) -> None:
         del self.sessions[state.key]
+        state.ownership.forget(state.key)
 
     async def _give_up_for_now(self, state: SessionState) -> None:
         why = f"Session {state.key} keeps crashing; see the log. Try again in a minute."
         state.mailbox.close(UnavailableError(why))
         outcome = Outcome("error", why, "crashed", ended_at=self.services.clock.now_ms())
         ended = {run: replace(run.record, outcome=outcome) for run in state.unended}
-        if await self._commit(state, list(ended.values())):
+        if state.is_owner and await self._commit(state, list(ended.values())):
             for run, record in ended.items():
                 run.record = record
                 announce(state, run, outcome)
@@ -148,30 +158,11 @@ class Supervisor:
             return False
         return True
 
-    async def _settle(self, state: SessionState) -> None:
-        try:
-            if self.sessions.get(state.key) is state and (state.mailbox or state.open):
-                await state.mailbox.post(trio.lowlevel.checkpoint, urgent=True).wait()
-        except TurnkeeperError:
-            return
-
     def _rows_edited(self, keys: Collection[str]) -> None:
         for key in keys:
             self.services.events.publish(RowChanged(key, "edit"))
             if state := self.sessions.get(key):
-                try:
-                    state.mailbox.post(partial(notice_edits, state), urgent=True)
-                except TurnkeeperError:
-                    continue  # It refuses work, so it has none to end.
-
-
-def _forget_work(state: SessionState) -> None:
-    """A restarted actor trusts the journal and the transcript, as a restarted process does."""
-    for child in filter(None, (state.turn, state.chore)):
-        child.dismiss()
-    state.turn = state.chore = state.open = None
-    for run in state.queue:
-        run.in_doubt = True
+                state.mailbox.nudge(partial(keep_in_step, state))
 
 
 def _key_of(run: RunRecord) -> str:

@@ -135,7 +135,7 @@ async def _begin(state: SessionState, turn: ActiveTurn) -> Outcome | None:
         tail = await look_up_doubts(state)
         turn.runs += [other for other in state.unended if other.stored and other not in turn.runs]
         if run.stored and run.record.kind == "compact":
-            return Outcome("reply", "Compacted.")
+            return Outcome("reply", "Compacted.", message_id=run.record.entry_id)
         if outcome := stored_outcome(tail, run.record, run.request.origin != "person"):
             turn.closed = True
             return outcome
@@ -149,10 +149,11 @@ async def _compact(state: SessionState, turn: ActiveTurn, keeper: Housekeeper) -
     await keeper.catch_up()
     try:
         tokens = keeper.request_tokens(keeper.budget)
-        summary = turn.run.summary = await keeper.compact_now("manual", keeper.budget, tokens)
+        summary = await keeper.compact_now("manual", keeper.budget, tokens)
     except NothingToCompactError as error:
         return Outcome("reply", str(error))
-    return Outcome("reply", f"Compacted: {summary.tokens_before} → {summary.tokens_after} tokens.")
+    text = f"Compacted: {summary.tokens_before} → {summary.tokens_after} tokens."
+    return Outcome("reply", text, message_id=turn.run.record.entry_id)
 
 
 async def _finish(state: SessionState, turn: ActiveTurn, result: _Result) -> None:

@@ -52,7 +52,9 @@ def expiry(row: Row, policy: ResetPolicy, now_ms: int, zone: tzinfo | None) -> E
 
 def succeeded(row: Row, session_id: str, now_ms: int) -> Row:
     """The row of the same conversation in another transcript."""
-    family = (*(row.usage_family_session_ids or (row.session_id,)), session_id)
+    family = tuple(
+        dict.fromkeys((*(row.usage_family_session_ids or ()), row.session_id, session_id))
+    )
     return replace(
         row,
         session_id=session_id,

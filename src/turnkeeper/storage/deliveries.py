@@ -1,5 +1,6 @@
 """Replies that wait for a channel adapter to confirm them, in SQL."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -7,7 +8,7 @@ import msgspec
 from turnkeeper import jsontext
 from turnkeeper.sessions.routing import Inbound
 from turnkeeper.storage.runs import Origin, RunRecord
-from turnkeeper.storage.sql import Sql
+from turnkeeper.storage.sql import Sql, for_each_row
 
 KEPT_MS = 7 * 24 * 3600 * 1000
 
@@ -78,21 +79,28 @@ def delivery_of(run: RunRecord) -> Delivery | None:
     )
 
 
-def add(sql: Sql, delivery: Delivery) -> None:
-    """Call it in the transaction that saves the run's outcome."""
-    sql.execute("DELETE FROM deliveries WHERE created_at < ?", (delivery.created_at - KEPT_MS,))
-    sql.execute(
+def add(sql: Sql, finished: Sequence[Delivery]) -> None:
+    """Call it in the transaction that saves the runs' outcomes."""
+    for_each_row(
+        sql,
         """INSERT INTO deliveries (entry_id, session_key, channel, account, created_at, delivery)
-        VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING""",
-        (
-            delivery.id,
-            delivery.session_key,
-            delivery.route.channel.strip().lower(),
-            delivery.route.account or "",
-            delivery.created_at,
-            jsontext.encode(delivery),
-        ),
+        VALUES {} ON CONFLICT DO NOTHING""",
+        [
+            (
+                delivery.id,
+                delivery.session_key,
+                delivery.route.channel.strip().lower(),
+                delivery.route.account or "",
+                delivery.created_at,
+                jsontext.encode(delivery),
+            )
+            for delivery in finished
+        ],
     )
+
+
+def forget_expired(sql: Sql, now_ms: int) -> None:
+    sql.execute("DELETE FROM deliveries WHERE created_at < ?", (now_ms - KEPT_MS,))
 
 
 def waiting(

@@ -70,9 +70,9 @@ class RunRecord(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     entry_id: str
     """Fixed before the run starts, so that recovery finds its entry or appends it, never both."""
     accepted_at: int
-    kind: Literal["message", "compact", "command"] = "message"
-    focus: str | None = None
-    """What a manual compaction should dwell on."""
+    kind: Literal["message", "compact", "command", "abort"] = "message"
+    argument: str | None = None
+    """What a compaction should dwell on, or the one run that an abort is for."""
     request: Request | None = None
     """`None` once there is nothing left to do: the run has ended and its message is stored."""
     reply_to: ReplyTo | None = None

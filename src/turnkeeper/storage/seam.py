@@ -6,6 +6,7 @@ from typing import Literal, Protocol, TypeVar
 
 from turnkeeper.sessions.listing import Listing, Query
 from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.ownership import Ownership
 from turnkeeper.storage.runs import RunRecord
 from turnkeeper.storage.sql import Sql
 from turnkeeper.transcript.context import Context
@@ -66,11 +67,14 @@ class Notes(Protocol):
 class Storage(Protocol):
     """Rows, runs, transcripts and notes. A key's writes all come from its one actor."""
 
+    ownership: Ownership
     on_edited: Callable[[Collection[str]], None]
     """Is told the keys of rows that were changed or deleted from outside."""
 
     async def refresh(self, agent_id: str | None = None) -> None:
         """Notice changes that were made from outside."""
+
+    async def refresh_row(self, key: str) -> None: ...
 
     def row(self, key: str) -> Row | None: ...
 
@@ -100,7 +104,10 @@ class Storage(Protocol):
         """With no key, the latest run of that id in any session."""
 
     async def unfinished_runs(self) -> Sequence[RunRecord]:
-        """In order of arrival."""
+        """Each session's in order of arrival."""
+
+    async def abandoned_runs(self) -> Sequence[RunRecord]:
+        """The unfinished runs that are a starting runtime's to take up, without being told."""
 
     async def transact(self, statements: Callable[[Sql], T]) -> T:
         """Run `statements` off the loop. Others share the transaction, so they must not raise."""

@@ -1,12 +1,18 @@
 """SQL that every backend speaks, for the tables that are Turnkeeper's own."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, Protocol
+
+_ROWS_A_STATEMENT = 128
 
 
 class Rows(Protocol):
     @property
     def rowcount(self) -> int: ...
+
+    @property
+    def description(self) -> Any: ...
 
     def fetchone(self) -> Any: ...
 
@@ -21,3 +27,14 @@ class Sql(Protocol):
     """
 
     def execute(self, statement: str, parameters: Sequence[Any] = ..., /) -> Rows: ...
+
+
+def for_each_row(sql: Sql, statement: str, rows: Sequence[Sequence[Any]]) -> list[Any]:
+    """Run `statement` with its `{}` standing for `(?, ?), (?, ?), ...`: few calls for many rows."""
+    results: list[Any] = []
+    for start in range(0, len(rows), _ROWS_A_STATEMENT):
+        some = rows[start : start + _ROWS_A_STATEMENT]
+        marks = ", ".join([f"({', '.join('?' * len(some[0]))})"] * len(some))
+        done = sql.execute(statement.replace("{}", marks), [*chain.from_iterable(some)])
+        results += done.fetchall() if done.description else ()
+    return results

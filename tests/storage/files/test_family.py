@@ -6,8 +6,9 @@ import pytest
 
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.family import OWNER, FolderCache, family_files
+from turnkeeper.storage.files.family import FolderCache, family_files
 from turnkeeper.storage.files.layout import Layout
+from turnkeeper.storage.lines import OWNER
 
 KEY = "agent:main:a"
 RESET = ".reset.2027-01-01T23-07-32.009Z"

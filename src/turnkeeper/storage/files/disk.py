@@ -6,8 +6,8 @@ import os
 import sqlite3
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Literal, NamedTuple, TypeVar
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Literal, NamedTuple, Protocol, TypeVar
 from urllib.parse import quote
 
 import trio
@@ -33,6 +33,20 @@ class Stamp(NamedTuple):
     inode: int
     size: int
     modified_ns: int
+
+
+class Reader(Protocol):
+    """The part of `Disk` that reading transcripts needs. A database can play it too."""
+
+    async def run(self, job: Callable[[], T]) -> T: ...
+
+    def opened(self, path: str, mode: Mode) -> AbstractContextManager[int]: ...
+
+    def stamp(self, file: str | int) -> Stamp | None: ...
+
+    def read_at(self, fd: int, offset: int, count: int) -> bytes: ...
+
+    def names(self, folder: str) -> list[str]: ...
 
 
 class Disk:

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
@@ -11,28 +10,16 @@ import msgspec
 from turnkeeper import jsontext
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.rows import Row
-from turnkeeper.storage.files.disk import Disk
+from turnkeeper.storage.files.disk import Reader
 from turnkeeper.storage.files.layout import Layout, transcript_name
-from turnkeeper.transcript.entries import Header
-from turnkeeper.transcript.parse import parse_entry
-
-OWNER = "turnkeeper:session"
-"""The type of the `custom` entry that names a transcript's session key."""
+from turnkeeper.storage.lines import OWNER, Owner
+from turnkeeper.transcript.parse import parse_entry, parse_header
 
 _OPENING_BYTES = 16 * 1024
-_HEADER = msgspec.json.Decoder(Header, strict=False)
 _NAME = re.compile(
     r"(?P<made>\d{4}-[\dT-]+Z_)?(?P<id>[^\0]{1,200}?)(?:-topic-[^\0]{0,64})?"
     r"\.jsonl(?P<archived>\.reset\.[\w.-]{1,40})?"
 )
-
-
-class Owner(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
-    """The data of an `OWNER` entry."""
-
-    session_key: str
-    previous: str | None = None
-    """The name of the transcript that this one replaced. A row remembers only the latest ids."""
 
 
 class _Opening(NamedTuple):
@@ -47,7 +34,7 @@ class FolderCache:
         self._names: dict[str, dict[str, list[str]]] = {}
         self._absent: set[str] = set()
 
-    def find(self, disk: Disk, folder: str, name: str, listed: set[str]) -> list[str]:
+    def find(self, disk: Reader, folder: str, name: str, listed: set[str]) -> list[str]:
         """What has become of the transcript that was, or would plainly be, called `name`.
 
         `listed` holds the folders that this caller has had listed already.
@@ -72,7 +59,7 @@ class FolderCache:
 
 
 def family_files(
-    disk: Disk, layout: Layout, key: str, row: Row, cache: FolderCache | None = None
+    disk: Reader, layout: Layout, key: str, row: Row, cache: FolderCache | None = None
 ) -> list[str]:
     """The paths of a session's reset archives, rotated files and current transcript, oldest first.
 
@@ -122,7 +109,7 @@ def unarchived_name(path: str) -> str:
     return name.removesuffix(named["archived"] or "") if named else name
 
 
-def _timed_names(disk: Disk, folder: str) -> dict[str, list[str]]:
+def _timed_names(disk: Reader, folder: str) -> dict[str, list[str]]:
     names: dict[str, list[str]] = {}
     for name in disk.names(folder):
         if (named := _NAME.fullmatch(name)) and (named["made"] or named["archived"]):
@@ -130,17 +117,14 @@ def _timed_names(disk: Disk, folder: str) -> dict[str, list[str]]:
     return names
 
 
-def _read_opening(disk: Disk, path: str) -> _Opening | None:
+def _read_opening(disk: Reader, path: str) -> _Opening | None:
     try:
         with disk.opened(path, "read") as fd:
             first, _, rest = disk.read_at(fd, 0, _OPENING_BYTES).partition(b"\n")
     except FileNotFoundError:
         return None
-    owner = parent = None
-    if header := parse_entry(first):
-        with suppress(msgspec.DecodeError):
-            parent = jsontext.decode(header.line, _HEADER).parent_session
+    header, owner = parse_header(first.strip()), None
     entry = parse_entry(rest.partition(b"\n")[0])
     if entry and entry.custom_type == OWNER and jsontext.converts(entry.data, Owner):
         owner = msgspec.convert(entry.data, Owner)
-    return _Opening(owner, parent)
+    return _Opening(owner, header.parent_session if header else None)

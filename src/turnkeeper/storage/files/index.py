@@ -2,13 +2,14 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 import trio
 from msgspec.structs import replace
 
-from turnkeeper.storage.files.disk import Disk, Stamp
+from turnkeeper.storage.files.disk import Reader, Stamp
 from turnkeeper.storage.files.reading import scan
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.history import History, is_shown
@@ -34,7 +35,7 @@ class _Outline:
 
 
 class TranscriptIndex:
-    def __init__(self, disk: Disk) -> None:
+    def __init__(self, disk: Reader) -> None:
         self._disk = disk
         self._outlines: OrderedDict[str, _Outline] = OrderedDict()
 
@@ -48,19 +49,14 @@ class TranscriptIndex:
             return await self._disk.run(partial(self._page, outline, path, limit, offset))
 
     def _page(self, outline: _Outline, path: str, limit: int, offset: int) -> History:
-        try:
-            fd = self._disk.open(path, "read")
-        except FileNotFoundError:
-            return History()
-        try:
+        with suppress(FileNotFoundError), self._disk.opened(path, "read") as fd:
             if (stamp := self._disk.stamp(fd)) and stamp != outline.stamp:
                 outline.places, outline.stamp = self._scan(fd, stamp.size), stamp
             end = max(len(outline.places) - offset, 0)
             start = max(end - limit, 0)
             entries = [entry for at in outline.places[start:end] if (entry := self._read(fd, at))]
             return History(entries, start > 0, len(outline.places))
-        finally:
-            self._disk.close(fd)
+        return History()
 
     def _scan(self, fd: int, size: int) -> list[Place]:
         links = [

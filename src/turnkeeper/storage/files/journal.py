@@ -10,26 +10,18 @@ import msgspec
 from turnkeeper import jsontext
 from turnkeeper.errors import StorageError, TurnkeeperError, UnavailableError
 from turnkeeper.sessions.keys import agent_of
-from turnkeeper.storage import deliveries
+from turnkeeper.storage import inbox
 from turnkeeper.storage.files.batches import Batcher
 from turnkeeper.storage.files.disk import Disk
 from turnkeeper.storage.files.patches import RowPatch
-from turnkeeper.storage.runs import IDEMPOTENCY_MS, RunRecord
+from turnkeeper.storage.runs import RunRecord
+from turnkeeper.storage.sql import for_each_row
 from turnkeeper.storage.tables import TABLES
 
 T = TypeVar("T")
 
 SCHEMA_VERSION = 1
 _SCHEMA = """
-CREATE TABLE runs (
-    number INTEGER PRIMARY KEY,
-    run_id TEXT NOT NULL,
-    session_key TEXT NOT NULL,
-    expires_at INTEGER,  -- NULL while there is work left
-    record BLOB NOT NULL,
-    UNIQUE (run_id, session_key)
-);
-CREATE INDEX runs_by_expiry ON runs (expires_at);
 CREATE TABLE patches (number INTEGER PRIMARY KEY, agent_id TEXT NOT NULL, patch BLOB NOT NULL);
 CREATE TABLE retirements (
     agent_id TEXT NOT NULL,
@@ -38,16 +30,8 @@ CREATE TABLE retirements (
     PRIMARY KEY (agent_id, file_name)
 );
 """
-_SAVE_RUN = """INSERT INTO runs (run_id, session_key, expires_at, record) VALUES (?, ?, ?, ?)
-ON CONFLICT DO UPDATE SET expires_at = excluded.expires_at, record = excluded.record"""
-_ADD_RUN = (
-    "INSERT OR IGNORE INTO runs (run_id, session_key, expires_at, record) VALUES (?, ?, ?, ?)"
-)
-_FORGET_RUNS = """DELETE FROM runs WHERE number IN
-(SELECT number FROM runs WHERE expires_at < ? LIMIT 2000)"""
 _FORGET_EVERY_MS = 1000
 
-_RUN = msgspec.json.Decoder(RunRecord)
 _PATCH = msgspec.json.Decoder(RowPatch)
 
 Unretired = tuple[str, str, str]
@@ -104,13 +88,6 @@ class Journal:
         """Run `statements` in the next batch's transaction."""
         return cast(T, await self.batcher.submit(Commit(also=statements)))
 
-    async def find_run(self, key: str | None, run_id: str, now_ms: int) -> RunRecord | None:
-        return await self.execute(partial(_find_run, key, run_id, now_ms))
-
-    async def unfinished_runs(self) -> list[RunRecord]:
-        query = "SELECT record FROM runs WHERE expires_at IS NULL ORDER BY number"
-        return await self.execute(lambda db: [_RUN.decode(run) for (run,) in db.execute(query)])
-
     async def unretired(self) -> list[Unretired]:
         return await self.execute(lambda db: db.execute("SELECT * FROM retirements").fetchall())
 
@@ -157,14 +134,19 @@ class Journal:
             raise self._disk.failure
         database = self._database
         assert database is not None
+        for before in filter(None, (commit.before for commit in commits)):
+            before(database)
+        new_runs = [commit.new_run for commit in commits if commit.new_run]
         results: list[object] = []
         patches: list[tuple[int, RowPatch]] = []
         runs: list[RunRecord] = []
-        for before in filter(None, (commit.before for commit in commits)):
-            before(database)
         with database:
+            if new_runs and abs(new_runs[0].accepted_at - self._forgot_at) > _FORGET_EVERY_MS:
+                self._forgot_at = new_runs[0].accepted_at
+                inbox.forget_expired(database, self._forgot_at)
+            earlier = inbox.add(database, new_runs)
             for commit in commits:
-                known = self._add_run(database, commit.new_run) if commit.new_run else None
+                known = earlier.get(commit.new_run.session_key) if commit.new_run else None
                 results.append(known or (commit.also(database) if commit.also else None))
                 if known:
                     continue
@@ -174,42 +156,7 @@ class Journal:
                     patches.append((self._last_patch, commit.patch))
                 if commit.retire:
                     database.execute("REPLACE INTO retirements VALUES (?, ?, ?)", commit.retire)
-            for delivery in filter(None, map(deliveries.delivery_of, runs)):
-                deliveries.add(database, delivery)
-            if runs:
-                database.executemany(_SAVE_RUN, map(_columns, runs))
-            if patches:
-                database.executemany(
-                    "INSERT INTO patches VALUES (?, ?, ?)",
-                    [(n, agent_of(patch.key), jsontext.encode(patch)) for n, patch in patches],
-                )
+            inbox.save(database, runs)
+            rows = [(n, agent_of(patch.key), jsontext.encode(patch)) for n, patch in patches]
+            for_each_row(database, "INSERT INTO patches VALUES {}", rows)
         return results, patches
-
-    def _add_run(self, database: sqlite3.Connection, run: RunRecord) -> RunRecord | None:
-        if abs(run.accepted_at - self._forgot_at) > _FORGET_EVERY_MS:
-            database.execute(_FORGET_RUNS, (run.accepted_at,))
-            self._forgot_at = run.accepted_at
-        if database.execute(_ADD_RUN, _columns(run)).rowcount:
-            return None
-        if known := _find_run(run.session_key, run.run_id, run.accepted_at, database):
-            return known
-        database.execute(_ADD_RUN.replace("IGNORE", "REPLACE"), _columns(run))  # It had expired.
-        return None
-
-
-def _find_run(
-    key: str | None, run_id: str, now_ms: int, database: sqlite3.Connection
-) -> RunRecord | None:
-    found = database.execute(
-        """SELECT record FROM runs
-        WHERE run_id = :id AND session_key = coalesce(:key, session_key)
-        AND coalesce(expires_at, :now) >= :now ORDER BY number DESC LIMIT 1""",
-        {"id": run_id, "key": key, "now": now_ms},
-    ).fetchone()
-    return _RUN.decode(found[0]) if found else None
-
-
-def _columns(run: RunRecord) -> tuple[str, str, int | None, bytes]:
-    done = run.outcome and not run.request
-    expires_at = run.outcome.ended_at + IDEMPOTENCY_MS if run.outcome and done else None
-    return run.run_id, run.session_key, expires_at, jsontext.encode(run)

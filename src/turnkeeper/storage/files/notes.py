@@ -1,8 +1,9 @@
-"""Memory notes: a folder of Markdown files."""
+"""Markdown files: memory notes, and the workspace's prompts."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.storage.files.disk import Disk
@@ -17,9 +18,7 @@ class FileNotes:
         self._folder, self._disk = folder, disk
 
     async def append(self, name: str, text: str) -> None:
-        if not _NAME.fullmatch(name):
-            raise InvalidRequestError(f"{name!r} cannot be the name of a note.")
-        line = text.rstrip("\n").encode(errors="replace") + b"\n"
+        line = note_line(name, text)
         await self._disk.run(partial(self._append, f"{self._folder}/{name}.md", line))
 
     async def read(self) -> Mapping[str, str]:
@@ -45,3 +44,15 @@ class FileNotes:
             if found:
                 notes[name.removesuffix(".md")] = found[0].decode("utf-8-sig", "replace")
         return notes
+
+
+def note_line(name: str, text: str) -> bytes:
+    if not _NAME.fullmatch(name):
+        raise InvalidRequestError(f"{name!r} cannot be the name of a note.")
+    return text.rstrip("\n").encode(errors="replace") + b"\n"
+
+
+def read_workspace(disk: Disk, workspace: Path, names: Sequence[str]) -> dict[str, str]:
+    """Blocks. The operator's own files may be links."""
+    files = {name: disk.read(f"{workspace}/{name}", "read-link") for name in names}
+    return {name: file[0].decode("utf-8-sig", "replace") for name, file in files.items() if file}

@@ -58,6 +58,12 @@ def read_row(data: bytes) -> Row:
     return _read(data, _ROW, Row)
 
 
+def session_row(data: bytes | None) -> Row | None:
+    """A row that names no session is as good as none."""
+    row = read_row(data) if data else None
+    return row if row and row.session_id else None
+
+
 def read_facts(data: bytes) -> Facts:
     return _read(data, _FACTS, Facts)
 

@@ -4,9 +4,10 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 
-from turnkeeper.storage.files.disk import Disk
+from turnkeeper.storage.files.disk import Reader
 from turnkeeper.storage.seam import Enough
 from turnkeeper.transcript.entries import Entry, Header
+from turnkeeper.transcript.history import History, is_shown
 from turnkeeper.transcript.parse import numbered, parse_entry, parse_header
 from turnkeeper.transcript.tree import Branch, active_branch
 
@@ -17,7 +18,7 @@ SCAN_BYTES = 1024 * 1024
 
 
 def read_tail(
-    disk: Disk, fd: int, size: int, enough: Enough, leaf_id: str | None = None
+    disk: Reader, fd: int, size: int, enough: Enough, leaf_id: str | None = None
 ) -> tuple[Branch, list[int]]:
     """The end of a branch, and the offsets of the lines on the way that are not entries."""
     entries: list[Entry] = []
@@ -43,7 +44,7 @@ def read_tail(
     return active_branch(numbered(entries), whole=True, leaf_id=leaf_id), damaged
 
 
-def read_tail_of(disk: Disk, path: str, enough: Enough, leaf_id: str | None = None) -> Branch:
+def read_tail_of(disk: Reader, path: str, enough: Enough, leaf_id: str | None = None) -> Branch:
     """For readers, who take no lock: a last line that is still being written is passed over."""
     with suppress(FileNotFoundError), disk.opened(path, "read") as fd:
         if stamp := disk.stamp(fd):
@@ -51,7 +52,13 @@ def read_tail_of(disk: Disk, path: str, enough: Enough, leaf_id: str | None = No
     return Branch()
 
 
-def scan(disk: Disk, fd: int, start: int, end: int) -> Iterator[tuple[int, int, Entry]]:
+def read_newest(disk: Reader, path: str, limit: int) -> History:
+    branch = read_tail_of(disk, path, lambda tail: sum(map(is_shown, tail)) > limit)
+    shown = list(filter(is_shown, branch.entries))
+    return History(shown[-limit:], len(shown) > limit, len(shown) if branch.reaches_root else None)
+
+
+def scan(disk: Reader, fd: int, start: int, end: int) -> Iterator[tuple[int, int, Entry]]:
     """Each entry between two offsets, with its line's offset and length, in bounded memory."""
     offset, unfinished = start, list[bytes]()
     for position in range(start, end, SCAN_BYTES):
@@ -68,7 +75,7 @@ def scan(disk: Disk, fd: int, start: int, end: int) -> Iterator[tuple[int, int, 
             offset += len(line) + 1
 
 
-def read_header(disk: Disk, path: str) -> Header | None:
+def read_header(disk: Reader, path: str) -> Header | None:
     with suppress(FileNotFoundError), disk.opened(path, "read") as fd:
         return parse_header(disk.read_at(fd, 0, FIRST_READ_BYTES).lstrip().partition(b"\n")[0])
     return None

@@ -1,64 +1,59 @@
 """`Storage` on a state directory."""
 
-import heapq
 import logging
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
 from msgspec.structs import replace
 
-from turnkeeper import jsontext
 from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Config
 from turnkeeper.errors import InvalidRequestError, TranscriptRetiredError, TurnkeeperError
 from turnkeeper.sessions.keys import agent_of
-from turnkeeper.sessions.listing import Listed, Listing, Query
+from turnkeeper.sessions.listing import Listing, Query
 from turnkeeper.sessions.rows import Row
+from turnkeeper.storage import inbox
 from turnkeeper.storage.files.batches import Lanes
 from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.index import TranscriptIndex
 from turnkeeper.storage.files.journal import Commit, Journal, Unretired
 from turnkeeper.storage.files.layout import Layout, archive_path
 from turnkeeper.storage.files.lock import Locksmith
-from turnkeeper.storage.files.notes import FileNotes
-from turnkeeper.storage.files.patches import RowPatch, read_row
-from turnkeeper.storage.files.reading import read_header, read_tail_of
+from turnkeeper.storage.files.notes import FileNotes, read_workspace
+from turnkeeper.storage.files.patches import RowPatch, session_row
 from turnkeeper.storage.files.recall import RecallIndex
 from turnkeeper.storage.files.store import Store
-from turnkeeper.storage.files.transcript import RETIRED, FileTranscript, link
+from turnkeeper.storage.files.table import select_rows
+from turnkeeper.storage.files.transcript import FileTranscript
+from turnkeeper.storage.lines import RETIRED, Opening, new_transcript
+from turnkeeper.storage.ownership import Ownership, SoleOwner
+from turnkeeper.storage.readers import TranscriptReaders
 from turnkeeper.storage.runs import RunRecord
-from turnkeeper.storage.seam import Enough, Retirement, Transcript
+from turnkeeper.storage.seam import Retirement, Transcript
 from turnkeeper.storage.sql import Sql
-from turnkeeper.transcript.entries import VERSION, Entry, Header, iso_time
-from turnkeeper.transcript.history import History, is_shown
+from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.recall import Hit
-from turnkeeper.transcript.tree import Branch, chained
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-OWNER = "turnkeeper:session"
-"""The type of the `custom` entry that names a transcript's session key."""
 
-
-class FileStorage:
+class FileStorage(TranscriptReaders):
     """See `Storage` for what each method promises, and `open_files` for how to get one."""
 
     def __init__(self, config: Config, clock: Clock, disk: Disk) -> None:
         self.config, self.clock, self.disk = config, clock, disk
-        self.layout = Layout(config.state_dir)
+        super().__init__(Layout(config.state_dir), disk)
         self.lanes = Lanes(disk)
         self.journal = Journal(self.layout.journal, disk, self._apply)
         self.stores: dict[str, Store] = {}
         self.on_edited: Callable[[Collection[str]], None] = lambda keys: None
+        self.ownership: Ownership = SoleOwner(self.refresh_row)
         self._smith = Locksmith(disk, clock, config.session.write_lock)
         self.recall = RecallIndex(self.layout, disk)
-        self._index = TranscriptIndex(disk)
         self._claimed_labels: dict[tuple[str, str], str] = {}
 
     def add_store(self, agent_id: str) -> Store:
@@ -78,29 +73,19 @@ class FileStorage:
             if agent_id in (None, name):
                 await store.refresh()
 
+    async def refresh_row(self, key: str) -> None:
+        if store := self.stores.get(agent_of(key)):
+            await store.refresh()
+
     def row(self, key: str) -> Row | None:
-        store = self.stores.get(agent_of(key))
-        data = store.table.rows.get(key) if store else None
-        row = read_row(data) if data else None
-        return row if row and row.session_id else None
+        return session_row(self.row_json(key))
 
     def row_json(self, key: str) -> bytes | None:
         store = self.stores.get(agent_of(key))
         return store.table.rows.get(key) if store else None
 
     def select(self, query: Query) -> Listing:
-        pages, total = [], 0
-        for agent_id, store in self.stores.items():
-            if query.agent_ids is None or agent_id in query.agent_ids:
-                ranks, count = store.table.matching(query)
-                pages.append([(rank, agent_id) for rank in ranks])
-                total += count
-        end = None if query.limit is None else query.offset + query.limit
-        listed = [
-            Listed(key, agent_id, read_row(self.stores[agent_id].table.rows[key]))
-            for (_, _, key), agent_id in islice(heapq.merge(*pages), query.offset, end)
-        ]
-        return Listing(listed, total)
+        return select_rows({name: store.table for name, store in self.stores.items()}, query)
 
     def label_owner(self, agent_id: str, label: str) -> str | None:
         claimed = self._claimed_labels.get((agent_id, label))
@@ -124,10 +109,13 @@ class FileStorage:
         await self._commit(Commit(runs=runs, patch=self._patch(key, row)))
 
     async def find_run(self, key: str | None, run_id: str) -> RunRecord | None:
-        return await self.journal.find_run(key, run_id, self.clock.now_ms())
+        return await self.transact(lambda sql: inbox.find(sql, key, run_id, self.clock.now_ms()))
 
     async def unfinished_runs(self) -> Sequence[RunRecord]:
-        return await self.journal.unfinished_runs()
+        return await self.transact(inbox.unfinished)
+
+    async def abandoned_runs(self) -> Sequence[RunRecord]:
+        return await self.unfinished_runs()
 
     async def transact(self, statements: Callable[[Sql], T]) -> T:
         return await self.journal.execute(statements)
@@ -135,7 +123,7 @@ class FileStorage:
     # Transcripts
 
     def transcript(self, key: str, row: Row) -> Transcript:
-        opening = partial(self._opening, key, row, None)
+        opening = partial(new_transcript, self.config, self.clock, key, row)
         return FileTranscript(self.layout.transcript(key, row), self.lanes, self._smith, opening)
 
     async def move(
@@ -150,10 +138,15 @@ class FileStorage:
         runs: Sequence[RunRecord] = (),
     ) -> None:
         assert old is None or isinstance(old, FileTranscript)
+        name = os.path.basename(old.path) if old else None
         if row:
             row = self.located(key, row)
-            await self.disk.run(partial(self._write_transcript, key, row, entries, parent))
-        retiring = (agent_of(key), os.path.basename(old.path), retirement) if old else None
+            previous = None if retirement == "deleted" else name
+            lines = partial(
+                new_transcript, self.config, self.clock, key, row, entries, parent, previous
+            )
+            await self.disk.run(partial(self._write_new, self.layout.transcript(key, row), lines))
+        retiring = (agent_of(key), name, retirement) if name else None
         patch = RowPatch.between(key, self.row(key), row)
         await self._commit(Commit(runs=runs, patch=patch, retire=retiring))
         if retiring:
@@ -180,23 +173,6 @@ class FileStorage:
         except TurnkeeperError as error:
             logger.warning("%s could not be retired yet: %s", path, error)
 
-    async def tail(self, key: str, row: Row, enough: Enough, leaf_id: str | None = None) -> Branch:
-        path = self.layout.transcript(key, row)
-        return await self.disk.run(partial(read_tail_of, self.disk, path, enough, leaf_id))
-
-    async def history(self, key: str, row: Row, limit: int, offset: int | None = None) -> History:
-        if offset is not None:
-            return await self._index.page(self.layout.transcript(key, row), limit, offset)
-        branch = await self.tail(key, row, lambda tail: sum(map(is_shown, tail)) > limit)
-        shown = list(filter(is_shown, branch.entries))
-        return History(
-            shown[-limit:], len(shown) > limit, len(shown) if branch.reaches_root else None
-        )
-
-    async def header(self, key: str, row: Row) -> Header | None:
-        path = self.layout.transcript(key, row)
-        return await self.lanes.quick(partial(read_header, self.disk, path))
-
     async def search(
         self, key: str, row: Row, query: str, around: str | None = None
     ) -> Sequence[Hit]:
@@ -212,11 +188,7 @@ class FileStorage:
         return FileNotes(folder, self.disk)
 
     async def workspace_files(self, workspace: Path, names: Sequence[str]) -> Mapping[str, str]:
-        def read() -> dict[str, str]:
-            files = {name: self.disk.read(f"{workspace}/{name}", "read-link") for name in names}
-            return {name: f[0].decode("utf-8-sig", "replace") for name, f in files.items() if f}
-
-        return await self.lanes.quick(read)
+        return await self.lanes.quick(partial(read_workspace, self.disk, workspace, names))
 
     def _store(self, agent_id: str) -> Store:
         if store := self.stores.get(agent_id):
@@ -239,20 +211,7 @@ class FileStorage:
     def _apply(self, number: int, patch: RowPatch) -> None:
         self._store(agent_of(patch.key)).apply(number, patch)
 
-    def _opening(self, key: str, row: Row, parent: str | None) -> tuple[bytes, list[Entry]]:
-        agent = self.config.agents.get(agent_of(key))
-        workspace = str(agent.workspace if agent else self.config.state_dir)
-        header = Header(VERSION, row.session_id, iso_time(self.clock.now_ms()), workspace, parent)
-        owner = Entry("custom", self.clock.new_id(), custom_type=OWNER, data={"sessionKey": key})
-        return jsontext.encode(header), [owner]
-
-    def _write_transcript(
-        self, key: str, row: Row, entries: Sequence[Entry], parent: str | None
-    ) -> None:
-        header, owner = self._opening(key, row, parent)
-        kept = [entry for entry in entries if entry.custom_type not in (OWNER, RETIRED)]
-        lines = [entry.line for entry in chained([*link(owner, None, self.clock.now_ms()), *kept])]
-        path = self.layout.transcript(key, row)
+    def _write_new(self, path: str, lines: Opening) -> None:
         self.disk.make_folder(folder := os.path.dirname(path))
-        self.disk.write_new(path, b"\n".join([header, *lines, b""]))
+        self.disk.write_new(path, lines().data)
         self.disk.sync_folder(folder)

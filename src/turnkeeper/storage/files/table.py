@@ -1,5 +1,6 @@
 """One store's rows in memory: bytes, kept in listing order so that no operation scans them."""
 
+import heapq
 from collections.abc import Iterator, Mapping
 from itertools import islice
 
@@ -8,8 +9,8 @@ from sortedcontainers import SortedList
 
 from turnkeeper import jsontext
 from turnkeeper.errors import CorruptStoreError
-from turnkeeper.sessions.listing import Facts, Query, Rank
-from turnkeeper.storage.files.patches import RowPatch, read_facts
+from turnkeeper.sessions.listing import Facts, Listed, Listing, Query, Rank
+from turnkeeper.storage.files.patches import RowPatch, read_facts, read_row
 
 _ROWS_A_CHUNK = 512
 
@@ -56,6 +57,22 @@ class RowTable:
 
     def _order_of(self, facts: Facts) -> "SortedList[Rank]":
         return self._orders[facts.archived_at is not None]
+
+
+def select_rows(tables: Mapping[str, RowTable], query: Query) -> Listing:
+    """One page from the tables of several agents."""
+    pages, total = [], 0
+    for agent_id, table in tables.items():
+        if query.agent_ids is None or agent_id in query.agent_ids:
+            ranks, count = table.matching(query)
+            pages.append([(rank, agent_id) for rank in ranks])
+            total += count
+    end = None if query.limit is None else query.offset + query.limit
+    listed = [
+        Listed(key, agent_id, read_row(tables[agent_id].rows[key]))
+        for (_, _, key), agent_id in islice(heapq.merge(*pages), query.offset, end)
+    ]
+    return Listing(listed, total)
 
 
 def parse_store(data: bytes, path: str) -> dict[str, bytes]:

@@ -6,25 +6,19 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 import trio
-from msgspec import UNSET
-from msgspec.structs import replace
 
 from turnkeeper.errors import TranscriptRetiredError
 from turnkeeper.storage.files.batches import Lanes
 from turnkeeper.storage.files.lock import Locksmith, WriteLock
 from turnkeeper.storage.files.reading import read_tail, report_damage
+from turnkeeper.storage.lines import RETIRED, Opening, appended, may_change_branch, start_of_append
 from turnkeeper.storage.seam import Enough
 from turnkeeper.transcript.context import Context, covers_context
-from turnkeeper.transcript.entries import Entry, iso_time
+from turnkeeper.transcript.entries import Entry
 
 logger = logging.getLogger(__name__)
 
-RETIRED = "turnkeeper:retired"
-"""The type of the `custom` entry that ends a transcript which has a successor."""
-
 _Lane = Callable[[Callable[[], bool]], Awaitable[bool]]
-Opening = Callable[[], tuple[bytes, Sequence[Entry]]]
-"""Makes the header and the first entries of a file that turns out to be empty."""
 
 
 class FileTranscript:
@@ -63,19 +57,16 @@ class FileTranscript:
         ]
         wanted = [entry for entry in entries if entry.id not in self._unconfirmed]
         while True:
-            prefix, first = b"\n" if self._ends_mid_line else b"", list[Entry]()
-            if not self.size_bytes and self._opening:
-                header, opening_entries = self._opening()
-                prefix, first = header + b"\n", list(opening_entries)
-            linked = link([*first, *wanted], self.context.leaf_id, self._clock.now_ms())
-            data = prefix + b"".join([entry.line + b"\n" for entry in linked])
-            job = partial(self._write, data, linked, sync=sync, release=release)
+            start = start_of_append(self.size_bytes, self._ends_mid_line, self._opening)
+            lines = appended(start, wanted, self.context.leaf_id, self._clock.now_ms())
+            linked = lines.entries
+            job = partial(self._write, lines.data, linked, sync=sync, release=release)
             if await self._behind_fence(self._lanes.syncing if sync else self._lanes.quick, job):
                 for entry in (*written, *linked):
                     del self._unconfirmed[entry.id]
-                if any(entry.parent_id is not UNSET or entry.type == "leaf" for entry in wanted):
+                if may_change_branch(wanted):
                     self._inode = None  # The branch may have changed: read it again when next used.
-                return [*written, *linked[len(first) :]]
+                return [*written, *linked[len(start.entries) :]]
             await self._catch_up()
 
     async def release(self) -> None:
@@ -167,14 +158,3 @@ class FileTranscript:
             self._lock.leave()
         self._lock.release()
         self._disk.sync_folder(os.path.dirname(self.path))
-
-
-def link(entries: Sequence[Entry], leaf_id: str | None, now_ms: int) -> list[Entry]:
-    """Date new entries, and chain those that name no parent."""
-    timestamp = iso_time(now_ms)
-    linked: list[Entry] = []
-    for entry in entries:
-        parent_id = leaf_id if entry.parent_id is UNSET else entry.parent_id
-        linked.append(replace(entry, parent_id=parent_id, timestamp=entry.timestamp or timestamp))
-        leaf_id = entry.id
-    return linked

@@ -1,0 +1,25 @@
+"""Choosing the backend. Nothing above this knows which it is."""
+
+from contextlib import AbstractAsyncContextManager
+from importlib.util import find_spec
+
+from turnkeeper.clock import Clock
+from turnkeeper.config.schema import Config
+from turnkeeper.errors import ConfigError
+from turnkeeper.storage.files.disk import Disk
+from turnkeeper.storage.files.opening import open_files
+from turnkeeper.storage.seam import Storage
+
+
+def open_storage(config: Config, clock: Clock, disk: Disk) -> AbstractAsyncContextManager[Storage]:
+    if not config.storage.url:
+        return open_files(config, clock, disk)
+    require_postgres()
+    from turnkeeper.storage.postgres.opening import open_postgres
+
+    return open_postgres(config.storage.url, config, clock, disk)
+
+
+def require_postgres() -> None:
+    if not find_spec("psycopg"):
+        raise ConfigError("A database needs the postgres extra: add --extra postgres to uv run.")

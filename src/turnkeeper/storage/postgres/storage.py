@@ -1,0 +1,160 @@
+"""`Storage` on a database."""
+
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from turnkeeper.clock import Clock
+from turnkeeper.config.schema import Config
+from turnkeeper.sessions.keys import agent_of
+from turnkeeper.sessions.listing import Listing, Query
+from turnkeeper.sessions.rows import Row
+from turnkeeper.storage import inbox
+from turnkeeper.storage.files.disk import Disk
+from turnkeeper.storage.files.layout import Layout, archive_path, transcript_name
+from turnkeeper.storage.files.notes import read_workspace
+from turnkeeper.storage.files.patches import RowPatch, session_row
+from turnkeeper.storage.files.table import select_rows
+from turnkeeper.storage.lines import RETIRED, new_transcript
+from turnkeeper.storage.ownership import Ownership
+from turnkeeper.storage.postgres.database import Database
+from turnkeeper.storage.postgres.node import Node
+from turnkeeper.storage.postgres.notes import DatabaseNotes
+from turnkeeper.storage.postgres.reader import PieceReader
+from turnkeeper.storage.postgres.recall import DatabaseRecall
+from turnkeeper.storage.postgres.rows import RowCache
+from turnkeeper.storage.postgres.steps import Piece, Step
+from turnkeeper.storage.postgres.transcript import DatabaseTranscript
+from turnkeeper.storage.readers import TranscriptReaders
+from turnkeeper.storage.runs import RunRecord
+from turnkeeper.storage.seam import Retirement, Transcript
+from turnkeeper.storage.sql import Sql
+from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.recall import Hit
+
+T = TypeVar("T")
+
+
+class DatabaseStorage(TranscriptReaders):
+    """See `Storage`. Only the config and the workspace's prompts come from this node's disk."""
+
+    def __init__(self, config: Config, clock: Clock, disk: Disk, database: Database) -> None:
+        self.config, self.clock, self.disk, self.database = config, clock, disk, database
+        self.reader = PieceReader(database)
+        super().__init__(Layout(config.state_dir), self.reader)
+        self.rows = RowCache(database)
+        self.node = Node(os.urandom(8).hex(), database, self.rows)
+        self.ownership: Ownership = self.node
+        self.recall = DatabaseRecall(self.layout, self.reader, database)
+        self.on_edited: Callable[[Collection[str]], None] = lambda keys: None
+
+    # Rows
+
+    async def refresh(self, agent_id: str | None = None) -> None:
+        await self.rows.refresh()
+
+    async def refresh_row(self, key: str) -> None:
+        await self.rows.refresh(key)
+
+    def row(self, key: str) -> Row | None:
+        return session_row(self.rows.data(key))
+
+    def row_json(self, key: str) -> bytes | None:
+        return self.rows.data(key)
+
+    def select(self, query: Query) -> Listing:
+        return select_rows(self.rows.tables, query)
+
+    def label_owner(self, agent_id: str, label: str) -> str | None:
+        return None  # Only the transaction that takes a label can tell.
+
+    def located(self, key: str, row: Row) -> Row:
+        return row if row.session_file else replace(row, session_file=transcript_name(key, row))
+
+    def location(self, agent_id: str) -> str:
+        return self.database.name
+
+    # Runs
+
+    async def accept(self, run: RunRecord, row: Row | None = None) -> RunRecord | None:
+        key = run.session_key
+        return (
+            await self.node.take(Step(key=key, new_run=run, patch=self._patch(key, row)))
+        ).earlier
+
+    async def commit(
+        self, key: str, runs: Sequence[RunRecord] = (), row: Row | None = None
+    ) -> None:
+        await self.node.take(Step(key=key, runs=runs, patch=self._patch(key, row)))
+
+    async def find_run(self, key: str | None, run_id: str) -> RunRecord | None:
+        return await self.database.run(
+            lambda sql: inbox.find(sql, key, run_id, self.clock.now_ms())
+        )
+
+    async def unfinished_runs(self) -> Sequence[RunRecord]:
+        return await self.database.run(inbox.unfinished)
+
+    async def abandoned_runs(self) -> Sequence[RunRecord]:
+        return ()  # They may be a living node's. Those of a dead one are found by polling.
+
+    async def transact(self, statements: Callable[[Sql], T]) -> T:
+        return await self.database.transact(statements)
+
+    # Transcripts
+
+    def transcript(self, key: str, row: Row) -> Transcript:
+        path = self.layout.transcript(key, row)
+        opening = partial(new_transcript, self.config, self.clock, key, row)
+        return DatabaseTranscript(key, path, self.node, self.reader, self.clock, opening)
+
+    async def move(
+        self,
+        key: str,
+        row: Row | None,
+        entries: Sequence[Entry] = (),
+        *,
+        old: Transcript | None = None,
+        retirement: Retirement = "rotated",
+        parent: str | None = None,
+        runs: Sequence[RunRecord] = (),
+    ) -> None:
+        assert old is None or isinstance(old, DatabaseTranscript)
+        now, pieces, rename = self.clock.now_ms(), list[Piece](), None
+        if row:
+            row = self.located(key, row)
+            previous = old.name if old and retirement != "deleted" else None
+            lines = new_transcript(self.config, self.clock, key, row, entries, parent, previous)
+            pieces.append(Piece(transcript_name(key, row), 0, now, lines.data))
+        if old and retirement == "rotated":
+            pieces.append(old.last_piece(Entry("custom", self.clock.new_id(), custom_type=RETIRED)))
+        elif old:
+            rename = (old.name, archive_path(old.name, retirement, now))
+        patch = RowPatch.between(key, self.row(key), row)
+        await self.node.take(Step(key=key, runs=runs, patch=patch, pieces=pieces, rename=rename))
+        if row is None:
+            await self.recall.forget(key)
+
+    async def search(
+        self, key: str, row: Row, query: str, around: str | None = None
+    ) -> Sequence[Hit]:
+        return await self.recall.search(key, row, query, around)
+
+    async def prepare_search(self, key: str, row: Row) -> None:
+        await self.recall.update(key, row)
+
+    # The workspace
+
+    def notes(self, key: str, workspace: Path | None) -> DatabaseNotes:
+        private = os.path.basename(self.layout.private_notes(key))
+        return DatabaseNotes(f"workspace:{agent_of(key)}" if workspace else private, self.database)
+
+    async def workspace_files(self, workspace: Path, names: Sequence[str]) -> Mapping[str, str]:
+        return await self.disk.run(partial(read_workspace, self.disk, workspace, names))
+
+    def _patch(self, key: str, row: Row | None) -> RowPatch | None:
+        return RowPatch.between(key, self.row(key), self.located(key, row)) if row else None

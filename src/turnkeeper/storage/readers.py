@@ -1,0 +1,33 @@
+"""The part of `Storage` that only reads transcripts, which every backend shares."""
+
+from functools import partial
+
+from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.files.disk import Reader
+from turnkeeper.storage.files.index import TranscriptIndex
+from turnkeeper.storage.files.layout import Layout
+from turnkeeper.storage.files.reading import read_header, read_newest, read_tail_of
+from turnkeeper.storage.seam import Enough
+from turnkeeper.transcript.entries import Header
+from turnkeeper.transcript.history import History
+from turnkeeper.transcript.tree import Branch
+
+
+class TranscriptReaders:
+    def __init__(self, layout: Layout, reader: Reader) -> None:
+        self.layout, self._reader = layout, reader
+        self._index = TranscriptIndex(reader)
+
+    async def tail(self, key: str, row: Row, enough: Enough, leaf_id: str | None = None) -> Branch:
+        path = self.layout.transcript(key, row)
+        return await self._reader.run(partial(read_tail_of, self._reader, path, enough, leaf_id))
+
+    async def history(self, key: str, row: Row, limit: int, offset: int | None = None) -> History:
+        path = self.layout.transcript(key, row)
+        if offset is not None:
+            return await self._index.page(path, limit, offset)
+        return await self._reader.run(partial(read_newest, self._reader, path, limit))
+
+    async def header(self, key: str, row: Row) -> Header | None:
+        path = self.layout.transcript(key, row)
+        return await self._reader.run(partial(read_header, self._reader, path))
