@@ -299,6 +299,14 @@ class MessagesConfig(Section, frozen=True):
     queue: QueueConfig = QueueConfig()
 
 
+class StorageConfig(Section, frozen=True):
+    url: Secret | None = None
+    """A PostgreSQL database. With none, sessions are kept in the state directory."""
+
+    def __repr__(self) -> str:  # It holds credentials.
+        return "<StorageConfig>"
+
+
 class MemoryConfig(Section, frozen=True):
     shared: bool = False
 
@@ -336,6 +344,7 @@ class Config(Section, frozen=True):
     memory: MemoryConfig = MemoryConfig()
     commands: CommandsConfig = CommandsConfig()
     cron: CronConfig = CronConfig()
+    storage: StorageConfig = StorageConfig()
     messages: MessagesConfig = MessagesConfig()
     ignored: tuple[str, ...] = ()
     """The paths of the settings that only OpenClaw acts on."""
