@@ -1,6 +1,7 @@
 """Letters that stop a session's work. A caller's abort always wins."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.runtime.endings import end_runs
@@ -33,6 +34,8 @@ async def abort_runs(state: SessionState, runs: Sequence[LiveRun]) -> list[str]:
         row = state.row and row_after(state.row, turn.runs[-1].record, outcome)
     if outcomes:
         await end_runs(state, outcomes, closing, row)
+        with suppress(TurnkeeperError):  # The actor tries again.
+            await end_runs(state, {})  # Now the messages that were waiting can be stored.
     return [run.id for run in outcomes]
 
 

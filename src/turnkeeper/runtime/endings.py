@@ -23,7 +23,7 @@ SYSTEM_EVENT = "turnkeeper:system-event"
 
 async def look_up_doubts(state: SessionState) -> Sequence[Entry]:
     """Find which runs' messages are in the transcript already, and return its end."""
-    row = state.row
+    row = state.open[0] if state.open else state.row
     if row is None or not any(run.in_doubt for run in state.queue):
         return ()
     own = {run.id for run in state.queue}
@@ -77,8 +77,15 @@ async def end_runs(
     the queue, and is stored ahead of the next one.
     """
     turn = state.turn if state.turn and state.turn.run in outcomes else None
-    done = list(takewhile(lambda run: run.record.outcome or run in outcomes, state.queue))
-    if state.row and any(run.record.kind != "abort" for run in done):
+
+    def is_done(run: LiveRun) -> bool:
+        # A waiting message is stored only after its abort is durable. Otherwise recovery would
+        # find it in the transcript, and take it for part of the turn before it.
+        was_taken_up = bool(turn and run in turn.runs) or run.record.kind != "message"
+        return bool(run.record.outcome) or (run in outcomes and was_taken_up)
+
+    done = list(takewhile(is_done, state.queue))
+    if (state.open or state.row) and any(run.record.kind != "abort" for run in done):
         last = None
         if turn and closing and not turn.closed:
             entry_id = outcomes[turn.run].message_id or state.clock.new_id()

@@ -126,7 +126,7 @@ class Supervisor:
         while self.sessions.get(state.key) is state:
             try:
                 await run_actor(state, partial(self._retire, state))
-            except Exception:
+            except* Exception:
                 logger.exception("The actor of %s crashed", state.key)
                 state.forget_work()
                 crashes.append(trio.current_time())

@@ -164,9 +164,8 @@ async def _finish(state: SessionState, turn: ActiveTurn, result: _Result) -> Non
     outcomes = {run: outcome}
     for joined in turn.runs[1:]:
         covered = Outcome("silence", answered_by=run.id, ended_at=now)
-        outcomes[joined] = (
-            replace(outcome, answered_by=run.id) if outcome.status == "error" else covered
-        )
+        shared = replace(outcome, answered_by=run.id)
+        outcomes[joined] = covered if outcome.status in ("reply", "silence") else shared
     closing = result.reply
     if outcome.status == "error" and run.record.kind == "message":
         closing = (

@@ -5,7 +5,7 @@ import fcntl
 import os
 import sqlite3
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Literal, NamedTuple, Protocol, TypeVar
 from urllib.parse import quote
@@ -24,6 +24,7 @@ _FLAGS: dict[Mode, int] = {
     "append-or-create": os.O_RDWR | os.O_APPEND | os.O_NOFOLLOW | os.O_CREAT,
     "create": os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_EXCL,
 }
+_REMEMBERED_FOLDERS = 4096
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -57,6 +58,7 @@ class Disk:
         self.failure: StorageError | None = None
         """Set by a failed sync. The kernel may have dropped data, so nothing more is promised."""
         self.failed = trio.Event()
+        self._durable_folders: set[str] = set()
         self._threads = trio.CapacityLimiter(32)
 
     async def run(self, job: Callable[[], T]) -> T:
@@ -107,7 +109,7 @@ class Disk:
     def truncate(self, fd: int, size: int) -> None:
         os.ftruncate(fd, size)
 
-    def sync(self, fd: int, path: str) -> None:
+    def sync(self, fd: int, path: str, tolerated: Container[int | None] = ()) -> None:
         if self.failure:
             raise self.failure
         try:
@@ -115,7 +117,8 @@ class Disk:
         except OSError as error:
             if error.errno in _NO_SPACE:
                 raise
-            raise self._fail(path, error) from error
+            if error.errno not in tolerated:
+                raise self._fail(path, error) from error
 
     def _sync(self, fd: int) -> None:
         if sys.platform == "darwin":
@@ -226,11 +229,27 @@ class Disk:
                 raise
 
     def make_folder(self, path: str) -> None:
-        """Make a private folder, and those above it, durably."""
-        if self.stamp(path) is None:
-            self.make_folder(parent := os.path.dirname(path))
+        """Make a private folder, and those above it, durably.
+
+        That one exists does not make it durable: whoever made it may have died before the sync.
+        """
+        exists, parent = self.stamp(path) is not None, os.path.dirname(path)
+        if (exists and path in self._durable_folders) or parent == path:
+            return
+        self.make_folder(parent)
+        if exists:
+            self._sync_if_possible(parent)
+        else:
             self._make_one_folder(path)
             self.sync_folder(parent)
+        if len(self._durable_folders) >= _REMEMBERED_FOLDERS:
+            self._durable_folders.clear()
+        self._durable_folders.add(path)
+
+    def _sync_if_possible(self, folder: str) -> None:
+        """Folders above the state directory need not be ours to read, or on a disk at all."""
+        with suppress(PermissionError), self.opened(folder, "read-link") as fd:
+            self.sync(fd, folder, tolerated=(errno.EINVAL, errno.EROFS, errno.ENOTSUP, errno.EBADF))
 
     def _fail(self, what: str, error: Exception) -> StorageError:
         self.failure = StorageError(

@@ -122,7 +122,8 @@ class FileTranscript:
         if sync:
             self._disk.sync(self._lock.fd, self.path)
             if not self._name_is_durable:  # Whoever made the file may have died before this.
-                self._disk.sync_folder(os.path.dirname(self.path))
+                self._disk.make_folder(folder := os.path.dirname(self.path))
+                self._disk.sync_folder(folder)
                 self._name_is_durable = True
         if release:
             self._lock.release()
