@@ -1,0 +1,1 @@
+"""Chaos runs: the real runtime under faults, and a checker of the eight promises."""

@@ -1,0 +1,174 @@
+"""What was asked, told and done in one trial, in plain values. A tick orders any two facts.
+
+Each piece of text bears a tag such as `[m7]`: `m` for a message, `r` a reply, `t` a tool call and
+its result, `f` an entry that is part of no run, and `n` a memory note. A summary repeats in
+capitals the tags that its writer was shown.
+"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+NEVER = math.inf
+EVERY_SESSION = "*"
+DAY_MS = 86_400_000
+UNFIT = "unfit-to-store"
+"""In each summary that was cut off, or is too long."""
+
+_TAG = re.compile(r"\[([a-zA-Z]\d+)\]")
+_CHANGED_NOTHING = ("invalid_request", "disk_full")
+
+
+def tags_in(text: str) -> list[str]:
+    return _TAG.findall(text)
+
+
+@dataclass
+class Call:
+    """Something that a client asked for, or that was done to the runtime."""
+
+    kind: str
+    session: str
+    value: str | None
+    asked: int
+    told: float = NEVER
+    """When the client heard that it was done."""
+    told_seconds: float = NEVER
+    refusal: str | None = None
+    result: Any = None
+
+    @property
+    def changed_nothing(self) -> bool:
+        return self.refusal in _CHANGED_NOTHING
+
+
+class Ending(NamedTuple):
+    status: str
+    text: str
+    error_kind: str | None
+    message_id: str | None
+    answered_by: str | None
+
+
+@dataclass
+class Message:
+    tag: str
+    session: str
+    key: str
+    text: str
+    respond: bool
+    first_sent_ms: int
+    is_command: bool = False
+    sends: list[Call] = field(default_factory=list)
+    ending: Ending | None = None
+    ending_told: float = NEVER
+    expired: bool = False
+    """Nobody heard its outcome in the 24 hours for which that is kept."""
+
+    @property
+    def earliest(self) -> int:
+        """It arrived between `earliest` and `latest`."""
+        return self.sends[0].asked
+
+    @property
+    def latest(self) -> float:
+        return min((send.asked for send in self.sends if send.told < NEVER), default=NEVER)
+
+    @property
+    def acknowledged(self) -> float:
+        return min(send.told for send in self.sends)
+
+    @property
+    def is_awaited(self) -> bool:
+        return self.acknowledged < NEVER and not (self.ending or self.expired)
+
+
+class Said(NamedTuple):
+    """One message of a request."""
+
+    role: Literal["user", "assistant", "tool"]
+    text: str
+    call_ids: tuple[str, ...]
+
+
+@dataclass
+class Work:
+    """A model call or a tool call."""
+
+    kind: Literal["turn", "flush", "summary", "tool"]
+    session: str
+    key: str
+    name: str
+    """The model, or the tool call's tag."""
+    began: int
+    began_seconds: float
+    pid: int
+    request: list[Said] = field(default_factory=list)
+    ended_seconds: float = NEVER
+    answer: str | None = None
+    fault: str | None = None
+    quiet_seconds: float = 0
+    """The `Retry-After` of its 429."""
+
+
+class Ledger:
+    def __init__(self, seconds: Callable[[], float]) -> None:
+        self.seconds = seconds
+        self.trace: list[str] = []
+        self.calls: list[Call] = []
+        self.messages: dict[tuple[str, str], Message] = {}
+        """By session and idempotency key."""
+        self.work: list[Work] = []
+        self.owners: dict[str, str] = {}
+        """The session of each tag."""
+        self.parents: dict[str, str] = {}
+        self.peers: dict[str, str] = {}
+        """Where the replies of routed sessions must go."""
+        self.faults = Counter[str]()
+
+    def note(self, event: str) -> int:
+        """Add a line to the trace, and return its tick."""
+        self.trace.append(f"{self.seconds():9.4f} {event}")
+        return len(self.trace)
+
+    def new_tag(self, letter: str, session: str) -> str:
+        self.owners[tag := f"{letter}{len(self.owners) + 1}"] = session
+        return tag
+
+    def ask(self, kind: str, session: str, value: str | None = None) -> Call:
+        self.calls.append(
+            call := Call(kind, session, value, self.note(f"{kind} {session} {value}"))
+        )
+        return call
+
+    def tell(self, call: Call, result: Any = None) -> None:
+        call.told = self.note(f"told {call.kind} {call.session} {call.value}: {result}")
+        call.told_seconds, call.result = self.seconds(), result
+
+    def fault(self, kind: str, session: str = EVERY_SESSION, value: str | None = None) -> Call:
+        self.faults[kind] += 1
+        return self.ask(kind, session, value)
+
+    def find(self, session: str, *kinds: str) -> Iterator[Call]:
+        """The calls of these kinds that bear on `session`, in order."""
+        for call in self.calls:
+            if call.kind in kinds and call.session in (session, EVERY_SESSION):
+                yield call
+
+    def messages_of(self, session: str) -> list[Message]:
+        return [message for message in self.messages.values() if message.session == session]
+
+    def lineage(self, session: str) -> list[str]:
+        """It, and those that it was forked from."""
+        return (
+            [session, *self.lineage(self.parents[session])]
+            if session in self.parents
+            else [session]
+        )
+
+    def may_be_cleaned_up(self, session: str, tick: float) -> bool:
+        """By default only a program's session goes, and only after 30 days."""
+        return ":cron:" in session and any(tick < c.asked for c in self.find(session, "month"))

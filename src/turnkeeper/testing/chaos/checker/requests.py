@@ -1,0 +1,99 @@
+"""Checks of what models were sent."""
+
+from collections.abc import Sequence
+
+from turnkeeper.testing.chaos.checker.ledger import NEVER, Ledger, Message, Said, Work, tags_in
+from turnkeeper.testing.chaos.checker.verdict import Promise, Verdict
+
+ENDS_A_CONVERSATION = ("reset", "delete", "row deleted")
+
+
+def check_requests(ledger: Ledger, verdict: Verdict) -> None:
+    for work in ledger.work:
+        if work.kind == "tool":
+            continue
+        where = f"the {work.kind} request of {work.session} at {work.began}"
+        flaw = flaw_of(work.request)
+        verdict.require(Promise.VALID_REQUEST, not flaw, f"{where} {flaw}")
+        lineage = ledger.lineage(work.session)
+        tags = {tag.lower() for said in work.request for tag in tags_in(said.text)}
+        leaked = sorted(tag for tag in tags if ledger.owners[tag] not in lineage)
+        verdict.require(Promise.NO_LOSS_OR_LEAK, not leaked, f"{where} holds others' {leaked}")
+        if work.kind == "turn":
+            _check_context(ledger, verdict, work, where)
+
+
+def flaw_of(request: Sequence[Said]) -> str | None:
+    """Why a strict provider would refuse it."""
+    unanswered: list[str] = []
+    previous = None
+    for role, text, call_ids in request:
+        if role == "tool":
+            if call_ids[0] not in unanswered:
+                return f"has a result for {call_ids[0]}, which nothing called"
+            unanswered.remove(call_ids[0])
+        elif unanswered:
+            break
+        elif not (text.strip() or call_ids):
+            return "has an empty message"
+        elif role == previous == "assistant":
+            return "has two assistant messages in a row"
+        else:
+            unanswered = list(call_ids)
+        previous = role
+    if unanswered:
+        return f"has no result for {unanswered}"
+    return None if previous in ("user", "tool") else "leaves the model nothing to answer"
+
+
+def _check_context(ledger: Ledger, verdict: Verdict, work: Work, where: str) -> None:
+    session, require = work.session, verdict.require
+    message = ledger.messages[session, work.key]
+    spoken = [said.text for said in work.request if said.role != "tool"]
+    shown = {tag.lower() for text in spoken for tag in tags_in(text)}
+    due = {message.tag, *_remembered(ledger, session, message.earliest, work.began)}
+    for fork in ledger.find(session, "fork"):
+        if fork.told < message.earliest and _fresh_since(ledger, session, work.began) < fork.asked:
+            first = next(ledger.find(session, "fork")).asked
+            due |= _remembered(ledger, ledger.parents[session], first, fork.told, ended=True)
+    require(Promise.DURABLE, due <= shown, f"{where} lacks {sorted(due - shown)}")
+
+    commands = [text for text in spoken if text.startswith("/") or "memory_append" in text]
+    require(Promise.NO_LOSS_OR_LEAK, not commands, f"{where} holds a command or a flush")
+    if any(call.asked < work.began for call in ledger.find(session, "search")):
+        shown = {tag for text in spoken for tag in tags_in(text)}  # Summaries quote what it found.
+    resets = [call.asked for call in ledger.find(session, "reset") if call.told < work.began]
+    last_reset = max(resets, default=0)
+    old = [m.tag for m in ledger.messages_of(session) if m.latest < last_reset and m.tag in shown]
+    require(Promise.DURABLE, not old, f"{where} holds {old}, from before a reset")
+
+
+def _remembered(
+    ledger: Ledger, session: str, arrived_by: int, now: float, *, ended: bool = False
+) -> set[str]:
+    """The messages and replies that must be in the context, themselves or summarised."""
+    since = _fresh_since(ledger, session, now)
+
+    def is_due(message: Message) -> bool:
+        answered = message.ending_told < arrived_by and message.ending is not None
+        if ended and not (answered and message.ending and message.ending.status == "reply"):
+            return False
+        return not message.is_command and since <= message.earliest and message.latest < arrived_by
+
+    tags = set()
+    for message in filter(is_due, ledger.messages_of(session)):
+        tags.add(message.tag)
+        if message.ending and message.ending.status == "reply":
+            tags.update(tags_in(message.ending.text))
+    return tags
+
+
+def _fresh_since(ledger: Ledger, session: str, now: float) -> float:
+    """A message that arrived since this tick is surely part of the current conversation."""
+    ends = [call.asked for call in ledger.find(session, *ENDS_A_CONVERSATION) if call.asked < now]
+    if jumps := [call.asked for call in ledger.find(session, "day", "month") if call.asked < now]:
+        # The daily reset waits for the first message of the new day that gets a turn.
+        turns = (w for w in ledger.work if (w.kind, w.session) == ("turn", session))
+        arrivals = (ledger.messages[session, w.key].earliest for w in turns if w.began <= now)
+        return max([*ends, next((at for at in arrivals if at > jumps[-1]), NEVER)])
+    return max(ends, default=0)

@@ -1,0 +1,167 @@
+"""Checks of outcomes, aborts and deliveries. They need only the ledger."""
+
+from collections import Counter
+
+from turnkeeper.testing.chaos.checker.ledger import NEVER, Call, Ending, Ledger, Message, tags_in
+from turnkeeper.testing.chaos.checker.verdict import Promise, Verdict
+
+_DISK = ("disk full", "I/O error")
+_WAITS = ("lock holder", "frozen runtime", "disk full", "hung model", "slow tool", "429")
+_CAUSES = {
+    "busy": ("lock holder",),
+    "storage": _DISK,
+    "disk_full": _DISK,
+    "timeout": _WAITS,
+    "rate_limit": ("429",),
+    "overflow": ("bad summary", "provider error", "hung model", "429", "refused call", "overflow"),
+    "crashed": ("actor crash",),
+    "unavailable": ("actor crash",),
+    "internal": ("actor crash",),
+}
+"""The faults, in its own session or in all, for which a run may end with each kind of error."""
+
+
+def check_runs(ledger: Ledger, verdict: Verdict) -> None:
+    for message in ledger.messages.values():
+        _check_sends(ledger, verdict, message)
+        if message.ending:
+            _check_ending(ledger, verdict, message, message.ending)
+            _check_delivery(ledger, verdict, message, message.ending)
+    _check_work(ledger, verdict)
+    for call in ledger.calls:
+        if call.kind in ("abort", "reset", "delete") and call.told < NEVER:
+            _check_abort(ledger, verdict, call)
+
+
+def _check_sends(ledger: Ledger, verdict: Verdict, message: Message) -> None:
+    tag, require = message.tag, verdict.require
+    new = [send for send in message.sends if send.result == "new"]
+    require(Promise.ONCE_IN_ORDER, len(new) <= 1, f"{tag} was accepted as new {len(new)} times")
+    for send in new:
+        is_first = send.asked <= message.acknowledged
+        require(Promise.ONCE_IN_ORDER, is_first, f"the key of {tag} was forgotten")
+    if message.sends[0].told < NEVER:
+        is_new = message.sends[0].result == "new"
+        require(Promise.ONCE_IN_ORDER, is_new, f"{tag} was taken for another message")
+    require(Promise.ONCE_IN_ORDER, not message.is_awaited, f"{tag} has no outcome")
+    events = sum(call.value == tag for call in ledger.find(message.session, "final event"))
+    require(Promise.ONCE_IN_ORDER, events <= 1, f"{tag} had {events} final events")
+
+
+def _check_ending(ledger: Ledger, verdict: Verdict, message: Message, ending: Ending) -> None:
+    tag, session, require = message.tag, message.session, verdict.require
+    key = ending.answered_by or message.key
+    calls = [w for w in ledger.work if (w.kind, w.session, w.key) == ("turn", session, key)]
+    if ending.status == "aborted":
+        causes = ledger.find(session, "abort", "reset", "delete", "row deleted", "interrupting")
+        asked = any(message.earliest < cause.asked < message.ending_told for cause in causes)
+        require(Promise.OWN_TROUBLE, asked, f"{tag} was aborted, and nobody had asked for that")
+    elif ending.status == "error":
+        is_own = any(call.fault == ending.error_kind for call in calls)
+        require(
+            Promise.OWN_TROUBLE,
+            is_own or _had_cause(ledger, message, ending.error_kind or ""),
+            f"{tag} failed with no cause in its session: {ending.error_kind}: {ending.text}",
+        )
+    elif not message.respond:
+        is_quiet = ending.status == "silence" and not calls
+        require(Promise.ONCE_IN_ORDER, is_quiet, f"{tag} was only to be stored, and was answered")
+    elif not message.is_command:
+        answered = [call for call in calls if call.answer is not None]
+        if ending.answered_by:
+            shown = {t.lower() for c in answered for said in c.request for t in tags_in(said.text)}
+            holds = ending.status == "silence" and tag in shown
+        else:
+            holds = any(call.answer == (ending.text or "NO_REPLY") for call in answered)
+        require(Promise.ONCE_IN_ORDER, holds, f"no model gave {tag} its outcome, {ending}")
+
+
+def _had_cause(ledger: Ledger, message: Message, error_kind: str) -> bool:
+    def faults(*kinds: str) -> list[Call]:
+        return [c for c in ledger.find(message.session, *kinds) if c.asked < message.ending_told]
+
+    if error_kind != "interrupted":
+        return bool(faults(*_CAUSES.get(error_kind, ())))
+    since = Counter(
+        fault.kind
+        for fault in faults("kill", "power cut", "day", "month", *_DISK)
+        if fault.asked > message.earliest
+    )
+    days = since.pop("day", 0)
+    return days > 1 or "month" in since or since.total() >= 3
+
+
+def _check_delivery(ledger: Ledger, verdict: Verdict, message: Message, ending: Ending) -> None:
+    tag, session, require = message.tag, message.session, verdict.require
+    found = [call for call in ledger.find(session, "delivery") if call.value == tag]
+    is_due = session in ledger.peers and ending.status in ("reply", "error")
+    if not is_due or ending.answered_by or not message.respond:
+        require(Promise.NO_LOSS_OR_LEAK, not found, f"{tag} was delivered, and should not be")
+        return
+    too_old = any(jump.asked > message.earliest for jump in ledger.find(session, "month"))
+    require(Promise.DURABLE, found or too_old, f"the outcome of {tag} was never delivered")
+    confirmations = (call.told for call in ledger.find(session, "confirm") if call.value == tag)
+    confirmed = min(confirmations, default=NEVER)
+    for call in found:
+        peer, status, text = call.result
+        require(Promise.DURABLE, call.asked < confirmed, f"{tag} came again once confirmed")
+        shows_own_text = status == "reply" or message.is_command
+        is_right = text == ending.text if shows_own_text else ending.text not in text
+        require(
+            Promise.NO_LOSS_OR_LEAK,
+            is_right and (peer, status) == (ledger.peers[session], ending.status),
+            f"{tag} ended as {ending}, and was delivered as {call.result}",
+        )
+
+
+def _check_work(ledger: Ledger, verdict: Verdict) -> None:
+    require = verdict.require
+    for tag, count in Counter(work.name for work in ledger.work if work.kind == "tool").items():
+        require(Promise.ONCE_IN_ORDER, count == 1, f"tool call {tag} ran {count} times")
+    newest: dict[str, Message] = {}
+    limited = [work for work in ledger.work if work.quiet_seconds]
+    for work in ledger.work:
+        for cause in limited:
+            if (cause.name, cause.pid) == (work.name, work.pid):
+                since = work.began_seconds - cause.ended_seconds
+                is_early = 0 < since < cause.quiet_seconds - 1e-6
+                require(Promise.OWN_TROUBLE, not is_early, f"{work.name} was called in its pause")
+        if work.kind not in ("turn", "tool"):
+            continue
+        message = ledger.messages[work.session, work.key]
+        was_aborted = message.ending and message.ending.status == "aborted"
+        require(
+            Promise.ABORT_WINS if was_aborted else Promise.ONCE_IN_ORDER,
+            work.began < message.ending_told,
+            f"{message.tag} was still worked on after its outcome was told",
+        )
+        last = newest.setdefault(work.session, message)
+        is_in_order = message.latest >= last.earliest
+        require(Promise.ONCE_IN_ORDER, is_in_order, f"{message.tag} ran after {last.tag}")
+        newest[work.session] = max(last, message, key=lambda each: each.earliest)
+
+
+def _check_abort(ledger: Ledger, verdict: Verdict, abort: Call) -> None:
+    """An abort names one run's key, or stops all that came before it, housekeeping included."""
+    session, require = abort.session, verdict.require
+    messages = ledger.messages_of(session)
+    stopped = {m.key for m in messages if m.latest < abort.asked and abort.value in (None, m.key)}
+    for key in abort.result if abort.kind == "abort" else ():
+        if message := ledger.messages.get((session, key)):
+            stopped.add(key)
+            status = message.ending.status if message.ending else "aborted"
+            require(Promise.ABORT_WINS, status == "aborted", f"{message.tag} ended as {status}")
+    later = (
+        call.asked
+        for call in ledger.find(session, "send", "compact")
+        if call.asked > abort.asked or call.told > abort.told
+    )
+    resumed = min(later, default=NEVER) if abort.value is None else 0
+    for work in ledger.work:
+        is_stopped = work.key in stopped if work.kind in ("turn", "tool") else work.began < resumed
+        if work.session == session and is_stopped:
+            require(
+                Promise.ABORT_WINS,
+                work.began < abort.told and work.ended_seconds <= abort.told_seconds,
+                f"a {work.kind} call of {session} went on after the {abort.kind} at {abort.asked}",
+            )

@@ -1,0 +1,255 @@
+"""The clients of one life of the runtime. They use its public API, and note what they hear."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
+
+import trio
+
+from turnkeeper.errors import InvalidRequestError, TurnkeeperError
+from turnkeeper.runtime.events import Event, RunEnded
+from turnkeeper.runtime.run import Run
+from turnkeeper.runtime.runtime import Runtime
+from turnkeeper.runtime.session import Session
+from turnkeeper.sessions.routing import Inbound
+from turnkeeper.storage.runs import Outcome
+from turnkeeper.testing.chaos.checker.ledger import (
+    DAY_MS,
+    EVERY_SESSION,
+    NEVER,
+    Call,
+    Ending,
+    Message,
+)
+from turnkeeper.testing.chaos.checker.verdict import Promise
+from turnkeeper.testing.chaos.stage import InjectedError, Stage
+
+T = TypeVar("T")
+
+MAIN = "agent:main:main"
+GROUP = "agent:main:slack:group:g1"
+THREAD = f"{GROUP}:thread:7"
+ROUTES = {
+    "agent:main:slack:direct:ann": Inbound("slack", "ann"),
+    "agent:main:slack:direct:bob": Inbound("slack", "bob"),
+    GROUP: Inbound("slack", "g1", "group"),
+    THREAD: Inbound("slack", "g1", "group", thread="7"),
+}
+_COMMANDS = {"/new": "reset", "/reset": "reset", "/stop": "abort"}
+
+
+class UnheardError(Exception):
+    """A call was refused, or the runtime died before it answered."""
+
+
+class Clients:
+    def __init__(self, stage: Stage, runtime: Runtime, nursery: trio.Nursery) -> None:
+        self._stage, self._runtime, self._nursery = stage, runtime, nursery
+        self._ledger, self._random = stage.ledger, stage.random
+        self.sending = 0
+
+    def start(self, action: Callable[["Clients"], Awaitable[object]]) -> trio.Event:
+        """Returns an event that is set when the action has ended, however it did."""
+        done = trio.Event()
+
+        async def act() -> None:
+            try:
+                with suppress(UnheardError):
+                    await action(self)
+            finally:
+                done.set()
+
+        self._nursery.start_soon(act)
+        return done
+
+    def reconnect(self) -> None:
+        self.start(Clients._take_deliveries)
+        for message in self._ledger.messages.values():
+            if message.is_awaited:
+                self._follow(message, None)
+
+    def hear(self, event: Event) -> None:
+        if isinstance(event, RunEnded) and self._stage.is_up:
+            message = self._ledger.messages[event.session_key, event.run_id]
+            self._ledger.ask("final event", message.session, message.tag)
+            self._ended(message, event.outcome, "event")
+
+    async def send(
+        self, session: str, text: str = "", *, respond: bool = True, command: str = ""
+    ) -> Message:
+        """Keys repeat from session to session, as chat platforms' ids do."""
+        ledger, now_ms = self._ledger, self._runtime.clock.now_ms()
+        tag, key = ledger.new_tag("m", session), f"k{len(ledger.messages_of(session))}"
+        is_command = bool(command and not text)
+        text = command if is_command else f"{command} [{tag}] {text}".strip()
+        message = Message(tag, session, key, text, respond, now_ms, is_command)
+        ledger.messages[session, key] = message
+        await self.resend(message)
+        return message
+
+    async def resend(self, message: Message) -> None:
+        if self._is_forgettable(message):
+            return
+        ledger, session = self._ledger, message.session
+        effect = None
+        if not message.sends or message.acknowledged == NEVER:
+            if kind := _COMMANDS.get(message.text.split()[0]):
+                effect = ledger.ask(kind, session)
+            if self._may_interrupt(session):
+                ledger.ask("interrupting", session)
+        message.sends.append(call := ledger.ask("send", session, message.tag))
+        run = await self._heard(call, self._send(message, message.text))
+        ledger.tell(call, "repeated" if run.repeated else "new")
+        if effect and not run.repeated:
+            outcome = run.outcome_nowait()
+            ledger.tell(effect, outcome and outcome.stopped)
+        waiting = len(self._session(session).active_runs())
+        cap = self._stage.settings.queue_cap
+        self._stage.require(Promise.OWN_TROUBLE, waiting <= cap + 1, f"{waiting} runs are queued")
+        self._follow(message, run)
+
+    async def misuse_key(self, message: Message) -> None:
+        if message.acknowledged < NEVER and not self._is_forgettable(message):
+            call = self._ledger.ask("misuse key", message.session, message.tag)
+            await self._heard(call, self._send(message, "Another text."))
+            self._stage.require(
+                Promise.ONCE_IN_ORDER, False, f"the key of {message.tag} was reused"
+            )
+
+    async def abort(self, session: str, key: str | None = None) -> None:
+        await self._do("abort", session, key, self._session(session).abort(key), list)
+
+    async def patch(self, session: str) -> None:
+        category = f"c{len(self._ledger.trace)}"
+        await self._do("patch", session, category, self._session(session).patch(category=category))
+
+    async def choose_mode(self, session: str, mode: str) -> None:
+        await self._do("queue mode", session, mode, self._session(session).patch(queue_mode=mode))
+
+    async def read(self, session: str) -> None:
+        info = self._session(session).info()
+        await self._do("read", session, None, info, lambda found: found and found.row.category)
+
+    async def page(self, session: str) -> None:
+        await self._do("history", session, None, self._session(session).history(5, 2))
+
+    async def append(self, session: str) -> None:
+        tag = self._ledger.new_tag("f", session)
+        await self._do("append", session, tag, self._session(session).add_context("x", f"[{tag}]"))
+        self._stage.witness.stored(tag)
+
+    async def reset(self, session: str) -> None:
+        await self._do("reset", session, None, self._session(session).reset())
+
+    async def delete(self, session: str) -> None:
+        await self._do("delete", session, None, self._session(session).delete())
+
+    async def fork(self, session: str, parent: str) -> None:
+        self._ledger.parents[session] = parent
+        forking = self._session(session).create(parent=self._session(parent), fork=True)
+        await self._do("fork", session, parent, forking)
+
+    async def compact(self, session: str) -> None:
+        if summary := await self._do("compact", session, None, self._session(session).compact()):
+            self._stage.witness.summarised(summary.text)
+
+    async def clean_up(self) -> None:
+        await self._do("clean-up", EVERY_SESSION, None, self._runtime.cleanup())
+
+    async def crash_actor(self, session: str) -> None:
+        def crash(row: object) -> NoReturn:
+            self._ledger.fault("actor crash", session)
+            raise InjectedError
+
+        with suppress(TurnkeeperError):
+            await self._session(session).delete(check=crash)
+
+    def _session(self, key: str) -> Session:
+        return self._runtime.route(ROUTES[key]) if key in ROUTES else self._runtime.session(key)
+
+    async def _send(self, message: Message, text: str) -> Run:
+        self.sending += 1
+        try:
+            return await self._session(message.session).send(
+                text, idempotency_key=message.key, respond=message.respond, authorised=True
+            )
+        finally:
+            self.sending -= 1
+
+    def _is_forgettable(self, message: Message) -> bool:
+        return self._runtime.clock.now_ms() - message.first_sent_ms > DAY_MS
+
+    def _may_interrupt(self, session: str) -> bool:
+        chosen = [call.value for call in self._ledger.find(session, "queue mode")]
+        return "interrupt" in (self._stage.settings.queue_mode, *chosen)
+
+    async def _do(
+        self,
+        kind: str,
+        session: str,
+        value: str | None,
+        answer: Awaitable[T],
+        told: Callable[[T], Any] = lambda result: None,
+    ) -> T:
+        call = self._ledger.ask(kind, session, value)
+        result = await self._heard(call, answer)
+        self._ledger.tell(call, told(result))
+        return result
+
+    async def _heard(self, call: Call, answer: Awaitable[T]) -> T:
+        try:
+            result = await answer
+        except (TurnkeeperError, InjectedError) as error:
+            if self._stage.is_up:
+                call.refusal = getattr(error, "kind", "internal")
+                self._ledger.note(f"refused {call.kind} {call.session} {call.value}: {error}")
+                is_wrong = call.kind == "send" and isinstance(error, InvalidRequestError)
+                self._stage.require(Promise.OWN_TROUBLE, not is_wrong, f"{call.value}: {error}")
+            raise UnheardError from None
+        if not self._stage.is_up:
+            raise UnheardError
+        return result
+
+    def _ended(self, message: Message, outcome: Outcome, how: str) -> None:
+        ending = Ending(
+            outcome.status,
+            outcome.text,
+            outcome.error_kind,
+            outcome.message_id,
+            outcome.answered_by,
+        )
+        self._stage.witness.ended(message, ending, how)
+
+    def _follow(self, message: Message, run: Run | None) -> None:
+        async def follow(clients: Clients) -> None:
+            known = run
+            while self._stage.is_up:
+                with suppress(TurnkeeperError):
+                    known = known or await self._runtime.find_run(message.key, message.session)
+                    outcome = await known.outcome() if known else None
+                    if outcome and self._stage.is_up:
+                        self._ended(message, outcome, "reply")
+                    elif self._stage.is_up:
+                        message.expired, lost = True, f"the run of {message.tag} is gone"
+                        self._stage.require(Promise.DURABLE, self._is_forgettable(message), lost)
+                    return
+                known = None
+                await trio.sleep(1)
+
+        self.start(follow)
+
+    async def _take_deliveries(self) -> None:
+        """As a channel adapter does."""
+        ledger = self._ledger
+        while self._stage.is_up:
+            deliveries = self._runtime.deliveries()
+            with suppress(TurnkeeperError, UnheardError):
+                async for delivery in deliveries:
+                    if not self._stage.is_up:
+                        return
+                    message = ledger.messages[delivery.session_key, delivery.run_id]
+                    session, tag = message.session, message.tag
+                    what = (delivery.route.peer, delivery.status, delivery.text)
+                    ledger.ask("delivery", session, tag).result = what
+                    await self._do("confirm", session, tag, deliveries.confirm(delivery))
+            await trio.sleep(1)

@@ -1,0 +1,187 @@
+"""The models and the tool of a trial. They keep a record, and fail as the seed says."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Literal
+
+import trio
+
+from turnkeeper.compaction.plugins import CompactionRequest, Plugins
+from turnkeeper.compaction.prompts import HEADINGS
+from turnkeeper.errors import ModelError, ModelFault
+from turnkeeper.models.model import Completion, ModelInfo, ModelRequest
+from turnkeeper.testing.chaos.checker.ledger import EVERY_SESSION, UNFIT, Call, Said, Work, tags_in
+from turnkeeper.testing.chaos.checker.verdict import Promise
+from turnkeeper.testing.chaos.stage import InjectedError, Stage
+from turnkeeper.transcript.messages import (
+    AssistantMessage,
+    Message,
+    Text,
+    ToolCall,
+    ToolResultMessage,
+    Usage,
+)
+from turnkeeper.turn.tools import ToolContext
+
+USE_A_TOOL = "use a tool"
+WINDOW_TOKENS = 3000
+
+_ERRORS: tuple[ModelFault, ...] = ("server_error", "unreachable", "auth", "billing", "bad_request")
+_summarising = ContextVar[str]("summarising")
+
+
+class Provider:
+    def __init__(self, stage: Stage) -> None:
+        self._stage, self._ledger, self._random = stage, stage.ledger, stage.random
+        self.models = [_Model(name, self) for name in ("first", "second")]
+        self._cancelled: set[trio.lowlevel.Task] = set()
+        self._notes: dict[str, Call] = {}
+
+    async def instructions(self, context: ToolContext) -> str:
+        """So that a request says whose it is."""
+        return f"{context.session_key} {context.run_id} "
+
+    def plugin(self, plugins: Plugins) -> None:
+        async def before_compaction(request: CompactionRequest) -> None:
+            _summarising.set(request.session_key)
+
+        plugins.on("before_compaction", before_compaction)
+
+    async def work(self, context: ToolContext, tag: str) -> str:
+        """Do something that must not be done twice."""
+        stage, session = self._stage, context.session_key
+        if stage.is_up:
+            stage.witness.tool_began(tag)
+        with self._working("tool", session, context.run_id, tag):
+            is_slow = stage.strikes("slow tool", session)
+            await trio.sleep(self._random.uniform(0, 8 if is_slow else 0.1))
+            if stage.strikes("failing tool", session):
+                raise InjectedError
+            return f"[{tag}] {'data ' * self._random.choice((3, 3, 100, 1500))}"
+
+    async def complete(
+        self, model: str, request: ModelRequest, on_text: Callable[[str], None]
+    ) -> Completion:
+        self._require_no_swallowed_abort()
+        await trio.lowlevel.checkpoint()
+        kind: Literal["turn", "flush", "summary"] = "summary"
+        if request.tools:
+            kind = "turn" if any(tool.name == "work" for tool in request.tools) else "flush"
+        session, key = request.system.split()[:2] if request.tools else (_summarising.get(), "")
+        with self._working(kind, session, key, model) as work:
+            work.request = list(map(_said, request.messages))
+            tokens = 400 * bool(request.tools) + sum(each.tokens for each in request.messages)
+            await self._maybe_fail(work, tokens)
+            answer = {"turn": self._turn, "flush": self._flush, "summary": self._summary}[kind](
+                work
+            )
+            text = answer if isinstance(answer, str) else ""
+            for piece in (text[:8], text[8:]):
+                await trio.sleep(self._random.uniform(0, self._stage.settings.model_seconds))
+                on_text(piece)
+            work.answer = text
+            if not isinstance(answer, str):
+                return Completion(tuple(answer), "toolUse", Usage(tokens, 10))
+            stop: Literal["stop", "length"] = "length" if text.endswith(UNFIT) else "stop"
+            return Completion((Text(text),), stop, Usage(tokens, len(text) // 4))
+
+    def _require_no_swallowed_abort(self) -> None:
+        """Trio would stop the call anyway, but a client that does not wait first would send it."""
+        again = trio.lowlevel.current_task() in self._cancelled
+        self._stage.require(
+            Promise.ABORT_WINS,
+            not (again and trio.current_effective_deadline() == -float("inf")),
+            "a cancelled call was followed by another",
+        )
+
+    @contextmanager
+    def _working(
+        self, kind: Literal["turn", "flush", "summary", "tool"], session: str, key: str, name: str
+    ) -> Iterator[Work]:
+        stage = self._stage
+        stage.process.require_alive()
+        tick = self._ledger.note(f"{kind} call {session} {key} {name}")
+        work = Work(kind, session, key, name, tick, trio.current_time(), stage.process.pid)
+        self._ledger.work.append(work)
+        try:
+            yield work
+        except trio.Cancelled:
+            if trio.current_effective_deadline() == -float("inf"):
+                self._cancelled.add(trio.lowlevel.current_task())
+            raise
+        except (ModelError, InjectedError) as error:
+            work.fault = error.kind if isinstance(error, ModelError) else "internal"
+            raise
+        finally:
+            work.ended_seconds = trio.current_time()
+            self._ledger.note(
+                f"{kind} call at {tick} ended: {work.fault or tags_in(work.answer or '')}"
+            )
+
+    async def _maybe_fail(self, work: Work, tokens: int) -> None:
+        strikes, session = self._stage.strikes, work.session
+        if tokens > WINDOW_TOKENS or strikes("overflow", session):
+            work.fault = "overflow"
+            raise ModelError("overflow", "The request is too long.", attempted_tokens=tokens)
+        if strikes("429", EVERY_SESSION):
+            await trio.sleep(0.01)
+            work.quiet_seconds = self._random.choice((0.5, 2, 2, 12))
+            raise ModelError("rate_limit", "Slow down.", retry_after_seconds=work.quiet_seconds)
+        if strikes("provider error", session):
+            await trio.sleep(self._random.uniform(0, 0.2))
+            if self._random.random() < 0.1:
+                raise InjectedError
+            raise ModelError(self._random.choice(_ERRORS), "The provider is at fault.")
+        if strikes("hung model", session):
+            await trio.sleep_forever()
+
+    def _turn(self, work: Work) -> str | list[ToolCall]:
+        last, chance, session = work.request[-1], self._random.random(), work.session
+        if USE_A_TOOL in last.text[:40] or (last.role == "tool" and chance < 0.2):
+            tags = [self._ledger.new_tag("t", session) for _ in range(self._random.choice((1, 2)))]
+            return [ToolCall(f"call-{tag}", "work", {"tag": tag}) for tag in tags]
+        if last.role == "user" and chance < 0.06:
+            tick = self._ledger.ask("search", session).asked
+            if chance < 0.03:
+                return [ToolCall(f"call-{tick}", "memory_read", {})]
+            return [ToolCall(f"call-{tick}", "history_search", {"query": "words"})]
+        if chance > 0.93:
+            return "NO_REPLY"
+        return f"[{self._ledger.new_tag('r', session)}] {'well ' * self._random.choice((1, 30))}so"
+
+    def _flush(self, work: Work) -> str | list[ToolCall]:
+        if (last := work.request[-1]).role == "tool":
+            if last.text.startswith("Saved"):
+                self._ledger.tell(self._notes[last.call_ids[0]])
+            return "NO_REPLY"
+        tag = self._ledger.new_tag("n", work.session)
+        self._notes[f"call-{tag}"] = self._ledger.ask("memory note", work.session, tag)
+        return [ToolCall(f"call-{tag}", "memory_append", {"text": f"[{tag}]"})]
+
+    def _summary(self, work: Work) -> str:
+        material = work.request[0].text
+        tags = "".join(dict.fromkeys(f"[{tag.upper()}] " for tag in tags_in(material)))
+        headings = [f"## {heading}\n" for heading in HEADINGS if f"## {heading}" in material]
+        summary = f"{''.join(headings)}Covers {tags}"
+        if not self._stage.strikes("bad summary", work.session):
+            return summary
+        cut_off, too_long = summary[: len(summary) // 2], f"{UNFIT} {'and ' * WINDOW_TOKENS}"
+        return self._random.choice((" ", f"{cut_off} {UNFIT}", f"{summary} {too_long}"))
+
+
+class _Model:
+    def __init__(self, name: str, provider: Provider) -> None:
+        self.info = ModelInfo("chaos", name, context_window=WINDOW_TOKENS)
+        self._provider = provider
+
+    async def complete(self, request: ModelRequest, on_text: Callable[[str], None]) -> Completion:
+        return await self._provider.complete(self.info.id, request, on_text)
+
+
+def _said(message: Message) -> Said:
+    if isinstance(message, ToolResultMessage):
+        return Said("tool", message.text, (message.tool_call_id,))
+    if isinstance(message, AssistantMessage):
+        return Said("assistant", message.text, tuple(call.id for call in message.tool_calls))
+    return Said("user", message.text, ())

@@ -1,0 +1,183 @@
+"""Seeded trials. Each seed turns on only some of the faults, so that none masks the others."""
+
+import random
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar, get_args
+
+import trio
+
+from turnkeeper.config.schema import QueueMode
+from turnkeeper.testing.chaos.checker.ledger import DAY_MS, NEVER
+from turnkeeper.testing.chaos.clients import MAIN, ROUTES, Clients
+from turnkeeper.testing.chaos.outsiders import Fate
+from turnkeeper.testing.chaos.provider import USE_A_TOOL
+from turnkeeper.testing.chaos.stage import STALE_MS, InjectedError, Settings
+from turnkeeper.testing.chaos.trial import Action, Blow, Report, Trial, run_trial
+from turnkeeper.testing.machine import Step
+
+T = TypeVar("T")
+
+MOVES = 60
+MAX_JUMPS = 3
+_SESSIONS = (MAIN, *ROUTES, "agent:main:dashboard:d1", "agent:main:cron:job")
+_CALL_FAULTS = {
+    "provider error": 0.15,
+    "429": 0.05,
+    "hung model": 0.02,
+    "overflow": 0.04,
+    "bad summary": 0.3,
+    "slow tool": 0.4,
+    "failing tool": 0.2,
+}
+
+
+def run_seed(seed: int) -> Report:
+    chance = random.Random(f"settings {seed}")
+    settings = Settings(
+        queue_mode=chance.choice(get_args(QueueMode)),
+        queue_cap=chance.choice((3, 100, 100)),
+        rotates=chance.random() < 0.5,
+        safeguard=chance.random() < 0.3,
+        max_concurrent=chance.choice((2, 16, 16)),
+        max_hold_ms=chance.choice((500, 3000, 60_000)),
+        disk_seconds=chance.choice((0, 0.005, 0.1)),
+        model_seconds=chance.choice((0.01, 0.2, 0.8)),
+        rates={fault: rate for fault, rate in _CALL_FAULTS.items() if chance.random() < 0.4},
+    )
+    return run_trial(f"seed {seed}", seed, settings, _play)
+
+
+async def _play(trial: Trial) -> None:
+    chance, pace = trial.random, trial.random.choice((1, 4))
+    trial.ledger.note(str(trial.settings))
+    async with trio.open_nursery() as nursery:
+        moves = _Moves(trial, nursery).chosen()
+        for move in chance.choices(list(moves), list(moves.values()), k=MOVES):
+            await trio.sleep(chance.choice((0, 0.01, 0.2, 0.8)) * chance.random() * pace)
+            move()
+
+
+class _Moves:
+    def __init__(self, trial: Trial, nursery: trio.Nursery) -> None:
+        self._trial, self._nursery, self._random = trial, nursery, trial.random
+        self._ledger, self._simulation = trial.ledger, trial.simulation
+        self._sessions = self._random.sample(_SESSIONS, self._random.randint(2, len(_SESSIONS)))
+
+    def chosen(self) -> dict[Callable[[], object], float]:
+        """This seed's moves, and how often each is made."""
+        outsiders, each = self._trial.outsiders, self._for_a_session
+        optional: dict[Callable[[], object], float] = {
+            self._abort: 4,
+            self._command: 3,
+            self._choose_mode: 2,
+            self._fork: 2,
+            each(Clients.reset): 2,
+            each(Clients.compact): 3,
+            each(Clients.append): 2,
+            each(Clients.page): 1,
+            lambda: self._ask(Clients.clean_up): 2,
+            self._hold_lock: 5,
+            lambda: outsiders.damage_transcript(self._session()): 1,
+            lambda: outsiders.add_field(self._session()): 2,
+            outsiders.save_broken_file: 1,
+            self._crash_actor: 2,
+            self._freeze: 1,
+            self._trial.restart: 1,
+            partial(self._jump, "day", 17 * 3600): 1,
+            **{partial(self._strike, blow): 2 for blow in ("kill", "power-cut", "disk-full")},
+            **{partial(self._strike, blow): 1.5 for blow in ("io-error", "cancel")},
+        }
+        if self._random.random() < 0.3:  # A stale copy brings deleted rows back, as any edit may.
+            optional[lambda: self._nursery.start_soon(outsiders.save_stale_copy)] = 4
+        else:
+            optional[each(Clients.delete)] = 1
+            optional[lambda: outsiders.delete_row(self._session())] = 1
+            optional[partial(self._jump, "month", 31 * DAY_MS / 1000)] = 1
+        always = {self._send: 30.0, self._resend: 4, each(Clients.patch): 4, each(Clients.read): 3}
+        return always | {move: n for move, n in optional.items() if self._random.random() < 0.5}
+
+    def _session(self) -> str:
+        """The first is the busiest."""
+        forks = [
+            call.session for call in self._ledger.calls if call.kind == "fork" and call.told < NEVER
+        ]
+        return self._pick([*self._sessions, *forks, *self._sessions[:1] * 3])
+
+    def _pick(self, options: Sequence[T]) -> T:
+        return self._random.choice(options)
+
+    def _ask(self, action: Action) -> None:
+        """Now, or in the middle of whatever the runtime does next."""
+
+        def start(step: Step | None = None) -> None:
+            if self._trial.clients and self._trial.is_up:
+                self._trial.clients.start(action)
+
+        if self._random.random() < 0.3:
+            self._simulation.at_step(self._random.randrange(60), start)
+        else:
+            start()
+
+    def _for_a_session(self, action: Callable[..., object]) -> Callable[[], None]:
+        return lambda: self._ask(partial(action, session=self._session()))  # type: ignore[arg-type]
+
+    def _send(self) -> None:
+        text = self._pick(("", "", USE_A_TOOL)) + " words" * self._pick((2, 2, 150, 400))
+        respond = self._random.random() > 0.1
+        self._ask(partial(Clients.send, session=self._session(), text=text, respond=respond))
+
+    def _resend(self) -> None:
+        if messages := list(self._ledger.messages.values()):
+            action = self._pick((Clients.resend, Clients.resend, Clients.misuse_key))
+            self._ask(partial(action, message=self._pick(messages[-self._pick((2, 50)) :])))
+
+    def _command(self) -> None:
+        command, text = self._pick((("/stop", ""), ("/new", ""), ("/reset", "hi"), ("/status", "")))
+        self._ask(partial(Clients.send, session=self._session(), text=text, command=command))
+
+    def _abort(self) -> None:
+        session = self._session()
+        keys = [message.key for message in self._ledger.messages_of(session)[-2:]]
+        self._ask(partial(Clients.abort, session=session, key=self._pick([None, None, *keys])))
+
+    def _choose_mode(self) -> None:
+        mode = self._pick(get_args(QueueMode))
+        self._ask(partial(Clients.choose_mode, session=self._session(), mode=mode))
+
+    def _fork(self) -> None:
+        child = f"agent:main:dashboard:fork{self._random.getrandbits(32)}"
+        self._ask(partial(Clients.fork, session=child, parent=self._session()))
+
+    def _hold_lock(self) -> None:
+        fate = self._pick(get_args(Fate))
+        self._nursery.start_soon(self._trial.outsiders.hold_lock, self._session(), fate)
+
+    def _crash_actor(self) -> None:
+        def crash(step: Step) -> None:
+            if self._trial.clients and ".jsonl" in step.path:
+                self._ledger.fault("actor crash", value=f"at {step.action} {step.path}")
+                raise InjectedError
+
+        session = self._session()
+        for _ in range(self._pick((1, 1, 1, 7))):  # Seven use up its budget of restarts.
+            self._ask(partial(Clients.crash_actor, session=session))
+        self._simulation.at_step(self._random.randrange(100), crash)
+
+    def _freeze(self) -> None:
+        self._ledger.fault("frozen runtime")
+        self._trial.process.freeze(self._random.uniform(0.1, 1.5) * STALE_MS / 1000)
+
+    def _jump(self, kind: str, seconds: float) -> None:
+        """Not during a send, which could not know whether its key has expired."""
+        clients, faults = self._trial.clients, self._ledger.faults
+        if clients and not clients.sending and faults["day"] + faults["month"] < MAX_JUMPS:
+            self._ledger.fault(kind)
+            self._simulation.clock.jump(seconds)
+
+    def _strike(self, blow: Blow) -> None:
+        if blow != "io-error" and self._random.random() < 0.3:
+            self._trial.strike_now(blow)
+        else:
+            steps = self._random.randrange(self._pick((20, 150)))
+            self._simulation.at_step(steps, partial(self._trial.strike, blow))

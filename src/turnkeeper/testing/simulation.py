@@ -1,0 +1,160 @@
+"""Running a test on a simulated machine, so that one seed always gives the same events."""
+
+import errno
+import random
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
+from unittest.mock import patch
+
+import trio
+import trio.testing
+
+from turnkeeper.config.load import load_config
+from turnkeeper.runtime.opening import open_runtime
+from turnkeeper.runtime.runtime import Runtime
+from turnkeeper.testing.clock import FakeClock
+from turnkeeper.testing.disk import SimulatedDisk
+from turnkeeper.testing.files import os_error
+from turnkeeper.testing.machine import Machine, Process, Step
+
+T = TypeVar("T")
+
+Fault = Literal["kill", "power-cut", "disk-full", "io-error"]
+
+STATE_DIR = "/simulated/state"
+FULL_SECONDS = 2
+
+
+class _Countdown(NamedTuple):
+    step: int
+    action: Callable[[Step], None]
+
+
+class Simulation(Machine):
+    """What `simulate` hands to a test."""
+
+    state_dir = STATE_DIR
+    clock: FakeClock
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(FakeClock(seed=seed), random.Random(f"machine {seed}"))
+        self.random = random.Random(f"test {seed}")
+        """For the test's own choices."""
+        self.process: Process | None = None
+        """That of the latest runtime."""
+        self.steps = 0
+        """How many the runtimes have taken on the disk."""
+        self._countdowns: list[_Countdown] = []
+        self.watchers.append(self._count_down)
+
+    @asynccontextmanager
+    async def open_runtime(
+        self, *, config: Mapping[str, Any] | None = None, **options: Any
+    ) -> AsyncIterator[Runtime]:
+        """As `turnkeeper.open_runtime`, in a new process. If that dies, the block ends quietly.
+
+        If it dies before the block begins, this raises `ProcessLookupError`.
+        """
+        disk, began = SimulatedDisk(self), False
+        self.process = process = disk.process
+        settings = load_config(STATE_DIR, config, environ={})
+        opening = open_runtime(config=settings, clock=self.clock, disk=disk, **options)
+        try:
+            with running(process):
+                async with opening as runtime:
+                    process.require_alive()
+                    began = True
+                    yield runtime
+        finally:
+            self.disarm()
+        if not began:
+            raise ProcessLookupError("The simulated process died while the runtime was starting.")
+
+    def kill(self) -> None:
+        """`kill -9` the runtime."""
+        if self.process:
+            self.process.kill()
+
+    def inject(self, fault: Fault, *, after_steps: int = 0) -> None:
+        """Let the runtime take this many more steps on the disk, and have `fault` hit the next.
+
+        If the runtime stops first, nothing happens.
+        """
+        if fault not in get_args(Fault):
+            raise ValueError(f"A fault is one of {', '.join(get_args(Fault))}, not {fault!r}.")
+        self.at_step(after_steps, lambda step: self.strike(fault, step))
+
+    def at_step(self, after_steps: int, action: Callable[[Step], None]) -> None:
+        """As `inject`, with any action."""
+        self._countdowns.append(_Countdown(self.steps + after_steps, action))
+
+    def disarm(self) -> None:
+        """Call off the faults that have not hit yet."""
+        self._countdowns = []
+
+    def strike(self, fault: Fault, step: Step) -> None:
+        """For a watcher: have `fault` hit this step."""
+        match fault:
+            case "kill":
+                self.processes[step.pid].kill()
+            case "power-cut":
+                self.cut_power()
+            case "disk-full":
+                self.fill_disk(FULL_SECONDS)
+            case "io-error":
+                raise os_error(errno.EIO, step.path)
+
+    def _count_down(self, step: Step) -> None:
+        if self.process and step.pid == self.process.pid:
+            self.steps += 1
+            if due := next((each for each in self._countdowns if each.step < self.steps), None):
+                self._countdowns.remove(due)
+                due.action(step)
+
+
+def simulate(test: Callable[[Simulation], Awaitable[T]], *, seed: int = 0) -> T:
+    """Run `test` on a new machine, in mock time. Call it from outside trio.
+
+    While it runs, `random` and trio's scheduler are seeded, and threads' work is done in line.
+    """
+
+    async def main() -> T:
+        return await test(Simulation(seed))
+
+    random_state = random.getstate()
+    random.seed(seed)
+    try:
+        with (
+            # The switch that pytest-trio uses. Trio has no public one.
+            patch("trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING", True),
+            patch("trio._core._run._r", random.Random(seed)),
+            patch("trio.to_thread.run_sync", _in_line),
+        ):
+            return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+    except BaseException as error:
+        error.add_note(f"The simulation's seed was {seed}.")
+        raise
+    finally:
+        random.setstate(random_state)
+
+
+@contextmanager
+def running(process: Process) -> Iterator[None]:
+    """The block is the life of `process`. What it raises once it is dead, nobody hears."""
+    try:
+        with process.scope:
+            yield
+    except Exception as error:
+        if process.alive or _has_failed_assertion(error):
+            raise
+
+
+def _has_failed_assertion(error: Exception) -> bool:
+    return ExceptionGroup("", [error]).subgroup(AssertionError) is not None
+
+
+async def _in_line(function: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    """Mock time would race past a thread, and fire its time-out."""
+    await trio.lowlevel.checkpoint()
+    return function(*arguments)
