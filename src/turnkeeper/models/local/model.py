@@ -4,6 +4,7 @@ It runs in a child process. The engine cannot be interrupted while it reads a pr
 seconds, but a process can be killed: so neither an abort nor an exit ever waits for it.
 """
 
+import os
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable
@@ -115,10 +116,15 @@ class _Worker:
 
     @classmethod
     async def start(cls) -> "_Worker":
-        # In a session of its own, so that Ctrl-C reaches only the program.
+        # Threads that spin while they wait make it ten times slower on a busy machine.
+        environ = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
         with trio.CancelScope(shield=True):
             process = await trio.lowlevel.open_process(
-                _WORKER, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+                _WORKER,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=environ,
+                start_new_session=True,  # So that Ctrl-C reaches only the program.
             )
         return cls(process)
 

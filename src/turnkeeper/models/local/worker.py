@@ -20,7 +20,7 @@ _MIN_REPLY_TOKENS = 64
 class Engine:
     def __init__(self, folder: Path) -> None:
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
-        # With int8 arithmetic it is a tenth faster, and gets plain questions wrong.
+        # int8 arithmetic is a little faster, but its answers are less exact.
         self._generator = ctranslate2.Generator(
             str(folder), compute_type="float32", intra_threads=min(os.cpu_count() or 1, 8)
         )

@@ -1,4 +1,4 @@
-"""HTTP/1.1 as httptools on a trio stream: about half the CPU of a turn through httpx2."""
+"""HTTP/1.1 as httptools on a trio stream: far cheaper for each chunk than a general client."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
