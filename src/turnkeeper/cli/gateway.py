@@ -1,0 +1,108 @@
+"""`turnkeeper gateway`: serve a state directory until a signal says to stop."""
+
+import gc
+import logging
+import resource
+import signal
+import socket
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import click
+
+from turnkeeper import __version__
+from turnkeeper.cli.options import state_dir_option
+from turnkeeper.cli.terminal import plain, remark
+from turnkeeper.errors import TurnkeeperError
+
+if TYPE_CHECKING:
+    from turnkeeper.config.schema import Config
+    from turnkeeper.gateway.logs import Log
+    from turnkeeper.runtime.runtime import Runtime
+
+logger = logging.getLogger(__name__)
+
+DRAIN_SECONDS = 8
+_WANTED_DESCRIPTORS = (65_536, 10_240)  # macOS may refuse more than the second.
+
+
+@click.group("gateway", invoke_without_command=True)
+@click.option("--port", type=click.IntRange(0, 65_535), help="Default: gateway.port, else 18789.")
+@click.option("--bind", metavar="WHERE", help="loopback (the default), lan, or an address.")
+@state_dir_option
+@click.pass_context
+def command(ctx: click.Context, port: int | None, bind: str | None, state_dir: str | None) -> None:
+    """Serve the runtime to WebSocket clients."""
+    if ctx.invoked_subcommand:
+        return
+    gc.disable()  # Start-up makes no garbage worth looking for.
+    from turnkeeper.config.load import load_config
+    from turnkeeper.gateway.listening import listen
+    from turnkeeper.gateway.logs import open_log
+
+    _raise_descriptor_limit()
+    with open_log(plain) as log:
+        config = load_config(state_dir)
+        with listen(config.gateway, port, bind) as listener:
+            import trio
+
+            trio.run(_serve, config, listener, log)
+
+
+async def _serve(config: "Config", listener: socket.socket, log: "Log") -> None:
+    import trio
+
+    from turnkeeper.gateway.server import open_gateway
+    from turnkeeper.protocol.discovery import log_path
+    from turnkeeper.runtime.opening import open_runtime
+    from turnkeeper.tasks import open_services
+
+    stop, everything = trio.Event(), trio.CancelScope()
+
+    async def heed_signals(task_status: trio.TaskStatus[None]) -> None:
+        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+            task_status.started()
+            async for number in signals:
+                if stop.is_set():
+                    everything.cancel()
+                how = "at once" if stop.is_set() else f"within {DRAIN_SECONDS} s"
+                logger.info("Got %s; stopping %s.", signal.Signals(number).name, how)
+                stop.set()
+
+    async with open_services() as services:
+        await services.start(heed_signals)
+        with everything:
+            async with (
+                open_runtime(config=config) as runtime,
+                open_gateway(runtime, listener=listener) as gateway,
+                open_services() as chores,
+            ):
+                gc.freeze()
+                gc.enable()
+                log.start(log_path(config))
+                logger.info("Turnkeeper %s is serving %s", __version__, config.state_dir)
+                remark(f"Listening on {gateway.url}")
+                chores.start_soon(_prepare_model, runtime)
+                await stop.wait()
+                await gateway.drain(DRAIN_SECONDS)
+
+
+async def _prepare_model(runtime: "Runtime") -> None:
+    """Sessions can be listed and read with no model, so lacking one does not stop the gateway."""
+    agent = runtime.config.agents[runtime.config.default_agent_id]
+    if notice := runtime.models.default_notice(agent):
+        remark(notice)
+    try:
+        await runtime.models.prepare(agent)
+    except TurnkeeperError as error:
+        logger.warning("%s", error)
+
+
+def _raise_descriptor_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in _WANTED_DESCRIPTORS:
+        limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        with suppress(ValueError, OSError):
+            if 0 <= soft < limit:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+            return

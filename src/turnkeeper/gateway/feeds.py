@@ -1,0 +1,73 @@
+"""From the runtime's events to those that clients subscribe to."""
+
+from collections.abc import Collection
+
+from turnkeeper.gateway.audience import Audience, Client
+from turnkeeper.protocol import frames
+from turnkeeper.protocol.messages import Json, bounded
+from turnkeeper.protocol.rows import flattened
+from turnkeeper.runtime import events
+from turnkeeper.runtime.info import SessionInfo
+from turnkeeper.runtime.runtime import Runtime
+from turnkeeper.runtime.session import Session
+from turnkeeper.sessions.rows import Row
+from turnkeeper.transcript.history import is_shown
+
+_REASONS = {"restore": "checkpoint-restore"}
+
+
+def info_now(runtime: Runtime, session: Session) -> SessionInfo:
+    """With no wait, so that events keep their order. A session with no row gets an empty one."""
+    row = runtime.storage.row(session.key)
+    agent = runtime.config.agents.get(session.agent_id)
+    model = runtime.models.describe(agent, row.chosen_model if row else None) if agent else None
+    located = runtime.storage.located(session.key, row) if row else Row()
+    active = [run.id for run in session.active_runs()]
+    return SessionInfo(session.key, session.agent_id, located, model, active)
+
+
+class Feeds:
+    def __init__(self, audience: Audience, runtime: Runtime) -> None:
+        self._audience, self._runtime = audience, runtime
+
+    def __call__(self, event: events.Event) -> None:
+        key = event.session_key
+        if not (clients := self._audience.of_row(key)):
+            return
+        match event:
+            case events.RowChanged():
+                reason = _REASONS.get(event.reason, event.reason)
+                self._send(clients, key, "sessions.changed", {"reason": reason})
+            case events.RunStarted():
+                phase = {"phase": "start", "runId": event.run_id}
+                self._send(clients, key, "sessions.changed", phase, event.run_id)
+            case events.RunEnded() if event.outcome.started_at is not None:
+                failed = event.outcome.status == "error"
+                phase = {"phase": "error" if failed else "end", "runId": event.run_id}
+                self._send(clients, key, "sessions.changed", phase, event.run_id)
+            case events.EntryStored(entry=entry) if is_shown(entry):
+                message = {"message": bounded(entry), "messageId": entry.id}
+                self._send(clients, key, "session.message", message, entry.run_id)
+            case events.CompactionStarted() | events.CompactionEnded():
+                self._send(clients, key, "session.operation", _operation(event), event.run_id)
+
+    def _send(
+        self,
+        clients: Collection[Client],
+        key: str,
+        name: str,
+        fields: Json,
+        run_id: str | None = None,
+    ) -> None:
+        runtime = self._runtime
+        payload = flattened(info_now(runtime, runtime.session(key)))
+        event = frames.event(name, {**payload, "ts": runtime.clock.now_ms(), **fields})
+        for client in clients:
+            client.tell_of_run((key, run_id or ""), event, False, False)
+
+
+def _operation(event: events.CompactionStarted | events.CompactionEnded) -> Json:
+    fields: Json = {"operationId": event.run_id, "operation": "compact", "phase": "start"}
+    if isinstance(event, events.CompactionEnded):
+        fields |= {"phase": "end", "completed": not event.error, "reason": event.error}
+    return fields

@@ -1,0 +1,1 @@
+"""The handlers. `table.py` says which method each one answers, and in what scope."""

@@ -1,0 +1,77 @@
+"""Every method: its name, scope and handler. The handler's annotation is its schema.
+
+`features.methods` and the reference in docs/protocol.md are made from this. A handler asks for
+`operator.admin` where only some params need it.
+"""
+
+from collections.abc import Awaitable, Callable
+from functools import cached_property
+from typing import Any, get_type_hints
+
+import msgspec
+
+from turnkeeper.gateway.call import Call
+from turnkeeper.gateway.methods import (
+    agent,
+    agents,
+    changing,
+    compacting,
+    finding,
+    history,
+    sending,
+    system,
+)
+from turnkeeper.protocol.frames import ADMIN, READ, WRITE
+
+
+class Method(msgspec.Struct, frozen=True, dict=True):
+    scope: str
+    handler: Callable[[Call, Any], Awaitable[object]]
+
+    @cached_property
+    def decoder(self) -> msgspec.json.Decoder[Any]:
+        return msgspec.json.Decoder(get_type_hints(self.handler)["params"])
+
+
+METHODS = {
+    "chat.send": Method(WRITE, sending.chat_send),
+    "chat.abort": Method(WRITE, sending.chat_abort),
+    "chat.history": Method(READ, history.chat_history),
+    "chat.startup": Method(READ, history.chat_startup),
+    "chat.metadata": Method(READ, agents.chat_metadata),
+    "chat.message.get": Method(READ, history.chat_message_get),
+    "chat.inject": Method(ADMIN, history.chat_inject),
+    "agent": Method(WRITE, agent.agent),
+    "agent.wait": Method(WRITE, agent.agent_wait),
+    "sessions.list": Method(READ, finding.sessions_list),
+    "sessions.describe": Method(READ, finding.sessions_describe),
+    "sessions.resolve": Method(READ, finding.sessions_resolve),
+    "sessions.route": Method(READ, finding.sessions_route),
+    "sessions.get": Method(READ, history.sessions_get),
+    "sessions.preview": Method(READ, history.sessions_preview),
+    "sessions.subscribe": Method(READ, finding.subscribe),
+    "sessions.unsubscribe": Method(READ, finding.unsubscribe),
+    "sessions.messages.subscribe": Method(READ, finding.messages_subscribe),
+    "sessions.messages.unsubscribe": Method(READ, finding.messages_unsubscribe),
+    "sessions.create": Method(WRITE, changing.sessions_create),
+    "sessions.send": Method(WRITE, sending.sessions_send),
+    "sessions.steer": Method(WRITE, sending.sessions_steer),
+    "sessions.abort": Method(WRITE, sending.sessions_abort),
+    "sessions.patch": Method(WRITE, changing.sessions_patch),
+    "sessions.reset": Method(ADMIN, changing.sessions_reset),
+    "sessions.delete": Method(WRITE, changing.sessions_delete),
+    "sessions.compact": Method(ADMIN, compacting.sessions_compact),
+    "sessions.compaction.list": Method(READ, compacting.checkpoints_list),
+    "sessions.compaction.get": Method(READ, compacting.checkpoint_get),
+    "sessions.compaction.branch": Method(WRITE, compacting.checkpoint_branch),
+    "sessions.compaction.restore": Method(ADMIN, compacting.checkpoint_restore),
+    "agents.list": Method(READ, agents.agents_list),
+    "agent.identity.get": Method(READ, agents.identity),
+    "models.list": Method(READ, agents.models_list),
+    "commands.list": Method(READ, agents.commands_list),
+    "health": Method(READ, system.health),
+    "status": Method(READ, system.status),
+    "channels.status": Method(READ, system.channels_status),
+    "system-presence": Method(READ, system.presence),
+    "logs.tail": Method(READ, system.logs_tail),
+}

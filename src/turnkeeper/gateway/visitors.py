@@ -1,0 +1,71 @@
+"""Where a connection comes from, and whether a browser may make it. All of this is pure."""
+
+from collections.abc import Mapping, Sequence
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+_PROXY_HEADERS = ("x-forwarded-for", "forwarded", "x-real-ip")
+
+
+class Visitor(NamedTuple):
+    address: str
+    """The client's; or a proxy's, if that is not trusted to say."""
+    is_local: bool
+    origin: str | None
+    host: str
+
+
+def visitor_of(peer: str, headers: Mapping[str, str], trusted_proxies: Sequence[str]) -> Visitor:
+    networks = [ip_network(proxy, strict=False) for proxy in trusted_proxies]
+    address, hops = _ip(peer), headers.get("x-forwarded-for", "").split(",")
+    # A client can write the first hops itself, so only what trusted proxies added is read.
+    while address and hops and any(address in network for network in networks):
+        if not (hop := _ip(hops.pop())):
+            break
+        address = hop
+    is_local = _is_loopback(peer) and not any(name in headers for name in _PROXY_HEADERS)
+    return Visitor(str(address or peer), is_local, headers.get("origin"), headers.get("host", ""))
+
+
+def origin_is_allowed(visitor: Visitor, allowed: Sequence[str]) -> bool:
+    """A program sends no origin. A page's must be listed, or be one that no stranger can have."""
+    if visitor.origin is None:
+        return True
+    origin = visitor.origin.lower()
+    if any(each.lower().rstrip("/") in ("*", origin) for each in allowed):
+        return True
+    try:
+        parts = urlsplit(origin)
+    except ValueError:
+        return False
+    name = parts.hostname or ""
+    if name == "localhost" or _is_loopback(name):
+        return visitor.is_local or parts.netloc == visitor.host.lower()
+    # A public name that matches the Host header may only have been rebound to this address.
+    address = _ip(name)
+    is_private = not address.is_global if address else name.endswith((".local", ".ts.net"))
+    return is_private and parts.netloc == visitor.host.lower()
+
+
+def lockout_key(visitor: Visitor, exempt_loopback: bool) -> str | None:
+    """What its failed logins are counted under; `None` if they are not."""
+    if visitor.is_local and visitor.origin:
+        return visitor.origin.lower()  # A page must not lock the operator's programs out.
+    if visitor.is_local:
+        return None if exempt_loopback else "loopback"
+    if isinstance(address := _ip(visitor.address), IPv6Address):
+        return str(ip_network((address, 64), strict=False))  # One host has all of these.
+    return visitor.address
+
+
+def _ip(text: str) -> IPv4Address | IPv6Address | None:
+    try:
+        address = ip_address(text.strip().partition("%")[0])
+    except ValueError:
+        return None
+    return (address.ipv4_mapped if isinstance(address, IPv6Address) else None) or address
+
+
+def _is_loopback(text: str) -> bool:
+    return bool((address := _ip(text)) and address.is_loopback)

@@ -1,0 +1,136 @@
+"""The stream under one WebSocket: a bounded outbox, and the only task that writes to the socket.
+
+trio-websocket reads, and answers pings and closes, through this. Its `send_message` takes a lock
+and so a turn of the scheduler for each message; ours are framed here, and share a send.
+"""
+
+import logging
+import struct
+from contextlib import suppress
+from enum import IntEnum
+
+import trio
+
+from turnkeeper.protocol.frames import MAX_BUFFERED_BYTES, MAX_HANDSHAKE_BYTES
+
+logger = logging.getLogger(__name__)
+
+STALL_SECONDS = 60
+GOODBYE_SECONDS = 1
+
+_SLICE_BYTES = 256 * 1024
+_TEXT, _CLOSE = 0x81, 0x88  # Whole frames, by RFC 6455.
+_MAX_HEADER_BYTES = 14
+_MAX_REASON_BYTES = 123
+
+
+class Code(IntEnum):
+    """Why a WebSocket is closed."""
+
+    NORMAL = 1000
+    PROTOCOL_ERROR = 1002
+    POLICY = 1008
+    TOO_BIG = 1009
+    RESTART = 1012
+
+
+class Wire(trio.abc.Stream):
+    def __init__(self, stream: trio.abc.Stream, head: bytes, peer: str) -> None:
+        """`head` is the HTTP request, which has been read from `stream` already."""
+        self._stream, self._head, self._peer = stream, head, peer
+        self._outbox = bytearray()
+        self._sending_bytes = 0
+        self._writer = trio.lowlevel.ParkingLot()
+        self._writing = trio.CancelScope()
+        self._allowance = MAX_HANDSHAKE_BYTES + _MAX_HEADER_BYTES
+        self._admitted = trio.Event()
+        self.first_message = trio.CancelScope()
+        """Is cancelled when a stranger has sent all the bytes that one may."""
+        self.closed = False
+
+    def send(self, text: bytes) -> None:
+        """Queue one message. A client that is too far behind is dropped, and slows nobody."""
+        size = len(text)
+        if size < 126:
+            self._put(bytes((_TEXT, size)), text)
+        elif size < 65_536:
+            self._put(struct.pack("!BBH", _TEXT, 126, size), text)
+        else:
+            self._put(struct.pack("!BBQ", _TEXT, 127, size), text)
+
+    def close(self, code: Code = Code.NORMAL, reason: str = "") -> None:
+        """What is queued goes first, if the client takes it in time."""
+        if not self.closed:
+            # It may not be cut inside a character.
+            body = reason.encode()[:_MAX_REASON_BYTES].decode(errors="ignore").encode()
+            self._outbox += struct.pack("!BBH", _CLOSE, 2 + len(body), code) + body
+            self._seal()
+
+    def admit(self) -> None:
+        self._admitted.set()
+
+    async def write(self) -> None:
+        """Returns when nothing more can be sent."""
+        with self._writing, suppress(trio.BrokenResourceError):
+            while self._outbox or not self.closed:
+                if not self._outbox:
+                    await self._writer.park()
+                unsent, self._outbox = memoryview(self._outbox), bytearray()
+                while unsent:
+                    self._sending_bytes = len(unsent)
+                    with trio.move_on_after(STALL_SECONDS) as stall:
+                        await self._stream.send_all(unsent[:_SLICE_BYTES])
+                    if stall.cancelled_caught:
+                        logger.warning("Dropping %s, which has stopped reading.", self._peer)
+                        self._writing.cancel()
+                    unsent = unsent[_SLICE_BYTES:]
+                self._sending_bytes = 0
+        self.closed = True
+
+    def _put(self, header: bytes, body: bytes) -> None:
+        if self.closed:
+            return
+        if self._sending_bytes + len(self._outbox) + len(body) > MAX_BUFFERED_BYTES:
+            logger.warning("Dropping %s, which reads too slowly.", self._peer)
+            self._outbox.clear()
+            self.close(Code.POLICY, "slow consumer")
+            return
+        if not self._outbox:
+            self._writer.unpark()
+        self._outbox += header
+        self._outbox += body
+
+    def _seal(self) -> None:
+        self.closed = True
+        self._writing.deadline = trio.current_time() + GOODBYE_SECONDS
+        self._writer.unpark()
+
+    # For trio-websocket
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        self._put(b"", bytes(data))
+        if data[0] == _CLOSE and not self.closed:
+            self._seal()
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes | bytearray:
+        if self._head:
+            head, self._head = self._head, b""
+            return head
+        if self._allowance <= 0 and not self._admitted.is_set():
+            self.first_message.cancel()  # Too late, if that message is in hand.
+            await self._admitted.wait()
+        if self._admitted.is_set():
+            return await self._stream.receive_some(max_bytes)
+        data = await self._stream.receive_some(self._allowance)
+        self._allowance -= len(data)
+        return data
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await trio.lowlevel.checkpoint()
+
+    async def aclose(self) -> None:
+        """After a proper goodbye this is closed already, so the client has broken the protocol."""
+        if self._admitted.is_set():
+            self.close(Code.PROTOCOL_ERROR)
+        elif not self.closed:
+            self._seal()
