@@ -1,8 +1,8 @@
-"""Users' own summarisers, and hooks around a compaction."""
+"""Users' own summarisers, and hooks around a compaction or a model call."""
 
 import inspect
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 import msgspec
@@ -11,7 +11,7 @@ import trio
 from turnkeeper import jsontext
 from turnkeeper.compaction.job import Job, Reason, Summary
 from turnkeeper.errors import CompactionError, ConfigError
-from turnkeeper.transcript.messages import Message
+from turnkeeper.transcript.messages import Message, Sender, Usage
 from turnkeeper.turn.tools import call_function
 
 logger = logging.getLogger(__name__)
@@ -19,7 +19,14 @@ logger = logging.getLogger(__name__)
 ENTRY_POINT_GROUP = "turnkeeper.plugins"
 OBSERVER_TIMEOUT_SECONDS = 30
 
-HookName = Literal["session_before_compact", "before_compaction", "after_compaction"]
+HookName = Literal[
+    "session_before_compact",
+    "before_compaction",
+    "after_compaction",
+    "before_model_call",
+    "after_model_call",
+]
+Purpose = Literal["reply", "summary", "flush"]
 
 
 class CompactionRequest(msgspec.Struct, frozen=True, kw_only=True):
@@ -57,6 +64,31 @@ class CancelCompaction(msgspec.Struct, frozen=True):
     reason: str = "no reason given"
 
 
+class ModelCall(msgspec.Struct, frozen=True, kw_only=True):
+    """What `before_model_call` is given, for each attempt."""
+
+    session_key: str
+    run_id: str
+    sender: Sender | None
+    metadata: Mapping[str, Any]
+    model: str
+    purpose: Purpose
+    estimated_tokens: int
+
+
+class ModelCallResult(ModelCall, frozen=True, kw_only=True):
+    """What `after_model_call` is given, for each attempt that was answered."""
+
+    usage: Usage
+    """Tokens, and their cost at the config's prices."""
+
+
+class RefuseCall(msgspec.Struct, frozen=True):
+    """Return this from `before_model_call`. The next model of the chain is then asked for."""
+
+    reason: str = "no reason given"
+
+
 CompactionProvider = Callable[[CompactionRequest], str | Awaitable[str | None] | None]
 
 
@@ -78,7 +110,7 @@ class Plugins:
         self._providers[id] = provider
 
     def on(self, hook_name: HookName, function: Callable[[Any], Any]) -> None:
-        """Call `function` at each compaction, after those that were registered before it."""
+        """Call `function` each time, after those that were registered before it."""
         if hook_name not in self._hooks:
             raise ConfigError(f"Unknown hook {hook_name!r}; there are {', '.join(self._hooks)}.")
         if not callable(function):
@@ -116,8 +148,24 @@ class Plugins:
         )
         await self._notify("after_compaction", result)
 
+    @property
+    def watches_model_calls(self) -> bool:
+        return bool(self._hooks["before_model_call"] or self._hooks["after_model_call"])
+
+    async def before_model_call(self, call: ModelCall) -> str | None:
+        """Why the call is refused, if it is. A guard that breaks refuses: it may guard a budget."""
+        broken = RefuseCall("a before_model_call hook failed; see the log")
+        for function in self._hooks["before_model_call"]:
+            answer = await _call(function, call, OBSERVER_TIMEOUT_SECONDS, broken)
+            if isinstance(answer, RefuseCall):
+                return answer.reason or RefuseCall().reason
+        return None
+
+    async def after_model_call(self, result: ModelCallResult) -> None:
+        await self._notify("after_model_call", result)
+
     async def _notify(
-        self, hook_name: HookName, event: CompactionRequest | CompactionResult
+        self, hook_name: HookName, event: CompactionRequest | CompactionResult | ModelCall
     ) -> None:
         for function in self._hooks[hook_name]:
             await _call(function, event, OBSERVER_TIMEOUT_SECONDS)
@@ -151,10 +199,11 @@ def _register(plugin: Plugin, plugins: Plugins) -> None:
 
 async def _call(
     function: Callable[[Any], Any],
-    event: CompactionRequest | CompactionResult,
+    event: CompactionRequest | CompactionResult | ModelCall,
     timeout_seconds: float,
+    otherwise: object = None,
 ) -> object:
-    """The function's answer, or `None` if it fails or is late. A caller's abort passes through."""
+    """The function's answer, or `otherwise` if it fails or is late. An abort passes through."""
     name = getattr(function, "__qualname__", type(function).__name__)
     try:
         with trio.move_on_after(timeout_seconds):
@@ -162,7 +211,7 @@ async def _call(
         logger.warning("Plugin %s took over %g s in %s", name, timeout_seconds, event.session_key)
     except Exception:
         logger.warning("Plugin %s failed in %s", name, event.session_key, exc_info=True)
-    return None
+    return otherwise
 
 
 def _as_summary(answer: object) -> str | None:
