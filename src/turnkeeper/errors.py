@@ -31,6 +31,7 @@ ModelFault = Literal[
     "model_not_found",
     "bad_request",
     "empty_reply",
+    "refused",
 ]
 
 

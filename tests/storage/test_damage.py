@@ -196,3 +196,24 @@ async def test_a_note_between_turns_is_shown_and_breaks_nothing(world):
         await say(runtime.session(), "two")
         assert (await texts(runtime.session()))[2] == "[status]\n\nBack soon."
     assert world.sent() == ["one", "re: one", "two"]
+
+
+async def test_thinking_is_left_out_of_the_tail_that_a_compaction_kept(world):
+    def thought(text):
+        return [
+            {"type": "thinking", "thinking": "", "thinkingSignature": "s"},
+            {"type": "text", "text": text},
+        ]
+
+    summary = {"type": "compaction", "id": "c", "summary": "s", "firstKeptEntryId": "a"}
+    first = [entry("a", None, "user", "one"), entry("b", "a", "assistant", thought("kept"))]
+    world.seed(
+        [
+            *first,
+            summary,
+            entry("d", "c", "user", "two"),
+            entry("e", "d", "assistant", thought("later")),
+        ]
+    )
+    assert (await sent_after(world))[1:] == ["one", "kept", "two", "later"]
+    assert [len(message.blocks) for message in world.model.requests[0].messages[2::2]] == [1, 2]

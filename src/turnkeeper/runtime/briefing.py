@@ -12,6 +12,7 @@ from turnkeeper.compaction.notes import memory_tools
 from turnkeeper.config.schema import AgentConfig
 from turnkeeper.errors import ConfigError
 from turnkeeper.models.model import ModelInfo
+from turnkeeper.runtime.metering import metered
 from turnkeeper.runtime.recall import history_tool
 from turnkeeper.runtime.run import LiveRun
 from turnkeeper.runtime.state import SessionState
@@ -28,8 +29,9 @@ async def brief(state: SessionState, run: LiveRun) -> Turn:
     agent, request, row = state.agent, run.request, state.row_or_new()
     context = ToolContext(state.key, agent.id, run.id, request.sender, request.metadata or {})
     system = await _system_prompt(state, context)
+    models = state.services.catalog.chain(agent, request.model or row.chosen_model)
     return Turn(
-        models=state.services.catalog.chain(agent, request.model or row.chosen_model),
+        models=metered(models, state.services.plugins, context, "reply"),
         system=f"{system}\n\n{request.extra_instructions}"
         if request.extra_instructions
         else system,

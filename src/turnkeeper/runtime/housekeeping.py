@@ -12,9 +12,11 @@ from turnkeeper.compaction.fit import fit_results
 from turnkeeper.compaction.flush import flush_due, run_flush
 from turnkeeper.compaction.job import Job, NothingToCompactError, Reason, Summary
 from turnkeeper.compaction.notes import APPEND_TOOL
+from turnkeeper.compaction.plugins import Purpose
 from turnkeeper.errors import CompactionError, RunAbortedError, TurnkeeperError
 from turnkeeper.runtime import briefing, splicing
 from turnkeeper.runtime.events import CompactionEnded, CompactionStarted, Notice
+from turnkeeper.runtime.metering import metered
 from turnkeeper.runtime.run import LiveRun
 from turnkeeper.runtime.state import Chore, SessionState
 from turnkeeper.tasks import Answer
@@ -162,7 +164,7 @@ class Housekeeper:
         """A flush that fails is counted, and holds up nothing."""
         state = self._state
         try:
-            turn = self._on(self._config.memory_flush.model)
+            turn = self._on(self._config.memory_flush.model, "flush")
             notes, today = briefing.notes_of(state), briefing.today(state)
             succeeded = await run_flush(turn, context, self._config, notes, today)
         except TurnkeeperError as error:
@@ -170,11 +172,11 @@ class Housekeeper:
             succeeded = False
         await state.write(chore, partial(splicing.record_flush, state, succeeded))
 
-    def _on(self, exact_model: str | None) -> Turn:
-        if not exact_model:
-            return self._turn
-        model = self._state.services.catalog.resolve(exact_model, self._state.agent)
-        return replace(self._turn, models=[model])
+    def _on(self, exact_model: str | None, purpose: Purpose) -> Turn:
+        services, turn = self._state.services, self._turn
+        exact = [services.catalog.resolve(exact_model, self._state.agent)] if exact_model else None
+        models = metered(exact or turn.models, services.plugins, turn.context, purpose)
+        return replace(turn, models=models)
 
     async def _job(
         self, reason: Reason, context: Context, budget: Budget, tokens: int, waited_for: bool
@@ -189,7 +191,7 @@ class Housekeeper:
             budget=budget,
             config=self._config,
             reason=reason,
-            models=self._on(self._config.model).models,
+            models=self._on(self._config.model, "summary").models,
             overhead_tokens=self.overhead_tokens,
             tokens_before=tokens,
             focus=self._run.record.argument,

@@ -8,12 +8,14 @@ from turnkeeper.compaction.compact import compact
 from turnkeeper.compaction.job import Job
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.runtime.briefing import budget_for
+from turnkeeper.runtime.metering import metered
 from turnkeeper.runtime.services import Services
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.sessions.rows import Row
 from turnkeeper.transcript.context import Context
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import UserMessage
+from turnkeeper.turn.tools import ToolContext
 
 QUOTED_TOKENS = 1000
 """A branch this short is its own best summary."""
@@ -53,7 +55,7 @@ async def _summarise(services: Services, key: str, row: Row, left: Sequence[Entr
         budget=budget_for(models[0].info, agent),
         config=replace(agent.compaction, keep_recent_tokens=None),
         reason="manual",
-        models=models,
+        models=metered(models, services.plugins, ToolContext(key, agent.id, ""), "summary"),
         overhead_tokens=0,
         tokens_before=tokens,
         plugins=services.plugins,

@@ -78,7 +78,12 @@ class Context(msgspec.Struct, frozen=True, dict=True):
 
     @cached_property
     def _replayed(self) -> tuple[list[Message], list[str]]:
-        return replay(self.entries)
+        if self.compaction is None:
+            return replay(self.entries)
+        # A signature covers all that came before its thinking, and a summary has replaced that.
+        at = next(at for at, entry in enumerate(self.entries) if entry is self.compaction)
+        kept = [entry.without_thinking or entry for entry in self.entries[:at]]
+        return replay([*kept, *self.entries[at:]])
 
 
 def covers_context(tail: Sequence[Entry]) -> bool:

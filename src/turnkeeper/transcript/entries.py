@@ -15,6 +15,7 @@ from turnkeeper.transcript.messages import (
     Block,
     Message,
     Text,
+    Thinking,
     UserMessage,
 )
 from turnkeeper.transcript.silence import is_silence
@@ -71,6 +72,15 @@ class Entry(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_default
     def stored_as(self, line: bytes) -> "Entry":
         self.__dict__["line"] = line
         return self
+
+    @cached_property
+    def without_thinking(self) -> "Entry | None":
+        """`None` if it has none."""
+        blocks = self.message.blocks if self.message else ()
+        said = tuple(block for block in blocks if not isinstance(block, Thinking))
+        if self.message is None or len(said) == len(blocks):
+            return None
+        return replace(self, message=replace(self.message, content=said))
 
     @cached_property
     def for_model(self) -> Message | None:
