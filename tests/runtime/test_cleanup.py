@@ -199,7 +199,7 @@ async def test_writes_below_every_limit_do_not_look_over_the_store(world, monkey
         await say(runtime.session(), "the first write after a start has it looked over")
         await trio.sleep(5)
         passes, rows = [], FileSurvey.rows
-        monkeypatch.setattr(FileSurvey, "rows", lambda self: passes.append(1) or rows(self))
+        monkeypatch.setattr(FileSurvey, "rows", lambda *given: passes.append(1) or rows(*given))
         for number in range(20):
             await runtime.session(f"sms:direct:{number}").patch(category="x")
             await trio.sleep(5)

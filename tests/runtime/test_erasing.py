@@ -164,3 +164,12 @@ async def test_archives_of_unknown_owner_are_named(world):
     async with world.open() as runtime:
         assert (await runtime.session(KEY).erase()).unattributed == (name,)
     assert (world.folder / name).exists()
+
+
+async def test_an_archive_that_names_its_session_in_its_last_line_is_erased(world):
+    path = write_file(world.folder, archived("theirs.jsonl", "deleted", 1), text=SECRET * 3000)
+    owner = {"type": "custom", "customType": "turnkeeper:session", "data": {"sessionKey": KEY}}
+    path.write_text(f"{path.read_text()}{json.dumps(owner)}\n")
+    async with world.open() as runtime:
+        await runtime.session(KEY).erase()
+    assert holding(world.state, SECRET) == []

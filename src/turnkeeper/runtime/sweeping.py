@@ -27,7 +27,8 @@ class Survey(Protocol):
 
     async def off_loop(self, job: Callable[[], T]) -> T: ...
 
-    async def rows(self) -> Sequence[StoredRow]: ...
+    async def rows(self, wanted: Callable[[str], bool] = ...) -> Sequence[StoredRow]:
+        """All of them, or those whose keys are `wanted`."""
 
     async def files(self) -> Sequence[StoredFile]: ...
 
@@ -113,13 +114,18 @@ class Sweep:
 
     async def prepare(self, occasion: Occasion, *, with_files: bool = True) -> None:
         survey = self._survey
-        rows = await survey.rows()
         if with_files:
-            self._inventory = Inventory(rows, await survey.files(), await survey.lent())
-        else:
-            self._inventory = Inventory(rows)
-        job = partial(plan_cleanup, self._inventory, self._limits, occasion)
-        self.plan = await survey.off_loop(job)
+            inventory = Inventory(await survey.rows(), await survey.files(), await survey.lent())
+            await self._plan(inventory, occasion)
+            return
+        # The other rows matter only once one is to go, for they may share its transcript.
+        await self._plan(Inventory(await survey.rows(self._limits.applies_to)), occasion)
+        if self.plan.rows:
+            await self._plan(Inventory(await survey.rows()), occasion)
+
+    async def _plan(self, inventory: Inventory, occasion: Occasion) -> None:
+        job = partial(plan_cleanup, inventory, self._limits, occasion)
+        self._inventory, self.plan = inventory, await self._survey.off_loop(job)
 
     async def carry_out(self, writer: RowWriter) -> None:
         """Afterwards the plan holds only what was done."""

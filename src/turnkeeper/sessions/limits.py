@@ -53,6 +53,10 @@ class Limits(msgspec.Struct, frozen=True):
     def shortest_age_ms(self) -> float:
         return min(self.age.ms, self.reset_age.ms)
 
+    def applies_to(self, key: str) -> bool:
+        """Whether the age or the cap could remove this key's row."""
+        return self.age.written or self.caps(key)
+
     def caps(self, key: str) -> bool:
         """Whether this key's row uses up the cap, unless it is protected."""
         return self.cap_written or keys.is_synthetic(key)

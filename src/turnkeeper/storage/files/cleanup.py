@@ -47,9 +47,11 @@ class FileSurvey:
     async def off_loop(self, job: Callable[[], T]) -> T:
         return await self._disk.run(job)
 
-    async def rows(self) -> list[StoredRow]:
+    async def rows(self, wanted: Callable[[str], bool] = bool) -> list[StoredRow]:
         rows = dict(self._store.table.rows)
-        return await self._each(list(rows), lambda key: self._row(key, rows[key]))
+        return await self._each(
+            list(rows), lambda key: self._row(key, rows[key]) if wanted(key) else None
+        )
 
     async def files(self) -> list[StoredFile]:
         return await self._each(await self._names(), partial(describe, self._disk, self.folder))
@@ -69,7 +71,10 @@ class FileSurvey:
         return sum(await self._each(await self._names(), self._size))
 
     async def oldest_archive(self) -> int | None:
-        times = await self._each(await self._names(), lambda name: read_name(name).archived_at)
+        def archived_at(name: str) -> int | None:
+            return read_name(name).archived_at if name.endswith("Z") else None
+
+        times = await self._each(await self._names(), archived_at)
         return min(times, default=None)
 
     async def remove(self, files: Sequence[StoredFile], retired: Collection[str]) -> None:
