@@ -43,6 +43,7 @@ async def test_a_hook_that_refuses_or_breaks_stops_any_call(world, how):
     async def guard(call):
         if spent:
             return RefuseCall("over budget") if how == "refuses" else 1 / 0
+        return None
 
     async with world.open(plugins=hooks(before_model_call=guard)) as runtime:
         await say(runtime.session(), "word " * 2000)
