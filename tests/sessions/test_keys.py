@@ -95,3 +95,18 @@ def test_different_chats_get_different_keys_that_survive_the_wire(chats):
     found = [route_key(chat, DEFAULTS) for chat in chats]
     assert len(set(found)) == len(chats)
     assert [keys.canonical_key(key, DEFAULTS) for key in found] == found
+
+
+@pytest.mark.parametrize(
+    ("name", "synthetic"),
+    [
+        ("cron:job", True),
+        ("main:heartbeat", True),
+        ("irc:direct:nick:heartbeat", True),
+        ("irc:direct:heartbeat", False),
+        ("irc:channel:c:thread:heartbeat", False),
+        ("hook:direct:17", False),
+    ],
+)
+def test_no_person_is_taken_for_a_program(name, synthetic):
+    assert keys.is_synthetic(f"agent:main:{name}") == synthetic

@@ -17,6 +17,8 @@ _THREAD = re.compile(r"(.+):(thread|topic):(.+?)")
 _SYNTHETIC = re.compile(
     r"(?:cron|hook|node|acp|subagent):|(?:.*:)?heartbeat$|explicit:model-run-[0-9a-f-]{36}$"
 )
+# A channel may be called `hook`, and a person `heartbeat`.
+_ROUTED = re.compile(r"(?:[^:]+:){0,2}(?:direct|dm|group|channel|room):(?![^:]+:heartbeat$).")
 
 KeyKind = Literal["direct", "group", "thread"]
 
@@ -62,7 +64,8 @@ def is_main(key: str, config: Config) -> bool:
 
 def is_synthetic(key: str) -> bool:
     """Whether a program, and no person, is on the other side."""
-    return _SYNTHETIC.match(name_of(key)) is not None
+    name = name_of(key)
+    return _SYNTHETIC.match(name) is not None and not _ROUTED.match(name)
 
 
 def is_group(key: str) -> bool:

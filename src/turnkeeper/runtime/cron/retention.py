@@ -47,7 +47,7 @@ async def _sweep(supervisor: Supervisor, ledger: Ledger) -> float:
         logger.warning("The run logs of removed jobs are kept for now: %s", error)
     if retention == math.inf:
         return soonest
-    for listed in services.storage.select(Query(search=":cron:", limit=None)).sessions:
+    for listed in services.storage.select(Query(key_part=":cron:", limit=None)).sessions:
         if not keys.name_of(listed.key).startswith("cron:"):
             continue
         if (left := _seconds_left(listed.row, retention, now_ms)) > 0:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
 from turnkeeper.clock import Clock
@@ -27,7 +28,7 @@ from turnkeeper.storage.files.recall import RecallIndex
 from turnkeeper.storage.files.store import Store
 from turnkeeper.storage.files.table import select_rows
 from turnkeeper.storage.files.transcript import FileTranscript
-from turnkeeper.storage.lines import RETIRED, Opening, new_transcript
+from turnkeeper.storage.lines import OWNER, RETIRED, Opening, Owner, new_transcript
 from turnkeeper.storage.ownership import Ownership, SoleOwner
 from turnkeeper.storage.readers import TranscriptReaders
 from turnkeeper.storage.runs import RunRecord
@@ -146,6 +147,8 @@ class FileStorage(TranscriptReaders):
                 new_transcript, self.config, self.clock, key, row, entries, parent, previous
             )
             await self.disk.run(partial(self._write_new, self.layout.transcript(key, row), lines))
+        if old and retirement == "deleted":
+            await self._name_owner(key, old)
         retiring = (agent_of(key), name, retirement) if name else None
         patch = RowPatch.between(key, self.row(key), row)
         await self._commit(Commit(runs=runs, patch=patch, retire=retiring))
@@ -210,6 +213,12 @@ class FileStorage(TranscriptReaders):
 
     def _apply(self, number: int, patch: RowPatch) -> None:
         self._store(agent_of(patch.key)).apply(number, patch)
+
+    async def _name_owner(self, key: str, old: Transcript) -> None:
+        """Once its row is gone, nothing else would tell erasure whose a file of OpenClaw's was."""
+        if old.size_bytes and not any(entry.custom_type == OWNER for entry in old.context.entries):
+            named = msgspec.to_builtins(Owner(key))
+            await old.append([Entry("custom", self.clock.new_id(), custom_type=OWNER, data=named)])
 
     def _write_new(self, path: str, lines: Opening) -> None:
         self.disk.make_folder(folder := os.path.dirname(path))

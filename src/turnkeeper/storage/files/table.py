@@ -50,6 +50,8 @@ class RowTable:
         """The best ranks that could be on the query's page, and how many rows match in all."""
         order = self._orders[query.archived]
         end = None if query.limit is None else query.offset + query.limit
+        if part := query.key_part:
+            order = SortedList([rank for rank in order if part in rank[2]])
         if not query.filters_rows:
             return list(islice(order, end)), len(order)
         ranks = [rank for rank in order if query.matches(rank[2], self.facts[rank[2]])]
