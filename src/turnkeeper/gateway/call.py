@@ -31,9 +31,10 @@ class Call:
     def route(self, inbound: Inbound) -> Session:
         return self.session(self.runtime.route(inbound).key)
 
-    def existing(self, key: str, agent_id: str | None = None) -> Session:
+    async def existing(self, key: str, agent_id: str | None = None) -> Session:
+        """With no checkpoint if its row is known here, so that the request keeps its place."""
         session = self.session(key, agent_id)
-        if self.runtime.storage.row(session.key) is None:
+        if not (self.runtime.storage.row(session.key) or await session.info()):
             raise InvalidRequestError(f"session not found: {key}")
         return session
 

@@ -38,8 +38,9 @@ class Connections:
             with self._as_stranger() as life:
                 await self._serve(stream, peer, life)
                 await _linger(stream)
-        except* (trio.BrokenResourceError, trio.ClosedResourceError, OSError):
-            logger.debug("The connection from %s broke.", peer)
+        # wsproto raises the last of these for a header that is not text.
+        except* (trio.BrokenResourceError, trio.ClosedResourceError, OSError, UnicodeError):
+            logger.debug("The connection from %s broke", peer, exc_info=True)
         except* Exception:
             logger.exception("The connection from %s failed", peer)
         finally:

@@ -6,7 +6,7 @@ import msgspec
 from trio_websocket import WebSocketConnection
 
 from turnkeeper import __version__
-from turnkeeper.errors import InvalidRequestError
+from turnkeeper.errors import InvalidRequestError, TurnkeeperError
 from turnkeeper.gateway.audience import Client
 from turnkeeper.gateway.call import Call
 from turnkeeper.gateway.dispatch import receive
@@ -61,7 +61,9 @@ async def shake_hands(
             return None
         params = _connect_params(request)
         client = Client(wire, hub.doorman.admit(visitor, params), params.caps)
-    except InvalidRequestError as error:
+        call = Call(hub, client, request.id)
+        call.respond(await _hello(call, params))
+    except TurnkeeperError as error:
         logger.warning("Refused a connection from %s: %s", visitor.address, error)
         bad_id = error.request_id if isinstance(error, BadFrameError) else ""
         wire.send(frames.refusal(request.id if request else bad_id, failure_of(error)))
@@ -69,8 +71,6 @@ async def shake_hands(
         wire.close(Code.PROTOCOL_ERROR if mismatch else Code.POLICY, str(error))
         return None
     wire.admit()
-    call = Call(hub, client, request.id)
-    call.respond(await _hello(call, params))
     return client
 
 

@@ -25,6 +25,7 @@ EVENTS = (
     "session.message",
     "session.operation",
     "session.tool",
+    "cron",
 )
 
 _TICKS_AT_ONCE = 50
@@ -63,7 +64,11 @@ class Hub:
 @asynccontextmanager
 async def open_hub(runtime: Runtime, credential: Credential) -> AsyncIterator[Hub]:
     hub = Hub(runtime, credential)
-    with runtime.listen(hub.relay), runtime.listen(Feeds(hub.audience, runtime)):
+    with (
+        runtime.listen(hub.relay),
+        runtime.listen(Feeds(hub.audience, runtime)),
+        runtime.cron.listen(lambda event: broadcast(hub.audience.of_gateway(), "cron", event)),
+    ):
         async with open_services() as nursery:
             nursery.start_soon(hub.tick)
             nursery.start_soon(hub.relay.flush_deltas)

@@ -72,11 +72,12 @@ class Log(QueueHandler):
             return handler
 
         console = dev.ConsoleRenderer(colors=False, pad_event_to=0)
-        outlets = [
-            formatted(
-                logging.StreamHandler(sys.stderr), lambda *step: self._for_terminal(console(*step))
-            )
-        ]
+
+        def as_line(logger: object, name: str, event: MutableMapping[str, Any]) -> str:
+            """Later lines are indented, so that no text can pose as another record."""
+            return self._for_terminal(console(logger, name, event)).replace("\n", "\n    ")
+
+        outlets = [formatted(logging.StreamHandler(sys.stderr), as_line)]
         if self._path:
             file = _PrivateFile(self._path, "a", MAX_FILE_BYTES, OLD_FILES, delay=True)
             outlets.append(formatted(file, processors.JSONRenderer()))

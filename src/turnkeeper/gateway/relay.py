@@ -42,6 +42,7 @@ class Relay:
         self._running: dict[RunKey, _Telling] = {}
         self._cooling: deque[_Telling] = deque()
         self._flusher = trio.lowlevel.ParkingLot()
+        self.last_heartbeat: Outcome | None = None
 
     def __call__(self, event: events.Event) -> None:
         match event:
@@ -131,6 +132,8 @@ class Relay:
     def _ended(self, event: events.RunEnded) -> None:
         key, outcome = event.session_key, event.outcome
         started = self._running.pop((key, event.run_id), None)
+        if event.origin == "heartbeat":
+            self.last_heartbeat = outcome
         if outcome.stopped is not None or (event.origin == "system" and not started):
             return  # The response tells of a `/stop`, and people do not see system events.
         telling = started or _Telling(key, event.run_id, event.origin == "heartbeat")

@@ -1,10 +1,12 @@
 """The methods that say what there is to talk to, and with."""
 
+import msgspec
+
 from turnkeeper.config.schema import AgentConfig
 from turnkeeper.gateway.call import Call
 from turnkeeper.protocol.messages import Json
 from turnkeeper.protocol.params import Params
-from turnkeeper.protocol.params.system import Commands, Identity, Models, OfAgent
+from turnkeeper.protocol.params.system import Commands, DeleteAgent, Identity, Models, OfAgent
 from turnkeeper.protocol.rows import defaults_of, model_of
 from turnkeeper.runtime.commands import COMMANDS
 
@@ -17,6 +19,11 @@ async def agents_list(call: Call, params: Params) -> Json:
         "scope": "per-sender",
         "agents": [_agent(call, agent) for agent in config.agents.values()],
     }
+
+
+async def agents_delete(call: Call, params: DeleteAgent) -> Json:
+    deleted = await call.runtime.delete_agent(params.agent_id, delete_files=params.delete_files)
+    return {"ok": True, **msgspec.to_builtins(deleted)}
 
 
 async def identity(call: Call, params: Identity) -> Json:

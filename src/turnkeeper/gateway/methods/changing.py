@@ -1,5 +1,7 @@
 """The methods that make, change and remove a session."""
 
+import msgspec
+
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.gateway.call import Call
 from turnkeeper.gateway.methods.sending import acknowledgement, submit
@@ -75,3 +77,25 @@ async def sessions_delete(call: Call, params: sessions.Delete) -> Json:
 
     deleted = await session.delete(keep_transcript=not params.delete_transcript, check=check)
     return {"ok": True, "key": session.key, "deleted": deleted, "archived": []}
+
+
+async def sessions_erase(call: Call, params: sessions.OfSession) -> Json:
+    erased = await call.session(params.key, params.agent_id).erase()
+    return {"ok": True, **msgspec.to_builtins(erased)}
+
+
+async def sessions_cleanup(call: Call, params: sessions.Cleanup) -> object:
+    if params.fix_dm_scope:
+        raise InvalidRequestError("fixDmScope is not supported: no chat is retired by its key.")
+    if params.agent and params.all_agents:
+        raise InvalidRequestError("Give agent or allAgents, not both.")
+    reports = await call.runtime.cleanup(
+        agent_ids=None if params.all_agents else [call.agent(params.agent).id],
+        dry_run=params.dry_run,
+        enforce=params.enforce,
+        active_key=params.active_key,
+        fix_missing=params.fix_missing,
+    )
+    if len(reports) == 1:
+        return reports[0]
+    return {"allAgents": True, "mode": reports[0].mode, "dryRun": params.dry_run, "stores": reports}

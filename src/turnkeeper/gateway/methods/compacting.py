@@ -1,6 +1,6 @@
 """The methods that compact a session, and those that go back to a compaction."""
 
-from turnkeeper.errors import InvalidRequestError, RunFailedError
+from turnkeeper.errors import CompactionError, InvalidRequestError, RunFailedError
 from turnkeeper.gateway.call import Call
 from turnkeeper.protocol.messages import Json
 from turnkeeper.protocol.params import sessions
@@ -16,16 +16,15 @@ async def sessions_compact(call: Call, params: sessions.Compact) -> Json:
         return answer if kept is None else answer | {"compacted": True, "kept": kept}
     try:
         summary = await session.compact(params.focus)
-    except RunFailedError as error:
+    except (CompactionError, RunFailedError) as error:
         return answer | {"ok": False, "reason": str(error)}
     if summary is None:
         if call.info(session).row.session_id:
             return answer | {"ok": False, "reason": "There is nothing to compact."}
         return answer | {"reason": "There is no such session."}
-    latest = next(iter(_checkpoints(call, session)), None)
     result = {
         "summary": summary.text,
-        "firstKeptEntryId": summary.first_kept_entry_id or (latest and latest.first_kept_entry_id),
+        "firstKeptEntryId": summary.first_kept_entry_id,
         "tokensBefore": summary.tokens_before,
         "tokensAfter": summary.tokens_after,
         "details": summary.details,
@@ -35,35 +34,36 @@ async def sessions_compact(call: Call, params: sessions.Compact) -> Json:
 
 async def checkpoints_list(call: Call, params: sessions.OfSession) -> Json:
     session = call.session(params.key, params.agent_id)
-    return {"ok": True, "key": session.key, "checkpoints": _checkpoints(call, session)}
+    return {"ok": True, "key": session.key, "checkpoints": await _checkpoints(session)}
 
 
 async def checkpoint_get(call: Call, params: sessions.OfCheckpoint) -> Json:
-    session, checkpoint = _find(call, params)
+    session, checkpoint = await _find(call, params)
     return {"ok": True, "key": session.key, "checkpoint": checkpoint}
 
 
 async def checkpoint_branch(call: Call, params: sessions.FromCheckpoint) -> Json:
-    source, checkpoint = _find(call, params)
+    source, checkpoint = await _find(call, params)
     session = await source.branch(checkpoint.checkpoint_id, before=params.before)
     return _continued(call, session, checkpoint) | {"sourceKey": source.key}
 
 
 async def checkpoint_restore(call: Call, params: sessions.FromCheckpoint) -> Json:
-    session, checkpoint = _find(call, params)
+    session, checkpoint = await _find(call, params)
     await session.restore(checkpoint.checkpoint_id, before=params.before)
     return _continued(call, session, checkpoint)
 
 
-def _checkpoints(call: Call, session: Session) -> list[Checkpoint]:
+async def _checkpoints(session: Session) -> list[Checkpoint]:
     """The newest first."""
-    stored = call.info(session).row.compaction_checkpoints or ()
+    info = await session.info()
+    stored = (info.row.compaction_checkpoints if info else None) or ()
     return sorted(stored, key=lambda each: each.created_at)[::-1]
 
 
-def _find(call: Call, params: sessions.OfCheckpoint) -> tuple[Session, Checkpoint]:
-    session = call.existing(params.key, params.agent_id)
-    for checkpoint in _checkpoints(call, session):
+async def _find(call: Call, params: sessions.OfCheckpoint) -> tuple[Session, Checkpoint]:
+    session = await call.existing(params.key, params.agent_id)
+    for checkpoint in await _checkpoints(session):
         if checkpoint.checkpoint_id == params.checkpoint_id:
             return session, checkpoint
     raise InvalidRequestError(f"checkpoint not found: {params.checkpoint_id}")

@@ -3,6 +3,7 @@
 import msgspec
 
 from turnkeeper import jsontext
+from turnkeeper.errors import InvalidRequestError
 from turnkeeper.gateway.call import Call
 from turnkeeper.gateway.methods.agents import agents_list, chat_metadata
 from turnkeeper.protocol.frames import MAX_FRAME_BYTES
@@ -59,7 +60,7 @@ async def chat_message_get(call: Call, params: MessageGet) -> Json:
 
 
 async def chat_inject(call: Call, params: ChatInject) -> Json:
-    session = call.existing(params.session_key, params.agent_id)
+    session = await call.existing(params.session_key, params.agent_id)
     entry = await session.inject(params.message, params.label)
     fields = {"message": entry.message, "messageId": entry.id}
     call.hub.relay.aside(session.key, f"inject-{entry.id}", fields)
@@ -69,6 +70,13 @@ async def chat_inject(call: Call, params: ChatInject) -> Json:
 async def sessions_get(call: Call, params: sessions.Get) -> Json:
     history = await call.session(params.key, params.agent_id).history(params.limit)
     return {"messages": page_of(history.entries, last_seq=history.total)}
+
+
+async def sessions_search(call: Call, params: sessions.Search) -> Json:
+    if not (params.query.strip() or params.around):
+        raise InvalidRequestError("invalid sessions.search params: query or around is required")
+    session = call.session(params.key, params.agent_id)
+    return {"key": session.key, "results": await session.search(params.query, around=params.around)}
 
 
 async def sessions_preview(call: Call, params: sessions.Preview) -> Json:

@@ -72,14 +72,14 @@ async def chat_send(call: Call, params: ChatSend) -> Json:
 
 
 async def sessions_send(call: Call, params: sessions.Send) -> Json:
-    session = call.existing(params.key, params.agent_id)
+    session = await call.existing(params.key, params.agent_id)
     run_id = params.idempotency_key or call.runtime.clock.new_id()
     return acknowledgement(await submit(call, session, _request_of(params), run_id))
 
 
 async def sessions_steer(call: Call, params: sessions.Send) -> Json:
     """Only the runs before this one are aborted, so a refusal or a repeat interrupts nothing."""
-    session = call.existing(params.key, params.agent_id)
+    session = await call.existing(params.key, params.agent_id)
     earlier = session.active_runs()
     run_id = params.idempotency_key or call.runtime.clock.new_id()
     run = await submit(call, session, _request_of(params), run_id)

@@ -143,3 +143,18 @@ class OfCheckpoint(OfSession, frozen=True, kw_only=True):
 
 class FromCheckpoint(OfCheckpoint, frozen=True, kw_only=True):
     before: bool = False
+
+
+class Search(OfSession, frozen=True, kw_only=True):
+    query: Annotated[str, Meta(max_length=10_000)] = ""
+    around: Name | None = None
+
+
+class Cleanup(Params, frozen=True):
+    agent: Name | None = None
+    all_agents: bool = False
+    enforce: bool = False
+    dry_run: bool = False
+    active_key: Name | None = None
+    fix_missing: bool = False
+    fix_dm_scope: bool = False

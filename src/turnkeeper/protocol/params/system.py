@@ -40,3 +40,20 @@ class LogsTail(Params, frozen=True):
     cursor: Count | None = None
     limit: Annotated[int, Meta(ge=1, le=5000)] = 500
     max_bytes: Annotated[int, Meta(ge=1, le=1_000_000)] = 250_000
+
+
+class DeleteAgent(Params, frozen=True):
+    agent_id: Name
+    delete_files: bool = False
+
+
+class SystemEvent(Params, frozen=True, forbid_unknown_fields=False):
+    """Open, as clients add what they know of their device."""
+
+    text: str
+
+
+class Wake(SystemEvent, frozen=True):
+    mode: Literal["now", "next-heartbeat"]
+    session_key: Name | None = None
+    agent_id: Name | None = None
