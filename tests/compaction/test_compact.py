@@ -68,6 +68,17 @@ async def test_an_earlier_summary_is_distilled_again_and_not_repeated():
     assert "boiler" not in summary.text
 
 
+async def test_a_tiny_model_that_only_repeats_its_summary_is_asked_about_the_new_turns_alone():
+    model = FakeModel("The boiler was serviced.", "The boiler was serviced.", "Bins.", window=2048)
+    job = job_for(chat(4), model, reason="manual")
+    context = after(job.context, await compact(job)).extended(entries_of(chat(4)))
+
+    summary = await compact(job_for(context, model, reason="manual"))
+
+    assert summary.text.startswith("The boiler was serviced.\n\nBins.")
+    assert "boiler" not in model.requests[-1].messages[0].text
+
+
 async def test_a_second_manual_compaction_has_nothing_to_do():
     job = job_for(chat(3), FakeModel(), reason="manual")
     context, model = after(job.context, await compact(job)), FakeModel()

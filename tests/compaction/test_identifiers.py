@@ -74,7 +74,7 @@ def test_a_url_keeps_its_scheme_after_a_label_and_in_markdown():
 def test_prose_has_none():
     prose = (
         "On the 21st, at 10am or 9:30, e.g. in a well-known 3-day and/or 2.5 km walk... "
-        "I paid $20. It's 100% true, isn't it? U.S. friends (aged 12) agreed. Été très chaud! "
+        "I paid $20. It's 100% true, isn't it? U.S. friends (aged 12-14) agreed. Été très chaud! "
         "See YouTube or JavaScript."
     )
     assert find_identifiers(prose) == []

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 import trio
@@ -24,6 +25,7 @@ __all__ = ["Job", "NothingToCompactError", "Summary", "compact"]
 logger = logging.getLogger(__name__)
 
 MAX_BODY_TOKENS = 4000
+TINY_WINDOW_TOKENS = 2048
 _BODY_SHARE = 0.6  # Of the summary's room. The rest is for what code adds.
 _WORK_BETWEEN_PAUSES = 20_000  # Characters searched, or tokens estimated: the time is alike.
 _WORK_PER_ITEM = 20
@@ -74,15 +76,20 @@ async def _write(
     job: Job, cut: Cut, request: CompactionRequest, assemble: Callable[[str], str]
 ) -> str:
     """The built-in summary. One that is too long is summarised again, and never cut short."""
+    previous = request.previous_summary or ""
+    earlier = [Passage("Summary of what came before", previous)] if previous else []
     passages = []
-    if request.previous_summary:
-        passages.append(Passage("Summary of what came before", request.previous_summary))
     pace = _Pace()
     for passage in passages_of(fit_results(cut.leaving, job.budget)):
         passages.append(passage)
         await pace.after(0)
     summariser = Summariser(job, request.instructions, cut.scale)
-    body = await summariser.summarise(passages, request.max_tokens)
+    body = await summariser.summarise([*earlier, *passages], request.max_tokens)
+    if passages and body in previous and job.models[0].info.context_window <= TINY_WINDOW_TOKENS:
+        # However it is asked, a tiny model copies a summary that it is shown, and adds nothing.
+        with suppress(CompactionError):
+            news = await summariser.summarise(passages, request.max_tokens // 2)
+            body = body if news in body else f"{body}\n\n{news}"
     is_usable = not _flaw(cut, body, assemble(body))
     if is_usable and estimate_tokens(body) <= cut.target_tokens:
         return body

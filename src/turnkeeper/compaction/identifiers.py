@@ -22,7 +22,7 @@ _PATH_PART = r"(?<=[/\\])[\u3040-\u9fff\uac00-\ud7a3]{1,32}+(?=[./\\_-]\w)"
 _WORD = re.compile(rf"({_URL})|(?:{_LETTERS}|[.:/\\@#~+%$-]|{_PATH_PART})++")
 
 _UNIT = r"%|st|nd|rd|th|[ap]m|[kcm]?[gms]|[kmgt]b|[hkx]|min|-[a-z-]+"
-_QUANTITY = re.compile(rf"[$~+]?\d{{1,3}}(?:[.:]\d\d?)?(?:{_UNIT})?", re.IGNORECASE)
+_QUANTITY = re.compile(rf"[$~+]?\d{{1,3}}(?:[.:-]\d\d?)?(?:{_UNIT})?", re.IGNORECASE)
 _NAMED = re.compile(
     r"""
       ^(?:~|\.\.?)?/[\w.] | \\\w            # a path from a root
