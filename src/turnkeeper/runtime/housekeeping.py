@@ -27,6 +27,7 @@ from turnkeeper.turn.loop import Turn
 logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = 600
+_CANCELLED = "It was cancelled."
 
 
 class Housekeeper:
@@ -202,7 +203,7 @@ class Housekeeper:
         )
 
     async def _summarise(self, chore: Chore, job: Job, waited_for: bool) -> Summary:
-        state, run, problem = self._state, self._run, "It was cancelled."
+        state, run, problem = self._state, self._run, _CANCELLED
         self._tell_start(job)
         try:
             summary = await self._splice(chore, job, await compact(job))
@@ -259,7 +260,8 @@ class Housekeeper:
         if job.reason == "manual":
             return
         if problem:
-            logger.warning("%s was not compacted. %s", state.key, problem)
+            level = logging.INFO if problem == _CANCELLED else logging.WARNING
+            logger.log(level, "%s was not compacted. %s", state.key, problem)
             if self._config.notify_user:
                 state.publish(Notice(state.key, "🧹 No summary was made; nothing has changed."))
             return

@@ -156,10 +156,5 @@ def forget_removed_jobs(sql: Sql, ended_before: int) -> None:
     )
 
 
-def forget_session(sql: Sql, session_key: str) -> None:
-    """For erasure: the log quotes replies."""
-    sql.execute("DELETE FROM cron_runs WHERE session_key = ?", (session_key,))
-
-
 def _marks(values: Sequence[object]) -> str:
     return ", ".join("?" * len(values))
