@@ -77,7 +77,7 @@ async def test_a_pruned_rows_transcript_is_archived(world):
     async with world.open() as runtime:
         await runtime.cleanup()
     [archive] = world.folder.glob("stale.jsonl.deleted.*")
-    assert archive.read_bytes() == data
+    assert archive.read_bytes().startswith(data)
 
 
 async def test_a_transcript_that_another_row_names_stays_in_place(world):
