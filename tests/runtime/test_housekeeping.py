@@ -4,7 +4,14 @@ import pytest
 import trio
 
 from tests.world import defaults, hang, lines, path_of, row_of, say, texts, until
-from turnkeeper import CompactionError, Inbound, ModelError, RunFailedError, events
+from turnkeeper import (
+    CompactionError,
+    Inbound,
+    InvalidRequestError,
+    ModelError,
+    RunFailedError,
+    events,
+)
 from turnkeeper.testing import ScriptedModel, call
 
 FILLER = " word" * 400  # About 500 tokens.
@@ -363,3 +370,19 @@ async def test_there_may_be_nothing_to_compact(world, summariser):
         await runtime.session().patch(label="empty")
         assert await runtime.session().compact() is None
     assert not summariser.requests
+
+
+async def test_what_came_after_a_message_is_found_across_rotations_and_a_reset(world, summariser):
+    async with opened(world, truncateAfterCompaction=True) as runtime:
+        session = runtime.session()
+        for number in range(45):
+            await say(session, f"t{number // 2}{FILLER}")  # Rotation drops the second of each pair.
+            if number == 40:
+                await session.reset()
+            await trio.sleep(0.01)
+        stored = [event.entry.id for event in world.of_type(events.EntryStored)]
+        assert len(stored) > 92
+        for at, after in enumerate(["", *stored]):
+            assert [entry.id for entry in await session.entries_after(after)] == stored[at:]
+        with pytest.raises(InvalidRequestError, match="no message"):
+            await session.entries_after("unknown")

@@ -9,6 +9,7 @@ from turnkeeper.errors import CompactionError, InvalidRequestError, RunFailedErr
 from turnkeeper.runtime import aborting, branching, commands, inbox, moves, patching
 from turnkeeper.runtime.erasing import Erased, erase
 from turnkeeper.runtime.info import SessionInfo, describe
+from turnkeeper.runtime.inspecting import NextRequest, TokenHistory, next_request, token_history
 from turnkeeper.runtime.navigating import entry_that_moves
 from turnkeeper.runtime.run import LiveRun, Run, new_record
 from turnkeeper.runtime.sending import checked, injected_note, storable
@@ -243,6 +244,11 @@ class Session:
         row = await self._row()
         return await self._storage.history(self.key, row, limit, offset) if row else History()
 
+    async def entries_after(self, message_id: str) -> Sequence[Entry]:
+        """The history since that message, across rotations and resets. `""` is the start."""
+        row = await (self._existing_row() if message_id else self._row())
+        return await self._storage.entries_after(self.key, row, message_id) if row else []
+
     async def search(self, query: str, *, around: str | None = None) -> Sequence[Hit]:
         """Search this session's whole past, as its model can; or read `around` a message id."""
         row = await self._row()
@@ -253,6 +259,15 @@ class Session:
         if (row := await self._row()) is None:
             return Context()
         return Context.of((await self._storage.tail(self.key, row, covers_context)).entries)
+
+    async def next_request(self) -> NextRequest:
+        """The context as the model would be sent it now, with the system prompt and the tools."""
+        return await next_request(self._services, self.key, await self.context())
+
+    async def token_history(self, limit: int = 1000) -> TokenHistory:
+        """The size of each model call among the newest `limit` messages, and the compactions."""
+        entries, row = (await self.history(limit)).entries, await self._row()
+        return token_history(entries, (row and row.compaction_checkpoints) or ())
 
     def active_runs(self) -> list[Run]:
         """The run in progress, then those that wait. They may be from before a restart."""

@@ -1,6 +1,9 @@
 """Session keys: `agent:<agent>:<rest>`, in one canonical spelling."""
 
+import fnmatch
 import re
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Literal
 
 from turnkeeper.config.schema import Config
@@ -47,6 +50,12 @@ def canonical_key(key: str, config: Config, agent_id: str | None = None) -> str:
 
 def main_key(agent_id: str, config: Config) -> str:
     return f"agent:{agent_id}:{config.session.main_key.lower()}"
+
+
+@lru_cache(maxsize=1024)
+def matcher(pattern: str) -> Callable[[str], object]:
+    """Tests keys against a pattern in which only `*` is special."""
+    return re.compile(fnmatch.translate(re.sub(r"[?[]", r"[\g<0>]", pattern))).match
 
 
 def agent_of(key: str) -> str:

@@ -37,7 +37,8 @@ class Query(msgspec.Struct, frozen=True, kw_only=True):
     label: str | None = None
     session_id: str | None = None
     spawned_by: str | None = None
-    key_part: str | None = None
+    key_pattern: str | None = None
+    """`*` stands for any text."""
     search: str | None = None
     """A part of the key, label, name, subject or id, in any case."""
     offset: int = 0

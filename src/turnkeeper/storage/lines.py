@@ -26,6 +26,8 @@ class Owner(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     session_key: str
     previous: str | None = None
     """The name of the transcript that this one replaced. A row remembers only the latest ids."""
+    copied_until: str | None = None
+    """The last of the entries that were copied from another transcript."""
 
 
 class Lines(msgspec.Struct, frozen=True):
@@ -50,11 +52,10 @@ def new_transcript(
     agent, now = config.agents.get(agent_of(key)), iso_time(clock.now_ms())
     workspace = str(agent.workspace if agent else config.state_dir)
     header = jsontext.encode(Header(VERSION, row.session_id, now, workspace, parent))
-    named = msgspec.to_builtins(Owner(key, previous))
+    copied = [entry for entry in entries if entry.custom_type not in (OWNER, RETIRED)]
+    named = msgspec.to_builtins(Owner(key, previous, copied[-1].id if copied else None))
     owner = Entry("custom", clock.new_id(), None, now, custom_type=OWNER, data=named)
-    chain = chained(
-        [owner, *(each for each in entries if each.custom_type not in (OWNER, RETIRED))]
-    )
+    chain = chained([owner, *copied])
     return Lines(b"\n".join([header, *(entry.line for entry in chain), b""]), chain)
 
 

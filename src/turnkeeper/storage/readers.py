@@ -1,14 +1,16 @@
 """The part of `Storage` that only reads transcripts, which every backend shares."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.catching_up import entries_after
 from turnkeeper.storage.files.disk import Reader
 from turnkeeper.storage.files.index import TranscriptIndex
 from turnkeeper.storage.files.layout import Layout
 from turnkeeper.storage.files.reading import read_header, read_newest, read_tail_of
 from turnkeeper.storage.seam import Enough
-from turnkeeper.transcript.entries import Header
+from turnkeeper.transcript.entries import Entry, Header
 from turnkeeper.transcript.history import History
 from turnkeeper.transcript.tree import Branch
 
@@ -27,6 +29,11 @@ class TranscriptReaders:
         if offset is not None:
             return await self._index.page(path, limit, offset)
         return await self._reader.run(partial(read_newest, self._reader, path, limit))
+
+    async def entries_after(self, key: str, row: Row, entry_id: str) -> Sequence[Entry]:
+        return await self._reader.run(
+            partial(entries_after, self._reader, self.layout, key, row, entry_id)
+        )
 
     async def header(self, key: str, row: Row) -> Header | None:
         path = self.layout.transcript(key, row)

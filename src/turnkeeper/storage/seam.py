@@ -137,6 +137,9 @@ class Storage(Protocol):
     async def history(self, key: str, row: Row, limit: int, offset: int | None = None) -> History:
         """The newest page; or, with an offset, a page that far back and the total."""
 
+    async def entries_after(self, key: str, row: Row, entry_id: str) -> Sequence[Entry]:
+        """The shown entries since that one, or since the first, across rotations and resets."""
+
     async def header(self, key: str, row: Row) -> Header | None: ...
 
     async def search(

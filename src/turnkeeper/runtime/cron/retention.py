@@ -47,7 +47,7 @@ async def _sweep(supervisor: Supervisor, ledger: Ledger) -> float:
         logger.warning("The run logs of removed jobs are kept for now: %s", error)
     if retention == math.inf:
         return soonest
-    for listed in services.storage.select(Query(key_part=":cron:", limit=None)).sessions:
+    for listed in services.storage.select(Query(key_pattern="agent:*:cron:*", limit=None)).sessions:
         if not keys.name_of(listed.key).startswith("cron:"):
             continue
         if (left := _seconds_left(listed.row, retention, now_ms)) > 0:
@@ -56,7 +56,8 @@ async def _sweep(supervisor: Supervisor, ledger: Ledger) -> float:
         try:
             await supervisor.ask(listed.key, partial(_remove, ledger=ledger))
         except TurnkeeperError as error:
-            logger.warning("%s is past cron.sessionRetention, but stays: %s", listed.key, error)
+            message = "%s is past cron.sessionRetention, but stays: %s"
+            logger.warning(message, listed.key, error, extra={"session_key": listed.key})
     return soonest
 
 

@@ -22,7 +22,7 @@ _NAME = re.compile(
 )
 
 
-class _Opening(NamedTuple):
+class FirstLines(NamedTuple):
     owner: Owner | None
     parent: str | None
 
@@ -74,14 +74,14 @@ def family_files(
     seen: set[str] = set()
     listed: set[str] = set()
 
-    def named(name: str, unowned_too: bool) -> Iterator[tuple[str, _Opening]]:
+    def named(name: str, unowned_too: bool) -> Iterator[tuple[str, FirstLines]]:
         for path in cache.find(disk, folder, re.split(r"[/\\]", name)[-1], listed):
-            if path not in seen and (opening := _read_opening(disk, path)):
+            if path not in seen and (opening := read_opening(disk, path)):
                 is_own = opening.owner.session_key == key if opening.owner else unowned_too
                 if is_own:
                     yield path, opening
 
-    def add(found: list[tuple[str, _Opening]]) -> None:
+    def add(found: list[tuple[str, FirstLines]]) -> None:
         lineage = []
         while found:
             path, (owner, parent) = found.pop()
@@ -97,7 +97,7 @@ def family_files(
     for session_id in row.usage_family_session_ids or ():
         if session_id != row.session_id:
             add(list(named(transcript_name(key, Row(session_id)), not inherits_ids)))
-    if opening := _read_opening(disk, current):
+    if opening := read_opening(disk, current):
         add([(current, opening)])
     return list(family)
 
@@ -117,7 +117,7 @@ def _timed_names(disk: Reader, folder: str) -> dict[str, list[str]]:
     return names
 
 
-def _read_opening(disk: Reader, path: str) -> _Opening | None:
+def read_opening(disk: Reader, path: str) -> FirstLines | None:
     try:
         with disk.opened(path, "read") as fd:
             first, _, rest = disk.read_at(fd, 0, _OPENING_BYTES).partition(b"\n")
@@ -127,4 +127,4 @@ def _read_opening(disk: Reader, path: str) -> _Opening | None:
     entry = parse_entry(rest.partition(b"\n")[0])
     if entry and entry.custom_type == OWNER and jsontext.converts(entry.data, Owner):
         owner = msgspec.convert(entry.data, Owner)
-    return _Opening(owner, header.parent_session if header else None)
+    return FirstLines(owner, header.parent_session if header else None)

@@ -9,6 +9,7 @@ from sortedcontainers import SortedList
 
 from turnkeeper import jsontext
 from turnkeeper.errors import CorruptStoreError
+from turnkeeper.sessions.keys import matcher
 from turnkeeper.sessions.listing import Facts, Listed, Listing, Query, Rank
 from turnkeeper.storage.files.patches import RowPatch, read_facts, read_row
 
@@ -50,8 +51,9 @@ class RowTable:
         """The best ranks that could be on the query's page, and how many rows match in all."""
         order = self._orders[query.archived]
         end = None if query.limit is None else query.offset + query.limit
-        if part := query.key_part:
-            order = SortedList([rank for rank in order if part in rank[2]])
+        if query.key_pattern:
+            matches = matcher(query.key_pattern)
+            order = SortedList([rank for rank in order if matches(rank[2])])
         if not query.filters_rows:
             return list(islice(order, end)), len(order)
         ranks = [rank for rank in order if query.matches(rank[2], self.facts[rank[2]])]
