@@ -1,11 +1,18 @@
 """The public names. Import them from `turnkeeper` itself."""
 
+from typing import TYPE_CHECKING
+
+from turnkeeper import cron, events
+from turnkeeper.bridge.opening import lock_transcript, open_runtime
 from turnkeeper.compaction.job import Summary
 from turnkeeper.compaction.plugins import (
     CancelCompaction,
     CompactionRequest,
     CompactionResult,
+    ModelCall,
+    ModelCallResult,
     Plugins,
+    RefuseCall,
 )
 from turnkeeper.errors import (
     CompactionError,
@@ -21,9 +28,8 @@ from turnkeeper.errors import (
     UnavailableError,
 )
 from turnkeeper.models.model import Completion, Model, ModelInfo, ModelRequest
-from turnkeeper.runtime import events
+from turnkeeper.runtime.delivering import Deliveries
 from turnkeeper.runtime.info import SessionInfo
-from turnkeeper.runtime.opening import open_runtime
 from turnkeeper.runtime.run import Reply, Run
 from turnkeeper.runtime.runtime import Runtime
 from turnkeeper.runtime.session import Session
@@ -31,31 +37,59 @@ from turnkeeper.sessions.listing import Query
 from turnkeeper.sessions.routing import Inbound
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.deliveries import Delivery
-from turnkeeper.storage.files.writer import lock_transcript
 from turnkeeper.storage.runs import Outcome, Request
 from turnkeeper.transcript.entries import Entry
-from turnkeeper.transcript.messages import Image, Sender, Text, Usage
+from turnkeeper.transcript.messages import (
+    AssistantMessage,
+    Image,
+    Sender,
+    Text,
+    ToolCall,
+    ToolResultMessage,
+    Usage,
+    UserMessage,
+)
 from turnkeeper.turn.tools import ToolContext, tool
 
+if TYPE_CHECKING:
+    from turnkeeper import blocking
+    from turnkeeper.bridge.sockets import Gateway, connect, open_gateway
+else:
+
+    def __getattr__(name: str) -> object:
+        """These load on first use: WebSockets would add a third to every program's import."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from turnkeeper.bridge import sockets
+
+        return getattr(sockets, name)
+
+
 __all__ = [
+    "AssistantMessage",
     "CancelCompaction",
     "CompactionError",
     "CompactionRequest",
     "CompactionResult",
     "Completion",
     "ConfigError",
+    "Deliveries",
     "Delivery",
     "Entry",
+    "Gateway",
     "Image",
     "Inbound",
     "InvalidRequestError",
     "Model",
+    "ModelCall",
+    "ModelCallResult",
     "ModelError",
     "ModelInfo",
     "ModelRequest",
     "Outcome",
     "Plugins",
     "Query",
+    "RefuseCall",
     "Reply",
     "Request",
     "Row",
@@ -70,13 +104,20 @@ __all__ = [
     "StorageError",
     "Summary",
     "Text",
+    "ToolCall",
     "ToolContext",
+    "ToolResultMessage",
     "TranscriptRetiredError",
     "TurnkeeperError",
     "UnavailableError",
     "Usage",
+    "UserMessage",
+    "blocking",
+    "connect",
+    "cron",
     "events",
     "lock_transcript",
+    "open_gateway",
     "open_runtime",
     "tool",
 ]

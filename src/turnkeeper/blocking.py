@@ -1,0 +1,159 @@
+"""The types of what a plain `with` gives, for annotations. No method here needs `await`.
+
+Each member takes its parameters from the async one of the same name, which does the work.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
+
+from turnkeeper.client import client, payloads
+from turnkeeper.clock import Clock
+from turnkeeper.config.schema import Config
+from turnkeeper.gateway import server
+from turnkeeper.runtime import cleanup, delivering, heartbeat, run, runtime, session
+from turnkeeper.runtime.cron import service
+from turnkeeper.sessions.patch import Changes
+from turnkeeper.sessions.routing import Inbound
+from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.deliveries import Delivery
+from turnkeeper.storage.files import writer
+
+__all__ = [
+    "Client",
+    "Cron",
+    "Deliveries",
+    "Gateway",
+    "Run",
+    "Runtime",
+    "Session",
+    "TranscriptWriter",
+]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _same(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:
+    return method
+
+
+def _waits(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    return method  # type: ignore[return-value]
+
+
+class _Gives(Generic[T]):
+    """For a method whose result has a blocking type of its own."""
+
+    @staticmethod
+    def of(method: Callable[Concatenate[Any, P], object]) -> Callable[Concatenate[Any, P], T]:
+        return method  # type: ignore[return-value]
+
+
+class Run:
+    id: str
+    session_key: str
+    repeated: bool
+    text: str
+    outcome_nowait = _same(run.Run.outcome_nowait)
+    outcome = _waits(run.Run.outcome)
+    reply = _waits(run.Run.reply)
+    stream = _Gives[Iterator[str]].of(run.Run.stream)
+    abort = _waits(run.Run.abort)
+
+
+class Session:
+    key: str
+    agent_id: str
+    route: Inbound | None
+    send = _Gives[Run].of(session.Session.send)
+    submit = _Gives[Run].of(session.Session.submit)
+    abort = _waits(session.Session.abort)
+    patch = _waits(session.Session.patch)
+    reset = _waits(session.Session.reset)
+    compact = _waits(session.Session.compact)
+    delete = _waits(session.Session.delete)
+    erase = _waits(session.Session.erase)
+    restore = _waits(session.Session.restore)
+    branch = _Gives["Session"].of(session.Session.branch)
+    trim = _waits(session.Session.trim)
+    navigate = _waits(session.Session.navigate)
+    inject = _waits(session.Session.inject)
+    add_state = _waits(session.Session.add_state)
+    add_context = _waits(session.Session.add_context)
+    entry = _waits(session.Session.entry)
+    info = _waits(session.Session.info)
+    history = _waits(session.Session.history)
+    search = _waits(session.Session.search)
+    context = _waits(session.Session.context)
+    active_runs = _Gives[list[Run]].of(session.Session.active_runs)
+
+    @abstractmethod
+    def create(
+        self, *, parent: Self | None = None, fork: bool = False, **changes: Unpack[Changes]
+    ) -> Row:
+        """Spelled out, because its `parent` is one of these."""
+
+
+class Deliveries(Iterator[Delivery]):
+    confirm = _waits(delivering.Deliveries.confirm)
+
+
+class Cron:
+    add = _waits(service.Cron.add)
+    update = _waits(service.Cron.update)
+    remove = _waits(service.Cron.remove)
+    get = _waits(service.Cron.get)
+    list = _waits(service.Cron.list)
+    run = _waits(service.Cron.run)
+    runs = _waits(service.Cron.runs)
+    status = _waits(service.Cron.status)
+    listen = _same(service.Cron.listen)
+
+
+class Runtime:
+    config: Config
+    clock: Clock
+    started_at: int
+    cron: Cron
+    session = _Gives[Session].of(runtime.Runtime.session)
+    route = _Gives[Session].of(runtime.Runtime.route)
+    sessions = _waits(runtime.Runtime.sessions)
+    find_run = _Gives[Run | None].of(runtime.Runtime.find_run)
+    deliveries = _Gives[Deliveries].of(runtime.Runtime.deliveries)
+    delete_agent = _waits(runtime.Runtime.delete_agent)
+    listen = _same(runtime.Runtime.listen)
+    drain = _waits(runtime.Runtime.drain)
+    wake = _waits(heartbeat.Heartbeats.wake)
+    cleanup = _waits(cleanup.Maintenance.cleanup)
+
+
+class Gateway:
+    port: int
+    url: str
+    drain = _waits(server.Gateway.drain)
+
+
+class Client:
+    hello: payloads.Hello
+    call = _waits(client.Client.call)
+    request = _waits(client.Client.request)
+    abort = _waits(client.Client.abort)
+    history = _waits(client.Client.history)
+    active_runs = _Gives[list[Run]].of(client.Client.active_runs)
+    subscribe = _waits(client.Client.subscribe)
+    events = _Gives[AbstractContextManager[Iterator[payloads.Event]]].of(client.Client.events)
+    follow = _Gives[AbstractContextManager[Iterator[payloads.Message]]].of(client.Client.follow)
+
+    @abstractmethod
+    def send(
+        self, session_key: str, text: str, *, idempotency_key: str | None = None, **params: object
+    ) -> Run:
+        """Spelled out, because type checkers cannot carry its `params` over."""
+
+
+class TranscriptWriter:
+    append = _waits(writer.TranscriptWriter.append)

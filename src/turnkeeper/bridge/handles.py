@@ -1,0 +1,162 @@
+"""What a program holds in place of an object that lives on the trio loop.
+
+An object lives there if it has an async method. Such methods, and `with` blocks, are passed over.
+Its other methods only read, and are called in place, so that they never wait for the loop.
+"""
+
+import asyncio
+import inspect
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    asynccontextmanager,
+    contextmanager,
+    suppress,
+)
+from functools import cache, partial, wraps
+from typing import Any, Self
+
+from turnkeeper.bridge.blocks import Block
+from turnkeeper.bridge.loop import Loop
+
+
+class Handle(ABC):
+    def __init__(self, loop: Loop, target: Any) -> None:
+        self._loop, self._target = loop, target
+        self._fetched: deque[Any] = deque()
+
+    def __repr__(self) -> str:
+        return repr(self._target)
+
+    def __dir__(self) -> list[str]:
+        return [name for name in dir(self._target) if not name.startswith("_")]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(f"{type(self._target).__name__!r} has no attribute {name!r}")
+        member = getattr(self._target, name)
+        if not inspect.ismethod(member):
+            return self._held(member)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return member(*map(_real, args), **{key: _real(it) for key, it in kwargs.items()})
+
+        if inspect.iscoroutinefunction(member):
+            return wraps(member)(self._passed_over(call))
+        return wraps(member)(lambda *args, **kwargs: self._held(call(*args, **kwargs)))
+
+    def _held(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._held(each) for each in value]
+        if isinstance(value, AbstractContextManager):
+            return self._within(Block(self._loop, _as_async(value)))
+        if isinstance(value, AbstractAsyncContextManager):
+            return self._inside(Block(self._loop, value))
+        return type(self)(self._loop, value) if _has_async_methods(value.__class__) else value
+
+    @contextmanager
+    def _within(self, block: Block) -> Iterator[Any]:
+        with block.blocking() as value:
+            yield self._held(value)
+
+    async def _fetch(self) -> None:
+        """An item waits here, so that one which comes just as its reader gives up is not lost."""
+        self._fetched.append(await anext(self._target))
+
+    @abstractmethod
+    def _passed_over(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        """The program's form of an async method."""
+
+    @abstractmethod
+    def _inside(self, block: Block) -> Any:
+        """The program's form of an `async with` block."""
+
+
+class AsyncHandle(Handle):
+    """For asyncio. It has its target's type, to type checkers and to `isinstance` alike."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._target)
+
+    def __getattr__(self, name: str) -> Any:
+        member = super().__getattr__(name)
+        return partial(_listening, member) if name == "listen" else member
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        while not self._fetched:
+            await self._loop.run(self._fetch)
+        return self._fetched.popleft()
+
+    def _passed_over(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        async def method(*args: Any, **kwargs: Any) -> Any:
+            return self._held(await self._loop.run(partial(call, *args, **kwargs)))
+
+        return method
+
+    @asynccontextmanager
+    async def _inside(self, block: Block) -> AsyncIterator[Any]:
+        async with block.awaiting() as value:
+            yield self._held(value)
+
+
+class BlockingHandle(Handle):
+    """For threads. `turnkeeper.blocking` has its types."""
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        while True:
+            with suppress(IndexError):  # Other threads may be reading too.
+                return self._fetched.popleft()
+            try:
+                self._loop.run_blocking(self._fetch)
+            except StopAsyncIteration:
+                raise StopIteration from None
+
+    def _passed_over(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return self._held(self._loop.run_blocking(partial(call, *args, **kwargs)))
+
+        return method
+
+    def _inside(self, block: Block) -> Any:
+        return self._within(block)
+
+
+@contextmanager
+def _listening(listen: Callable[..., Any], listener: Callable[[Any], None]) -> Iterator[None]:
+    """Call `listener` on the loop of the task that listens, and not after the block."""
+    loop, inside = asyncio.get_running_loop(), True
+
+    def tell(event: object) -> None:
+        if inside:
+            listener(event)
+
+    with listen(lambda event: loop.call_soon_threadsafe(tell, event)):
+        try:
+            yield
+        finally:
+            inside = False
+
+
+@asynccontextmanager
+async def _as_async(manager: AbstractContextManager[Any]) -> AsyncIterator[Any]:
+    with manager as value:
+        yield value
+
+
+def _real(value: Any) -> Any:
+    return value._target if isinstance(value, Handle) else value
+
+
+@cache
+def _has_async_methods(kind: type) -> bool:
+    return bool(inspect.getmembers(kind, inspect.iscoroutinefunction))

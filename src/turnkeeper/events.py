@@ -1,0 +1,31 @@
+"""What `runtime.listen` tells a listener."""
+
+from turnkeeper.runtime.events import (
+    CompactionEnded,
+    CompactionStarted,
+    EntryStored,
+    Event,
+    FellBack,
+    Notice,
+    RowChanged,
+    RunEnded,
+    RunStarted,
+    TextStreamed,
+    ToolFinished,
+    ToolStarted,
+)
+
+__all__ = [
+    "CompactionEnded",
+    "CompactionStarted",
+    "EntryStored",
+    "Event",
+    "FellBack",
+    "Notice",
+    "RowChanged",
+    "RunEnded",
+    "RunStarted",
+    "TextStreamed",
+    "ToolFinished",
+    "ToolStarted",
+]
