@@ -67,14 +67,14 @@ class Connections:
         hub, deadline = self._hub, trio.current_time() + HANDSHAKE_SECONDS
         if not (request := await http.read_request(stream)):
             return
+        visitor = visitor_of(peer, request.headers, hub.runtime.config.gateway.trusted_proxies)
         if not request.is_upgrade:
-            page = http.page_for(hub, request)
+            page = http.page_for(hub, request, visitor)
             await http.send_page(stream, page, with_body=request.method != "HEAD")
         elif hub.stopping or len(hub.audience.clients) >= self._limit:
             why = "stopping" if hub.stopping else "too many connections"
             await http.send_page(stream, http.status_page(HTTPStatus.SERVICE_UNAVAILABLE, why))
         else:
-            visitor = visitor_of(peer, request.headers, hub.runtime.config.gateway.trusted_proxies)
             wire = Wire(stream, request.raw, visitor.address)
             async with open_services() as nursery:
                 nursery.start_soon(self._converse, wire, visitor, nursery, life, deadline)

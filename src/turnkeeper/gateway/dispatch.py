@@ -19,7 +19,7 @@ from turnkeeper.protocol.reading import BadFrameError, failure_of, read_params, 
 logger = logging.getLogger(__name__)
 
 MAX_IN_FLIGHT = 2048
-MAX_IN_FLIGHT_BYTES = MAX_FRAME_BYTES
+MAX_IN_FLIGHT_BYTES = 4 * MAX_FRAME_BYTES
 
 
 async def receive(socket: WebSocketConnection) -> bytes:

@@ -37,7 +37,8 @@ class Feeds:
         match event:
             case events.RowChanged():
                 reason = _REASONS.get(event.reason, event.reason)
-                self._send(clients, key, "sessions.changed", {"reason": reason})
+                compacted = {"compacted": True} if reason == "compact" else {}
+                self._send(clients, key, "sessions.changed", {"reason": reason, **compacted})
             case events.RunStarted():
                 phase = {"phase": "start", "runId": event.run_id}
                 self._send(clients, key, "sessions.changed", phase, event.run_id)

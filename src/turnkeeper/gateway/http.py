@@ -1,6 +1,6 @@
 """The HTTP request that opens every connection, and the pages that are not the WebSocket."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from http import HTTPStatus
 from typing import NamedTuple
 
@@ -8,7 +8,10 @@ import h11
 import trio
 
 from turnkeeper import jsontext
+from turnkeeper.errors import InvalidRequestError
+from turnkeeper.gateway import console
 from turnkeeper.gateway.hub import Hub
+from turnkeeper.gateway.visitors import Visitor
 
 MAX_HEAD_BYTES = 16 * 1024
 
@@ -29,6 +32,7 @@ class Page(NamedTuple):
     status: HTTPStatus
     body: bytes
     content_type: str = "application/json"
+    headers: Sequence[tuple[str, str]] = ()
 
 
 def status_page(status: HTTPStatus, word: str | None = None) -> Page:
@@ -36,25 +40,49 @@ def status_page(status: HTTPStatus, word: str | None = None) -> Page:
     return Page(status, jsontext.encode(fields))
 
 
-def _live(hub: Hub, request: HttpRequest) -> Page:
+def _live(hub: Hub, request: HttpRequest, visitor: Visitor) -> Page:
     return status_page(HTTPStatus.OK, "live")
 
 
-def _ready(hub: Hub, request: HttpRequest) -> Page:
+def _ready(hub: Hub, request: HttpRequest, visitor: Visitor) -> Page:
     if hub.stopping:
         return status_page(HTTPStatus.SERVICE_UNAVAILABLE, "stopping")
+    if not hub.runtime.storage.ownership.is_reachable:
+        return status_page(HTTPStatus.SERVICE_UNAVAILABLE, "storage unreachable")
     return status_page(HTTPStatus.OK, "ready")
 
 
-PAGES: dict[str, Callable[[Hub, HttpRequest], Page]] = {"/healthz": _live, "/readyz": _ready}
+def _metrics(hub: Hub, request: HttpRequest, visitor: Visitor) -> Page:
+    scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
+    secret = credentials.encode("latin-1").strip().decode(errors="surrogateescape")
+    try:
+        hub.doorman.check_secret(visitor, secret if scheme.lower() == "bearer" else "")
+    except InvalidRequestError as error:
+        refusal = status_page(HTTPStatus.UNAUTHORIZED, str(error))
+        return refusal._replace(headers=[("WWW-Authenticate", "Bearer")])
+    from turnkeeper.gateway import metrics
+
+    return Page(HTTPStatus.OK, metrics.exposition(hub), metrics.CONTENT_TYPE)
 
 
-def page_for(hub: Hub, request: HttpRequest) -> Page:
-    if request.path not in PAGES:
+def _console(hub: Hub, request: HttpRequest, visitor: Visitor) -> Page:
+    return Page(HTTPStatus.OK, *console.files()[request.path], console.HEADERS)
+
+
+PAGES: dict[str, Callable[[Hub, HttpRequest, Visitor], Page]] = {
+    "/healthz": _live,
+    "/readyz": _ready,
+    "/metrics": _metrics,
+}
+
+
+def page_for(hub: Hub, request: HttpRequest, visitor: Visitor) -> Page:
+    has_console = hub.runtime.config.gateway.control_ui.enabled
+    if request.path not in PAGES and not (has_console and request.path in console.files()):
         return status_page(HTTPStatus.NOT_FOUND)
     if request.method not in ("GET", "HEAD"):
         return status_page(HTTPStatus.METHOD_NOT_ALLOWED)
-    return PAGES[request.path](hub, request)
+    return PAGES.get(request.path, _console)(hub, request, visitor)
 
 
 async def read_request(stream: trio.abc.Stream) -> HttpRequest | None:
@@ -79,9 +107,10 @@ async def read_request(stream: trio.abc.Stream) -> HttpRequest | None:
 
 
 async def send_page(stream: trio.abc.Stream, page: Page, *, with_body: bool = True) -> None:
+    more = "".join(f"{name}: {value}\r\n" for name, value in page.headers)
     head = (
         f"HTTP/1.1 {page.status.value} {page.status.phrase}\r\n"
-        f"Content-Type: {page.content_type}\r\nContent-Length: {len(page.body)}\r\n"
+        f"Content-Type: {page.content_type}\r\nContent-Length: {len(page.body)}\r\n{more}"
         "Cache-Control: no-store\r\nX-Content-Type-Options: nosniff\r\nConnection: close\r\n\r\n"
     )
     await stream.send_all(head.encode() + (page.body if with_body else b""))

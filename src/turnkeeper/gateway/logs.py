@@ -15,6 +15,7 @@ from logging.handlers import QueueHandler, RotatingFileHandler
 from pathlib import Path
 from typing import Any
 
+from turnkeeper.runtime.subjects import add_subject
 from turnkeeper.transcript.entries import iso_time
 
 MAX_FILE_BYTES = 10 * 1024 * 1024
@@ -29,6 +30,7 @@ class Log(QueueHandler):
     def __init__(self, for_terminal: Callable[[str], str]) -> None:
         self._records: queue.Queue[logging.LogRecord | None] = queue.Queue(MAX_WAITING_RECORDS)
         super().__init__(self._records)
+        self.addFilter(add_subject)  # It runs in the task that logs.
         self._for_terminal = for_terminal
         self._ending = threading.Event()
         self._path: Path | None = None

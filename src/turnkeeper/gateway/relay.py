@@ -103,8 +103,8 @@ class Relay:
     def _started(self, event: events.RunStarted) -> None:
         telling = self._telling(event.session_key, event.run_id)
         telling.ids["isHeartbeat"] = event.origin == "heartbeat"
-        data = {"phase": "start", "startedAt": self._clock.now_ms()}
-        self._agent(telling, "lifecycle", data, sessionId=event.session_id)
+        telling.ids["sessionId"] = event.session_id
+        self._agent(telling, "lifecycle", {"phase": "start", "startedAt": self._clock.now_ms()})
 
     def _streamed(self, telling: _Telling, text: str) -> None:
         telling.text = text
@@ -142,7 +142,10 @@ class Relay:
             self._delta(telling)
         telling.text = telling.told = ""  # Nothing is left for the throttle to send.
         if started or outcome.model:
-            self._agent(telling, "lifecycle", outcomes.lifecycle_end(outcome))
+            end = outcomes.lifecycle_end(outcome)
+            if outcome.status != "aborted":
+                self._agent(telling, "lifecycle", end | {"phase": "finishing"})
+            self._agent(telling, "lifecycle", end)
         self._chat(telling, outcomes.terminal(outcome), is_last=True)
 
     def _tool_started(self, event: events.ToolStarted) -> None:
@@ -165,6 +168,7 @@ class Relay:
 
     def _item(self, telling: _Telling, names: Json, phase: str, status: str) -> None:
         item = {"itemId": f"tool:{names['toolCallId']}", "kind": "tool", "title": names["name"]}
+        item[f"{phase}edAt"] = self._clock.now_ms()
         self._agent(telling, "item", {**item, **names, "phase": phase, "status": status})
 
     def _tool(self, telling: _Telling, data: Json) -> None:
@@ -181,8 +185,8 @@ class Relay:
             data = {"phase": "end", "willRetry": event.will_retry, "completed": not event.error}
         self._agent(self._running.get(run) or _Telling(*run), "compaction", data)
 
-    def _agent(self, telling: _Telling, stream: str, data: Json, **more: object) -> None:
-        payload = self._agent_payload(telling, stream, data) | more
+    def _agent(self, telling: _Telling, stream: str, data: Json) -> None:
+        payload = self._agent_payload(telling, stream, data)
         _send(self._audience.of_runs(telling.run[0]), telling, "agent", payload)
 
     def _agent_payload(self, telling: _Telling, stream: str, data: Json) -> Json:

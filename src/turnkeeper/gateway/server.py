@@ -62,6 +62,7 @@ async def open_gateway(
         credential = await disk.run(partial(_credential, disk, config))
         async with open_hub(runtime, credential) as hub, open_services() as nursery:
             gateway, connections = Gateway(hub, listener), Connections(hub, _room())
+            nursery.start_soon(runtime.statistics.watch_loop)
             nursery.start_soon(_accept, listener, connections, nursery)
             async with _announcing(disk, config, gateway.url):
                 yield gateway

@@ -18,6 +18,7 @@ from turnkeeper.gateway.methods import (
     compacting,
     finding,
     history,
+    inspecting,
     sending,
     system,
     timers,
@@ -51,6 +52,8 @@ METHODS = {
     "sessions.get": Method(READ, history.sessions_get),
     "sessions.preview": Method(READ, history.sessions_preview),
     "sessions.search": Method(READ, history.sessions_search),
+    "sessions.context": Method(ADMIN, inspecting.sessions_context),
+    "sessions.tokens": Method(READ, inspecting.sessions_tokens),
     "sessions.subscribe": Method(READ, finding.subscribe),
     "sessions.unsubscribe": Method(READ, finding.unsubscribe),
     "sessions.messages.subscribe": Method(READ, finding.messages_subscribe),
@@ -89,5 +92,6 @@ METHODS = {
     "status": Method(READ, system.status),
     "channels.status": Method(READ, system.channels_status),
     "system-presence": Method(READ, system.presence),
+    "runtime.activity": Method(READ, inspecting.runtime_activity),
     "logs.tail": Method(READ, system.logs_tail),
 }

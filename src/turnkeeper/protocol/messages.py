@@ -11,6 +11,7 @@ from turnkeeper.transcript.messages import (
     GATEWAY_PROVIDER,
     AssistantMessage,
     ToolResultMessage,
+    Usage,
     UserMessage,
 )
 from turnkeeper.transcript.silence import deliverable
@@ -31,7 +32,7 @@ def said(text: str, timestamp: int) -> Json:
 
 def said_by_gateway(text: str, timestamp: int) -> Json:
     marks = {"provider": GATEWAY_PROVIDER, "model": "gateway-injected", "stopReason": "stop"}
-    return said(text, timestamp) | marks
+    return said(text, timestamp) | marks | {"api": "openai-responses", "usage": Usage()}
 
 
 def page_of(

@@ -4,8 +4,6 @@ from turnkeeper.protocol.messages import Json, said, said_by_gateway
 from turnkeeper.runtime.info import SessionInfo
 from turnkeeper.storage.runs import Outcome
 
-_ABORTED = "rpc"
-
 
 def terminal(outcome: Outcome) -> Json:
     """The fields of a run's last `chat` event."""
@@ -77,6 +75,7 @@ def agent_result(outcome: Outcome, info: SessionInfo) -> Json:
         "stopReason": _stop_reason(outcome),
     }
     payloads = [{"text": outcome.text, "mediaUrl": None}] if outcome.status == "reply" else []
+    meta["finalAssistantVisibleText"] = outcome.text if payloads else ""
     return repeated(outcome) | {"result": {"payloads": payloads, "meta": meta}}
 
 
@@ -86,7 +85,7 @@ def _timing(outcome: Outcome) -> Json:
 
 
 def _stop_reason(outcome: Outcome) -> str | None:
-    return _ABORTED if outcome.status == "aborted" else outcome.stop_reason
+    return {"aborted": "rpc", "error": "error"}.get(outcome.status, outcome.stop_reason)
 
 
 def _present(fields: Json) -> Json:

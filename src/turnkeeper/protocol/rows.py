@@ -14,6 +14,8 @@ _OBJECT = msgspec.json.Decoder(Json)
 _CLEARABLE = dict.fromkeys(
     ("archivedAt", "pinnedAt", "label", "category", "displayName", "thinkingLevel", "verboseLevel")
 )
+_RUNTIME = {"id": "auto", "source": "implicit"}
+_NEVER_FAST = {"effectiveFastMode": False, "effectiveFastModeSource": "default"}
 
 
 def _thinking(*levels: str) -> Json:
@@ -29,6 +31,7 @@ def defaults_of(model: ModelInfo | None) -> Json:
         "modelProvider": model and model.provider,
         "model": model and model.id,
         "contextTokens": model and model.context_window,
+        "agentRuntime": _RUNTIME,
         **(_REASONING if model and model.reasoning else _PLAIN),
     }
 
@@ -42,7 +45,7 @@ def row_of(info: SessionInfo) -> Json:
     view: Json = {
         "key": info.key,
         "agentId": info.agent_id,
-        "kind": kind_of(info.key),
+        "kind": "group" if keys.is_group(info.key) else "direct",
         **defaults,
         **msgspec.to_builtins(listed),
         "updatedAt": row.updated_at,
@@ -51,6 +54,7 @@ def row_of(info: SessionInfo) -> Json:
         "unread": row.unread,
         "totalTokensFresh": bool(row.total_tokens_fresh),
         "effectiveResponseUsage": row.response_usage or "off",
+        **_NEVER_FAST,
         "hasActiveRun": bool(info.active_run_ids),
         "activeRunIds": info.active_run_ids,
     }
@@ -80,10 +84,6 @@ def flattened(info: SessionInfo) -> Json:
 def entry_of(row: Row, stored: bytes | None) -> Json:
     """The row as the store has it, with the fields that we do not know."""
     return jsontext.decode(stored or jsontext.encode(row), _OBJECT)
-
-
-def kind_of(key: str) -> str:
-    return "group" if keys.is_group(key) else "direct"
 
 
 def model_of(model: ModelInfo) -> Json:

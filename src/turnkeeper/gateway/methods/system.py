@@ -80,7 +80,8 @@ async def status(call: Call, params: Status) -> Json:
 
 async def channels_status(call: Call, params: Probe) -> Json:
     accounts: Json = {"channelAccounts": {}, "channelDefaultAccountId": {}}
-    return {"ts": call.now_ms(), **_NO_CHANNELS, **accounts}
+    looks: Json = {"channelDetailLabels": {}, "channelSystemImages": {}, "channelMeta": []}
+    return {"ts": call.now_ms(), **_NO_CHANNELS, **accounts, **looks}
 
 
 async def presence(call: Call, params: Params) -> list[Json]:
@@ -123,7 +124,8 @@ def _tail(path: Path, params: LogsTail) -> Json:
 def _heartbeat(agent: AgentConfig) -> Json:
     seconds = agent.heartbeat.every
     every_ms = round(seconds * 1000) if seconds else None
-    return {"enabled": bool(seconds), "every": f"{(seconds or 0) / 60:g}m", "everyMs": every_ms}
+    timing = {"enabled": bool(seconds), "every": f"{(seconds or 0) / 60:g}m", "everyMs": every_ms}
+    return timing | {"target": agent.heartbeat.target}
 
 
 def _age(info: SessionInfo, now: int) -> Json:
@@ -139,5 +141,6 @@ def _usage(info: SessionInfo, now: int) -> Json:
         "totalTokens": used,
         "remainingTokens": max(window - used, 0) if known else None,
         "percentUsed": round(100 * (used or 0) / window) if known else None,
+        "selectedModel": info.model.ref if info.model else None,
         "flags": [f"id:{info.row.session_id}"],
     }
