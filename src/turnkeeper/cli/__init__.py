@@ -14,6 +14,7 @@ from turnkeeper.cli.options import state_dir_option
 COMMANDS = {
     "chat": ("chat", "Talk to an agent."),
     "gateway": ("gateway", "Serve the runtime to WebSocket clients, or call a gateway."),
+    "console": ("console", "Open the gateway's console in a browser."),
     "status": ("status", "Show the gateway, the agents and the last sessions."),
     "sessions": ("sessions", "List, show, search, compact, erase and clean up sessions."),
     "cron": ("cron", "Manage scheduled jobs."),

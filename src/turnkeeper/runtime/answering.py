@@ -7,7 +7,6 @@ import trio
 
 from turnkeeper.compaction.budget import Budget
 from turnkeeper.compaction.fit import fit_results, squeeze_results
-from turnkeeper.compaction.pruning import prune
 from turnkeeper.errors import CompactionError, ModelError, RunFailedError
 from turnkeeper.models.model import Model, ModelInfo
 from turnkeeper.runtime import briefing
@@ -63,8 +62,7 @@ class Answerer(TurnHost):
     def messages(self, model: ModelInfo) -> Sequence[Message]:
         self.model, agent = model, self._state.agent
         budget = briefing.budget_for(model, agent)
-        messages = fit_results(self._state.transcript.context.messages, budget)
-        messages = prune(messages, agent.context_pruning, budget.window_tokens)
+        messages = briefing.messages_for(self._state.transcript.context, budget, agent)
         squeezed = self.housekeeper.squeezed_tokens
         return (squeezed and squeeze_results(messages, squeezed)) or messages
 
@@ -92,6 +90,7 @@ class Answerer(TurnHost):
 
     def on_fallback(self, model: Model, error: ModelError) -> None:
         key, ref = self._state.key, model.info.ref
+        self._state.services.statistics.fallbacks[ref, error.kind] += 1
         self._state.publish(FellBack(key, self._run.id, ref, error.kind, str(error)))
 
     async def _take_in_steering(self) -> None:

@@ -8,7 +8,9 @@ import trio
 
 from turnkeeper import jsontext
 from turnkeeper.compaction.budget import Budget
+from turnkeeper.compaction.fit import fit_results
 from turnkeeper.compaction.notes import memory_tools
+from turnkeeper.compaction.pruning import prune
 from turnkeeper.config.schema import AgentConfig
 from turnkeeper.errors import ConfigError
 from turnkeeper.models.model import ModelInfo
@@ -18,6 +20,8 @@ from turnkeeper.runtime.run import LiveRun
 from turnkeeper.runtime.state import SessionState
 from turnkeeper.sessions import keys
 from turnkeeper.storage.seam import Notes
+from turnkeeper.transcript.context import Context
+from turnkeeper.transcript.messages import Message
 from turnkeeper.turn.loop import Turn
 from turnkeeper.turn.prompt import PRIVATE_FILES, PUBLIC_FILES, workspace_prompt
 from turnkeeper.turn.tools import AnyTool, ToolContext, call_function, permits
@@ -45,6 +49,10 @@ async def brief(state: SessionState, run: LiveRun) -> Turn:
 def budget_for(model: ModelInfo, agent: AgentConfig) -> Budget:
     window = min(model.context_window, agent.context_tokens or model.context_window)
     return Budget.of(window, agent.compaction)
+
+
+def messages_for(context: Context, budget: Budget, agent: AgentConfig) -> Sequence[Message]:
+    return prune(fit_results(context.messages, budget), agent.context_pruning, budget.window_tokens)
 
 
 def notes_of(state: SessionState) -> Notes:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
+import trio
 from msgspec.structs import replace
 
 from turnkeeper.errors import TurnkeeperError
@@ -105,7 +106,9 @@ async def end_runs(
         if run in outcomes or run in done
     }
     if records:
+        started = trio.current_time()
         await state.storage.commit(state.key, list(records.values()), row)
+        state.services.statistics.commits.add_since(started)
     for run, record in records.items():
         run.record = record
     state.queue = [run for run in state.queue if run not in done]
@@ -121,6 +124,7 @@ async def end_runs(
 def announce(state: SessionState, run: LiveRun, outcome: Outcome) -> None:
     run.end(outcome)
     if run.is_chat:
+        state.services.statistics.count_run(run.record, run.request.origin, outcome)
         state.publish(RunEnded(state.key, run.id, outcome, run.request.origin))
 
 

@@ -19,6 +19,7 @@ from turnkeeper.runtime.events import CompactionEnded, CompactionStarted, Notice
 from turnkeeper.runtime.metering import metered
 from turnkeeper.runtime.run import LiveRun
 from turnkeeper.runtime.state import Chore, SessionState
+from turnkeeper.runtime.subjects import work_for
 from turnkeeper.tasks import Answer
 from turnkeeper.transcript.context import Context
 from turnkeeper.transcript.recall import TOOL_NAME as RECALL_TOOL
@@ -114,6 +115,7 @@ class Housekeeper:
         flush = reason != "manual" and self._flush_due(budget, tokens, compacting=bool(reason))
 
         async def work() -> None:
+            work_for(state.key, self._run.id)
             try:
                 with chore.scope:
                     if flush:
@@ -217,6 +219,7 @@ class Housekeeper:
             problem = ""
         finally:
             retries = job.mid_turn and not problem
+            state.services.statistics.compactions[job.reason, "failed" if problem else "ok"] += 1
             state.publish(CompactionEnded(state.key, run.id, job.reason, problem or None, retries))
             self._tell_end(job, problem)
         state.nursery.start_soon(self._afterwards, job, summary)

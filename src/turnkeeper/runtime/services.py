@@ -10,6 +10,7 @@ from turnkeeper.config.schema import Config
 from turnkeeper.models.catalog import Catalog
 from turnkeeper.runtime.admission import Admission
 from turnkeeper.runtime.events import Events
+from turnkeeper.runtime.statistics import Statistics
 from turnkeeper.storage.seam import Storage
 from turnkeeper.turn.tools import AnyTool, ToolContext
 
@@ -27,6 +28,7 @@ class Services(msgspec.Struct, kw_only=True):
     instructions: Instructions | None
     admission: Admission
     events: Events = msgspec.field(default_factory=Events)
+    statistics: Statistics = msgspec.field(default_factory=Statistics)
     started_at: int = 0
     stopping: bool = False
     workspaces: dict[str, tuple[float, Mapping[str, str]]] = msgspec.field(default_factory=dict)

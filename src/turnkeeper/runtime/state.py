@@ -90,7 +90,7 @@ class SessionState:
 
     @property
     def row(self) -> Row | None:
-        return self.storage.row(self.key)
+        return self.storage.own_row(self.key)
 
     def row_or_new(self) -> Row:
         return self.row or new_row(self.clock.new_id(), self.clock.now_ms())
@@ -116,7 +116,10 @@ class SessionState:
     async def append(
         self, entries: Sequence[Entry], *, sync: bool = True, release: bool = False
     ) -> Sequence[Entry]:
+        started = trio.current_time()
         stored = await self.transcript.append(entries, sync=sync, release=release)
+        if sync:
+            self.services.statistics.transcript_syncs.add_since(started)
         for entry in stored:
             self.publish(EntryStored(self.key, entry))
         return stored
@@ -153,7 +156,11 @@ class SessionState:
 
     async def when_unlocked(self, attempt: Callable[[], Awaitable[T]]) -> T:
         timeout_ms = self.services.config.session.write_lock.acquire_timeout_ms
-        return await when_unlocked(attempt, timeout_ms)
+        counted = self.services.statistics
+        try:
+            return await when_unlocked(attempt, timeout_ms, partial(counted.found_busy, self.key))
+        finally:
+            counted.stopped_waiting(self.key)
 
     # For children
 

@@ -25,6 +25,7 @@ from turnkeeper.runtime.outcomes import (
     stored_outcome,
 )
 from turnkeeper.runtime.state import ActiveTurn, SessionState
+from turnkeeper.runtime.subjects import work_for
 from turnkeeper.sessions.queueing import next_step
 from turnkeeper.storage.runs import Outcome
 from turnkeeper.transcript.messages import AssistantMessage
@@ -48,6 +49,7 @@ def start_next_turn(state: SessionState) -> None:
 
 
 async def _take_turn(state: SessionState, turn: ActiveTurn) -> None:
+    work_for(state.key, turn.run.id)
     with turn.scope:
         try:
             result = await _work_when_admitted(state, turn)
