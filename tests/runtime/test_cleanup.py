@@ -111,9 +111,8 @@ async def test_a_row_that_changes_after_the_plan_keeps_its_files(world):
                 await runtime.session("hook:1").patch(pinned=True)
                 return []
 
-        maintenance = Maintenance(
-            runtime._supervisor, lambda agent: Overtaken.of(runtime.storage, agent)
-        )
+        runtime.storage.survey = lambda agent: Overtaken.of(runtime.storage, agent)
+        maintenance = Maintenance(runtime._supervisor)
         [report] = await maintenance.cleanup(enforce=True)
     assert (names(world), files(world), report.would_mutate) == ({"hook:1"}, {"one.jsonl"}, False)
 

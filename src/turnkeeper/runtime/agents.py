@@ -17,9 +17,10 @@ from turnkeeper.errors import InvalidRequestError, TurnkeeperError
 from turnkeeper.runtime import moves
 from turnkeeper.runtime.state import SessionState
 from turnkeeper.runtime.supervisor import Supervisor
+from turnkeeper.storage.files.disk import Disk
+from turnkeeper.storage.files.layout import Layout
 from turnkeeper.storage.files.replacing import back_up, replace_file
-from turnkeeper.storage.files.storage import FileStorage
-from turnkeeper.storage.files.trash import move_to_trash
+from turnkeeper.storage.files.trash import move_to_trash, trash_folder
 
 _SESSIONS_AT_ONCE = 32
 _LOCKS = WeakKeyDictionary[Supervisor, trio.Lock]()  # Two edits of one file must not overlap.
@@ -44,33 +45,30 @@ async def delete_agent(
     state directory and is its alone.
     """
     config, storage = supervisor.services.config, supervisor.services.storage
-    assert isinstance(storage, FileStorage)
-    agent_id, disk, now_ms = agent_id.strip().lower(), storage.disk, storage.clock.now_ms()
+    agent_id, disk = agent_id.strip().lower(), storage.disk
+    now_ms = supervisor.services.clock.now_ms()
     if agent_id in ("main", config.default_agent_id):
         raise InvalidRequestError(f'"{agent_id}" cannot be deleted')
     async with _LOCKS.setdefault(supervisor, trio.Lock()):
-        agent, store = config.agents.get(agent_id), storage.stores.get(agent_id)
+        await storage.refresh(agent_id)
+        agent = config.agents.get(agent_id)
         # One that has rows and no entry was being deleted when something went wrong.
-        if not (store and (agent or store.table.rows)):
+        if not (agent or storage.keys(agent_id)):
             raise InvalidRequestError(f'agent "{agent_id}" not found')
-        bindings, backups = await disk.run(partial(_rewrite_config, storage, agent_id, now_ms))
+        bindings, backups = await disk.run(partial(_rewrite_config, config, disk, agent_id, now_ms))
         config.agents.pop(agent_id, None)
-        prefix = f"agent:{agent_id}:"
-        keys = dict.fromkeys(
-            k for k in (*supervisor.sessions, *store.table.rows) if k.startswith(prefix)
+        prefix, before = f"agent:{agent_id}:", list(storage.keys(agent_id))
+        keys = [k for k in dict.fromkeys((*supervisor.sessions, *before)) if k.startswith(prefix)]
+        await _delete_sessions(supervisor, keys)
+        removed = len(before) - len(storage.keys(agent_id))
+        trash = trash_folder(Layout(config.state_dir), agent_id, now_ms) if delete_files else None
+        workspace = await disk.run(
+            partial(_if_unshared, agent.workspace if agent else None, config)
         )
-        before = len(store.table.rows)
-        await _delete_sessions(supervisor, list(keys))
-        await store.flush()
-        trash = None
-        if delete_files:
-            # A new dict, because others may be half way through the old one.
-            storage.stores = {name: s for name, s in storage.stores.items() if s is not store}
-            workspace = agent.workspace if agent else None
-            workspace = await disk.run(partial(_if_unshared, workspace, config))
-            job = partial(move_to_trash, disk, storage.layout, agent_id, keys, workspace, now_ms)
-            trash = await disk.run(job)
-    return AgentDeleted(agent_id, bindings, before - len(store.table.rows), backups, trash)
+        if trash and workspace:
+            await disk.run(partial(move_to_trash, disk, trash, {str(workspace): "workspace"}))
+        await storage.close_agent(agent_id, keys, trash)
+    return AgentDeleted(agent_id, bindings, removed, backups, trash)
 
 
 async def _delete_sessions(supervisor: Supervisor, keys: list[str]) -> None:
@@ -99,9 +97,9 @@ async def _delete_sessions(supervisor: Supervisor, keys: list[str]) -> None:
 
 
 def _rewrite_config(
-    storage: FileStorage, agent_id: str, now_ms: int
+    config: Config, disk: Disk, agent_id: str, now_ms: int
 ) -> tuple[int, tuple[str, ...]]:
-    config, entries, bindings = storage.config, list[Node](), list[Node]()
+    entries, bindings = list[Node](), list[Node]()
     for root in settings_files(config.path):
         listed = root["agents"]["list"]
         own = list(_naming(agent_id, listed, "id", config))
@@ -111,8 +109,8 @@ def _rewrite_config(
     backups = []
     for path, data in without([*entries, *reversed(bindings)]).items():
         real = path.resolve()
-        backups.append(back_up(storage.disk, str(real), real.read_bytes(), now_ms))
-        replace_file(storage.disk, str(real), data)
+        backups.append(back_up(disk, str(real), real.read_bytes(), now_ms))
+        replace_file(disk, str(real), data)
     return len(bindings), tuple(backups)
 
 

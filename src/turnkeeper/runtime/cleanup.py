@@ -12,13 +12,12 @@ from turnkeeper.runtime import moves
 from turnkeeper.runtime.events import Event, RowChanged, RunEnded
 from turnkeeper.runtime.state import SessionState
 from turnkeeper.runtime.supervisor import Supervisor
-from turnkeeper.runtime.sweeping import Mode, Report, Survey, Sweep, active_keys, chosen_agents
+from turnkeeper.runtime.sweeping import Mode, Report, Sweep, active_keys, chosen_agents
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.inventory import StoredRow
 from turnkeeper.sessions.limits import Limits, is_protected
 from turnkeeper.sessions.maintenance import Occasion
-from turnkeeper.storage.files.cleanup import FileSurvey
-from turnkeeper.storage.files.storage import FileStorage
+from turnkeeper.storage.seam import Survey
 
 logger = logging.getLogger(__name__)
 
@@ -38,15 +37,9 @@ class _Watch:
 
 
 class Maintenance:
-    def __init__(
-        self, supervisor: Supervisor, survey_of: Callable[[str], Survey] | None = None
-    ) -> None:
-        """`survey_of` takes an agent's id. Storage in files needs none."""
+    def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor, self._services = supervisor, supervisor.services
-        if survey_of is None:
-            assert isinstance(self._services.storage, FileStorage)
-            survey_of = partial(FileSurvey.of, self._services.storage)
-        self._survey_of = survey_of
+        self._survey_of = self._services.storage.survey
         self._config = self._services.config
         self._limits = Limits.of(self._config.session.maintenance)
         self._one_at_a_time = trio.Lock()
@@ -202,7 +195,8 @@ class _Actors:
                 try:
                     await self._supervisor.ask(row.key, partial(if_untouched, row))
                 except TurnkeeperError as error:
-                    logger.warning("Maintenance passed over %s: %s", row.key, error)
+                    about = {"session_key": row.key}
+                    logger.warning("Maintenance passed over %s: %s", row.key, error, extra=about)
 
         async with trio.open_nursery() as nursery:
             for _ in rows[:_ROWS_AT_ONCE]:

@@ -15,7 +15,7 @@ from turnkeeper.runtime.events import RowChanged
 from turnkeeper.runtime.outcomes import stop_outcome
 from turnkeeper.runtime.patching import model_ref, patched_row
 from turnkeeper.runtime.run import LiveRun
-from turnkeeper.runtime.standing import ask_owner_to_abort
+from turnkeeper.runtime.standing import ask_owner_to_abort, become_owner
 from turnkeeper.runtime.state import SessionState
 from turnkeeper.runtime.status import status_card
 from turnkeeper.sessions.patch import Changes
@@ -121,6 +121,10 @@ async def _reset(
         inbox.check_open(state, LiveRun(record))
     else:
         record = _answered(state, record, Outcome("reply", "A new session has started."))
+    if not state.is_owner:
+        await become_owner(state, aborting=True)
+        if known := await inbox.find_repeat(state, record):  # The owner was sent it too.
+            return known, True
     await moves.reset(state, [record], lambda row: patched_row(state, row, changes or {}))
     if record.outcome:
         return _announced(state, record)

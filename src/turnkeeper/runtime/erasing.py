@@ -5,8 +5,6 @@ import trio
 
 from turnkeeper.runtime import moves
 from turnkeeper.runtime.state import SessionState
-from turnkeeper.storage.files.erasure import Erasure
-from turnkeeper.storage.files.storage import FileStorage
 
 _CHILDREN_SECONDS = 5
 
@@ -23,8 +21,7 @@ class Erased(msgspec.Struct, frozen=True, rename="camel"):
 
 async def erase(state: SessionState) -> Erased:
     """If this is cut short, or raises, calling it again finishes the work."""
-    assert isinstance(state.storage, FileStorage)
-    had_row, erasure = state.row is not None, Erasure(state.storage, state.key)
+    had_row, erasure = state.row is not None, state.storage.erasure(state.key)
     try:
         await moves.clear(state)
         # A tool or a memory flush that was cancelled may still be writing a note.
@@ -37,5 +34,5 @@ async def erase(state: SessionState) -> Erased:
     finally:
         await state.release_if_idle()
     removed = await erasure.finish()
-    forks = tuple(sorted(erasure.traces.forks))
+    forks = tuple(sorted(erasure.forks))
     return Erased(state.key, had_row, removed, forks, tuple(erasure.unattributed))

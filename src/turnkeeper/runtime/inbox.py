@@ -7,6 +7,7 @@ from turnkeeper.runtime import branching
 from turnkeeper.runtime.aborting import interrupt_if_asked
 from turnkeeper.runtime.events import RowChanged
 from turnkeeper.runtime.run import LiveRun
+from turnkeeper.runtime.standing import keep_in_step
 from turnkeeper.runtime.state import SessionState
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.routing import may_send, routed_row
@@ -35,7 +36,7 @@ async def accept(state: SessionState, record: RunRecord) -> Accepted:
     came_from = run.request.route if run.request.origin == "person" else None
     row = routed_row(state.row_or_new(), state.key, came_from)
     if earlier := await state.storage.accept(record, None if row == before else row):
-        return _same_run(state, record, earlier), True
+        return await _same_run(state, record, earlier), True
     state.queue.append(run)
     if before is None:
         state.publish(RowChanged(state.key, "create"))
@@ -56,14 +57,17 @@ def check_open(state: SessionState, run: LiveRun) -> None:
 
 async def find_repeat(state: SessionState, record: RunRecord) -> LiveRun | None:
     earlier = await state.storage.find_run(state.key, record.run_id)
-    return _same_run(state, record, earlier) if earlier else None
+    return await _same_run(state, record, earlier) if earlier else None
 
 
-def _same_run(state: SessionState, record: RunRecord, earlier: RunRecord) -> LiveRun:
+async def _same_run(state: SessionState, record: RunRecord, earlier: RunRecord) -> LiveRun:
     if earlier.fingerprint != record.fingerprint:
         raise InvalidRequestError(
             f"Idempotency key {record.run_id!r} was already used for a different message."
         )
+    if not (earlier.outcome or any(run.id == record.run_id for run in state.queue)):
+        await keep_in_step(state)  # Another runtime has only just accepted it.
+        earlier = await state.storage.find_run(state.key, record.run_id) or earlier
     return next((run for run in state.queue if run.id == record.run_id), None) or LiveRun(earlier)
 
 

@@ -1,15 +1,19 @@
 """Events between the runtimes that share a storage, so that a client may watch from any."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
 
 import msgspec
 
 from turnkeeper import jsontext
-from turnkeeper.runtime.events import EntryStored, Event, RowChanged, RunEnded, TextStreamed
+from turnkeeper.runtime.events import Event, RowChanged, RunEnded, TextStreamed
 from turnkeeper.runtime.standing import hear_of_end
 from turnkeeper.runtime.supervisor import Supervisor
 
-_EVENTS = msgspec.json.Decoder(list[Event])
+logger = logging.getLogger(__name__)
+
+_LIST = msgspec.json.Decoder(list[msgspec.Raw])
+_EVENT: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
 
 
 class Relay:
@@ -24,9 +28,11 @@ class Relay:
 
     def _send(self, event: Event) -> None:
         if self._ownership.has_peers:
-            # Each holds all of the text so far, so only a run's latest is worth sending.
-            slot = (event.session_key, event.run_id) if type(event) is TextStreamed else object()
-            self._unsent.pop(slot, None)
+            slot = object()
+            if isinstance(event, TextStreamed | RunEnded):
+                # Each holds all of the text so far, so only a run's latest is worth sending.
+                slot = (event.session_key, event.run_id)
+                self._unsent.pop(slot, None)
             self._unsent[slot] = event
             self._ownership.broadcast(self._take_unsent)
 
@@ -35,15 +41,29 @@ class Relay:
         return jsontext.encode(events)
 
     async def _receive(self, message: bytes) -> None:
-        events = _EVENTS.decode(message)
-        if any(isinstance(event, RowChanged | RunEnded | EntryStored) for event in events):
+        events = list(_known_events(message))
+        if any(isinstance(event, RowChanged | RunEnded) for event in events):
             await self._services.storage.refresh()  # Listeners look at the row.
         for event in events:
-            state = self._supervisor.sessions.get(event.session_key)
-            if state and not state.is_owner and isinstance(event, TextStreamed | RunEnded):
-                for run in (run for run in state.unended if run.id == event.run_id):
-                    if isinstance(event, RunEnded):
-                        hear_of_end(state, run, event.outcome)
-                    else:
-                        run.show(event.text)
+            if isinstance(event, TextStreamed | RunEnded):
+                self._tell_watcher(event)
             self._services.events.repeat(event)
+
+    def _tell_watcher(self, event: TextStreamed | RunEnded) -> None:
+        state = self._supervisor.sessions.get(event.session_key)
+        if not state or state.is_owner:
+            return
+        for run in (run for run in state.unended if run.id == event.run_id):
+            if isinstance(event, RunEnded):
+                hear_of_end(state, run, event.outcome)
+            else:
+                run.show(event.text)
+
+
+def _known_events(message: bytes) -> Iterator[Event]:
+    """During an upgrade, a peer may send kinds that this version does not have."""
+    for each in _LIST.decode(message):
+        try:
+            yield _EVENT.decode(each)
+        except msgspec.ValidationError as error:
+            logger.debug("An event from another runtime was passed over: %s", error)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from turnkeeper.errors import SessionBusyError, TurnkeeperError
 from turnkeeper.runtime import recovery
 from turnkeeper.runtime.aborting import abort, abort_runs, interrupt_if_asked
-from turnkeeper.runtime.endings import end_runs
+from turnkeeper.runtime.endings import announce, end_runs
 from turnkeeper.runtime.events import RunEnded
 from turnkeeper.runtime.outcomes import stop_outcome
 from turnkeeper.runtime.run import LiveRun, new_record
@@ -84,7 +84,8 @@ def hear_of_end(state: SessionState, run: LiveRun, outcome: Outcome) -> None:
 
 
 async def _take_in(state: SessionState, standing: Standing) -> None:
-    records = [run.record for run in state.queue] if standing.runs is None else standing.runs
+    told = [run.record for run in state.queue] if standing.runs is None else standing.runs
+    records = told
     known = {run.id: run for run in state.queue}
     carries_on = state.is_owner and not standing.claimed
     if not carries_on:
@@ -104,10 +105,12 @@ async def _take_in(state: SessionState, standing: Standing) -> None:
             ended = await state.storage.find_run(state.key, run.id)
             gone = Outcome("aborted", ended_at=state.clock.now_ms())  # Its session was erased.
             hear_of_end(state, run, (ended and ended.outcome) or gone)
-    for run, record in zip(queue, records, strict=True):
-        if record.outcome:
-            hear_of_end(state, run, record.outcome)
+    for run, record, before in zip(queue, records, told, strict=True):
+        if before.outcome:
+            hear_of_end(state, run, before.outcome)
         run.record = record
+        if record.outcome and not before.outcome:  # Recovery has given up on it.
+            announce(state, run, record.outcome)
     state.queue = queue
     if standing.inherited:
         state.services.admission.quarantine([r for r in queue if recovery.is_suspect(r.record)])

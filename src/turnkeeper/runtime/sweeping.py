@@ -1,50 +1,21 @@
 """One pass of maintenance over one store: look, plan, carry out, report."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from functools import partial
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, Protocol
 
 import msgspec
 
 from turnkeeper.config.schema import Config
 from turnkeeper.errors import InvalidRequestError
-from turnkeeper.sessions.inventory import Inventory, StoredFile, StoredRow
+from turnkeeper.sessions.inventory import Inventory, StoredRow
 from turnkeeper.sessions.keys import canonical_key
 from turnkeeper.sessions.limits import Limits
 from turnkeeper.sessions.maintenance import Occasion, Plan, Reason, plan_cleanup
-
-T = TypeVar("T")
+from turnkeeper.storage.seam import Survey
 
 Mode = Literal["enforce", "warn"]
-
-
-class Survey(Protocol):
-    """What maintenance needs to know of one agent's storage. None of it holds up the loop."""
-
-    @property
-    def location(self) -> str: ...
-
-    async def off_loop(self, job: Callable[[], T]) -> T: ...
-
-    async def rows(self, wanted: Callable[[str], bool] = ...) -> Sequence[StoredRow]:
-        """All of them, or those whose keys are `wanted`."""
-
-    async def files(self) -> Sequence[StoredFile]: ...
-
-    async def lent(self) -> Sequence[str]:
-        """The transcripts that other agents' sessions were forked from."""
-
-    async def has_transcript(self, row: StoredRow) -> bool: ...
-
-    async def used_bytes(self) -> int:
-        """The size of `files`, without reading them."""
-
-    async def oldest_archive(self) -> int | None:
-        """When it was archived."""
-
-    async def remove(self, files: Sequence[StoredFile], retired: Collection[str]) -> None:
-        """The `retired` transcripts have become archives since they were surveyed."""
 
 
 class RowWriter(Protocol):

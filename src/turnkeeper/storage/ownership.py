@@ -4,7 +4,7 @@ Any runtime may accept a message or patch a row. Only the session's owner runs t
 transcript and commits outcomes; it owns the session for as long as there is work.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Protocol
 
 import msgspec
@@ -48,6 +48,9 @@ class Ownership(Protocol):
 
     def stop_claiming(self) -> None: ...
 
+    async def at_work_elsewhere(self, keys: Collection[str]) -> Sequence[str]:
+        """Those of the sessions that have runs, and that this runtime does not own."""
+
     def broadcast(self, message: Callable[[], bytes]) -> None:
         """Send the peers what `message` returns, soon. It is a preview: it may be lost."""
 
@@ -83,6 +86,9 @@ class SoleOwner:
 
     def stop_claiming(self) -> None:
         pass
+
+    async def at_work_elsewhere(self, keys: Collection[str]) -> Sequence[str]:
+        return ()
 
     def broadcast(self, message: Callable[[], bytes]) -> None:
         pass

@@ -4,8 +4,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, Protocol, TypeVar
 
+from turnkeeper.sessions.inventory import StoredFile, StoredRow
 from turnkeeper.sessions.listing import Listing, Query
 from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.files.disk import Disk
 from turnkeeper.storage.ownership import Ownership
 from turnkeeper.storage.runs import RunRecord
 from turnkeeper.storage.sql import Sql
@@ -64,9 +66,54 @@ class Notes(Protocol):
         """Every note by name, oldest first."""
 
 
+class Survey(Protocol):
+    """What maintenance needs to know of one agent's storage. None of it holds up the loop."""
+
+    @property
+    def location(self) -> str: ...
+
+    async def off_loop(self, job: Callable[[], T]) -> T: ...
+
+    async def rows(self, wanted: Callable[[str], bool] = ...) -> Sequence[StoredRow]:
+        """All of them, or those whose keys are `wanted`."""
+
+    async def files(self) -> Sequence[StoredFile]: ...
+
+    async def lent(self) -> Sequence[str]:
+        """The transcripts that other agents' sessions were forked from."""
+
+    async def has_transcript(self, row: StoredRow) -> bool: ...
+
+    async def used_bytes(self) -> int:
+        """The size of `files`, without reading them."""
+
+    async def oldest_archive(self) -> int | None:
+        """When it was archived."""
+
+    async def remove(self, files: Sequence[StoredFile], retired: Collection[str]) -> None:
+        """The `retired` transcripts have become archives since they were surveyed."""
+
+
+class Erasure(Protocol):
+    """Call `find`, remove the row, and then call `finish`. A second one finishes the first."""
+
+    @property
+    def forks(self) -> Collection[str]: ...
+
+    @property
+    def unattributed(self) -> Sequence[str]: ...
+
+    async def find(self) -> None: ...
+
+    async def finish(self) -> int:
+        """Returns how many files were removed."""
+
+
 class Storage(Protocol):
     """Rows, runs, transcripts and notes. A key's writes all come from its one actor."""
 
+    disk: Disk
+    """This machine's, where the config and the workspaces are."""
     ownership: Ownership
     on_edited: Callable[[Collection[str]], None]
     """Is told the keys of rows that were changed or deleted from outside."""
@@ -77,6 +124,11 @@ class Storage(Protocol):
     async def refresh_row(self, key: str) -> None: ...
 
     def row(self, key: str) -> Row | None: ...
+
+    def own_row(self, key: str) -> Row | None:
+        """The row as its actor knows it. A row that is saved is compared with this one."""
+
+    def keys(self, agent_id: str) -> Collection[str]: ...
 
     def row_json(self, key: str) -> bytes | None:
         """The row with the fields that we do not know."""
@@ -149,6 +201,13 @@ class Storage(Protocol):
 
     async def prepare_search(self, key: str, row: Row) -> None:
         """Do now the indexing that the next search would have to wait for."""
+
+    def survey(self, agent_id: str) -> Survey: ...
+
+    def erasure(self, key: str) -> Erasure: ...
+
+    async def close_agent(self, agent_id: str, keys: Collection[str], trash: str | None) -> None:
+        """Its sessions, `keys`, have been deleted. Their archives and notes go to any `trash`."""
 
     def notes(self, key: str, workspace: Path | None) -> Notes:
         """The workspace's notes, or without one the session's private notes."""

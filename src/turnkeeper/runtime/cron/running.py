@@ -6,7 +6,7 @@ import trio
 from msgspec.structs import replace
 
 from turnkeeper import jsontext
-from turnkeeper.errors import TurnkeeperError, UnavailableError
+from turnkeeper.errors import SessionBusyError, TurnkeeperError, UnavailableError
 from turnkeeper.runtime import moves
 from turnkeeper.runtime.cron.editing import home_key, is_isolated, request_of, run_key
 from turnkeeper.runtime.cron.firing import finished, fresh_row, preferences_of, submitted
@@ -105,6 +105,8 @@ async def _start_afresh(state: SessionState, firing: Firing) -> None:
     storage, agent_id = state.storage, state.agent.id
     if await storage.find_run(state.key, firing.run_id):
         return
+    if not state.is_owner:  # The owner may be starting this very run, which must not be aborted.
+        raise SessionBusyError("The session is busy: another gateway is at work on it.", None)
     # An attempt that crashed may have left a file, so each has an id of its own.
     row = fresh_row(firing.preferences, state.clock.new_id(), state.clock.now_ms())
     await moves.clear(state)

@@ -1,20 +1,23 @@
 """One store's rows and files for maintenance: looking them over, and removing files."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import trio
 
 from turnkeeper.sessions.inventory import StoredFile, StoredRow
 from turnkeeper.sessions.limits import is_protected
-from turnkeeper.storage.files.disk import Disk
+from turnkeeper.storage.files.disk import Disk, Reader
 from turnkeeper.storage.files.kinds import SESSION_FILE, describe, last_part, quoted_text, read_name
 from turnkeeper.storage.files.layout import transcript_name
 from turnkeeper.storage.files.patches import read_row
-from turnkeeper.storage.files.storage import FileStorage
-from turnkeeper.storage.files.store import Store
+from turnkeeper.storage.files.table import RowTable
+
+if TYPE_CHECKING:
+    from turnkeeper.storage.files.storage import FileStorage
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -22,27 +25,31 @@ T = TypeVar("T")
 _SLICE = 250
 
 
-class FileSurvey:
+class Rows(Protocol):
+    """A store, whose transcripts are beside its path."""
+
+    @property
+    def path(self) -> str: ...
+
+    @property
+    def table(self) -> RowTable: ...
+
+
+class FolderSurvey(ABC):
     """See `Survey`. Only `remove` changes anything."""
 
     def __init__(
         self,
-        disk: Disk,
-        store: Store,
+        disk: Reader,
+        store: Rows,
         main_key: str,
         key_prefix: str = "agent:",
-        others: Sequence[Store] = (),
+        others: Sequence[Rows] = (),
     ) -> None:
         """A key without the prefix is in a form that no actor answers to, so its row is kept."""
         self._disk, self._store, self._others = disk, store, others
         self._main_key, self._key_prefix = main_key, key_prefix
         self.location, self.folder = store.path, os.path.dirname(store.path)
-
-    @classmethod
-    def of(cls, storage: FileStorage, agent_id: str) -> "FileSurvey":
-        others = [store for name, store in storage.stores.items() if name != agent_id]
-        main_key = storage.config.session.main_key
-        return cls(storage.disk, storage.stores[agent_id], main_key, f"agent:{agent_id}:", others)
 
     async def off_loop(self, job: Callable[[], T]) -> T:
         return await self._disk.run(job)
@@ -81,8 +88,10 @@ class FileSurvey:
         names = [file.name for file in files]
         if renamed := {name for name in names if name in retired}:
             names += await self._each(await self._names(), partial(_if_deleted, renamed))
-        await self._each(names, lambda name: self._disk.remove(f"{self.folder}/{name}"))
-        await self._disk.run(partial(self._disk.sync_folder, self.folder))
+        await self._remove(names)
+
+    @abstractmethod
+    async def _remove(self, names: list[str]) -> None: ...
 
     async def _names(self) -> list[str]:
         return await self._disk.run(partial(self._disk.names, self.folder))
@@ -117,7 +126,7 @@ class FileSurvey:
             row.usage_family_session_ids or (),
         )
 
-    def _borrowed(self, store: Store, rows: dict[str, bytes], key: str) -> str | None:
+    def _borrowed(self, store: Rows, rows: dict[str, bytes], key: str) -> str | None:
         facts = store.table.facts.get(key)
         parent_key = facts and (facts.parent_session_key or facts.spawned_by)
         if not (parent_key and parent_key.startswith(self._key_prefix)):
@@ -129,6 +138,20 @@ class FileSurvey:
     def _size(self, name: str) -> int:
         stamp = self._disk.stamp(f"{self.folder}/{name}")
         return stamp.size if stamp else 0
+
+
+class FileSurvey(FolderSurvey):
+    _disk: Disk
+
+    @classmethod
+    def of(cls, storage: "FileStorage", agent_id: str) -> "FileSurvey":
+        others = [store for name, store in storage.stores.items() if name != agent_id]
+        main_key = storage.config.session.main_key
+        return cls(storage.disk, storage.stores[agent_id], main_key, f"agent:{agent_id}:", others)
+
+    async def _remove(self, names: list[str]) -> None:
+        await self._each(names, lambda name: self._disk.remove(f"{self.folder}/{name}"))
+        await self._disk.run(partial(self._disk.sync_folder, self.folder))
 
 
 def _if_deleted(transcripts: Collection[str], name: str) -> str | None:

@@ -1,14 +1,9 @@
-"""Removing every trace of one session from a state directory.
+"""Removing every trace of one session from a state directory."""
 
-What was found to be the session's is written down before anything goes, since the row and the
-files are what lead to each other. So a second erasure finishes one that was cut short.
-"""
-
-import json
 import os
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -16,34 +11,26 @@ from turnkeeper.errors import CorruptStoreError
 from turnkeeper.sessions.inventory import Inventory, StoredFile
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.sessions.listing import Facts
-from turnkeeper.sessions.ownership import forks_of, own_transcripts, unattributed
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.files.cleanup import FileSurvey
-from turnkeeper.storage.files.family import family_files, unarchived_name
 from turnkeeper.storage.files.kinds import describe, read_name
-from turnkeeper.storage.files.layout import transcript_name
 from turnkeeper.storage.files.patches import read_facts
 from turnkeeper.storage.files.replacing import UNFINISHED, replace_file
 from turnkeeper.storage.files.salvage import pieces
-from turnkeeper.storage.files.storage import FileStorage
 from turnkeeper.storage.files.table import parse_store, store_chunks
 from turnkeeper.storage.files.trash import trashed
+from turnkeeper.storage.traces import Traces, clean_logs, find_traces
 
-_LOG_RECORD = re.compile(rb"^(?=[{\d])", re.MULTILINE)  # A traceback belongs to the line above.
-_SHORTEST_TELLING_ID = 16
+if TYPE_CHECKING:
+    from turnkeeper.storage.files.storage import FileStorage
+
 _STORE_BEING_WRITTEN = "sessions.json.turnkeeper.tmp"
 
 
-class Traces(msgspec.Struct, frozen=True):
-    transcripts: set[str] = set()
-    ids: set[str] = set()
-    forks: set[str] = set()
+class FileErasure:
+    """See `Erasure`."""
 
-
-class Erasure:
-    """Call `find`, remove the row, and then call `finish`."""
-
-    def __init__(self, storage: FileStorage, key: str) -> None:
+    def __init__(self, storage: "FileStorage", key: str) -> None:
         self._storage, self._disk, self._layout = storage, storage.disk, storage.layout
         self._key, self._agent_id = key, agent_of(key)
         self._notes = self._layout.private_notes(key)
@@ -51,6 +38,10 @@ class Erasure:
         self._folder = self._layout.sessions(self._agent_id)
         self.traces = Traces()
         self.unattributed: Sequence[str] = ()
+
+    @property
+    def forks(self) -> Collection[str]:
+        return self.traces.forks
 
     async def find(self) -> None:
         row, inventory = self._storage.row(self._key), Inventory(())
@@ -61,13 +52,13 @@ class Erasure:
         await self._disk.run(partial(self._find, row, inventory, parents))
 
     async def finish(self) -> int:
-        """Returns how many files were removed."""
         if store := self._storage.stores.get(self._agent_id):
             await store.flush()  # The journal keeps a row's patches until the file has them.
         await self._storage.recall.forget(self._key)
         count = await self._disk.run(self._remove_files)
         await self._storage.journal.erase(self._key)
-        await self._disk.run(self._clean_logs)
+        mentions = self.traces.mentions(self._key)
+        await self._disk.run(partial(clean_logs, self._disk, self._layout, mentions))
         await self._disk.run(partial(self._disk.remove, self._record))
         return count
 
@@ -76,24 +67,10 @@ class Erasure:
     def _find(self, row: Row | None, inventory: Inventory, stores: list[dict[str, Facts]]) -> None:
         disk, key = self._disk, self._key
         earlier = disk.read(self._record)
-        known = msgspec.json.decode(earlier[0], type=Traces) if earlier else Traces()
-        names, ids = set(known.transcripts), set(known.ids)
-        if row:
-            names.add(transcript_name(key, row))
-            names.update(map(unarchived_name, family_files(disk, self._layout, key, row)))
-            ids.add(row.session_id)
-            for checkpoint in row.compaction_checkpoints or ():
-                if checkpoint.session_key == key:
-                    ids.add(checkpoint.pre_compaction.session_id)
-                    ids.add(checkpoint.post_compaction.session_id)
         inventory = Inventory(inventory.rows, [*inventory.files, *self._trashed_files()])
-        names = own_transcripts(inventory, key, names, ids)
-        ids.update(f.session_id for f in inventory.files if f.transcript in names and f.session_id)
-        forks = known.forks | forks_of(inventory, key, names)
-        for facts in stores:
-            forks.update(fork for fork, its in facts.items() if its.parent_session_key == key)
-        self.traces = Traces(names, ids, forks)
-        self.unattributed = [f.name for f in unattributed(inventory) if f.transcript not in names]
+        self.traces, self.unattributed = find_traces(
+            disk, self._layout, key, row, inventory, stores, earlier[0] if earlier else None
+        )
         disk.make_folder(os.path.dirname(self._record))
         replace_file(disk, self._record, msgspec.json.encode(self.traces))
 
@@ -130,7 +107,7 @@ class Erasure:
         """Take the row out of a kept copy of the store, and leave the other rows."""
         if not (found := self._disk.read(path)):
             return
-        data, mentions = found[0], self._mentions()
+        data, mentions = found[0], self.traces.mentions(self._key)
 
         def is_ours(key: str | None, row: bytes) -> bool:
             return key == self._key or read_facts(row).session_id in self.traces.ids
@@ -149,28 +126,6 @@ class Erasure:
             cleaned = data if len(others) == len(rows) else b"".join(store_chunks(others))
         if cleaned != data:
             replace_file(self._disk, path, cleaned)
-
-    def _clean_logs(self) -> None:
-        """In place, because the gateway has its log open."""
-        disk, mentions = self._disk, self._mentions()
-        for name in disk.names(self._layout.own):
-            path = f"{self._layout.own}/{name}"
-            found = disk.read(path) if name.startswith("gateway.log") else None
-            if not (found and mentions.search(found[0])):
-                continue
-            kept = [record for record in _LOG_RECORD.split(found[0]) if not mentions.search(record)]
-            with disk.opened(path, "append") as fd:
-                since = disk.read_at(fd, len(found[0]), 1024 * 1024)
-                disk.truncate(fd, 0)
-                disk.write(fd, b"".join([*kept, since]))
-                disk.sync(fd, path)
-
-    def _mentions(self) -> re.Pattern[bytes]:
-        """The key, but not a longer one that starts with it; or an id of the session."""
-        spellings = {json.dumps(self._key, ensure_ascii=flag)[1:-1] for flag in (True, False)}
-        keys = (re.escape(key) + r"(?![:.]?[\w@+-])" for key in {self._key, *spellings})
-        ids = (re.escape(id_) for id_ in self.traces.ids if len(id_) >= _SHORTEST_TELLING_ID)
-        return re.compile("|".join([*keys, *ids]).encode())
 
 
 def _without_suffix(name: str) -> str:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from turnkeeper import jsontext
 from turnkeeper.sessions.inventory import FileKind, StoredFile
-from turnkeeper.storage.files.disk import Disk
+from turnkeeper.storage.files.disk import Reader
 from turnkeeper.storage.lines import OWNER, Owner
 from turnkeeper.transcript.entries import Entry, Header, epoch_ms
 from turnkeeper.transcript.parse import parse_entry, parse_header
@@ -16,7 +16,7 @@ from turnkeeper.transcript.parse import parse_entry, parse_header
 SESSION_FILE = re.compile(rb'("sessionFile"\s*:\s*)("(?:[^"\\]|\\.)*")')
 """In a row's JSON: its transcript, and those of its checkpoints."""
 
-_OPENING_BYTES = 16 * 1024
+OPENING_BYTES = 16 * 1024
 _CLOSING_BYTES = 4096
 _ARCHIVE = re.compile(
     r"(.+\.jsonl)\.(?:(reset|deleted|bak)\.(\d{4}-\d\d-\d\dT)([\d.-]+Z)|bak-\d+-\d+)", re.DOTALL
@@ -47,7 +47,7 @@ def read_name(name: str) -> Named:
     return Named("transcript" if name.endswith(".jsonl") else "other", name)
 
 
-def describe(disk: Disk, folder: str, name: str) -> StoredFile | None:
+def describe(disk: Reader, folder: str, name: str) -> StoredFile | None:
     """`None` if it is gone. A link, a folder or a file that cannot be read is `other`."""
     path, (kind, transcript, archived_at) = f"{folder}/{name}", read_name(name)
     if (stamp := disk.stamp(path)) is None:
@@ -58,7 +58,7 @@ def describe(disk: Disk, folder: str, name: str) -> StoredFile | None:
         return file
     try:
         with disk.opened(path, "read") as fd:
-            opening = disk.read_at(fd, 0, _OPENING_BYTES)
+            opening = disk.read_at(fd, 0, OPENING_BYTES)
             # A transcript that OpenClaw began can say whose it was only at its end.
             start = max(stamp.size - _CLOSING_BYTES, 0)
             closing = disk.read_at(fd, start, _CLOSING_BYTES) if kind != "transcript" else b""
@@ -94,7 +94,7 @@ def _with_opening(file: StoredFile, lines: list[bytes], last_line: bytes) -> Sto
         parent=last_part(header.parent_session or "") or None,
         owner=owner.session_key if owner else None,
         previous=owner.previous if owner else None,
-        blank=file.size <= _OPENING_BYTES and all(map(_says_nothing, entries)),
+        blank=file.size <= OPENING_BYTES and all(map(_says_nothing, entries)),
     )
 
 

@@ -18,7 +18,9 @@ from turnkeeper.sessions.listing import Listing, Query
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage import inbox
 from turnkeeper.storage.files.batches import Lanes
+from turnkeeper.storage.files.cleanup import FileSurvey
 from turnkeeper.storage.files.disk import Disk
+from turnkeeper.storage.files.erasure import FileErasure
 from turnkeeper.storage.files.journal import Commit, Journal, Unretired
 from turnkeeper.storage.files.layout import Layout, archive_path
 from turnkeeper.storage.files.lock import Locksmith
@@ -28,6 +30,7 @@ from turnkeeper.storage.files.recall import RecallIndex
 from turnkeeper.storage.files.store import Store
 from turnkeeper.storage.files.table import select_rows
 from turnkeeper.storage.files.transcript import FileTranscript
+from turnkeeper.storage.files.trash import move_to_trash, notes_in_trash
 from turnkeeper.storage.lines import OWNER, RETIRED, Opening, Owner, new_transcript
 from turnkeeper.storage.ownership import Ownership, SoleOwner
 from turnkeeper.storage.readers import TranscriptReaders
@@ -80,6 +83,11 @@ class FileStorage(TranscriptReaders):
 
     def row(self, key: str) -> Row | None:
         return session_row(self.row_json(key))
+
+    own_row = row
+
+    def keys(self, agent_id: str) -> Collection[str]:
+        return self.stores[agent_id].table.rows.keys() if agent_id in self.stores else ()
 
     def row_json(self, key: str) -> bytes | None:
         store = self.stores.get(agent_of(key))
@@ -183,6 +191,23 @@ class FileStorage(TranscriptReaders):
 
     async def prepare_search(self, key: str, row: Row) -> None:
         await self.recall.update(key, row)
+
+    # Removing
+
+    def survey(self, agent_id: str) -> FileSurvey:
+        return FileSurvey.of(self, agent_id)
+
+    def erasure(self, key: str) -> FileErasure:
+        return FileErasure(self, key)
+
+    async def close_agent(self, agent_id: str, keys: Collection[str], trash: str | None) -> None:
+        await self._store(agent_id).flush()
+        if trash:
+            # A new dict, because others may be half way through the old one.
+            self.stores = {name: store for name, store in self.stores.items() if name != agent_id}
+            places = {f"{self.layout.agents}/{agent_id}": "agent"}
+            places |= notes_in_trash(self.layout, keys)
+            await self.disk.run(partial(move_to_trash, self.disk, trash, places))
 
     # The workspace
 

@@ -1,27 +1,23 @@
 """Where a deleted agent's files go: `<state>/turnkeeper/trash/<agent>.<time>/`. This blocks."""
 
 import os
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 
 from turnkeeper.storage.files.disk import Disk
 from turnkeeper.storage.files.layout import Layout, archive_path
 
 
-def move_to_trash(
-    disk: Disk,
-    layout: Layout,
-    agent_id: str,
-    keys: Iterable[str],
-    workspace: Path | None,
-    now_ms: int,
-) -> str:
-    """Returns the folder that now holds `agent/`, `workspace/` and the keys' `notes/`."""
-    folder = archive_path(f"{layout.own}/trash/{agent_id}", "deleted", now_ms)
-    places = {f"{layout.agents}/{agent_id}": "agent"}
-    places |= {n: os.path.relpath(n, layout.own) for n in map(layout.private_notes, keys)}
-    if workspace:
-        places = {str(workspace): "workspace", **places}
+def trash_folder(layout: Layout, agent_id: str, now_ms: int) -> str:
+    """It will hold `agent/`, `workspace/` and `notes/`."""
+    return archive_path(f"{layout.own}/trash/{agent_id}", "deleted", now_ms)
+
+
+def notes_in_trash(layout: Layout, keys: Iterable[str]) -> dict[str, str]:
+    return {path: os.path.relpath(path, layout.own) for path in map(layout.private_notes, keys)}
+
+
+def move_to_trash(disk: Disk, folder: str, places: Mapping[str, str]) -> None:
+    """`places` gives each path's name in `folder`."""
     disk.make_folder(folder)
     for path, name in places.items():
         if disk.stamp(path):
@@ -29,7 +25,6 @@ def move_to_trash(
             disk.rename(path, new_path)
             disk.sync_folder(os.path.dirname(new_path))
             disk.sync_folder(os.path.dirname(path))
-    return folder
 
 
 def trashed(disk: Disk, layout: Layout, agent_id: str) -> list[str]:

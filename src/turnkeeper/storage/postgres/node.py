@@ -1,48 +1,42 @@
 """This runtime's part in the cluster: the sessions that it owns, and its writes to any."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 
-from turnkeeper.errors import StorageError, TurnkeeperError
+from turnkeeper.errors import TurnkeeperError, UnavailableError, WritesRefusedError
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.storage.files.batches import Batcher
 from turnkeeper.storage.ownership import Standing
 from turnkeeper.storage.postgres.database import Database, UncertainCommitError
+from turnkeeper.storage.postgres.lease import Lease
 from turnkeeper.storage.postgres.peers import Peers
 from turnkeeper.storage.postgres.rows import RowCache
+from turnkeeper.storage.postgres.seats import Seat
 from turnkeeper.storage.postgres.steps import Result, Step, take_steps
-
-
-class Seat:
-    """What this node believes of one session that has an actor here."""
-
-    def __init__(self) -> None:
-        self.epoch = -1
-        """Of our latest ownership."""
-        self.owned = False
-        self.runs_version = -1
-        self.behind = False
-        self.tenure = object()
-        """Stays the same for as long as no other node can have written the transcript."""
+from turnkeeper.storage.sql import for_each_row
 
 
 class Node:
     """See `Ownership`."""
 
-    def __init__(self, node_id: str, database: Database, rows: RowCache) -> None:
-        self.id, self._database, self._rows = node_id, database, rows
-        self.peers = Peers(node_id, database)
+    def __init__(self, database: Database, rows: RowCache) -> None:
+        self._database, self._rows = database, rows
+        self.lease = Lease(database, self._lapsed)
+        self.peers = Peers(database, self.lease)
         self.batcher = Batcher(self._take_steps)
         self._seats: dict[str, Seat] = {}
+        self._unsettled: set[str] = set()
+        """Sessions that may be ours with no actor knowing it, or that may be ours no longer."""
         self._claims = True
+        self._on_news: Callable[[str], None] = lambda key: None
 
     @property
     def has_peers(self) -> bool:
-        return self.peers.count > 0
+        return self.lease.peers > 0
 
     @property
     def is_reachable(self) -> bool:
-        return self._database.is_reachable and self.peers.lease_is_fresh
+        return self.lease.is_fresh
 
     def owns(self, key: str) -> bool:
         return key in self._seats and self._seats[key].owned
@@ -50,18 +44,23 @@ class Node:
     def is_behind(self, key: str) -> bool:
         return key in self._seats and self._seats[key].behind
 
-    def tenure(self, key: str) -> object:
-        return self._seat(key).tenure
+    def transcript_version(self, key: str) -> int:
+        return self._seat(key).belief.transcript_version
+
+    def own_row(self, key: str) -> bytes | None:
+        seat = self._seats.get(key)
+        has_looked = seat and seat.belief.transcript_version >= 0
+        return seat.belief.row if seat and has_looked else self._rows.data(key)
 
     async def enter(self, key: str) -> Standing | None:
         seat = self._seat(key)
         was_owner, was_behind, seat.behind = seat.owned, seat.behind, False
         try:
-            result = await self.take(Step(key=key, entering=True, claims=self._claims))
+            result = await self.take(Step(key=key, entering=True))
         except TurnkeeperError:
             seat.behind |= was_behind
             raise
-        seat.runs_version = result.runs_version
+        self._unsettled.discard(key)
         if result.missed_runs or result.claimed or was_owner != result.is_mine:
             runs = result.runs if result.missed_runs else None
             return Standing(runs, result.claimed, result.inherited)
@@ -71,10 +70,21 @@ class Node:
         await self.take(Step(key=key, leaves="anyhow" if with_runs else "if idle"))
 
     def forget(self, key: str) -> None:
+        if self.owns(key):
+            self._unsettled.add(key)
         self._seats.pop(key, None)
 
     def stop_claiming(self) -> None:
         self._claims = False
+
+    async def at_work_elsewhere(self, keys: Collection[str]) -> Sequence[str]:
+        asked = [(key,) for key in keys if self.has_peers and not self.owns(key)]
+        if not asked:
+            return ()
+        statement = """SELECT DISTINCT session_key FROM runs
+        WHERE expires_at IS NULL AND session_key IN ({})"""
+        found = await self._database.run(lambda sql: for_each_row(sql, statement, asked))
+        return [key for (key,) in found]
 
     def broadcast(self, message: Callable[[], bytes]) -> None:
         self.peers.broadcast(message)
@@ -82,57 +92,76 @@ class Node:
     async def serve(
         self, on_news: Callable[[str], None], on_broadcast: Callable[[bytes], Awaitable[None]]
     ) -> None:
-        def on_session(key: str, unowned: bool, runs_version: int | None) -> None:
-            seat = self._seats.get(key)
-            if (unowned and self._claims) or (seat and seat.runs_version != runs_version):
-                self._seat(key).behind = True
-                on_news(key)
-
-        await self.peers.serve(on_session, self.owns, on_broadcast)
+        self._on_news = on_news
+        await self.peers.serve(self, on_broadcast)
 
     async def take(self, step: Step) -> Result:
         """Commit a step, with whatever other sessions have ready."""
         key, seat = step.key, self._seat(step.key)
-        step.epoch, step.runs_version = seat.epoch if seat.owned else None, seat.runs_version
-        step.row_version, step.row = self._rows.versions.get(key, 0), self._rows.data(key)
+        step.belief = seat.belief
+        step.may_claim, step.may_inherit = self._claims, self.lease.may_inherit
         try:
+            if self.lease.trouble:  # Every caller need not wait to find that out.
+                raise WritesRefusedError(self.lease.trouble)
             result: Result = await self.batcher.submit(step)
         except UncertainCommitError:
             self._seats[key] = seat = Seat()  # Whatever happened, start again from the database.
             seat.behind = True
+            self._unsettled.add(key)
             raise
-        self._rows.put(key, agent_of(key), result.row_version, result.row)
-        if result.claimed:
-            if result.epoch != seat.epoch + 1:
-                seat.tenure = object()
-            seat.epoch = result.epoch
-        if not step.entering:
-            if result.missed_runs or result.error:
-                seat.behind = True
-            else:
-                seat.runs_version = result.runs_version
-            if seat.owned and not result.is_mine and not step.leaves:
-                seat.runs_version = -1  # So that the actor is told, and stops.
-        seat.owned = result.is_mine
+        except TurnkeeperError:
+            if step.leaves:
+                self._unsettled.add(key)
+            raise
+        if step.patch or result.missed_row:
+            self._rows.put(key, agent_of(key), result.row_version, result.row)
+        if step.entering:
+            seat.entered(result)
+        else:
+            seat.stepped(step, result)
         if result.error:
             raise result.error
         return result
+
+    # See `Hearer`.
+
+    def notified(self, key: str, news: str) -> None:
+        seat = self._seats.get(key)
+        if news == "unowned":
+            if self._claims:
+                self._tell(key)
+        elif seat and (seat.watching if news == "for watchers" else seat.owned):
+            self._tell(key)
+        elif seat:
+            seat.behind = True  # The answer to a step of ours may still be on its way here.
+
+    def polled(self, unowned: list[str], own: dict[str, int]) -> None:
+        missed = [
+            key
+            for key, runs_version in own.items()
+            if self.owns(key) and runs_version > self._seats[key].belief.runs_version
+        ]
+        for key in {*(unowned if self._claims else ()), *missed, *self._unsettled}:
+            self._tell(key)
+
+    def _tell(self, key: str) -> None:
+        self._seat(key).behind = True
+        self._on_news(key)
+
+    def _lapsed(self) -> None:
+        self._rows.doubt()
+        self._unsettled.update(key for key, seat in self._seats.items() if seat.owned)
 
     def _seat(self, key: str) -> Seat:
         return self._seats.get(key) or self._seats.setdefault(key, Seat())
 
     async def _take_steps(self, steps: list[Step]) -> list[object]:
+        job = partial(take_steps, self._database.node_id, steps)
         try:
-            return [
-                *await self._database.transact(partial(take_steps, self.id, steps), urgent=True)
-            ]
-        except StorageError as error:  # One session's statement is at fault: spare the others.
-            if len(steps) == 1:
-                return [error]
-        results: list[object] = []
-        for step in steps:
-            try:
-                results += await self._take_steps([step])
-            except TurnkeeperError as error:
-                results.append(error)
-        return results
+            return [*await self._database.transact(job, urgent=True)]
+        except Exception as error:
+            if len(steps) == 1 or isinstance(error, UnavailableError):
+                return [error] * len(steps)
+        # One session's statement is at fault: spare the others.
+        half = len(steps) // 2
+        return [*await self._take_steps(steps[:half]), *await self._take_steps(steps[half:])]

@@ -1,29 +1,40 @@
 """Memory notes, as the lines that were added to each."""
 
-from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 
 from turnkeeper.storage.files.notes import note_line
 from turnkeeper.storage.postgres.database import Database
+from turnkeeper.storage.sql import Sql
+
+WORKSPACE = "workspace:"
+"""With an agent's id, the folder of its workspace's notes. Any other is as in a state directory."""
 
 
 class DatabaseNotes:
-    """See `Notes`. `folder` is `workspace:<agent>`, or the name of a private folder of notes."""
+    """See `Notes`."""
 
     def __init__(self, folder: str, database: Database) -> None:
         self._folder, self._database = folder, database
 
     async def append(self, name: str, text: str) -> None:
-        statement = "INSERT INTO notes (folder, name, text) VALUES (?, ?, ?)"
-        values = (self._folder, name, note_line(name, text))
-        await self._database.run(lambda sql: sql.execute(statement, values))
+        line = note_line(name, text)
+        await self._database.transact(partial(add_note, self._folder, name, line))
 
     async def read(self) -> Mapping[str, str]:
-        statement = "SELECT name, text FROM notes WHERE folder = ? ORDER BY name, number"
-        found = await self._database.run(
-            lambda sql: sql.execute(statement, (self._folder,)).fetchall()
-        )
-        notes = defaultdict[str, str](str)
-        for name, text in found:
-            notes[name] += text.decode("utf-8-sig", "replace").removesuffix("\n") + "\n"
-        return dict(notes)
+        notes = await self._database.run(partial(read_notes, self._folder))
+        return {name: data.decode("utf-8-sig", "replace") for name, data in notes.items()}
+
+
+def add_note(folder: str, name: str, data: bytes, sql: Sql) -> None:
+    sql.execute("INSERT INTO notes (folder, name, text) VALUES (?, ?, ?)", (folder, name, data))
+
+
+def read_notes(folder: str, sql: Sql) -> dict[str, bytes]:
+    """What their files would hold."""
+    statement = 'SELECT name, text FROM notes WHERE folder = ? ORDER BY name COLLATE "C", number'
+    notes: dict[str, bytes] = {}
+    for name, text in sql.execute(statement, (folder,)).fetchall():
+        so_far = notes.get(name, b"")
+        notes[name] = so_far + (b"\n" if so_far[-1:] not in (b"", b"\n") else b"") + text
+    return notes

@@ -9,9 +9,10 @@ from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Config
 from turnkeeper.storage.files.batches import serving
 from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.postgres.database import Database
+from turnkeeper.storage.postgres.database import STATEMENT_SECONDS, Database
 from turnkeeper.storage.postgres.schema import migrate
 from turnkeeper.storage.postgres.storage import DatabaseStorage
+from turnkeeper.storage.postgres.tidying import keep_tidy
 from turnkeeper.tasks import open_services
 
 
@@ -22,7 +23,9 @@ async def open_database(url: str, disk: Disk) -> AsyncIterator[Database]:
 
     async def watch(database: Database) -> None:
         with watching:
-            await database.cut_silent_connections()
+            while True:
+                await trio.sleep(STATEMENT_SECONDS / 10)
+                database.cut_silent_connections()
 
     with closing(Database(url, disk)) as database:
         async with open_services() as nursery:
@@ -35,18 +38,28 @@ async def open_database(url: str, disk: Disk) -> AsyncIterator[Database]:
 
 
 @asynccontextmanager
+async def read_postgres(
+    url: str, config: Config, clock: Clock, disk: Disk
+) -> AsyncIterator[DatabaseStorage]:
+    """For reading. No other node hears of this one."""
+    async with open_database(url, disk) as database:
+        storage = DatabaseStorage(config, clock, disk, database)
+        async with serving(storage.rows.batcher):
+            await storage.refresh()
+            yield storage
+
+
+@asynccontextmanager
 async def open_postgres(
     url: str, config: Config, clock: Clock, disk: Disk
 ) -> AsyncIterator[DatabaseStorage]:
-    async with open_database(url, disk) as database:
-        storage = DatabaseStorage(config, clock, disk, database)
-        peers = storage.node.peers
-        async with serving(storage.rows.batcher, storage.node.batcher):
-            await storage.refresh()
-            await peers.join()
-            try:
-                async with open_services() as nursery:
-                    nursery.start_soon(peers.keep_lease, clock)
-                    yield storage
-            finally:
-                await peers.depart()
+    async with read_postgres(url, config, clock, disk) as storage, serving(storage.node.batcher):
+        try:
+            await storage.node.peers.join()
+            async with open_services() as nursery:
+                nursery.start_soon(storage.node.lease.keep)
+                nursery.start_soon(storage.rows.keep_up)
+                nursery.start_soon(keep_tidy, storage.database, clock)
+                yield storage
+        finally:
+            await storage.node.peers.depart()

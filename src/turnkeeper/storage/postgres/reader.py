@@ -2,33 +2,40 @@
 
 import errno
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 from turnkeeper.storage.files.disk import Mode, Stamp
+from turnkeeper.storage.files.layout import Layout
 from turnkeeper.storage.postgres.database import Database
 from turnkeeper.storage.sql import Sql
 
 T = TypeVar("T")
 
-_FIND = """SELECT id, coalesce(start + length(data), 0), coalesce(written_at, 0) FROM transcripts
-LEFT JOIN LATERAL (SELECT * FROM pieces WHERE transcript = id ORDER BY start DESC LIMIT 1) AS last
-ON true WHERE agent_id = ? AND name = ?"""
+WITH_LAST_PIECE = """transcripts LEFT JOIN LATERAL
+(SELECT * FROM pieces WHERE transcript = id ORDER BY start DESC LIMIT 1) AS last ON true"""
+_FIND = f"""SELECT name, id, coalesce(start + length(data), 0), coalesce(written_at, 0)
+FROM {WITH_LAST_PIECE} WHERE folder = ? AND name """
 _READ = """SELECT start, data FROM pieces WHERE transcript = ? AND start < ?
 AND start >= (SELECT max(start) FROM pieces WHERE transcript = ? AND start <= ?) ORDER BY start"""
+_OPENINGS = """SELECT transcript, string_agg(substr(data, 1, (? - start)::int), '' ORDER BY start)
+FROM pieces WHERE transcript = ANY(?) AND start < ? GROUP BY transcript"""
 
 
 class _Job(threading.local):
     sql: Sql
-    files: list[tuple[str, Stamp]]
+    stamps: dict[str | int, Stamp | None]
+    """By path and by id. Within one job a transcript does not grow."""
+    openings: dict[int, bytes]
 
 
 class PieceReader:
-    """See `Reader`. A path is one of a `Layout`; only its agent and its name count."""
+    """See `Reader`. A path is one of the `Layout`, and a descriptor is a transcript's id."""
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, layout: Layout) -> None:
+        self._database, self._root = database, f"{layout.state_dir}/"
         self._job = _Job()
 
     @property
@@ -37,39 +44,53 @@ class PieceReader:
         return self._job.sql
 
     async def run(self, job: Callable[[], T]) -> T:
-        def with_connection(sql: Sql) -> T:
-            self._job.sql, self._job.files = sql, []
-            return job()
+        return await self._database.run(partial(self.using, job))
 
-        return await self._database.run(with_connection)
+    async def transact(self, job: Callable[[], T]) -> T:
+        return await self._database.transact(partial(self.using, job))
+
+    def using(self, job: Callable[[], T], sql: Sql) -> T:
+        self._job.sql, self._job.stamps, self._job.openings = sql, {}, {}
+        return job()
+
+    def stored_as(self, path: str) -> str:
+        """The same on every node, wherever its state directory is."""
+        return path.removeprefix(self._root)
 
     @contextmanager
     def opened(self, path: str, mode: Mode) -> Iterator[int]:
-        if not (found := self._find(path)):
+        if not (stamp := self.stamp(path)):
             raise FileNotFoundError(errno.ENOENT, "No such transcript", path)
-        self._job.files.append(found)
-        yield len(self._job.files) - 1
+        yield stamp.inode
 
     def stamp(self, file: str | int) -> Stamp | None:
-        found = self._job.files[file] if isinstance(file, int) else self._find(file)
-        return found[1] if found else None
+        if isinstance(file, str) and file not in self._job.stamps:
+            folder, _, name = file.rpartition("/")
+            self._find(folder, "= ?", name)
+        return self._job.stamps.setdefault(file, None)
 
     def read_at(self, fd: int, offset: int, count: int) -> bytes:
-        transcript, _ = self._job.files[fd]
-        pieces = self.sql.execute(
-            _READ, (transcript, offset + count, transcript, offset)
-        ).fetchall()
-        skipped = offset - pieces[0][0] if pieces else 0
-        return b"".join([data for _, data in pieces])[skipped : skipped + count]
+        stamp, opening = self._job.stamps[fd], self._job.openings.get(fd, b"")
+        end = min(offset + count, stamp.size if stamp else 0)
+        if end <= max(len(opening), offset):
+            return opening[offset:end]
+        pieces = self.sql.execute(_READ, (fd, end, fd, offset)).fetchall()
+        first = pieces[0][0] if pieces else offset
+        return b"".join([data for _, data in pieces])[offset - first : end - first]
 
     def names(self, folder: str) -> list[str]:
-        statement = "SELECT name FROM transcripts WHERE agent_id = ?"
-        found = self.sql.execute(statement, (folder.rsplit("/", 2)[1],)).fetchall()
+        statement = "SELECT name FROM transcripts WHERE folder = ?"
+        found = self.sql.execute(statement, (self.stored_as(folder),)).fetchall()
         return sorted(name for (name,) in found)
 
-    def _find(self, path: str) -> tuple[str, Stamp] | None:
-        _, agent_id, _, name = path.rsplit("/", 3)
-        if not (found := self.sql.execute(_FIND, (agent_id, name)).fetchone()):
-            return None
-        transcript, size, written_at = found
-        return transcript, Stamp(hash(transcript), size, written_at * 1_000_000)
+    def read_ahead(self, folder: str, names: Sequence[str], count: int) -> None:
+        """Fetch how these transcripts begin in two statements, and not in two for each."""
+        ids = self._find(folder, "= ANY(?)", list(names))
+        self._job.openings = dict(self.sql.execute(_OPENINGS, (count, ids, count)).fetchall())
+
+    def _find(self, folder: str, test: str, wanted: object) -> list[int]:
+        found = self.sql.execute(_FIND + test, (self.stored_as(folder), wanted)).fetchall()
+        for name, transcript, size, written_at in found:
+            stamp = Stamp(transcript, size, written_at * 1_000_000)
+            self._job.stamps[f"{folder}/{name}"] = self._job.stamps[transcript] = stamp
+        return [transcript for _, transcript, _, _ in found]

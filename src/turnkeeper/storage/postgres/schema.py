@@ -11,38 +11,55 @@ CREATE TABLE nodes (id TEXT PRIMARY KEY, expires_at TIMESTAMPTZ NOT NULL);
 CREATE TABLE sessions (
     session_key TEXT PRIMARY KEY,
     owner TEXT,
-    epoch BIGINT NOT NULL DEFAULT 0,          -- grows with each new owner
-    runs_version BIGINT NOT NULL DEFAULT 0,   -- grows with each change to its runs
-    row_version BIGINT NOT NULL DEFAULT 0
+    epoch BIGINT NOT NULL DEFAULT 0,               -- grows with each new owner
+    runs_version BIGINT NOT NULL DEFAULT 0,        -- and these with each change
+    row_version BIGINT NOT NULL DEFAULT 0,
+    transcript_version BIGINT NOT NULL DEFAULT 0,
+    has_row BOOLEAN NOT NULL DEFAULT false,
+    touched_at TIMESTAMPTZ NOT NULL DEFAULT now()
 ) WITH (fillfactor = 50);
+CREATE INDEX sessions_without_a_row ON sessions (session_key) WHERE NOT has_row;
 
 CREATE TABLE session_rows (
-    session_key TEXT PRIMARY KEY,
+    session_key TEXT NOT NULL,
     agent_id TEXT NOT NULL,
     version BIGINT NOT NULL,
     label BYTEA,
-    data BYTEA,                               -- NULL once deleted, so that other nodes notice
-    written_in XID8 NOT NULL DEFAULT pg_current_xact_id()
+    data BYTEA,                                    -- NULL once deleted, so that other nodes notice
+    written_in XID8 NOT NULL DEFAULT pg_current_xact_id(),
+    PRIMARY KEY (session_key, agent_id)
 );
 CREATE INDEX session_rows_by_change ON session_rows (written_in);
 CREATE INDEX session_rows_by_label ON session_rows (label) WHERE label IS NOT NULL;
 
 -- A transcript is the bytes of its file, in the pieces in which they were appended.
 CREATE TABLE transcripts (
-    id TEXT PRIMARY KEY,                      -- the agent and the name that it was made with
-    agent_id TEXT NOT NULL,
+    id BIGINT PRIMARY KEY,
+    folder TEXT NOT NULL,                          -- as it would be in a state directory
     name TEXT NOT NULL,
-    session_key TEXT,
-    UNIQUE (agent_id, name)
+    UNIQUE (folder, name)
 );
-CREATE INDEX transcripts_by_session ON transcripts (session_key);
 CREATE TABLE pieces (
-    transcript TEXT NOT NULL,
+    transcript BIGINT NOT NULL,
     start BIGINT NOT NULL,
     written_at BIGINT NOT NULL,
     data BYTEA NOT NULL,
     PRIMARY KEY (transcript, start)
 );
+CREATE TABLE erasures (session_key TEXT PRIMARY KEY, traces BYTEA NOT NULL);
+
+-- The recall index. It is a cache of the transcripts.
+CREATE TABLE recall (id SERIAL_KEY, session_key TEXT NOT NULL UNIQUE, progress BYTEA NOT NULL);
+CREATE TABLE recall_passages (
+    recall BIGINT NOT NULL,
+    place BIGINT NOT NULL,
+    message BIGINT NOT NULL,                       -- a hash of its id, which may be any text
+    hit BYTEA NOT NULL,
+    PRIMARY KEY (recall, place)
+);
+CREATE INDEX recall_passages_by_message ON recall_passages (recall, message);
+CREATE TABLE recall_words (recall BIGINT NOT NULL, word BYTEA NOT NULL, spots TEXT NOT NULL);
+CREATE INDEX recall_words_by_word ON recall_words (recall, word);
 
 CREATE TABLE notes (
     number SERIAL_KEY,
@@ -58,17 +75,22 @@ CREATE UNLOGGED TABLE broadcasts (
     sent_at TIMESTAMPTZ NOT NULL DEFAULT clock_timestamp(),
     message BYTEA NOT NULL
 );
+CREATE INDEX broadcasts_by_node ON broadcasts (node, number);
 """
+# It holds a day of runs, and the index of the unfinished ones must not wait for a fifth to die.
+_TUNING = "ALTER TABLE runs SET (autovacuum_vacuum_scale_factor = 0.01);"
 
-MIGRATIONS = ("".join([_OWN_TABLES, *TABLES]),)
+MIGRATIONS = ("".join([_OWN_TABLES, *TABLES, _TUNING]),)
 """The database's version is how many of these it has had. Add to the end; never edit one."""
 
-MIGRATING, DELIVERING, LABELLING = (0x7475726E6B00 + number for number in range(3))
+MIGRATING, DELIVERING, LABELLING, TIDYING = (0x7475726E6B00 + number for number in range(4))
 """Advisory locks."""
 
 
 def migrate(sql: Sql) -> None:
     """Call it in a transaction. Nodes that start together take turns, and the first does it."""
+    if sql.execute("SHOW server_encoding").fetchone()[0] != "UTF8":
+        raise StorageError("The database must be created with ENCODING 'UTF8'.")
     sql.execute("SELECT pg_advisory_xact_lock(?)", (MIGRATING,))
     sql.execute("CREATE TABLE IF NOT EXISTS turnkeeper_versions (version INTEGER PRIMARY KEY)")
     (version,) = sql.execute("SELECT count(*) FROM turnkeeper_versions").fetchone()

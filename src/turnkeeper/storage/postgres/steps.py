@@ -5,35 +5,45 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from turnkeeper.errors import InvalidRequestError, SessionBusyError, TurnkeeperError
+from turnkeeper.errors import (
+    InvalidRequestError,
+    SessionBusyError,
+    TurnkeeperError,
+    UnavailableError,
+)
+from turnkeeper.jsontext import well_formed
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.storage import inbox
 from turnkeeper.storage.files.patches import RowPatch, read_facts
+from turnkeeper.storage.postgres import pieces
+from turnkeeper.storage.postgres.lease import IS_ALIVE
+from turnkeeper.storage.postgres.peers import CHANNEL, News, notification
 from turnkeeper.storage.postgres.schema import DELIVERING, LABELLING
 from turnkeeper.storage.runs import RunRecord
 from turnkeeper.storage.sql import Sql, for_each_row
 
-CHANNEL = "turnkeeper"
-# After a restart of the database, every lease has lapsed: give the nodes a moment to renew theirs.
-IS_ALIVE = """EXISTS (SELECT FROM nodes WHERE id = sessions.owner
-AND (expires_at > now() OR now() < pg_postmaster_start_time() + interval '4 seconds'))"""
+_LINE = "owner, epoch, runs_version, row_version, transcript_version, has_row"
 _LOCK = f"""INSERT INTO sessions (session_key) VALUES {{}}
-ON CONFLICT (session_key) DO UPDATE SET epoch = sessions.epoch
-RETURNING session_key, owner, epoch, runs_version, row_version, owner IS NOT NULL AND {IS_ALIVE}"""
-_SAVE = """INSERT INTO sessions VALUES {} ON CONFLICT (session_key) DO UPDATE
-SET (owner, epoch, runs_version, row_version)
-= (excluded.owner, excluded.epoch, excluded.runs_version, excluded.row_version)"""
+ON CONFLICT (session_key) DO UPDATE SET touched_at = now()
+RETURNING session_key, {_LINE}, owner IS NOT NULL AND {IS_ALIVE},
+(date_part('epoch', now()) * 1000000)::bigint"""
+_SAVE = f"""INSERT INTO sessions VALUES {{}} ON CONFLICT (session_key)
+DO UPDATE SET ({_LINE}) = (excluded.{_LINE.replace(", ", ", excluded.")})"""
 SAVE_ROWS = """INSERT INTO session_rows (session_key, agent_id, version, label, data) VALUES {}
-ON CONFLICT (session_key) DO UPDATE SET (version, label, data, written_in)
+ON CONFLICT (session_key, agent_id) DO UPDATE SET (version, label, data, written_in)
 = (excluded.version, excluded.label, excluded.data, pg_current_xact_id())"""
 _IDENTITY = ("sessionId", "sessionFile", "sessionStartedAt", "compactionCount")
 
 
-class Piece(NamedTuple):
-    name: str
-    start: int
-    written_at: int
-    data: bytes
+class Belief(NamedTuple):
+    """What a node last knew of a session."""
+
+    epoch: int | None = None
+    """`None` unless it is the owner."""
+    runs_version: int = -1
+    transcript_version: int = -1
+    row_version: int = -1
+    row: bytes | None = None
 
 
 class Step(msgspec.Struct, kw_only=True):
@@ -41,23 +51,21 @@ class Step(msgspec.Struct, kw_only=True):
 
     key: str
     entering: bool = False
-    claims: bool = False
     leaves: Literal["if idle", "anyhow"] | None = None
+    moves: bool = False
     new_run: RunRecord | None = None
     runs: Sequence[RunRecord] = ()
     patch: RowPatch | None = None
-    pieces: Sequence[Piece] = ()
-    rename: tuple[str, str] | None = None
-    # What this node believes
-    epoch: int | None = None
-    runs_version: int = -1
-    row_version: int = 0
-    row: bytes | None = None
+    appends: Sequence[pieces.Append] = ()
+    rename: tuple[str, str, str] | None = None
+    # The node fills these in.
+    belief: Belief = Belief()
+    may_claim: bool = False
+    may_inherit: bool = False
 
     @property
     def needs_ownership(self) -> bool:
-        changes_runs = any(run.kind != "command" for run in self.runs)
-        return bool(changes_runs or self.pieces or self.rename)
+        return self.moves or bool(self.appends) or any(r.kind != "command" for r in self.runs)
 
 
 class Result(msgspec.Struct):
@@ -68,19 +76,30 @@ class Result(msgspec.Struct):
     epoch: int
     runs_version: int
     row_version: int
+    transcript_version: int
+    has_row: bool
     owner_is_alive: bool
+    now_us: int
     row: bytes | None = None
     is_mine: bool = False
     claimed: bool = False
     inherited: bool = False
     missed_runs: bool = False
     """Another node changed its runs since we last looked."""
+    missed_row: bool = False
     runs: list[RunRecord] = []
     earlier: RunRecord | None = None
     error: TurnkeeperError | None = None
 
-    def line(self) -> tuple[str, str | None, int, int, int]:
-        return self.key, self.owner, self.epoch, self.runs_version, self.row_version
+    def line(self) -> tuple[object, ...]:
+        return msgspec.structs.astuple(self)[:7]
+
+    def after(self, version: int) -> int:
+        """By the clock, so that none comes round again after a deletion or a fail-over."""
+        return max(version + 1, self.now_us)
+
+
+_Pairs = Sequence[tuple[Step, Result]]
 
 
 def take_steps(node: str, steps: Sequence[Step], sql: Sql) -> list[Result]:
@@ -91,6 +110,7 @@ def take_steps(node: str, steps: Sequence[Step], sql: Sql) -> list[Result]:
     _read_changed_rows(sql, pairs)
     for step, result in pairs:
         _settle_ownership(node, step, result)
+        result.error = _conflict(step, result)
     _check_labels(sql, pairs)
 
     allowed = [(step, result) for step, result in pairs if not result.error]
@@ -100,41 +120,66 @@ def take_steps(node: str, steps: Sequence[Step], sql: Sql) -> list[Result]:
     writes = [(step, result) for step, result in allowed if not result.earlier]
     _write_runs(sql, writes)
     _write_rows(sql, writes)
-    _write_transcripts(sql, [step for step, _ in writes])
+    _write_transcripts(sql, writes)
     _read_runs(sql, pairs)
-    for_each_row(sql, _SAVE, [r.line() for _, r in pairs if r.line() != lines[r.key][:5]])
-    if news := [f"{node} {kind} {step.key}" for step, r in writes if (kind := _news_of(step, r))]:
+    for_each_row(sql, _SAVE, [r.line() for _, r in pairs if r.line() != lines[r.key][:7]])
+    if news := [notification(node, kind, s.key) for s, r in writes if (kind := _news_of(s, r))]:
         sql.execute("SELECT pg_notify(?, news) FROM unnest(?::text[]) AS news", (CHANNEL, news))
     return [result for _, result in pairs]
 
 
-def _settle_ownership(node: str, step: Step, result: Result) -> None:
-    result.is_mine = result.owner == node and result.epoch == step.epoch
-    result.missed_runs = result.runs_version != step.runs_version
-    if step.claims and not result.is_mine and (result.owner == node or not result.owner_is_alive):
-        result.inherited = result.owner not in (None, node)
-        result.owner, result.is_mine, result.claimed = node, True, True
-        result.epoch += 1
-    elif step.leaves:
-        if result.is_mine and (step.leaves == "anyhow" or not result.missed_runs):
-            result.owner, result.is_mine = None, False
-    elif not (result.is_mine or step.entering) and (step.needs_ownership or step.epoch is not None):
-        result.error = SessionBusyError("Another gateway has taken the session over.", None)
+def row_columns(key: str, agent_id: str, version: int, row: bytes | None) -> tuple[object, ...]:
+    label = read_facts(row).label if row else None
+    return key, agent_id, version, label.encode() if label else None, row
 
 
-def _read_changed_rows(sql: Sql, pairs: Sequence[tuple[Step, Result]]) -> None:
-    stale = {step.key for step, result in pairs if step.row_version != result.row_version}
-    statement = "SELECT session_key, data FROM session_rows WHERE session_key IN ({})"
-    found = dict(for_each_row(sql, statement, [(key,) for key in stale]))
+def _read_changed_rows(sql: Sql, pairs: _Pairs) -> None:
     for step, result in pairs:
-        result.row = found.get(step.key) if step.key in stale else step.row
+        result.missed_row = step.belief.row_version != result.row_version
+    statement = "SELECT session_key, agent_id, data FROM session_rows WHERE session_key IN ({})"
+    stale = [(result.key,) for _, result in pairs if result.missed_row and result.has_row]
+    found = for_each_row(sql, statement, stale)
+    rows = {key: data for key, agent_id, data in found if agent_id == agent_of(key)}
+    for step, result in pairs:
+        result.row = rows.get(step.key) if result.missed_row else step.belief.row
 
 
-def _check_labels(sql: Sql, pairs: Sequence[tuple[Step, Result]]) -> None:
+def _settle_ownership(node: str, step: Step, result: Result) -> None:
+    belief = step.belief
+    result.missed_runs = result.runs_version != belief.runs_version
+    # Only a fail-over that lost commits can take an owner's own writes back.
+    is_intact = result.transcript_version == belief.transcript_version
+    is_intact &= result.runs_version >= belief.runs_version
+    result.is_mine = result.owner == node and result.epoch == belief.epoch and is_intact
+    if result.is_mine:
+        if step.leaves == "anyhow" or (step.leaves and not result.missed_runs):
+            result.owner, result.is_mine = None, False
+    elif step.entering and step.may_claim:
+        is_free = result.owner in (None, node)
+        if is_free or (step.may_inherit and not result.owner_is_alive):
+            result.owner, result.epoch = node, result.after(result.epoch)
+            result.is_mine, result.claimed, result.inherited = True, True, not is_free
+
+
+def _conflict(step: Step, result: Result) -> TurnkeeperError | None:
+    """The fence; and the two ways in which a message and a deletion can cross."""
+    if step.entering or step.leaves:
+        return None
+    if not result.is_mine and (step.needs_ownership or step.belief.epoch is not None):
+        return SessionBusyError("The session is busy: another gateway is at work on it.", None)
+    if step.patch and step.patch.fields is None and (result.missed_runs or result.missed_row):
+        return SessionBusyError("The session is busy: another gateway has just used it.", None)
+    if step.belief.row and not result.row:
+        return UnavailableError("Another gateway has just deleted the session. Try again.")
+    return None
+
+
+def _check_labels(sql: Sql, pairs: _Pairs) -> None:
     wanted = [
-        (agent_of(step.key), label, result)
+        (agent_of(step.key), well_formed(label), result)
         for step, result in pairs
         if step.patch and step.patch.fields and (label := step.patch.fields.get("label"))
+        if not result.error
     ]
     if not wanted:
         return
@@ -147,65 +192,63 @@ def _check_labels(sql: Sql, pairs: Sequence[tuple[Step, Result]]) -> None:
             result.error = InvalidRequestError(f"The label {label!r} is already in use.")
 
 
-def _write_runs(sql: Sql, pairs: Sequence[tuple[Step, Result]]) -> None:
+def _write_runs(sql: Sql, pairs: _Pairs) -> None:
     runs = [run for step, _ in pairs for run in step.runs]
     if any(run.reply_to and run.outcome for run in runs):
         # Readers go through deliveries by number, so those must commit in that order.
         sql.execute("SELECT pg_advisory_xact_lock(?)", (DELIVERING,))
     inbox.save(sql, runs)
     for step, result in pairs:
-        result.runs_version += bool(step.new_run or step.runs)
+        if step.new_run or step.runs:
+            result.runs_version = result.after(result.runs_version)
 
 
-def _write_rows(sql: Sql, pairs: Sequence[tuple[Step, Result]]) -> None:
+def _write_rows(sql: Sql, pairs: _Pairs) -> None:
     rows = []
     for step, result in pairs:
         if step.patch:
-            result.row = _rebased(step.patch, result.row).applied_to(result.row)
-            result.row_version += 1
+            patch = (
+                _rebased(step.patch, result.row, step.moves) if result.missed_row else step.patch
+            )
+            result.row = patch.applied_to(result.row)
+            result.row_version, result.has_row = result.after(result.row_version), bool(result.row)
             rows.append(row_columns(step.key, agent_of(step.key), result.row_version, result.row))
     for_each_row(sql, SAVE_ROWS, rows)
 
 
-def row_columns(key: str, agent_id: str, version: int, row: bytes | None) -> tuple[object, ...]:
-    label = read_facts(row).label if row else None
-    return key, agent_id, version, label.encode() if label else None, row
+def _rebased(patch: RowPatch, row: bytes | None, moves: bool) -> RowPatch:
+    """If another node has just made or reset the session, the patch still is for its key.
 
-
-def _rebased(patch: RowPatch, row: bytes | None) -> RowPatch:
-    """If another node has just made or reset the session, the patch still is for its key."""
+    Only a move, which is the owner's, says which transcript the row names.
+    """
     session_id = read_facts(row).session_id if row else None
     if not session_id or session_id == patch.session_id or patch.fields is None:
         return patch
-    fields = {name: value for name, value in patch.fields.items() if name not in _IDENTITY}
+    fields = {name: new for name, new in patch.fields.items() if moves or name not in _IDENTITY}
     return RowPatch(patch.key, session_id, fields)
 
 
-def _write_transcripts(sql: Sql, steps: Sequence[Step]) -> None:
-    made, pieces = [], []
-    for step in steps:
-        agent_id = agent_of(step.key)
-        for name, *rest in step.pieces:
-            pieces.append((f"{agent_id}/{name}", *rest))
-            if rest[0] == 0:
-                made.append((f"{agent_id}/{name}", agent_id, name, step.key))
+def _write_transcripts(sql: Sql, pairs: _Pairs) -> None:
+    for step, result in pairs:
         if step.rename:
-            statement = "UPDATE transcripts SET name = ? WHERE agent_id = ? AND name = ?"
-            sql.execute(statement, (step.rename[1], agent_id, step.rename[0]))
-    for_each_row(sql, "INSERT INTO transcripts VALUES {} ON CONFLICT DO NOTHING", made)
-    for_each_row(sql, "INSERT INTO pieces VALUES {}", pieces)
+            pieces.rename(sql, *step.rename)
+        if step.appends or step.rename:
+            result.transcript_version = result.after(result.transcript_version)
+    pieces.write(sql, [append for step, _ in pairs for append in step.appends])
 
 
-def _read_runs(sql: Sql, pairs: Sequence[tuple[Step, Result]]) -> None:
+def _read_runs(sql: Sql, pairs: _Pairs) -> None:
     asking = {s.key: r for s, r in pairs if s.entering and r.missed_runs and r.runs_version}
     for run in inbox.unfinished(sql, list(asking)):
         asking[run.session_key].runs.append(run)
 
 
-def _news_of(step: Step, result: Result) -> str | None:
+def _news_of(step: Step, result: Result) -> News | None:
     """A notification takes a global lock, so the owner's ordinary turns send none."""
-    if result.owner is None and (step.leaves == "anyhow" or step.new_run):
-        return "unowned"
-    if not result.is_mine and (step.new_run or step.patch):
-        return "changed"
-    return "changed" if any(run.kind in ("abort", "compact") for run in step.runs) else None
+    if result.owner is None:
+        has_work = step.leaves == "anyhow" or (step.new_run and not step.may_claim)
+        return "unowned" if has_work else None
+    if not result.is_mine:
+        return "for owner" if step.new_run or step.patch else None
+    # No event tells of the end of these.
+    return "for watchers" if any(run.kind in ("abort", "compact") for run in step.runs) else None

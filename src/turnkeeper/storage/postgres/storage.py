@@ -1,7 +1,7 @@
 """`Storage` on a database."""
 
-import os
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -10,6 +10,8 @@ from msgspec.structs import replace
 
 from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Config
+from turnkeeper.errors import UnavailableError
+from turnkeeper.jsontext import well_formed
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.sessions.listing import Listing, Query
 from turnkeeper.sessions.rows import Row
@@ -19,15 +21,19 @@ from turnkeeper.storage.files.layout import Layout, archive_path, transcript_nam
 from turnkeeper.storage.files.notes import read_workspace
 from turnkeeper.storage.files.patches import RowPatch, session_row
 from turnkeeper.storage.files.table import select_rows
+from turnkeeper.storage.files.trash import notes_in_trash
 from turnkeeper.storage.lines import RETIRED, new_transcript
 from turnkeeper.storage.ownership import Ownership
 from turnkeeper.storage.postgres.database import Database
+from turnkeeper.storage.postgres.erasure import DatabaseErasure
 from turnkeeper.storage.postgres.node import Node
-from turnkeeper.storage.postgres.notes import DatabaseNotes
+from turnkeeper.storage.postgres.notes import WORKSPACE, DatabaseNotes
+from turnkeeper.storage.postgres.pieces import Append, new_transcript_id
 from turnkeeper.storage.postgres.reader import PieceReader
 from turnkeeper.storage.postgres.recall import DatabaseRecall
 from turnkeeper.storage.postgres.rows import RowCache
-from turnkeeper.storage.postgres.steps import Piece, Step
+from turnkeeper.storage.postgres.steps import Step
+from turnkeeper.storage.postgres.survey import DatabaseSurvey
 from turnkeeper.storage.postgres.transcript import DatabaseTranscript
 from turnkeeper.storage.readers import TranscriptReaders
 from turnkeeper.storage.runs import RunRecord
@@ -44,10 +50,10 @@ class DatabaseStorage(TranscriptReaders):
 
     def __init__(self, config: Config, clock: Clock, disk: Disk, database: Database) -> None:
         self.config, self.clock, self.disk, self.database = config, clock, disk, database
-        self.reader = PieceReader(database)
-        super().__init__(Layout(config.state_dir), self.reader)
+        self.reader = PieceReader(database, layout := Layout(config.state_dir))
+        super().__init__(layout, self.reader)
         self.rows = RowCache(database)
-        self.node = Node(os.urandom(8).hex(), database, self.rows)
+        self.node = Node(database, self.rows)
         self.ownership: Ownership = self.node
         self.recall = DatabaseRecall(self.layout, self.reader, database)
         self.on_edited: Callable[[Collection[str]], None] = lambda keys: None
@@ -62,6 +68,12 @@ class DatabaseStorage(TranscriptReaders):
 
     def row(self, key: str) -> Row | None:
         return session_row(self.rows.data(key))
+
+    def own_row(self, key: str) -> Row | None:
+        return session_row(self.node.own_row(key))
+
+    def keys(self, agent_id: str) -> Collection[str]:
+        return self.rows.tables[agent_id].rows.keys() if agent_id in self.rows.tables else ()
 
     def row_json(self, key: str) -> bytes | None:
         return self.rows.data(key)
@@ -92,6 +104,8 @@ class DatabaseStorage(TranscriptReaders):
         await self.node.take(Step(key=key, runs=runs, patch=self._patch(key, row)))
 
     async def find_run(self, key: str | None, run_id: str) -> RunRecord | None:
+        if "\0" in run_id or run_id != well_formed(run_id):
+            return None  # No run has such an id, and PostgreSQL could not be asked.
         return await self.database.run(
             lambda sql: inbox.find(sql, key, run_id, self.clock.now_ms())
         )
@@ -124,37 +138,72 @@ class DatabaseStorage(TranscriptReaders):
         runs: Sequence[RunRecord] = (),
     ) -> None:
         assert old is None or isinstance(old, DatabaseTranscript)
-        now, pieces, rename = self.clock.now_ms(), list[Piece](), None
+        now, appends, rename = self.clock.now_ms(), list[Append](), None
         if row:
             row = self.located(key, row)
             previous = old.name if old and retirement != "deleted" else None
-            lines = new_transcript(self.config, self.clock, key, row, entries, parent, previous)
-            pieces.append(Piece(transcript_name(key, row), 0, now, lines.data))
+            data = new_transcript(self.config, self.clock, key, row, entries, parent, previous).data
+            folder, _, name = self.reader.stored_as(self.layout.transcript(key, row)).rpartition(
+                "/"
+            )
+            appends.append(Append(new_transcript_id(), folder, name, 0, now, data, is_new=True))
         if old and retirement == "rotated":
-            pieces.append(old.last_piece(Entry("custom", self.clock.new_id(), custom_type=RETIRED)))
+            retired = Entry("custom", self.clock.new_id(), custom_type=RETIRED)
+            appends.append(old.last_append(retired))
         elif old:
-            rename = (old.name, archive_path(old.name, retirement, now))
-        patch = RowPatch.between(key, self.row(key), row)
-        await self.node.take(Step(key=key, runs=runs, patch=patch, pieces=pieces, rename=rename))
+            rename = (old.folder, old.name, archive_path(old.name, retirement, now))
+        patch = RowPatch.between(key, self.own_row(key), row)
+        await self.node.take(
+            Step(key=key, moves=True, runs=runs, patch=patch, appends=appends, rename=rename)
+        )
         if row is None:
-            await self.recall.forget(key)
+            with suppress(UnavailableError):  # It is deleted. An erasure removes the index too.
+                await self.recall.forget(key)
 
     async def search(
         self, key: str, row: Row, query: str, around: str | None = None
     ) -> Sequence[Hit]:
-        return await self.recall.search(key, row, query, around)
+        return await self.recall.search(key, query, around)
 
     async def prepare_search(self, key: str, row: Row) -> None:
-        await self.recall.update(key, row)
+        await self.recall.update(key)
+
+    # Removing
+
+    def survey(self, agent_id: str) -> DatabaseSurvey:
+        return DatabaseSurvey(self, agent_id)
+
+    def erasure(self, key: str) -> DatabaseErasure:
+        return DatabaseErasure(self, key)
+
+    async def close_agent(self, agent_id: str, keys: Collection[str], trash: str | None) -> None:
+        if not trash:
+            return
+        stored_as = self.reader.stored_as
+        notes = {stored_as(path): to for path, to in notes_in_trash(self.layout, keys).items()}
+        moves = {
+            "transcripts": {stored_as(self.layout.sessions(agent_id)): "agent/sessions"},
+            "notes": {WORKSPACE + agent_id: "workspace/memory", **notes},
+        }
+
+        def move(sql: Sql) -> None:
+            for table, places in moves.items():
+                sql.execute(
+                    f"""UPDATE {table} SET folder = ? || place
+                    FROM unnest(?::text[], ?::text[]) AS places (was, place) WHERE folder = was""",
+                    (f"{stored_as(trash)}/", [*places], [*places.values()]),
+                )
+
+        await self.database.transact(move)
 
     # The workspace
 
     def notes(self, key: str, workspace: Path | None) -> DatabaseNotes:
-        private = os.path.basename(self.layout.private_notes(key))
-        return DatabaseNotes(f"workspace:{agent_of(key)}" if workspace else private, self.database)
+        private = self.reader.stored_as(self.layout.private_notes(key))
+        return DatabaseNotes(WORKSPACE + agent_of(key) if workspace else private, self.database)
 
     async def workspace_files(self, workspace: Path, names: Sequence[str]) -> Mapping[str, str]:
         return await self.disk.run(partial(read_workspace, self.disk, workspace, names))
 
     def _patch(self, key: str, row: Row | None) -> RowPatch | None:
-        return RowPatch.between(key, self.row(key), self.located(key, row)) if row else None
+        return RowPatch.between(key, self.own_row(key), self.located(key, row)) if row else None

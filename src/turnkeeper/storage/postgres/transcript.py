@@ -1,16 +1,15 @@
 """A transcript in the database, as its writer sees it. To own the session is to hold its lock."""
 
-import os
 from collections.abc import Sequence
-from contextlib import suppress
 
 from turnkeeper.clock import Clock
 from turnkeeper.errors import SessionBusyError
 from turnkeeper.storage.files.reading import read_tail, report_damage
 from turnkeeper.storage.lines import Lines, Opening, appended, may_change_branch, start_of_append
 from turnkeeper.storage.postgres.node import Node
+from turnkeeper.storage.postgres.pieces import Append, new_transcript_id
 from turnkeeper.storage.postgres.reader import PieceReader
-from turnkeeper.storage.postgres.steps import Piece, Step
+from turnkeeper.storage.postgres.steps import Step
 from turnkeeper.transcript.context import Context, covers_context
 from turnkeeper.transcript.entries import Entry
 
@@ -23,19 +22,22 @@ class DatabaseTranscript:
     def __init__(
         self, key: str, path: str, node: Node, reader: PieceReader, clock: Clock, opening: Opening
     ) -> None:
-        self._key, self._path, self.name = key, path, os.path.basename(path)
+        self._key, self._path = key, path
+        self.folder, _, self.name = reader.stored_as(path).rpartition("/")
         self._node, self._reader, self._clock, self._opening = node, reader, clock, opening
         self.context = Context()
         self.size_bytes = 0
+        self._id = 0
         self._ends_mid_line = False
-        self._tenure: object = None
+        self._version: int | None = None
+        """That of the session's transcripts when this was last known to be up to date."""
 
     async def lock(self) -> None:
         if not self._node.owns(self._key):
             raise SessionBusyError("The session is busy: another gateway is at work on it.", None)
-        if (tenure := self._node.tenure(self._key)) is not self._tenure:
+        if (version := self._node.transcript_version(self._key)) != self._version:
             await self._reader.run(self._reload)
-            self._tenure = tenure
+            self._version = version
 
     async def append(
         self, entries: Sequence[Entry], *, sync: bool = True, release: bool = False
@@ -43,34 +45,37 @@ class DatabaseTranscript:
         await self.lock()
         if not entries:
             return ()
-        lines = self._lines(entries)
-        await self._node.take(Step(key=self._key, pieces=[self._piece(lines)]))
+        lines, self._version = self._lines(entries), None
+        result = await self._node.take(Step(key=self._key, appends=[self._append_of(lines)]))
         self.context = self.context.extended(lines.entries)
         self.size_bytes += len(lines.data)
         self._ends_mid_line = False
-        if may_change_branch(entries):
-            self._tenure = None
+        self._version = None if may_change_branch(entries) else result.transcript_version
         return lines.entries[-len(entries) :]
 
     async def release(self) -> None:
         pass
 
-    def last_piece(self, entry: Entry) -> Piece:
+    def last_append(self, entry: Entry) -> Append:
         """For the transaction that moves the session to another transcript."""
-        return self._piece(self._lines([entry]))
+        self._version = None
+        return self._append_of(self._lines([entry]))
 
     def _lines(self, entries: Sequence[Entry]) -> Lines:
         start = start_of_append(self.size_bytes, self._ends_mid_line, self._opening)
         return appended(start, entries, self.context.leaf_id, self._clock.now_ms())
 
-    def _piece(self, lines: Lines) -> Piece:
-        return Piece(self.name, self.size_bytes, self._clock.now_ms(), lines.data)
+    def _append_of(self, lines: Lines) -> Append:
+        is_new, self._id = not self._id, self._id or new_transcript_id()
+        now_ms = self._clock.now_ms()
+        return Append(self._id, self.folder, self.name, self.size_bytes, now_ms, lines.data, is_new)
 
     def _reload(self) -> None:
-        reader, context, size, last = self._reader, Context(), 0, b"\n"
-        with suppress(FileNotFoundError), reader.opened(self._path, "read") as fd:
-            if (stamp := reader.stamp(fd)) and (size := stamp.size):
-                branch, damaged = read_tail(reader, fd, size, covers_context)
-                report_damage(self._path, branch, damaged)
-                context, last = Context.of(branch.entries), reader.read_at(fd, size - 1, 1)
-        self.context, self.size_bytes, self._ends_mid_line = context, size, last != b"\n"
+        reader, context, last = self._reader, Context(), b"\n"
+        fd, size, _ = reader.stamp(self._path) or (0, 0, 0)
+        if size:
+            branch, damaged = read_tail(reader, fd, size, covers_context)
+            report_damage(self._path, branch, damaged)
+            context, last = Context.of(branch.entries), reader.read_at(fd, size - 1, 1)
+        self._id, self.size_bytes = fd, size
+        self.context, self._ends_mid_line = context, last != b"\n"

@@ -1,0 +1,91 @@
+"""Removing every trace of one session from the database, and from this node's log."""
+
+import os
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from turnkeeper.sessions.inventory import Inventory
+from turnkeeper.sessions.keys import agent_of
+from turnkeeper.storage.files.kinds import read_name
+from turnkeeper.storage.postgres import pieces
+from turnkeeper.storage.postgres.passages import forget_index
+from turnkeeper.storage.postgres.survey import describe_folder
+from turnkeeper.storage.sql import Sql
+from turnkeeper.storage.tables import columns_by_table
+from turnkeeper.storage.traces import Traces, clean_logs, find_traces
+
+if TYPE_CHECKING:
+    from turnkeeper.storage.postgres.storage import DatabaseStorage
+
+_RECORD = """INSERT INTO erasures VALUES (?, ?)
+ON CONFLICT (session_key) DO UPDATE SET traces = excluded.traces"""
+
+
+class DatabaseErasure:
+    """See `Erasure`."""
+
+    def __init__(self, storage: "DatabaseStorage", key: str) -> None:
+        self._storage, self._reader, self._layout = storage, storage.reader, storage.layout
+        self._key, self._agent_id = key, agent_of(key)
+        self._own = self._reader.stored_as(self._layout.own)
+        self._trash = f"{self._own}/trash/{self._agent_id}."
+        self._folders = [self._layout.sessions(self._agent_id)]
+        self._traces = Traces()
+        self.unattributed: Sequence[str] = ()
+
+    @property
+    def forks(self) -> Collection[str]:
+        return self._traces.forks
+
+    async def find(self) -> None:
+        storage, reader, key = self._storage, self._reader, self._key
+        self._folders += await storage.database.run(self._trashed)
+        rows = await storage.survey(self._agent_id).rows()
+        files = [file for each in self._folders for file in await describe_folder(reader, each)]
+        row = storage.own_row(key)
+        stores = [dict(table.facts) for table in storage.rows.tables.values()]
+
+        def find() -> None:
+            statement = "SELECT traces FROM erasures WHERE session_key = ?"
+            (earlier,) = reader.sql.execute(statement, (key,)).fetchone() or (None,)
+            self._traces, self.unattributed = find_traces(
+                reader, self._layout, key, row, Inventory(rows, files), stores, earlier
+            )
+            reader.sql.execute(_RECORD, (key, msgspec.json.encode(self._traces)))
+
+        await reader.run(find)
+
+    async def finish(self) -> int:
+        disk, mentions = self._storage.disk, self._traces.mentions(self._key)
+        await disk.run(partial(clean_logs, disk, self._layout, mentions))
+        names = await self._reader.run(lambda: {f: self._own_names(f) for f in self._folders})
+        return await self._storage.database.transact(partial(self._remove, names))
+
+    def _trashed(self, sql: Sql) -> list[str]:
+        statement = "SELECT DISTINCT folder FROM transcripts WHERE starts_with(folder, ?)"
+        found = sql.execute(statement, (self._trash,)).fetchall()
+        return [f"{self._layout.state_dir}/{folder}" for (folder,) in found]
+
+    def _own_names(self, folder: str) -> list[str]:
+        names = self._reader.names(folder)
+        return [name for name in names if read_name(name).transcript in self._traces.transcripts]
+
+    def _remove(self, names: dict[str, list[str]], sql: Sql) -> int:
+        forget_index(self._key, sql)
+        for folder, own in names.items():
+            pieces.remove(sql, self._reader.stored_as(folder), own)
+        digest = os.path.basename(self._layout.private_notes(self._key))
+        notes = sql.execute(
+            """DELETE FROM notes WHERE folder = ? OR (starts_with(folder, ?) AND folder LIKE ?)
+            RETURNING folder, name""",
+            (f"{self._own}/notes/{digest}", self._trash, f"%/notes/{digest}"),
+        ).fetchall()
+        keyed = [table for table, columns in columns_by_table().items() if "session_key" in columns]
+        for table in ("erasures", *keyed):
+            # A message that another node has accepted meanwhile starts the session anew.
+            ended = "AND expires_at IS NOT NULL" if table == "runs" else ""
+            sql.execute(f"DELETE FROM {table} WHERE session_key = ? {ended}", (self._key,))
+        return sum(map(len, names.values())) + len(set(notes))
