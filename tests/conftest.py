@@ -12,6 +12,24 @@ def _run_on_mock_time(test, *, clock, **options):
     return trio.run(test, clock=clock or trio.testing.MockClock(autojump_threshold=0), **options)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        choices=["files", "postgres"],
+        default="files",
+        help="With postgres, run only the tests that use `world` and are not about files, on it.",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("backend") == "postgres":
+        others = {
+            i for i in items if "world" not in i.fixturenames or i.get_closest_marker("files")
+        }
+        config.hook.pytest_deselected(items=list(others))
+        items[:] = [item for item in items if item not in others]
+
+
 def pytest_itemcollected(item):
     if "world" in item.fixturenames and inspect.iscoroutinefunction(item.function):
         item.add_marker(pytest.mark.trio(run=_run_on_mock_time))
@@ -36,9 +54,42 @@ def shared():
     return SHARED
 
 
+@pytest.fixture(scope="session")
+def database_server():
+    if not (url := os.environ.get("TURNKEEPER_TEST_DATABASE")):
+        pytest.fail("This needs a PostgreSQL. Put `tools/postgres.sh run` before the command.")
+    return url
+
+
+@pytest.fixture(scope="session")
+def _session_database(database_server):
+    from tests.storage.postgres.databases import make_tables, new_database
+
+    with new_database(database_server) as url:
+        make_tables(url)
+        yield url
+
+
 @pytest.fixture
-def world(tmp_path):
-    """A state directory, a scripted model and mock time. See `tests/world.py`."""
+def database(_session_database):
+    """The URL of a database whose tables are empty."""
+    from tests.storage.postgres.databases import empty
+
+    empty(_session_database)
+    return _session_database
+
+
+@pytest.fixture
+def world(request, tmp_path, monkeypatch):
+    """A state directory, a scripted model and mock time. See `tests/world.py`.
+
+    Its backend is the test's parameter, if it is given one, or else that of `--backend`.
+    """
+    if getattr(request, "param", request.config.getoption("backend")) == "postgres":
+        from tests.storage.postgres.databases import DatabaseWorld, poll_seldom
+
+        poll_seldom(monkeypatch)
+        return DatabaseWorld(tmp_path / "state", request.getfixturevalue("database"))
     from tests.world import World
 
     return World(tmp_path / "state")

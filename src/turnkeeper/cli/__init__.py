@@ -22,6 +22,7 @@ COMMANDS = {
     "logs": ("logs", "Print the gateway's log."),
     "doctor": ("doctor", "Check a state directory, and repair it."),
     "import": ("import_", "Copy OpenClaw's sessions and settings."),
+    "migrate": ("migrate", "Copy all sessions to PostgreSQL, or back to files."),
     "chaos": ("chaos", "Crash a simulated runtime and check that nothing is lost."),
 }
 

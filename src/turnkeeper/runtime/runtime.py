@@ -12,6 +12,7 @@ from turnkeeper.runtime.delivering import Deliveries
 from turnkeeper.runtime.events import Listener
 from turnkeeper.runtime.heartbeat import Heartbeats
 from turnkeeper.runtime.info import SessionPage, describe
+from turnkeeper.runtime.inspecting import Activity, activity
 from turnkeeper.runtime.run import LiveRun, Run
 from turnkeeper.runtime.session import Session
 from turnkeeper.runtime.state import SessionState
@@ -30,6 +31,7 @@ class Runtime:
         self.config, self.clock, self.storage = services.config, services.clock, services.storage
         self.models: Catalog = services.catalog
         self.started_at = services.started_at
+        self.statistics = services.statistics
         self.cron = Cron(supervisor)
         self._heartbeats, self._maintenance = Heartbeats(supervisor), Maintenance(supervisor)
         self.wake = self._heartbeats.wake
@@ -46,6 +48,7 @@ class Runtime:
     async def sessions(self, query: Query | None = None) -> SessionPage:
         await self.storage.refresh()
         listing = self.storage.select(query or Query())
+        await self._supervisor.watch([listed.key for listed in listing.sessions])
         infos = [describe(self._supervisor, listed) for listed in listing.sessions]
         return SessionPage(infos, listing.total)
 
@@ -72,6 +75,10 @@ class Runtime:
     async def delete_agent(self, agent_id: str, *, delete_files: bool = False) -> AgentDeleted:
         """Take an agent out of the config, and delete its sessions."""
         return await delete_agent(self._supervisor, agent_id, delete_files=delete_files)
+
+    def activity(self, limit: int = 50) -> Activity:
+        """What is going on now, with the `limit` busiest sessions."""
+        return activity(self._supervisor, limit)
 
     def listen(self, listener: Listener) -> AbstractContextManager[None]:
         """Call `listener` with every event, within a `with` block. It must not block."""

@@ -149,15 +149,17 @@ class Session:
         def parent_is_running() -> bool:
             return bool(parent and parent.active_runs()) and not is_synthetic(self.key)
 
-        return await self._ask(
-            lambda state: branching.create(
+        async def step(state: SessionState) -> Row:
+            await self._supervisor.watch([parent.key] if parent and fork else [])
+            return await branching.create(
                 state,
                 changes,
                 parent.key if parent else None,
                 fork=fork,
                 parent_is_running=parent_is_running,
             )
-        )
+
+        return await self._ask(step)
 
     async def delete(
         self, *, keep_transcript: bool = False, check: Callable[[Row], None] | None = None
@@ -234,6 +236,7 @@ class Session:
 
     async def info(self) -> SessionInfo | None:
         """`None` if the session has no row."""
+        await self._supervisor.watch([self.key])
         row = await self._row()
         return describe(self._supervisor, Listed(self.key, self.agent_id, row)) if row else None
 
@@ -241,6 +244,7 @@ class Session:
         """The newest messages, compacted ones too. `offset` counts back from the newest."""
         if limit < 1 or (offset or 0) < 0:
             raise InvalidRequestError("A page's limit is at least 1, and its offset at least 0.")
+        await self._supervisor.watch([self.key])
         row = await self._row()
         return await self._storage.history(self.key, row, limit, offset) if row else History()
 

@@ -24,6 +24,7 @@ from turnkeeper.runtime.run import LiveRun
 from turnkeeper.runtime.services import Services
 from turnkeeper.runtime.standing import keep_in_step
 from turnkeeper.runtime.state import SessionState
+from turnkeeper.runtime.subjects import work_for
 from turnkeeper.storage.runs import Outcome, RunRecord
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ T = TypeVar("T")
 
 MAX_RESTARTS = 5
 RESTART_SECONDS = 60
+_WATCH_SECONDS = 1
 
 
 class Supervisor:
@@ -89,6 +91,17 @@ class Supervisor:
             if not state.mailbox:
                 state.mailbox.nudge(partial(keep_in_step, state))
 
+    async def watch(self, keys: Collection[str]) -> None:
+        """Learn of the runs that these sessions have in other runtimes, for `active_runs`."""
+        if elsewhere := await self.services.storage.ownership.at_work_elsewhere(keys):
+            states = [
+                self.sessions.get(k) or self._start(k) for k in elsewhere if not self._stopped
+            ]
+            looks = [state.mailbox.nudge(partial(keep_in_step, state)) for state in states]
+            with trio.move_on_after(_WATCH_SECONDS):  # A read does not wait for a busy actor.
+                for look in looks:
+                    await look.wait()
+
     async def drain(self, seconds: float) -> None:
         """Refuse new messages, and give those that were accepted a while to finish."""
         self.services.stopping = True
@@ -122,6 +135,7 @@ class Supervisor:
         return state
 
     async def _supervise(self, state: SessionState) -> None:
+        work_for(state.key)
         crashes: deque[float] = deque(maxlen=MAX_RESTARTS + 1)
         while self.sessions.get(state.key) is state:
             try:
@@ -154,7 +168,8 @@ class Supervisor:
         try:
             await state.storage.commit(state.key, records)
         except TurnkeeperError as error:
-            logger.error("Could not record the runs of %s: %s", state.key, error)
+            about = {"session_key": state.key}
+            logger.error("Could not record the runs of %s: %s", state.key, error, extra=about)
             return False
         return True
 

@@ -30,11 +30,12 @@ def add_note(folder: str, name: str, data: bytes, sql: Sql) -> None:
     sql.execute("INSERT INTO notes (folder, name, text) VALUES (?, ?, ?)", (folder, name, data))
 
 
-def read_notes(folder: str, sql: Sql) -> dict[str, bytes]:
+def read_notes(folder: str, sql: Sql, only: str | None = None) -> dict[str, bytes]:
     """What their files would hold."""
-    statement = 'SELECT name, text FROM notes WHERE folder = ? ORDER BY name COLLATE "C", number'
+    statement = """SELECT name, text FROM notes WHERE folder = ? AND name = coalesce(?, name)
+    ORDER BY name COLLATE "C", number"""
     notes: dict[str, bytes] = {}
-    for name, text in sql.execute(statement, (folder,)).fetchall():
+    for name, text in sql.execute(statement, (folder, only)).fetchall():
         so_far = notes.get(name, b"")
         notes[name] = so_far + (b"\n" if so_far[-1:] not in (b"", b"\n") else b"") + text
     return notes

@@ -1,0 +1,80 @@
+"""`turnkeeper migrate`, with both sides held still. It blocks, and runs a trio loop of its own."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+
+import psycopg
+import trio
+
+from turnkeeper.admin.migrating import Migrated, OnProgress, copy_all
+from turnkeeper.admin.migration_database import DatabaseSide
+from turnkeeper.admin.migration_files import FileSide
+from turnkeeper.admin.offline import sole_use
+from turnkeeper.clock import Clock
+from turnkeeper.config.schema import Config
+from turnkeeper.errors import InvalidRequestError, StateDirInUseError
+from turnkeeper.storage.files.disk import Disk
+from turnkeeper.storage.files.layout import Layout
+from turnkeeper.storage.files.opening import open_files
+from turnkeeper.storage.postgres.database import Database
+from turnkeeper.storage.postgres.lease import LEASE_SECONDS
+from turnkeeper.storage.postgres.schema import migrate
+
+_UNSETTLED = "SELECT 1 FROM patches UNION ALL SELECT 1 FROM retirements"
+_SETTINGS = """SET idle_in_transaction_session_timeout = 0; SET statement_timeout = 0;
+SET synchronous_commit = on"""
+
+
+def migrate_state(
+    config: Config, url: str, *, to_database: bool, on_progress: OnProgress = lambda *told: None
+) -> Migrated:
+    """The source stays as it is. Raises `StateDirInUseError` if either side has a live runtime."""
+    disk = Disk()
+    if to_database and not config.state_dir.is_dir():
+        raise InvalidRequestError(f"There is no state directory {config.state_dir}.")
+    with _held_database(Database(url, disk)) as database, _held_files(config, disk) as files:
+        if not to_database:
+            return disk.attempt(partial(copy_all, database, files, on_progress))
+        done = disk.attempt(partial(copy_all, files, database, on_progress))
+        done.left_behind = files.left_behind
+        return done
+
+
+@contextmanager
+def _held_files(config: Config, disk: Disk) -> Iterator[FileSide]:
+    async def settle() -> None:
+        """Opening applies the journal's patches, and finishes the moves that a crash cut short."""
+        async with open_files(config, Clock(), Disk()):
+            pass
+
+    trio.run(settle)
+    with sole_use(disk, config), closing(disk.connect(Layout(config.state_dir).journal)) as journal:
+        if journal.execute(_UNSETTLED).fetchone():
+            raise StateDirInUseError(f"Another process is at work in {config.state_dir}. Stop it.")
+        yield FileSide(config, disk, journal)
+
+
+@contextmanager
+def _held_database(database: Database) -> Iterator[DatabaseSide]:
+    """All that is written in the block is committed at its end, or none of it."""
+    sql = database.connect()
+    try:
+        sql.raw.prepare_threshold = None  # A plan that suits empty tables would be kept.
+        sql.execute(_SETTINGS)
+        sql.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+        migrate(sql)  # A node that starts now waits for its lock.
+        sql.execute("LOCK TABLE nodes, sessions IN EXCLUSIVE MODE")
+        (count,) = sql.execute("SELECT count(*) FROM nodes WHERE expires_at > now()").fetchone()
+        if count:
+            raise StateDirInUseError(
+                f"{count} Turnkeeper runtime(s) are using {database.name}. Stop them. "
+                f"One that was killed counts for {LEASE_SECONDS} s more."
+            )
+        yield DatabaseSide(database.name, sql)
+        sql.execute("COMMIT")
+        sql.execute("ANALYZE sessions, session_rows, transcripts, pieces, runs")
+    except psycopg.Error as error:
+        raise database.translated(error) from None
+    finally:
+        sql.raw.close()

@@ -1,0 +1,61 @@
+"""`turnkeeper migrate`"""
+
+import click
+import msgspec
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TaskID
+
+from turnkeeper.cli.options import json_option, state_dir_option
+from turnkeeper.cli.tables import counted
+from turnkeeper.cli.terminal import one_line, print_json, say
+from turnkeeper.config.load import load_config
+from turnkeeper.storage.opening import require_postgres
+
+_NAMES_SHOWN = 10
+
+
+@click.command("migrate")
+@click.option("--to", "to_url", metavar="URL", help="Copy the state directory to this database.")
+@click.option("--from", "from_url", metavar="URL", help="Copy this database to the directory.")
+@state_dir_option
+@json_option
+def command(to_url: str | None, from_url: str | None, state_dir: str | None, as_json: bool) -> None:
+    """Copy all sessions between the state directory and PostgreSQL, and verify the copy.
+
+    Stop the gateways of both first. The source stays as it is, and the target must be empty.
+    If this is interrupted, run it again.
+    """
+    if not (url := to_url or from_url) or (to_url and from_url):
+        raise click.UsageError("Give one of --to URL and --from URL.")
+    require_postgres()
+    from turnkeeper.admin.migration import migrate_state
+
+    config, console, bars = load_config(state_dir), Console(stderr=True), dict[str, TaskID]()
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
+
+        def show(stage: str, done: int, total: int) -> None:
+            if stage not in bars:
+                bars[stage] = progress.add_task(stage, total=total)
+            progress.update(bars[stage], completed=done)
+
+        done = migrate_state(config, url, to_database=bool(to_url), on_progress=show)
+    if as_json:
+        print_json(msgspec.to_builtins(done))
+        return
+    what = (
+        f"{counted(done.sessions, 'session')}, {counted(done.transcripts, 'transcript')}, "
+        f"{counted(done.notes, 'note')} and {counted(sum(done.tables.values()), 'other record')}"
+    )
+    if done.already_there:
+        say(f"{done.target} already has the same {what}.")
+    else:
+        say(f"Copied and verified {what} into {done.target}.")
+    if names := done.left_behind:
+        say(f"Not copied, as they are not transcripts: {counted(len(names), 'file')}.")
+        for name in names[:_NAMES_SHOWN]:
+            say(f"  {one_line(name)}")
+    if to_url and not config.storage.url:
+        say("To use it, start each gateway with --database, or set storage.url in turnkeeper.json.")
+    elif from_url and config.storage.url:
+        say("To use the files, take storage.url out of turnkeeper.json.")

@@ -1,0 +1,153 @@
+"""Databases on the test server, and a `World` whose runtimes use one."""
+
+import json
+import os
+import shutil
+import sqlite3
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
+
+import psycopg
+import trio
+
+from tests.stores import snapshot
+from tests.world import World
+from turnkeeper.admin.migration_database import DatabaseSide
+from turnkeeper.admin.migration_files import FileSide
+from turnkeeper.config.load import load_config
+from turnkeeper.errors import WritesRefusedError
+from turnkeeper.storage.postgres import lease, opening, peers, rows, tidying
+from turnkeeper.storage.postgres.connection import Connection
+from turnkeeper.storage.postgres.schema import migrate
+from turnkeeper.storage.tables import TABLES
+from turnkeeper.testing import InlineDisk
+
+
+def connected(url):
+    return psycopg.connect(url, autocommit=True, client_encoding="UTF8")
+
+
+def ask(url, statement, *parameters):
+    with connected(url) as connection:
+        done = connection.execute(statement, parameters or None)
+        return done.fetchall() if done.description else None
+
+
+@contextmanager
+def new_database(server, options=""):
+    name = f"test_{os.urandom(6).hex()}"
+    ask(server, f"CREATE DATABASE {name} {options}")
+    try:
+        yield f"{server.rpartition('/')[0]}/{name}"
+    finally:
+        ask(server, f"DROP DATABASE {name} WITH (FORCE)")
+
+
+def tables(url):
+    statement = """SELECT tablename FROM pg_tables
+    WHERE schemaname = 'public' AND tablename <> 'turnkeeper_versions'"""
+    return [table for (table,) in ask(url, statement)]
+
+
+def empty(url):
+    ask(url, ";".join(f"DELETE FROM {table}" for table in tables(url)))
+
+
+def tables_holding(url, text):
+    with connected(url) as connection:
+        dumps = {t: connection.execute(f"SELECT * FROM {t}").fetchall() for t in tables(url)}
+    return sorted(table for table, found in dumps.items() if text in repr(found))
+
+
+@contextmanager
+def cut_off(runtime):
+    """Within the block, the runtime's connections are refused."""
+
+    def refuse():
+        raise WritesRefusedError("The test has cut this node off.")
+
+    database = runtime.storage.database
+    database.connect = refuse
+    database.close()
+    try:
+        yield
+    finally:
+        del database.connect
+
+
+def expire(url, runtime):
+    """Leases go by the database's clock, which mock time does not move."""
+    ask(url, "UPDATE nodes SET expires_at = now() WHERE id = %s", runtime.storage.database.node_id)
+
+
+def poll_seldom(monkeypatch):
+    """A lone node has nothing to find, and a month of mock time would be millions of polls."""
+    day = 86_400
+    for module, name in [
+        (lease, "RENEW_SECONDS"),
+        (peers, "POLL_SECONDS"),
+        (tidying, "PAUSE_SECONDS"),
+        (opening, "STATEMENT_SECONDS"),
+        (rows, "TOMBSTONE_SECONDS"),
+    ]:
+        monkeypatch.setattr(module, name, day)
+    monkeypatch.setattr(lease, "_STALE_SECONDS", 2 * day)
+
+
+class DatabaseWorld(World):
+    """What a test has put in the folder is copied to the database as a runtime opens, and what
+    the database holds is copied back as it closes. In between, the folder is out of date.
+    """
+
+    def __init__(self, state, url):
+        super().__init__(state)
+        self.url = url
+        self._exported = {}
+        self._journal = []
+
+    @asynccontextmanager
+    async def open(self, config=None, **options):
+        settings = load_config(self.state, config)
+        if snapshot(self.state / "agents") != self._exported:
+            empty(self.url)
+            self._copy(settings, to_database=True)
+        try:
+            async with super().open(config, database=self.url, **options) as runtime:
+                await trio.sleep(1e-6)  # Runs that wait are found by the first poll.
+                yield runtime
+        finally:
+            if ask(self.url, "SELECT 1 FROM nodes"):
+                shutil.rmtree(self.state / "agents", ignore_errors=True)
+                self._copy(settings, to_database=False)
+                self._exported = snapshot(self.state / "agents")
+
+    @asynccontextmanager
+    async def open_and_kill(self, config=None, **options):
+        with ExitStack() as dead:
+            async with self.open(config, drain_seconds=0, **options) as runtime:
+                yield runtime
+                dead.enter_context(cut_off(runtime))
+                expire(self.url, runtime)
+
+    def rows(self):
+        statement = "SELECT session_key, data FROM session_rows WHERE agent_id = 'main'"
+        return {key: json.loads(data) for key, data in ask(self.url, statement) if data}
+
+    def _copy(self, config, *, to_database):
+        with connected(self.url) as raw, closing(sqlite3.connect(":memory:")) as journal:
+            journal.executescript(
+                "\n".join(self._journal if to_database else ()) or "".join(TABLES)
+            )
+            with raw.transaction():
+                source = DatabaseSide("the database", Connection(raw))
+                target = FileSide(config, InlineDisk(), journal)
+                if to_database:
+                    source, target = target, source
+                for part in sorted(source.parts()):
+                    target.write(part, source.read(part))
+                target.finish()
+            self._journal = list(journal.iterdump())
+
+
+def make_tables(url):
+    with connected(url) as raw, raw.transaction():
+        migrate(Connection(raw))
