@@ -19,6 +19,7 @@ COMMANDS = {
     "sessions": ("sessions", "List, show, search, compact, erase and clean up sessions."),
     "cron": ("cron", "Manage scheduled jobs."),
     "agents": ("agents", "Delete an agent."),
+    "token": ("token", "Make, list and revoke tokens for end users."),
     "logs": ("logs", "Print the gateway's log."),
     "doctor": ("doctor", "Check a state directory, and repair it."),
     "import": ("import_", "Copy OpenClaw's sessions and settings."),

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterable
 
+import trio
+
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.gateway.auth import Grant
 from turnkeeper.gateway.wire import Wire
@@ -9,6 +11,7 @@ from turnkeeper.protocol import frames
 from turnkeeper.protocol.frames import READ, SESSION_SCOPED_EVENTS, TOOL_EVENTS
 
 MAX_SESSIONS_PER_CLIENT = 100_000
+_REPLAY_BYTES = 1024 * 1024
 
 RunKey = tuple[str, str]
 """A session's key and a run's id."""
@@ -23,14 +26,31 @@ class Hold:
         self.has_ended = False
 
 
+class Feed:
+    """A task that reads storage for one client."""
+
+    def __init__(self) -> None:
+        self.scope = trio.CancelScope()
+        self._news = trio.Event()
+
+    def wake(self) -> None:
+        self._news.set()
+
+    async def wait(self) -> None:
+        await self._news.wait()
+        self._news = trio.Event()
+
+
 class Client:
     """One connection that has been admitted."""
 
     def __init__(self, wire: Wire, grant: Grant, caps: Collection[str]) -> None:
         self.wire, self.grant = wire, grant
-        self.is_scoped = SESSION_SCOPED_EVENTS in caps
+        self.is_scoped = SESSION_SCOPED_EVENTS in caps or grant.token is not None
         self.wants_tools = TOOL_EVENTS in caps
         self.holds: dict[RunKey, Hold] = {}
+        self.feeds: dict[object, Feed] = {}
+        """By session key, where it follows a session's messages from storage."""
         self._seq = 0
 
     def tell(self, event: bytes, numbered: bool = True) -> None:
@@ -38,6 +58,17 @@ class Client:
             self._seq += 1
             event = frames.numbered(event, self._seq)
         self.wire.send(event)
+
+    async def tell_in_time(self, event: bytes) -> None:
+        """For a replay, which must not outrun the client."""
+        await trio.lowlevel.checkpoint()
+        while self.wire.backlog_bytes > _REPLAY_BYTES:  # noqa: ASYNC110
+            await trio.sleep(0.01)
+        self.wire.send(event)
+
+    def stop_feed(self, name: object) -> None:
+        if feed := self.feeds.pop(name, None):
+            feed.scope.cancel()
 
     def tell_of_run(self, run: RunKey, event: bytes, numbered: bool, is_last: bool) -> None:
         if self.holds and (hold := self.holds.get(run)):
@@ -107,6 +138,8 @@ class Audience:
     def remove(self, client: Client) -> None:
         for group in (self.clients, self.listers, self._unscoped):
             group.discard(client)
+        for name in list(client.feeds):
+            client.stop_feed(name)
         self._senders.forget(client)
         self._subscribers.forget(client)
 

@@ -14,6 +14,7 @@ from turnkeeper.protocol.discovery import Credential
 from turnkeeper.protocol.frames import ADMIN, READ, WRITE
 from turnkeeper.protocol.params.connect import Connect
 from turnkeeper.protocol.reading import DetailedError
+from turnkeeper.storage.tokens import Token
 
 MAX_COUNTED_ADDRESSES = 10_000
 
@@ -24,6 +25,8 @@ class Grant(NamedTuple):
     """What one connection may do."""
 
     scopes: Collection[str]
+    token: Token | None = None
+    """An end user's, which narrows all of it. See `guests`."""
 
     def allows(self, scope: str) -> bool:
         return any(each in self.scopes for each in _SCOPES[_SCOPES.index(scope) :])
@@ -46,7 +49,7 @@ class Doorman:
         self._limit: RateLimit = config.auth.rate_limit
         self._failures: dict[str, _Failures] = {}
 
-    def admit(self, visitor: Visitor, params: Connect) -> Grant:
+    def admit(self, visitor: Visitor, params: Connect, token: Token | None = None) -> Grant:
         """Raises `InvalidRequestError`. Whoever has the secret gets the scopes they ask for."""
         if params.role not in ("operator", "node"):
             raise InvalidRequestError("invalid role")
@@ -55,6 +58,8 @@ class Doorman:
                 "origin not allowed (list it in gateway.controlUi.allowedOrigins)",
                 code="CONTROL_UI_ORIGIN_NOT_ALLOWED",
             )
+        if token:
+            return Grant((READ, WRITE), token)
         self.check_secret(visitor, getattr(params.auth, self.kind))
         asked = params.scopes if params.role == "operator" else ()
         return Grant([scope for scope in _SCOPES if scope in asked])

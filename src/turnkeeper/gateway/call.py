@@ -1,9 +1,12 @@
 """One request, as its handler sees it. Handlers reach sessions and runs only through this."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+
+from msgspec.structs import replace
 
 from turnkeeper.config.schema import AgentConfig
 from turnkeeper.errors import InvalidRequestError
+from turnkeeper.gateway import guests
 from turnkeeper.gateway.audience import Client, Hold, RunKey
 from turnkeeper.gateway.feeds import info_now
 from turnkeeper.gateway.hub import Hub
@@ -26,7 +29,10 @@ class Call:
         self._held: RunKey | None = None
 
     def session(self, key: str, agent_id: str | None = None) -> Session:
-        return self.runtime.session(key, agent_id)
+        session = self.runtime.session(key, agent_id)
+        if token := self.client.grant.token:
+            guests.check_reach(token, session.key, self.runtime.storage)
+        return session
 
     def route(self, inbound: Inbound) -> Session:
         return self.session(self.runtime.route(inbound).key)
@@ -39,10 +45,14 @@ class Call:
         return session
 
     async def sessions(self, query: Query) -> SessionPage:
+        if token := self.client.grant.token:
+            query = replace(query, key_pattern=token.sessions)
         return await self.runtime.sessions(query)
 
     async def find_run(self, run_id: str, key: str | None = None) -> Run | None:
-        return await self.runtime.find_run(run_id, key)
+        if self.client.grant.token and not key:
+            raise InvalidRequestError("unauthorized: this token must name the run's session")
+        return await self.runtime.find_run(run_id, key and self.session(key).key)
 
     def agent(self, agent_id: str | None = None) -> AgentConfig:
         if agent := self.config.agents.get((agent_id or self.config.default_agent_id).lower()):
@@ -66,6 +76,10 @@ class Call:
         self.hub.audience.note_sender(self.client, session.key)
         self._held = (session.key, run_id)
         return self.client.hold(self._held)
+
+    def start_feed(self, name: object, work: Callable[[], Awaitable[None]]) -> None:
+        """Run `work` until the client goes or stops it."""
+        self.hub.start_feed(self.client, name, work)
 
     def respond(self, payload: object) -> None:
         """What a handler returns is sent through this. Only `agent` responds twice."""

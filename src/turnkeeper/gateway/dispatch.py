@@ -6,6 +6,7 @@ import trio
 from trio_websocket import WebSocketConnection
 
 from turnkeeper.errors import InvalidRequestError, TurnkeeperError
+from turnkeeper.gateway import guests
 from turnkeeper.gateway.audience import Client
 from turnkeeper.gateway.call import Call
 from turnkeeper.gateway.hub import Hub
@@ -42,7 +43,8 @@ class Dispatcher:
         while not self._client.wire.closed:
             while self._count >= MAX_IN_FLIGHT or self._bytes >= MAX_IN_FLIGHT_BYTES:
                 await self._reader.park()
-            if request := self._read(await receive(socket)):
+            request = self._read(await receive(socket))
+            if request and not (self._client.wire.closed and self._client.grant.token):
                 self._account(request, +1)
                 nursery.start_soon(self._answer, request)
 
@@ -75,11 +77,16 @@ class Dispatcher:
     async def _handle(self, call: Call, request: RequestFrame) -> object:
         if request.method == "connect":
             raise InvalidRequestError("connect is only valid as the first request")
-        method = METHODS.get(request.method)
+        method, token = METHODS.get(request.method), self._client.grant.token
+        if token:
+            guests.check_method(token, request.method, call.now_ms())
         self._client.grant.require(method.scope if method else ADMIN)
         if method is None:
             raise InvalidRequestError(f"unknown method: {request.method[:100]}")
-        return await method.handler(call, read_params(request, method.decoder))
+        params = read_params(request, method.decoder)
+        if token:
+            params = guests.restricted(token, request.method, params)
+        return await method.handler(call, params)
 
     def _account(self, request: RequestFrame, sign: int) -> None:
         self._count += sign

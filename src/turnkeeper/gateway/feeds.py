@@ -47,6 +47,9 @@ class Feeds:
                 phase = {"phase": "error" if failed else "end", "runId": event.run_id}
                 self._send(clients, key, "sessions.changed", phase, event.run_id)
             case events.EntryStored(entry=entry) if is_shown(entry):
+                for follower in (client for client in clients if key in client.feeds):
+                    follower.feeds[key].wake()
+                clients = [client for client in clients if key not in client.feeds]
                 message = {"message": bounded(entry), "messageId": entry.id}
                 self._send(clients, key, "session.message", message, entry.run_id)
             case events.CompactionStarted() | events.CompactionEnded():

@@ -10,6 +10,7 @@ from turnkeeper.errors import InvalidRequestError, TurnkeeperError
 from turnkeeper.gateway.audience import Client
 from turnkeeper.gateway.call import Call
 from turnkeeper.gateway.dispatch import receive
+from turnkeeper.gateway.guests import GUEST_PARAMS
 from turnkeeper.gateway.hub import EVENTS, Hub
 from turnkeeper.gateway.methods.system import health
 from turnkeeper.gateway.table import METHODS
@@ -28,6 +29,7 @@ from turnkeeper.protocol.reading import (
     read_request,
 )
 from turnkeeper.sessions.keys import main_key
+from turnkeeper.storage import tokens
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +62,8 @@ async def shake_hands(
             wire.close(Code.TOO_BIG if wire.first_message.cancelled_caught else Code.NORMAL)
             return None
         params = _connect_params(request)
-        client = Client(wire, hub.doorman.admit(visitor, params), params.caps)
+        token = await _end_users_token(hub, params.auth.token)
+        client = Client(wire, hub.doorman.admit(visitor, params, token), params.caps)
         call = Call(hub, client, request.id)
         call.respond(await _hello(call, params))
     except TurnkeeperError as error:
@@ -72,6 +75,13 @@ async def shake_hands(
         return None
     wire.admit()
     return client
+
+
+async def _end_users_token(hub: Hub, secret: str) -> tokens.Token | None:
+    if not secret.startswith(tokens.PREFIX):
+        return None
+    token = await hub.runtime.storage.transact(lambda sql: tokens.find(sql, secret))
+    return token if token and token.is_valid(hub.runtime.clock.now_ms()) else None
 
 
 def _connect_params(request: RequestFrame) -> Connect:
@@ -88,7 +98,9 @@ async def _hello(call: Call, params: Connect) -> Json:
     config, grant = call.config, call.client.grant
     snapshot: Json = {
         "presence": [],
-        "health": await health(call, Probe()) if grant.allows(READ) else {"ok": True},
+        "health": await health(call, Probe())
+        if grant.allows(READ) and not grant.token
+        else {"ok": True},
         "stateVersion": {"presence": 0, "health": 0},
         "uptimeMs": call.now_ms() - call.runtime.started_at,
         "sessionDefaults": {
@@ -106,7 +118,11 @@ async def _hello(call: Call, params: Connect) -> Json:
         "type": "hello-ok",
         "protocol": PROTOCOL,
         "server": {"version": __version__, "connId": call.runtime.clock.new_id()},
-        "features": {"methods": list(METHODS), "events": EVENTS, "capabilities": capabilities},
+        "features": {
+            "methods": list(GUEST_PARAMS if grant.token else METHODS),
+            "events": EVENTS,
+            "capabilities": capabilities,
+        },
         "snapshot": snapshot,
         "auth": {"role": params.role, "scopes": grant.scopes},
         "policy": {

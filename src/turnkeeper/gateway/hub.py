@@ -1,11 +1,14 @@
 """What all the connections of one gateway share."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import trio
 
-from turnkeeper.gateway.audience import Audience, broadcast
+from turnkeeper.errors import InvalidRequestError, TurnkeeperError
+from turnkeeper.gateway.audience import Audience, Client, Feed, broadcast
 from turnkeeper.gateway.auth import Doorman
 from turnkeeper.gateway.feeds import Feeds
 from turnkeeper.gateway.relay import Relay
@@ -13,7 +16,10 @@ from turnkeeper.gateway.wire import Code
 from turnkeeper.protocol.discovery import Credential
 from turnkeeper.protocol.frames import TICK_SECONDS
 from turnkeeper.runtime.runtime import Runtime
+from turnkeeper.storage import tokens
 from turnkeeper.tasks import open_services
+
+logger = logging.getLogger(__name__)
 
 EVENTS = (
     "connect.challenge",
@@ -26,8 +32,11 @@ EVENTS = (
     "session.operation",
     "session.tool",
     "cron",
+    "delivery",
 )
 
+MAX_FEEDS_PER_CLIENT = 1000
+TOKEN_CHECK_SECONDS = 5
 _TICKS_AT_ONCE = 50
 
 
@@ -37,6 +46,7 @@ class Hub:
         self.doorman = Doorman(credential, runtime.config.gateway)
         self.audience = Audience()
         self.relay = Relay(self.audience, runtime.clock)
+        self.nursery: trio.Nursery
         self.stopping = False
         self.requests_in_flight = 0
 
@@ -49,6 +59,44 @@ class Hub:
     def hang_up(self) -> None:
         for client in self.audience.clients:
             client.wire.close(Code.RESTART, "the gateway has stopped")
+
+    def start_feed(self, client: Client, name: object, work: Callable[[], Awaitable[None]]) -> None:
+        client.stop_feed(name)
+        if len(client.feeds) >= MAX_FEEDS_PER_CLIENT:
+            raise InvalidRequestError(
+                f"A connection follows at most {MAX_FEEDS_PER_CLIENT:,} feeds."
+            )
+        if client not in self.audience.clients:  # It went while its request was being answered.
+            return
+        feed = client.feeds[name] = Feed()
+
+        async def run() -> None:
+            with feed.scope:
+                try:
+                    await work()
+                except Exception as error:  # The client resumes, or is then told why it cannot.
+                    logger.warning("A subscription failed: %r", error)
+                    client.wire.close(Code.RESTART, "a subscription failed")
+
+        self.nursery.start_soon(run)
+
+    async def dismiss_lapsed_guests(self) -> None:
+        """Close the connections whose token has expired, or was revoked through any gateway."""
+        guests = [(c, c.grant.token) for c in self.audience.clients if c.grant.token]
+        if not guests:
+            return
+        ids = sorted({token.id for _, token in guests})
+        existing = set(ids)
+        with suppress(TurnkeeperError):
+            existing = await self.runtime.storage.transact(partial(tokens.existing, ids=ids))
+        for client, token in guests:
+            if token.id not in existing or not token.is_valid(self.runtime.clock.now_ms()):
+                client.wire.close(Code.POLICY, "unauthorized: the token has expired or was revoked")
+
+    async def watch_guests(self) -> None:
+        while True:
+            await trio.sleep(TOKEN_CHECK_SECONDS)
+            await self.dismiss_lapsed_guests()
 
     async def tick(self) -> None:
         next_at = trio.current_time()
@@ -70,6 +118,8 @@ async def open_hub(runtime: Runtime, credential: Credential) -> AsyncIterator[Hu
         runtime.cron.listen(lambda event: broadcast(hub.audience.of_gateway(), "cron", event)),
     ):
         async with open_services() as nursery:
+            hub.nursery = nursery
             nursery.start_soon(hub.tick)
+            nursery.start_soon(hub.watch_guests)
             nursery.start_soon(hub.relay.flush_deltas)
             yield hub

@@ -48,6 +48,10 @@ class Wire(trio.abc.Stream):
         """Is cancelled when a stranger has sent all the bytes that one may."""
         self.closed = False
 
+    @property
+    def backlog_bytes(self) -> int:
+        return self._sending_bytes + len(self._outbox)
+
     def send(self, text: bytes) -> None:
         """Queue one message. A client that is too far behind is dropped, and slows nobody."""
         size = len(text)

@@ -92,18 +92,6 @@ async def unsubscribe(call: Call, params: Params) -> Json:
     return {"subscribed": False}
 
 
-async def messages_subscribe(call: Call, params: sessions.OfSession) -> Json:
-    key = call.session(params.key, params.agent_id).key
-    call.hub.audience.subscribe(call.client, key)
-    return {"subscribed": True, "key": key}
-
-
-async def messages_unsubscribe(call: Call, params: sessions.OfSession) -> Json:
-    key = call.session(params.key, params.agent_id).key
-    call.hub.audience.unsubscribe(call.client, key)
-    return {"subscribed": False, "key": key}
-
-
 async def _described(call: Call, info: SessionInfo, wanted: sessions.Described) -> Json:
     view, row = row_of(info), info.row
     title = row.label or row.display_name or row.subject

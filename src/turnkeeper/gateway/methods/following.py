@@ -65,6 +65,7 @@ async def deliveries_confirm(call: Call, params: Confirm) -> Json:
 
 async def _follow(call: Call, session: Session, after: str, entries: Sequence[Entry]) -> None:
     client, ownership = call.client, call.runtime.storage.ownership
+    await trio.lowlevel.checkpoint()  # In case it was stopped before it began.
     feed = client.feeds[session.key]
     feed.wake()  # Something may have been stored since `entries` were read.
     while True:

@@ -1,0 +1,143 @@
+"""What an end user's token can and cannot do."""
+
+import json
+
+import msgspec
+import pytest
+import trio
+
+from tests.gateway.peers import serving
+from tests.world import say
+from turnkeeper.gateway.guests import GUEST_PARAMS
+from turnkeeper.gateway.table import METHODS
+
+OWN, OTHER = "agent:main:web:u1:chat", "agent:main:web:u2:chat"
+
+
+async def guest_of(site, sessions="web:u1:*", **options):
+    admin = await site.connect()
+    made = await admin.call("tokens.create", sessions=sessions, sender={"id": "u1"}, **options)
+    return admin, made, await site.connect(auth={"token": made["secret"]})
+
+
+def aimed_at_the_other(method, facts):
+    """The method's required params, and then each param that could name a session, in turn."""
+    names = {field.encode_name: field for field in msgspec.structs.fields(method.decoder.type)}
+    values = {
+        "key": OTHER,
+        "sessionKey": OTHER,
+        "parentSessionKey": OTHER,
+        "keys": [OTHER],
+        **facts,
+    }
+    required = {name: values.get(name, "x") for name, field in names.items() if field.required}
+    yield required
+    for name in names.keys() & values.keys():
+        yield {**required, name: values[name]}
+        yield {
+            **required,
+            **dict.fromkeys(names.keys() & {"key", "sessionKey"}, OWN),
+            name: values[name],
+        }
+
+
+async def test_no_method_or_event_reaches_another_session(world):
+    async with serving(world) as site:
+        admin, _, guest = await guest_of(site)
+        await guest.turn("mine", "mine", OWN)
+        other = site.runtime.session(OTHER)
+        row = await other.patch(label="classified label")
+        reply = await (await other.send("classified", idempotency_key="theirs")).reply()
+        world.model.seconds = 1000
+        running = await other.send("classified too", idempotency_key="busy")
+        await trio.sleep(1)
+        world.model.seconds = 0
+        before = await other.info()
+        answered = set()
+        for run_id in ("theirs", "busy"):
+            facts = {
+                "runId": run_id,
+                "sessionId": row.session_id,
+                "messageId": reply.message_id,
+                "after": reply.message_id,
+                "around": reply.message_id,
+                "label": "classified label",
+                "search": "class",
+                "query": "class* OR classified",
+                "timeoutMs": 1,
+                "route": {"channel": "web", "peer": "u2"},
+            }
+            for name, method in METHODS.items():
+                for params in aimed_at_the_other(method, facts):
+                    waits = {"timeoutMs": 1} if name == "agent.wait" else {}
+                    if (await guest.ask(name, **params | waits))["ok"]:
+                        answered.add(name)
+        assert (await other.info(), running.outcome_nowait()) == (before, None)
+        await running.abort()
+        await admin.turn("classified again", "again", OTHER)
+        await admin.call(
+            "cron.add",
+            name="classified",
+            schedule={"kind": "every", "everyMs": 60_000},
+            sessionTarget="main",
+            wakeMode="now",
+            payload={"kind": "systemEvent", "text": "classified"},
+        )
+        await guest.turn("mine again", "last", OWN)
+    assert {"chat.send", "sessions.list", "sessions.search"} <= answered <= GUEST_PARAMS.keys()
+    assert "classified" not in json.dumps(guest.seen)
+    assert row.session_id not in json.dumps(guest.seen)
+    assert OTHER not in json.dumps([frame for frame in guest.seen if "error" not in frame])
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        {"thinking": "high"},
+        {"sender": {"id": "boss"}},
+        {"metadata": {"admin": True}},
+        {"authorised": True},
+        {"originatingChannel": "irc"},
+    ],
+)
+async def test_a_guest_overrides_nothing(world, override):
+    async with serving(world) as site:
+        _, _, guest = await guest_of(site)
+        params = {"sessionKey": OWN, "message": "hi", "idempotencyKey": "r", **override}
+        assert f"may not set {next(iter(override))}" in await guest.refusal("chat.send", **params)
+
+
+@pytest.mark.parametrize("admitted", [False, True])
+async def test_its_sender_is_fixed_and_its_commands_are_text_unless_admitted(world, admitted):
+    async with serving(world, {"commands": {"allowFrom": {"*": ["u1"] * admitted}}}) as site:
+        _, _, guest = await guest_of(site)
+        for run_id, text in enumerate(["/model test/scripted", "/status"]):
+            await guest.turn(text, str(run_id), OWN)
+        stored = (await site.runtime.session(OWN).history()).messages[::2]
+    assert [message.text for message in stored] == ["/model test/scripted", "/status"][
+        : 2 - admitted
+    ]
+    assert {message.sender.id for message in stored} == {"u1"}
+
+
+async def test_a_thread_does_not_fork_a_session_that_is_out_of_reach(world):
+    async with serving(world) as site:
+        await say(site.runtime.session(), "classified")
+        _, _, guest = await guest_of(site, "*:u1")
+        params = {"sessionKey": "main:thread:u1", "message": "hi", "idempotencyKey": "r"}
+        assert "does not reach" in await guest.refusal("chat.send", **params)
+
+
+@pytest.mark.parametrize("end", ["revoked", "expired"])
+async def test_a_token_that_ends_closes_its_connection_and_opens_no_other(world, end):
+    async with serving(world) as site:
+        admin, made, guest = await guest_of(site, expiresInMs=60_000)
+        assert made["secret"] not in json.dumps(await admin.call("tokens.list"))
+        if end == "revoked":
+            await admin.call("tokens.revoke", id=made["token"]["id"])
+        else:
+            world.clock.jump(61)
+        assert await guest.close_code() == 1008
+        assert not (await (await site.stranger()).log_in(auth={"token": made["secret"]}))["ok"]
+    files = (file for file in world.state.rglob("*") if file.is_file())
+    assert not any(made["secret"].encode() in file.read_bytes() for file in files)
