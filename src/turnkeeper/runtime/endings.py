@@ -24,7 +24,7 @@ SYSTEM_EVENT = "turnkeeper:system-event"
 
 async def look_up_doubts(state: SessionState) -> Sequence[Entry]:
     """Find which runs' messages are in the transcript already, and return its end."""
-    row = state.open[0] if state.open else state.row
+    row = state.writing_to
     if row is None or not any(run.in_doubt for run in state.queue):
         return ()
     own = {run.id for run in state.queue}
@@ -86,7 +86,7 @@ async def end_runs(
         return bool(run.record.outcome) or (run in outcomes and was_taken_up)
 
     done = list(takewhile(is_done, state.queue))
-    if (state.open or state.row) and any(run.record.kind != "abort" for run in done):
+    if state.writing_to and any(run.record.kind != "abort" for run in done):
         last = None
         if turn and closing and not turn.closed:
             entry_id = outcomes[turn.run].message_id or state.clock.new_id()

@@ -38,6 +38,7 @@ async def accept(state: SessionState, record: RunRecord) -> Accepted:
     if earlier := await state.storage.accept(record, None if row == before else row):
         return await _same_run(state, record, earlier), True
     state.queue.append(run)
+    state.last_row = state.row or row
     if before is None:
         state.publish(RowChanged(state.key, "create"))
     await interrupt_if_asked(state, run)

@@ -51,6 +51,7 @@ async def move(
     finally:
         await state.release_if_idle()
     state.stop_chore()
+    state.last_row = row
     await state.close_transcript()
     state.publish(RowChanged(state.key, reason))
 

@@ -72,6 +72,7 @@ class SessionState:
         self.nursery: trio.Nursery
         self.rotation_due = False
         self.rotated_bytes = 0
+        self.last_row: Row | None = None
         self.summary_failed_at: tuple[int, float] | None = None
         """The size of the context, and the time."""
         self.open: tuple[Row, Transcript] | None = None
@@ -90,7 +91,14 @@ class SessionState:
 
     @property
     def row(self) -> Row | None:
-        return self.storage.own_row(self.key)
+        row = self.storage.own_row(self.key)
+        self.last_row = row or self.last_row
+        return row
+
+    @property
+    def writing_to(self) -> Row | None:
+        """The row whose transcript is ours. One deleted by hand still gets what it is owed."""
+        return self.open[0] if self.open else self.row or (self.last_row if self.queue else None)
 
     def row_or_new(self) -> Row:
         return self.row or new_row(self.clock.new_id(), self.clock.now_ms())
@@ -98,7 +106,7 @@ class SessionState:
     @property
     def transcript(self) -> Transcript:
         if self.open is None:
-            if (row := self.row) is None:
+            if (row := self.writing_to) is None:
                 raise InvalidRequestError(f"There is no session {self.key!r}.")
             self.open = (row, self.storage.transcript(self.key, row))
         return self.open[1]

@@ -97,14 +97,20 @@ async def _collect(state: SessionState, turn: ActiveTurn) -> None:
     settings = state.queue_settings(turn.run)
     if settings.mode != "collect" or turn.run.in_doubt:
         return
-    for _ in range(MAX_QUIET_WAITS):
+
+    async def take_in() -> float | None:
+        """Returns how long to wait for more, or `None` if the last wait brought nothing."""
         waiting = state.unended
         step = next_step(settings, None, [run.waiting for run in waiting])
         if waiting[: step.take] == turn.runs and turn.started_at:
-            break
+            return None
         turn.runs, turn.started_at = waiting[: step.take], state.clock.now_ms()
-        quiet_ms = min(step.not_before_ms - state.clock.now_ms(), settings.debounce_ms)
-        await trio.sleep(max(quiet_ms, 0) / 1000)
+        return min(max(step.not_before_ms - state.clock.now_ms(), 0), settings.debounce_ms) / 1000
+
+    for _ in range(MAX_QUIET_WAITS):
+        if (seconds := await state.ask(turn, take_in)) is None:
+            return
+        await trio.sleep(seconds)
 
 
 async def _work(state: SessionState, turn: ActiveTurn) -> _Result:
