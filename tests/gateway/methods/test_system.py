@@ -7,7 +7,7 @@ async def test_health_and_status_count_sessions_as_they_are_now(world):
         await peer.turn("hi")
         await peer.call("sessions.patch", key="unused", label="U")
         assert (await peer.call("health"))["sessions"]["count"] == 2
-        recent = (await peer.call("status"))["sessions"]["recent"]
+        recent = (await peer.call("status", includeCliProjection=True))["sessions"]["recent"]
     used = {row["key"]: row["percentUsed"] for row in recent}
     assert used == {"agent:main:main": 0, "agent:main:unused": None}
 

@@ -16,6 +16,7 @@ class Probe(Params, frozen=True):
 
 class Status(Params, frozen=True):
     include_channel_summary: bool = False
+    include_cli_projection: bool = False
 
 
 class OfAgent(Params, frozen=True):
