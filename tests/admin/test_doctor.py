@@ -6,7 +6,7 @@ import pytest
 
 import turnkeeper
 from tests.stores import add_row, holding, limits, put_rows, snapshot, write_file
-from tests.world import MAIN, entry, exchange, hang, lines, path_of, say, texts
+from tests.world import MAIN, entry, exchange, hang, lines, path_of, say, texts, until
 from turnkeeper.admin.doctor import examine
 from turnkeeper.admin.rows import whole_rows
 from turnkeeper.errors import StateDirInUseError, StorageError
@@ -200,3 +200,23 @@ async def test_in_a_moved_openclaw_directory_only_the_paths_change(world, shared
     )
     assert set(kinds(await doctor(world, fix=True))) == {("moved-paths", "fixed")}
     assert world.rows() == json.loads(before)
+
+
+async def test_a_transcript_with_no_reply_gets_a_silent_one_so_that_openclaw_keeps_it(world):
+    world.model.script += [hang]
+    async with world.open(drain_seconds=0) as runtime:
+        await (await runtime.session().send("overheard", respond=False)).outcome()
+        await runtime.session().send("cut off")
+        await until(lambda: world.model.requests)
+        path = await path_of(runtime.session())
+    before = path.read_bytes()
+    assert ("openclaw-empties", "note") in kinds(await doctor(world))
+    assert path.read_bytes() == before
+    assert ("openclaw-empties", "fixed") in kinds(await doctor(world, fix=True))
+    assert kinds(await doctor(world, fix=True)) == [("unanswered", "note")]
+    assert path.read_bytes().startswith(before)
+    assert lines(path)[-1]["message"]["role"] == "assistant"
+    async with world.open() as runtime:
+        await say(runtime.session(), "next")
+        assert (await texts(runtime.session()))[:3] == ["overheard", "cut off", "re: cut off"]
+    assert world.sent() == ["overheard", "cut off", "re: cut off", "next"]

@@ -14,6 +14,7 @@ Kind = Literal[
     "stale-lock",
     "damaged-transcript",
     "unanswered",
+    "openclaw-empties",
     "openclaw-prunes",
 ]
 Status = Literal["fixable", "fixed", "problem", "note"]

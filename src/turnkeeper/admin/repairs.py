@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 from turnkeeper.admin.findings import Finding, Kind
 from turnkeeper.admin.rows import rebuilt_rows, whole_rows
-from turnkeeper.admin.transcripts import mend
+from turnkeeper.admin.transcripts import mend, with_a_reply
 from turnkeeper.clock import Clock
 from turnkeeper.config.cutting import settings_files, without
 from turnkeeper.config.schema import Config
 from turnkeeper.errors import CorruptStoreError, SessionBusyError, StorageError
+from turnkeeper.runtime.sending import injected_note
 from turnkeeper.storage.files.disk import Disk
 from turnkeeper.storage.files.kinds import describe, read_name
 from turnkeeper.storage.files.layout import Layout
@@ -21,6 +22,7 @@ from turnkeeper.storage.files.lock import Locksmith, WriteLock
 from turnkeeper.storage.files.replacing import back_up, replace_file
 from turnkeeper.storage.files.table import parse_store, store_chunks
 from turnkeeper.transcript.entries import VERSION, Header, iso_time
+from turnkeeper.transcript.silence import TOKEN
 
 
 class Repairs:
@@ -95,13 +97,24 @@ class Repairs:
         session_id = os.path.basename(path).removesuffix(".jsonl").rpartition("Z_")[2]
         began = iso_time(stamp.modified_ns // 1_000_000)
         header = Header(VERSION, session_id.partition("-topic-")[0], began, self._layout.state_dir)
-        if not (mended := mend(data, header)):
+        mended = mend(data, header)
+        silence = injected_note(TOKEN, None, self._clock)
+        silence = replace(silence, timestamp=iso_time(self._clock.now_ms()))
+        answered = with_a_reply(mended.data if mended else data, silence)
+        if mended:
+            kind: Kind = "damaged-transcript"
+            message, new = f"{path} has {'; '.join(mended.faults)}.", answered or mended.data
+        elif answered:
+            kind, new = "openclaw-empties", answered
+            message = f"OpenClaw would empty {path}, which has no reply. --fix adds a silent one."
+            if not self._fix:
+                return [Finding(kind, "note", message)]
+        else:
             return []
-        message = f"{path} has {'; '.join(mended.faults)}."
         with self._locked(path) if self._fix else nullcontext():
             if self._disk.stamp(path) != stamp:  # It is being written.
                 return []
-            return [self._rewrite("damaged-transcript", message, path, data, mended.data)]
+            return [self._rewrite(kind, message, path, data, new)]
 
     def _rewrite(self, kind: Kind, message: str, path: str, old: bytes, new: bytes) -> Finding:
         if not self._fix:

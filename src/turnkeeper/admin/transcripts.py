@@ -3,9 +3,12 @@
 import re
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from turnkeeper import jsontext
-from turnkeeper.transcript.entries import Entry, Header
-from turnkeeper.transcript.parse import numbered, parse_entry
+from turnkeeper.transcript.entries import VERSION, Entry, Header
+from turnkeeper.transcript.messages import AssistantMessage
+from turnkeeper.transcript.parse import numbered, parse_entry, parse_header
 from turnkeeper.transcript.tree import active_branch
 
 _ENTRY_START = re.compile(rb'\{"type":"(?:message|custom|custom_message|compaction)"')
@@ -38,6 +41,25 @@ def mend(data: bytes, header: Header) -> Mended | None:
         faults.append("no header")
         lines.insert(0, jsontext.encode(header))
     return Mended(faults, b"\n".join([*lines, b""])) if faults else None
+
+
+def with_a_reply(data: bytes, reply: Entry) -> bytes | None:
+    """At its next turn, OpenClaw empties a transcript that has neither a reply nor a parent.
+
+    `None` if this one would lose no message that Turnkeeper accepted.
+    """
+    first, *rest = data.rstrip().split(b"\n")
+    header, entries = parse_header(first), list[Entry]()
+    if not header or header.parent_session or header.version != VERSION:
+        return None
+    for entry in filter(None, map(parse_entry, rest)):
+        if isinstance(entry.message, AssistantMessage):
+            return None
+        entries.append(entry)
+    branch = active_branch(entries, whole=True).entries
+    if not any(entry.run_id and entry.for_model for entry in branch):
+        return None
+    return b"\n".join([first, *rest, jsontext.encode(replace(reply, parent_id=branch[-1].id)), b""])
 
 
 def _after_fragment(line: bytes) -> Entry | None:
