@@ -1,0 +1,1 @@
+"""Turnkeeper beside its peers, on one mock model. `python -m tools.bench --help` says how."""

@@ -1,0 +1,27 @@
+"""Every workload, and the targets that it runs on. The first line of its docstring is its help."""
+
+from collections.abc import Awaitable, Callable
+
+from tools.bench.trial import Trial
+from tools.bench.workloads import growth, neighbours, stored, talking
+
+OURS = ("turnkeeper",)
+OPENCLAWS = ("openclaw-7", "openclaw-9")
+GATEWAYS = (*OURS, *OPENCLAWS)
+TARGETS = (*OURS, "turnkeeper-trio", "turnkeeper-asyncio", *OPENCLAWS, "agents-sdk")
+
+WORKLOADS: dict[str, tuple[Callable[[Trial], Awaitable[None]], tuple[str, ...]]] = {
+    "turns": (talking.turns, TARGETS),
+    "tls": (talking.tls, OURS),
+    "slow-disk": (talking.slow_disk, OURS),
+    "streams": (talking.streams, GATEWAYS),
+    "crowd": (talking.crowd, OURS),
+    "start": (stored.start, GATEWAYS),
+    "store": (stored.store, GATEWAYS),
+    "history": (stored.history, GATEWAYS),
+    "tenfold": (stored.tenfold, OURS),
+    "neighbours": (neighbours.neighbours, OURS),
+    "summary": (neighbours.summary, OURS),
+    "marathon": (growth.marathon, OURS),
+    "scaling": (growth.scaling, OURS),
+}
