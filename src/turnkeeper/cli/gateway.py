@@ -47,6 +47,7 @@ def command(ctx: click.Context, port: int | None, bind: str | None, state_dir: s
             import trio
 
             trio.run(_serve, config, listener, log)
+    gc.freeze()  # Spares the collection that Python makes as it exits.
 
 
 async def _serve(config: "Config", listener: socket.socket, log: "Log") -> None:
@@ -67,6 +68,8 @@ async def _serve(config: "Config", listener: socket.socket, log: "Log") -> None:
                     everything.cancel()
                 how = "at once" if stop.is_set() else f"within {DRAIN_SECONDS} s"
                 logger.info("Got %s; stopping %s.", signal.Signals(number).name, how)
+                # With 10,000 connections, collecting garbage is most of the time to stop.
+                gc.disable()
                 stop.set()
 
     async with open_services() as services:
