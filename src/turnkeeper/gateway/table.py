@@ -98,6 +98,7 @@ METHODS = {
     "health": Method(READ, system.health),
     "status": Method(READ, system.status),
     "channels.status": Method(READ, system.channels_status),
+    "question.list": Method(READ, system.questions),
     "system-presence": Method(READ, system.presence),
     "runtime.activity": Method(READ, inspecting.runtime_activity),
     "logs.tail": Method(READ, system.logs_tail),

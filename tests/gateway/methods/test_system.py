@@ -66,3 +66,8 @@ async def test_a_deleted_agent_is_no_longer_listed_or_served(world):
         assert [agent["id"] for agent in (await peer.call("agents.list"))["agents"]] == ["main"]
         assert len((await peer.call("health"))["agents"]) == 1
         assert "ops" in await peer.refusal("agent", agentId="ops", message="x", idempotencyKey="2")
+
+
+async def test_no_question_is_ever_pending(world):
+    async with connected(world) as peer:
+        assert await peer.call("question.list") == {"questions": []}

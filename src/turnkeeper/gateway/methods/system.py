@@ -84,6 +84,11 @@ async def channels_status(call: Call, params: Probe) -> Json:
     return {"ts": call.now_ms(), **_NO_CHANNELS, **accounts, **looks}
 
 
+async def questions(call: Call, params: Params) -> Json:
+    """No run waits on a person. OpenClaw 2026.9's terminal shows an error unless it is told so."""
+    return {"questions": []}
+
+
 async def presence(call: Call, params: Params) -> list[Json]:
     """Only the gateway's own entry: clients are not told of one another."""
     host = {"host": platform.node(), "platform": platform.system().lower()}
