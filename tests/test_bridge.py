@@ -16,6 +16,7 @@ from types import SimpleNamespace
 
 import anyio
 import pytest
+import trio
 
 import turnkeeper
 from turnkeeper import (
@@ -131,6 +132,15 @@ def test_a_thread_sends_streams_and_reads(opening):
         assert "".join(run.stream()) == "A reply in several pieces."
         assert runtime.find_run(run.id).reply().model == "test/scripted"
         assert runtime.sessions().total == 1
+
+
+def test_a_plain_method_runs_on_the_runtimes_loop_too(opening, monkeypatch):
+    monkeypatch.setattr(turnkeeper.Runtime, "activity", lambda self: trio.lowlevel.in_trio_task())
+    heard = set()
+    with opening() as runtime, runtime.listen(lambda event: heard.add(runtime.activity())):
+        assert runtime.activity() is True
+        runtime.session().send("hello").reply()
+    assert heard == {True}
 
 
 @on_asyncio

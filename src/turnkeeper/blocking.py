@@ -87,7 +87,10 @@ class Session:
     entry = _waits(session.Session.entry)
     info = _waits(session.Session.info)
     history = _waits(session.Session.history)
+    entries_after = _waits(session.Session.entries_after)
     search = _waits(session.Session.search)
+    next_request = _waits(session.Session.next_request)
+    token_history = _waits(session.Session.token_history)
     context = _waits(session.Session.context)
     active_runs = _Gives[list[Run]].of(session.Session.active_runs)
 
@@ -125,6 +128,7 @@ class Runtime:
     find_run = _Gives[Run | None].of(runtime.Runtime.find_run)
     deliveries = _Gives[Deliveries].of(runtime.Runtime.deliveries)
     delete_agent = _waits(runtime.Runtime.delete_agent)
+    activity = _same(runtime.Runtime.activity)
     listen = _same(runtime.Runtime.listen)
     drain = _waits(runtime.Runtime.drain)
     wake = _waits(heartbeat.Heartbeats.wake)

@@ -1,7 +1,6 @@
 """What a program holds in place of an object that lives on the trio loop.
 
-An object lives there if it has an async method. Such methods, and `with` blocks, are passed over.
-Its other methods only read, and are called in place, so that they never wait for the loop.
+An object lives there if it has an async method. Its methods and its `with` blocks are passed over.
 """
 
 import asyncio
@@ -21,6 +20,9 @@ from typing import Any, Self
 
 from turnkeeper.bridge.blocks import Block
 from turnkeeper.bridge.loop import Loop
+
+_IN_PLACE = frozenset({"session", "route", "deliveries", "stream", "outcome_nowait"})
+"""These touch nothing that the loop changes, so that a turn need not hold up an asyncio loop."""
 
 
 class Handle(ABC):
@@ -44,9 +46,12 @@ class Handle(ABC):
         def call(*args: Any, **kwargs: Any) -> Any:
             return member(*map(_real, args), **{key: _real(it) for key, it in kwargs.items()})
 
-        if inspect.iscoroutinefunction(member):
-            return wraps(member)(self._passed_over(call))
-        return wraps(member)(lambda *args, **kwargs: self._held(call(*args, **kwargs)))
+        def plain(*args: Any, **kwargs: Any) -> Any:
+            bound = partial(call, *args, **kwargs)
+            return self._held(bound() if name in _IN_PLACE else self._loop.call(bound))
+
+        is_async = inspect.iscoroutinefunction(member)
+        return wraps(member)(self._passed_over(call) if is_async else plain)
 
     def _held(self, value: Any) -> Any:
         if isinstance(value, list):

@@ -82,6 +82,14 @@ class Loop:
                 self.cancel(call)
                 call.future.exception()
 
+    def call(self, function: Callable[[], Any]) -> Any:
+        """Call a plain function there. The loop waits for no other, so this is never long."""
+
+        async def job() -> Any:
+            return function()
+
+        return function() if get_ident() == self._thread else self.run_blocking(job)
+
     def _spawn(self) -> None:
         if self._nursery.cancel_scope.cancel_called:
             self._refuse(self._waiting.popleft())
