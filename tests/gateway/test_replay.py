@@ -203,8 +203,8 @@ async def test_every_method_and_event_has_the_recorded_shape(world, shared):
 async def test_real_clients_requests_get_answers_of_the_recorded_shape(world, shared, client):
     replay = await replayed(world, recording(shared, f"client-{client}"))
     assert replay.lacking == {}
-    # The first is granted to a probe that has the secret; the second belongs to plugins.
     assert {method for method, _ in replay.other_verdicts} <= {
-        "system-presence",
-        "plugin.approval.list",
+        "system-presence",  # A probe that has the secret may read.
+        "plugin.approval.list",  # There are no such plugins.
+        "question.list",  # It is newer than the recorded gateway.
     }
