@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
+import trio
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -66,6 +67,7 @@ def _gauges(hub: Hub) -> Iterator[Metric]:
         ("locks_held", "Write locks that this process holds.", now.locks_held),
         ("lock_waiters", "Sessions that wait for a write lock.", now.lock_waiters),
         ("connections", "WebSocket clients.", len(hub.audience.clients)),
+        ("tasks", "Tasks on the event loop.", trio.lowlevel.current_statistics().tasks_living),
     ):
         yield GaugeMetricFamily(f"turnkeeper_{name}", meaning, value)
     build = GaugeMetricFamily("turnkeeper_build_info", "Always 1.", labels=["version"])

@@ -1,0 +1,53 @@
+"""Run a real gateway through kills, a full disk or a soak, and check what it kept."""
+
+import argparse
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import uvloop
+
+from tools.bench.running import mock_model
+from tools.bench.script import WrongAnswerError
+from tools.bench.trial import Bench, Trial
+from tools.endurance.faults import full_disk, kills
+from tools.endurance.soak import soak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m tools.endurance", description=__doc__)
+    parser.add_argument("--scratch", default="/var/tmp", metavar="DIR")
+    runs = parser.add_subparsers(required=True)
+
+    def add(run):
+        options = runs.add_parser(run.__name__.replace("_", "-"), help=run.__doc__)
+        options.set_defaults(run=run)
+        return options.add_argument
+
+    add(kills)("--cycles", type=int, default=200)
+    add(full_disk)("--megabytes", type=int, default=16)
+    option = add(soak)
+    option("--minutes", type=float, default=20)
+    option("--sessions", type=int, default=10_000)
+    option("--descriptors", type=int, help="the gateway's ulimit -n")
+    options = vars(parser.parse_args())
+
+    with TemporaryDirectory(prefix="endurance-", dir=options.pop("scratch")) as name:
+        scratch = Path(name).resolve()
+        (folder := scratch / "trial").mkdir()
+        with mock_model(scratch) as urls:
+            trial = Trial(Bench(scratch, scratch, *urls, 0, False), "turnkeeper", folder)
+
+            async def run() -> None:
+                try:
+                    await options.pop("run")(trial, **options)
+                finally:
+                    trial.kill()
+
+            try:
+                uvloop.run(run())
+            except WrongAnswerError as error:
+                sys.exit(f"FAILED: {error}\n{trial.log_tail()}")
+
+
+main()
