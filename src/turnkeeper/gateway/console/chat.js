@@ -19,6 +19,7 @@ let runs = new Set();
 let backlog = null;
 let openings = 0;
 let subscribed;
+let atEnd = true;
 
 /** Resolves to the session's full key; or to nothing, if another was opened meanwhile. */
 export async function openChat(asked) {
@@ -57,7 +58,7 @@ function showHistory(key, page) {
   $("stored").replaceChildren(...unseen(page.messages));
   $("older").hidden = !page.hasMore;
   showLive(page.inFlightRun?.text ?? "");
-  $("scroller").scrollTop = $("scroller").scrollHeight;
+  toEnd();
 }
 
 function showRow(latest) {
@@ -74,7 +75,9 @@ function unseen(messages) {
   const fresh = messages.filter(({ __openclaw }) => !shown.has(__openclaw.id));
   for (const { __openclaw, role } of fresh) {
     shown.add(__openclaw.id);
-    if (role === "user") outbox.delete(__openclaw.runId);
+    if (role !== "user") continue;
+    outbox.delete(__openclaw.runId);
+    document.getElementById(`sent-${__openclaw.runId}`)?.remove();
   }
   return fresh.map((message) => storedMessage(message, row.key));
 }
@@ -93,8 +96,6 @@ function showLive(text) {
 
 /** Follow the conversation's end, unless the reader has scrolled away from it. */
 function following(change) {
-  const scroller = $("scroller");
-  const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 80;
   change();
   if (!atEnd) return;
   while ($("stored").children.length > MAX_SHOWN) {
@@ -102,7 +103,12 @@ function following(change) {
     $("stored").firstChild.remove();
     $("older").hidden = false;
   }
-  scroller.scrollTop = scroller.scrollHeight;
+  toEnd();
+}
+
+function toEnd() {
+  atEnd = true;
+  $("scroller").scrollTop = $("scroller").scrollHeight;
 }
 
 function listen(name, listener) {
@@ -123,10 +129,10 @@ listen("chat", ({ runId, state, message, messageId, errorMessage }) => {
     runs.add(runId);
     return showLive(textOf(message));
   }
-  // A command and its answer are in no transcript, and nor is a failure to get the lock.
+  // A command is in no transcript. A message that ended before its turn gets there later.
   const sent = outbox.get(runId);
   outbox.delete(runId);
-  if (sent) $("stored").append(bubble("user", sent.text));
+  if (sent) $("stored").append(Object.assign(bubble("user", sent.text), { id: `sent-${runId}` }));
   if (errorMessage && sent) $("stored").append(note(errorMessage, "bad"));
   if (state === "final" && message && !messageId) $("stored").append(note(textOf(message)));
   runs.delete(runId);
@@ -182,7 +188,7 @@ $("composer").onsubmit = (event) => {
   outbox.set(runId, { key: row.key, text, status: "Sending…" });
   setDraft("");
   showLive();
-  $("scroller").scrollTop = $("scroller").scrollHeight;
+  toEnd();
   post(runId);
 };
 $("draft").oninput = () => setDraft($("draft").value);
@@ -200,6 +206,11 @@ $("older").onclick = async () => {
   $("older").hidden = !page.hasMore;
   scroller.scrollTop = scroller.scrollHeight - fromEnd;
 };
+$("scroller").onscroll = ({ target }) => {
+  atEnd = target.scrollHeight - target.scrollTop - target.clientHeight < 80;
+};
+// As when a phone's keyboard opens, or the pane comes back into view.
+new ResizeObserver(() => atEnd && toEnd()).observe($("scroller"));
 $("stop").onclick = stop;
 $("pin").onclick = () => patch({ pinned: !row.pinned });
 $("archive").onclick = () => patch({ archived: !row.archived });

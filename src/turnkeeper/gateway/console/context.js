@@ -57,7 +57,7 @@ function meter({ tokens, counted, windowTokens, triggerTokens, estimates, model 
       Object.keys(PARTS).map((part) => sized(part, "width", share(part))),
       sized("threshold", "left", triggerTokens)),
     h("ul", { class: "legend" }, Object.entries(PARTS).map(([part, name]) =>
-      h("li", {}, h("i", { class: part }), h("span", { class: "grow" }, name), short(share(part))))),
+      h("li", {}, h("i", { class: part }), h("span", { class: "grow" }, name), `~${short(estimates[part])}`))),
     h("small", {}, `${model} · compacts above ${count(triggerTokens)}`),
   ];
 }

@@ -9,7 +9,7 @@ export class Offline extends Error {
   message = "The gateway is not connected.";
 }
 
-class Refusal extends Error {}
+export class Refusal extends Error {}
 
 const events = new EventTarget();
 const waiting = new Map();

@@ -3,7 +3,7 @@
 import { refreshActivity } from "./activity.js";
 import { openChat, stop } from "./chat.js";
 import { inspect, refreshContext } from "./context.js";
-import { Offline, call, connect, isUp, on } from "./gateway.js";
+import { Offline, Refusal, call, connect, isUp, on } from "./gateway.js";
 import { $, linkTo, toast } from "./page.js";
 import { markCurrent, refreshSessions } from "./sessions.js";
 
@@ -83,8 +83,8 @@ addEventListener("hashchange", () => {
 
 // Every refusal is shown here. A lost connection has its own banner.
 addEventListener("unhandledrejection", (event) => {
-  if (event.reason instanceof Offline) event.preventDefault();
-  else toast(event.reason.message);
+  if (event.reason instanceof Offline || event.reason instanceof Refusal) event.preventDefault();
+  if (!(event.reason instanceof Offline)) toast(event.reason.message);
 });
 
 addEventListener("keydown", (event) => {
