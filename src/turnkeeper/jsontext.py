@@ -35,7 +35,8 @@ def encode(value: object) -> bytes:
     try:
         return msgspec.json.encode(value)
     except UnicodeEncodeError:
-        return _mend(json.dumps(msgspec.to_builtins(value)).encode())
+        plain = msgspec.to_builtins(value, enc_hook=lambda raw: json.loads(bytes(raw)))
+        return _mend(json.dumps(plain).encode())
 
 
 def converts(value: object, shape: Any) -> bool:

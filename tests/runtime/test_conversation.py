@@ -18,6 +18,7 @@ async def test_a_conversation_continues_after_a_restart(world):
     assert world.rows()[MAIN]["status"] == "done"
 
 
+@pytest.mark.files
 async def test_files_are_private_and_in_openclaws_format(world):
     async with world.open() as runtime:
         await say(runtime.session(), "hi", idempotency_key="k")
@@ -217,6 +218,7 @@ async def test_no_more_turns_run_at_once_than_are_allowed(world):
         assert trio.current_time() - started == pytest.approx(3)
 
 
+@pytest.mark.files
 async def test_a_deleted_transcript_starts_again(world):
     async with world.open() as runtime:
         await say(runtime.session(), "one")

@@ -304,11 +304,11 @@ async def test_rotation_keeps_the_context_and_the_old_file(world, summariser):
     async with opened(world, truncateAfterCompaction=True) as runtime:
         session = runtime.session()
         await say(session, "the first message")
-        old = await path_of(session)
+        old, named = await path_of(session), (await row_of(session)).session_file
         await fill_until(session, lambda: summariser.requests)
         new = await path_of(session)
         await say(session, "next")
-    assert lines(new)[0]["parentSession"] == str(old)
+    assert lines(new)[0]["parentSession"] == named
     assert b"the first message" in old.read_bytes()
     assert "the first message" not in world.sent()
     sent = world.sent()

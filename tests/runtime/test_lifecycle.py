@@ -133,7 +133,8 @@ async def test_a_fork_has_its_parents_context_and_model_and_fresh_counters(world
         )
         await say(child, "two")
         assert await texts(parent) == ["one", "re: one"]
-        assert lines(await path_of(child))[0]["parentSession"] == str(await path_of(parent))
+        header = lines(await path_of(child))[0]
+        assert header["parentSession"] == (await row_of(parent)).session_file
     assert [message.text for message in models[1].requests[-1].messages] == [
         "one",
         "re: one",

@@ -13,6 +13,8 @@ from turnkeeper import ModelError, RunFailedError, SessionBusyError, TranscriptR
 from turnkeeper.testing import InlineDisk, ScriptedModel, call
 from turnkeeper.transcript.entries import iso_time
 
+pytestmark = pytest.mark.files
+
 
 def limits(**settings):
     return {"session": {"writeLock": settings}}

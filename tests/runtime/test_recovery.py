@@ -209,6 +209,7 @@ async def test_a_crashed_actor_resumes_its_run_and_past_its_budget_refuses(world
         assert await texts(session) == ["survivor", "re: survivor", "back", "re: back"]
 
 
+@pytest.mark.files
 @pytest.mark.parametrize("fault", ["write_error", "sync_error"])
 async def test_a_full_disk_holds_a_reply_back_until_it_can_be_stored(world, fault):
     disk = FaultyDisk()
@@ -226,6 +227,7 @@ async def test_a_full_disk_holds_a_reply_back_until_it_can_be_stored(world, faul
     assert world.sent() == ["one", "re: one", "two", "re: two", "three"]
 
 
+@pytest.mark.files
 async def test_any_other_failed_sync_stops_the_runtime_and_promises_nothing(world):
     disk = FaultyDisk()
 
@@ -240,6 +242,7 @@ async def test_any_other_failed_sync_stops_the_runtime_and_promises_nothing(worl
     assert [event.outcome.text for event in world.of_type(events.RunEnded)] == ["re: one"]
 
 
+@pytest.mark.files
 async def test_a_second_runtime_on_the_directory_is_refused(world):
     async with world.open():
         with pytest.raises(StorageError, match="already using"):

@@ -83,6 +83,7 @@ class Supervisor:
         services.admission.quarantine([run for run in runs if recovery.is_suspect(run.record)])
         if runs:
             logger.info("Resuming %d run(s) in %d session(s)", len(runs), len(sessions))
+        await self._look_at(await services.storage.ownership.unowned())
 
     def wake(self, key: str) -> None:
         """Storage has news of a session."""
@@ -93,14 +94,7 @@ class Supervisor:
 
     async def watch(self, keys: Collection[str]) -> None:
         """Learn of the runs that these sessions have in other runtimes, for `active_runs`."""
-        if elsewhere := await self.services.storage.ownership.at_work_elsewhere(keys):
-            states = [
-                self.sessions.get(k) or self._start(k) for k in elsewhere if not self._stopped
-            ]
-            looks = [state.mailbox.nudge(partial(keep_in_step, state)) for state in states]
-            with trio.move_on_after(_WATCH_SECONDS):  # A read does not wait for a busy actor.
-                for look in looks:
-                    await look.wait()
+        await self._look_at(await self.services.storage.ownership.at_work_elsewhere(keys))
 
     async def drain(self, seconds: float) -> None:
         """Refuse new messages, and give those that were accepted a while to finish."""
@@ -127,6 +121,14 @@ class Supervisor:
 
     def refuse_all(self) -> None:
         self._stopped = self.services.stopping = True
+
+    async def _look_at(self, keys: Collection[str]) -> None:
+        if keys and not self._stopped:
+            states = [self.sessions.get(key) or self._start(key) for key in keys]
+            looks = [state.mailbox.nudge(partial(keep_in_step, state)) for state in states]
+            with trio.move_on_after(_WATCH_SECONDS):  # A read does not wait for a busy actor.
+                for look in looks:
+                    await look.wait()
 
     def _start(self, key: str) -> SessionState:
         state = self.sessions[key] = SessionState(key, self.services)

@@ -51,6 +51,9 @@ class Ownership(Protocol):
     async def at_work_elsewhere(self, keys: Collection[str]) -> Sequence[str]:
         """Those of the sessions that have runs, and that this runtime does not own."""
 
+    async def unowned(self) -> Sequence[str]:
+        """The sessions that have runs, and no living owner."""
+
     def broadcast(self, message: Callable[[], bytes]) -> None:
         """Send the peers what `message` returns, soon. It is a preview: it may be lost."""
 
@@ -88,6 +91,9 @@ class SoleOwner:
         pass
 
     async def at_work_elsewhere(self, keys: Collection[str]) -> Sequence[str]:
+        return ()
+
+    async def unowned(self) -> Sequence[str]:
         return ()
 
     def broadcast(self, message: Callable[[], bytes]) -> None:

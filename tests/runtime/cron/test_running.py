@@ -36,6 +36,7 @@ class Photographer(InlineDisk):
         return result
 
 
+@pytest.mark.files
 @pytest.mark.parametrize(
     "fields", [{}, {"session_target": "session:desk"}, {"payload": SystemEvent("report")}]
 )
