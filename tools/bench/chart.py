@@ -6,6 +6,7 @@ from statistics import median
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from tools.bench.report import PEERS, Figure, Results, number
 
@@ -25,7 +26,7 @@ def draw(results: Results, path: Path) -> None:
         return
     rows = (len(shown) + 1) // 2
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        canvas = Canvas(figsize=(10, 1.4 * rows), layout="constrained")
+        canvas = Canvas(figsize=(10, 1.6 * rows), layout=ConstrainedLayoutEngine(h_pad=0.12))
         for index, figure in enumerate(shown, 1):
             _panel(canvas.add_subplot(rows, 2, index), figure, results.titles)
         canvas.savefig(path, transparent=True, metadata={"Date": None, "Creator": None})

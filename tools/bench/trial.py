@@ -99,7 +99,7 @@ class Trial:
         process = self._spawn(command, capture=True)
         output, _ = await asyncio.to_thread(process.communicate)
         if process.returncode:
-            raise RuntimeError(f"Exit code {process.returncode}: {output[-500:]!r}")
+            raise RuntimeError(f"Exit code {process.returncode}: {output[:800]!r}")
         return output
 
     async def start(self, command: Sequence[str] = ()) -> Client:

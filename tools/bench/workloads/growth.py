@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import timeit
 from pathlib import Path
 from statistics import median
 
@@ -96,11 +97,9 @@ async def _planning(state: Path, past: Past) -> float:
         tokens_before=total_tokens(context.messages),
         plugins=load_plugins(()),
     )
-    began = time.monotonic()
     cut = plan_cut(job)
-    seconds = time.monotonic() - began
     expect("The messages planned for", len(cut.leaving) + len(cut.kept), past.messages)
-    return seconds
+    return median(timeit.repeat(lambda: plan_cut(job), number=1, repeat=9))
 
 
 async def _clean_up(trial: Trial, expired: int) -> dict[str, float]:
