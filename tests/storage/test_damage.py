@@ -5,8 +5,11 @@ import json
 import pytest
 
 from tests.world import entry, exchange, lines, say, texts
-from turnkeeper import RunFailedError
+from turnkeeper import InvalidRequestError, RunFailedError
+from turnkeeper.storage import lines as storage_lines
+from turnkeeper.storage.files import reading
 from turnkeeper.testing import InlineDisk
+from turnkeeper.transcript import parse
 
 
 def ids(count):
@@ -217,3 +220,22 @@ async def test_thinking_is_left_out_of_the_tail_that_a_compaction_kept(world):
     )
     assert (await sent_after(world))[1:] == ["one", "kept", "two", "later"]
     assert [len(message.blocks) for message in world.model.requests[0].messages[2::2]] == [1, 2]
+
+
+async def test_a_line_past_the_limit_is_passed_over_and_never_written(world, monkeypatch, caplog):
+    for module in (parse, reading, storage_lines):
+        monkeypatch.setattr(module, "MAX_LINE_BYTES", 40_000)
+    monkeypatch.setattr(reading, "SCAN_BYTES", 1000)
+    entries = exchange(6)
+    entries[2]["message"]["content"] = "x" * 200_000
+    world.seed(entries)
+    async with world.open() as runtime:
+        session = runtime.session()
+        for offset in (None, 0):
+            page = await session.history(10, offset)
+            assert [message.text for message in page.messages] == ["m0", "m1", "m3", "m4", "m5"]
+        with pytest.raises(InvalidRequestError, match="at most 40,000 bytes"):
+            await session.add_state("big", "x" * 50_000)
+        with pytest.raises(InvalidRequestError, match="at most 33,554,432 bytes"):
+            await session.send("\u4f1a" * 12_000_000)
+    assert "damaged line" in caplog.text

@@ -3,7 +3,6 @@
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from turnkeeper import jsontext
 from turnkeeper.clock import Clock
@@ -13,7 +12,7 @@ from turnkeeper.storage.runs import Request
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import GATEWAY_PROVIDER, AssistantMessage, Text, Usage
 
-MAX_TEXT_CHARS = 25 * 1024 * 1024
+MAX_MESSAGE_BYTES = 32 * 1024 * 1024
 MAX_METADATA_BYTES = 256 * 1024
 MAX_RUN_ID_CHARS = 512
 
@@ -24,8 +23,8 @@ def checked(request: Request, run_id: str | None) -> Request:
     """`request` as it will read after a restart, so that a resumed run sees the same values."""
     if not isinstance(request.text, str):
         raise InvalidRequestError(f"A message is text, not {type(request.text).__name__}.")
-    if len(request.text) > MAX_TEXT_CHARS:
-        raise InvalidRequestError(f"A message has at most {MAX_TEXT_CHARS:,} characters.")
+    if len(request.text) > MAX_MESSAGE_BYTES:
+        raise _too_large()
     if not request.text.strip() and not request.images:
         raise InvalidRequestError("The message is blank: message or attachment required.")
     route = request.route
@@ -40,10 +39,11 @@ def checked(request: Request, run_id: str | None) -> Request:
     try:
         if request.metadata and len(jsontext.encode(request.metadata)) > MAX_METADATA_BYTES:
             raise InvalidRequestError(f"Metadata has at most {MAX_METADATA_BYTES:,} bytes.")
-        stored = _REQUEST.decode(jsontext.encode(replace(request, text="")))
+        if len(encoded := jsontext.encode(request)) > MAX_MESSAGE_BYTES:
+            raise _too_large()
+        return _REQUEST.decode(encoded)
     except (TypeError, RecursionError, msgspec.MsgspecError) as error:
         raise InvalidRequestError(f"The message cannot be stored as JSON: {error}") from None
-    return replace(stored, text=jsontext.well_formed(request.text))
 
 
 def storable(value: Any) -> Any:
@@ -66,6 +66,12 @@ def injected_note(text: str, label: str | None, clock: Clock) -> Entry:
         timestamp=clock.now_ms(),
     )
     return Entry("message", clock.new_id(), message=message)
+
+
+def _too_large() -> InvalidRequestError:
+    return InvalidRequestError(
+        f"A message has at most {MAX_MESSAGE_BYTES:,} bytes, images included."
+    )
 
 
 def _is_run_id(run_id: Any) -> bool:

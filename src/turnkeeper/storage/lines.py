@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from turnkeeper import jsontext
 from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Config
+from turnkeeper.errors import InvalidRequestError
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.sessions.rows import Row
-from turnkeeper.transcript.entries import VERSION, Entry, Header, iso_time
+from turnkeeper.transcript.entries import MAX_LINE_BYTES, VERSION, Entry, Header, iso_time
 from turnkeeper.transcript.tree import chained
 
 OWNER = "turnkeeper:session"
@@ -67,6 +68,8 @@ def appended(start: Lines, entries: Sequence[Entry], leaf_id: str | None, now_ms
         parent_id = leaf_id if entry.parent_id is UNSET else entry.parent_id
         linked.append(replace(entry, parent_id=parent_id, timestamp=entry.timestamp or timestamp))
         leaf_id = entry.id
+        if len(linked[-1].line) > MAX_LINE_BYTES:
+            raise InvalidRequestError(f"A transcript's entry has at most {MAX_LINE_BYTES:,} bytes.")
     data = b"".join([start.data, *(entry.line + b"\n" for entry in linked)])
     return Lines(data, [*start.entries, *linked])
 

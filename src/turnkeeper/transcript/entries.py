@@ -21,6 +21,7 @@ from turnkeeper.transcript.messages import (
 from turnkeeper.transcript.silence import is_silence
 
 VERSION = 3
+MAX_LINE_BYTES = 64 * 1024 * 1024
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 

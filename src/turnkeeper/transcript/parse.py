@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from turnkeeper import jsontext
-from turnkeeper.transcript.entries import Entry, Header
+from turnkeeper.transcript.entries import MAX_LINE_BYTES, Entry, Header
 from turnkeeper.transcript.messages import Block
 
 _ENTRY = msgspec.json.Decoder(Entry, strict=False)
@@ -16,6 +16,8 @@ _BOM = b"\xef\xbb\xbf"
 
 def parse_entry(line: bytes) -> Entry | None:
     """`None` for a line that is no entry at all. The header reads as an entry of type `session`."""
+    if len(line) > MAX_LINE_BYTES:
+        return None
     line = line.removeprefix(_BOM).strip(b" \t\r\0")
     try:
         try:

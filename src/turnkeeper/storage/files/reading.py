@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from turnkeeper.storage.files.disk import Reader
 from turnkeeper.storage.seam import Enough
-from turnkeeper.transcript.entries import Entry, Header
+from turnkeeper.transcript.entries import MAX_LINE_BYTES, Entry, Header
 from turnkeeper.transcript.history import History, is_shown
 from turnkeeper.transcript.parse import numbered, parse_entry, parse_header
 from turnkeeper.transcript.tree import Branch, active_branch
@@ -25,10 +25,11 @@ def read_tail(
     damaged: list[int] = []
     start, cut_line, step = size, b"", FIRST_READ_BYTES
     while start:
-        end, start, step = start, max(start - step, 0), step * 2
+        end, start, step = start, max(start - step, 0), min(step * 2, MAX_LINE_BYTES)
         lines = (disk.read_at(fd, start, end - start) + cut_line).split(b"\n")
         cut_line = lines.pop(0) if start else b""
         offset = start + len(cut_line) + bool(start)
+        cut_line = cut_line[: MAX_LINE_BYTES + 1]  # Enough to know that it is too long.
         earlier: list[Entry] = []
         for line in lines:
             if entry := parse_entry(line):
@@ -62,17 +63,15 @@ def scan(disk: Reader, fd: int, start: int, end: int) -> Iterator[tuple[int, int
     """Each entry between two offsets, with its line's offset and length, in bounded memory."""
     offset, unfinished = start, list[bytes]()
     for position in range(start, end, SCAN_BYTES):
-        unfinished.append(chunk := disk.read_at(fd, position, min(SCAN_BYTES, end - position)))
-        if position + SCAN_BYTES >= end:
-            unfinished.append(b"\n")
-        elif b"\n" not in chunk:
-            continue
-        *lines, rest = b"".join(unfinished).split(b"\n")
-        unfinished = [rest]
-        for line in lines:
-            if entry := parse_entry(line):
-                yield offset, len(line), entry
-            offset += len(line) + 1
+        chunk = disk.read_at(fd, position, min(SCAN_BYTES, end - position))
+        *endings, rest = (chunk + b"\n" * (position + SCAN_BYTES >= end)).split(b"\n")
+        for ending in endings:
+            position += len(ending) + 1
+            if entry := parse_entry(b"".join([*unfinished, ending])):
+                yield offset, position - 1 - offset, entry
+            offset, unfinished = position, []
+        if position - offset <= MAX_LINE_BYTES + SCAN_BYTES:  # Past that, it is too long anyway.
+            unfinished.append(rest)
 
 
 def read_header(disk: Reader, path: str) -> Header | None:
