@@ -238,4 +238,5 @@ async def test_a_line_past_the_limit_is_passed_over_and_never_written(world, mon
             await session.add_state("big", "x" * 50_000)
         with pytest.raises(InvalidRequestError, match="at most 33,554,432 bytes"):
             await session.send("\u4f1a" * 12_000_000)
+        await say(session, "hi")
     assert "damaged line" in caplog.text
