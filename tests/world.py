@@ -88,7 +88,13 @@ async def row_of(session):
 
 
 async def path_of(session):
-    return Path((await row_of(session)).session_file)
+    """Of a transcript in a database, this is a copy as it is now."""
+    row, storage = await row_of(session), session._storage
+    if (path := Path(row.session_file)).is_absolute():
+        return path
+    from tests.storage.postgres.databases import copy_out
+
+    return await copy_out(storage, storage.layout.transcript(session.key, row))
 
 
 async def hang(request):

@@ -57,6 +57,7 @@ async def test_its_runs_end_and_its_transcripts_are_archived(world, config):
     assert (world.state / "workspace-ops").exists()
 
 
+@pytest.mark.files
 async def test_its_files_go_to_the_trash_where_erasure_reaches_them(world, config):
     async with world.open() as runtime:
         await say(session := runtime.session("dm", "ops"), "zebrafinch")

@@ -88,6 +88,7 @@ async def test_a_transcript_that_another_row_names_stays_in_place(world):
     assert (names(world), files(world)) == ({"cron:job"}, {"both.jsonl"})
 
 
+@pytest.mark.files
 async def test_running_locked_active_and_legacy_rows_stay(world):
     for name in ("running", "active", "idle"):
         add_row(world.folder, f"hook:{name}", name, days=40)
@@ -102,6 +103,7 @@ async def test_running_locked_active_and_legacy_rows_stay(world):
     assert names(world) == {"hook:running", "hook:active", "hook:locked", "hook:legacy"}
 
 
+@pytest.mark.files
 async def test_a_row_that_changes_after_the_plan_keeps_its_files(world):
     add_row(world.folder, "hook:1", "one")
     async with world.open(limits(mode="warn", maxDiskBytes=1)) as runtime:
@@ -117,6 +119,7 @@ async def test_a_row_that_changes_after_the_plan_keeps_its_files(world):
     assert (names(world), files(world), report.would_mutate) == ({"hook:1"}, {"one.jsonl"}, False)
 
 
+@pytest.mark.files
 async def test_a_transcript_whose_row_is_on_its_way_is_no_orphan(world):
     async with world.open(limits(mode="warn", maxDiskBytes=1)) as runtime:
         await say(runtime.session(), "hi")
@@ -134,6 +137,7 @@ async def test_a_transcript_whose_row_is_on_its_way_is_no_orphan(world):
     assert f"{world.rows()['agent:main:main']['sessionId']}.jsonl" in files(world)
 
 
+@pytest.mark.files
 async def test_fix_missing_drops_rows_with_no_conversation_but_not_a_torn_one(world):
     add_row(world.folder, "gone", "gone").unlink()
     add_row(world.folder, "blank", "blank", text=None)
@@ -193,6 +197,7 @@ async def test_writes_apply_the_cap_in_batches(world):
     assert counts[-4:] == [73, 74, 50, 51]
 
 
+@pytest.mark.files
 async def test_writes_below_every_limit_do_not_look_over_the_store(world, monkeypatch):
     async with world.open() as runtime:
         await say(runtime.session(), "the first write after a start has it looked over")
@@ -208,6 +213,7 @@ async def test_writes_below_every_limit_do_not_look_over_the_store(world, monkey
         await until(lambda: passes)
 
 
+@pytest.mark.files
 @pytest.mark.parametrize("limit", [{"resetArchiveRetention": "1d"}, {"maxDiskBytes": 5000}])
 async def test_a_write_applies_the_limits_on_files(world, limit):
     archive = write_file(world.folder, archived("a.jsonl", "reset", 2), text="x" * 6000)

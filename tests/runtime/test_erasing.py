@@ -40,6 +40,7 @@ async def plant(world, runtime):
     return session
 
 
+@pytest.mark.files
 async def test_a_planted_string_is_in_no_file_afterwards(world):
     async with world.open() as runtime:
         session = await plant(world, runtime)
@@ -55,6 +56,7 @@ async def test_a_planted_string_is_in_no_file_afterwards(world):
     assert "is well" in (world.state / "turnkeeper/gateway.log").read_text()
 
 
+@pytest.mark.files
 async def test_free_pages_are_cleared_where_sqlite_does_not_do_it_itself(world):
     async with world.open() as runtime:
         await runtime.storage.transact(lambda sql: sql.execute("PRAGMA secure_delete=0").close())
@@ -62,6 +64,7 @@ async def test_free_pages_are_cleared_where_sqlite_does_not_do_it_itself(world):
         assert holding(world.state, SECRET) == []
 
 
+@pytest.mark.files
 async def test_a_session_that_was_deleted_can_be_erased(world):
     async with world.open() as runtime:
         await (await plant(world, runtime)).delete()
@@ -109,6 +112,7 @@ class FailingDisk(InlineDisk):
         super().rename(path, new_path)
 
 
+@pytest.mark.files
 async def test_an_erasure_that_is_cut_short_at_any_step_is_finished_by_another(world):
     for steps in range(100):
         shutil.rmtree(world.state, ignore_errors=True)

@@ -78,7 +78,7 @@ class FileSide:
         disk, path = self._disk, self._path(part)
         disk.make_folder(folder := os.path.dirname(path))
         if part.kind == "rows":
-            replace_file(disk, path, *store_chunks({key: data for key, data in records}))
+            replace_file(disk, path, *store_chunks({row[0]: row[1] for row in records}))
             return
         disk.remove(draft := path + UNFINISHED)
         with disk.opened(draft, "create") as fd:

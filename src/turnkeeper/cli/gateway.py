@@ -29,12 +29,23 @@ _WANTED_DESCRIPTORS = (65_536, 10_240)  # macOS may refuse more than the second.
 @click.group("gateway", invoke_without_command=True)
 @click.option("--port", type=click.IntRange(0, 65_535), help="Default: gateway.port, else 18789.")
 @click.option("--bind", metavar="WHERE", help="loopback (the default), lan, or an address.")
+@click.option(
+    "--database", metavar="URL", help="Keep sessions in PostgreSQL. Default: storage.url."
+)
 @state_dir_option
 @click.pass_context
-def command(ctx: click.Context, port: int | None, bind: str | None, state_dir: str | None) -> None:
+def command(
+    ctx: click.Context,
+    port: int | None,
+    bind: str | None,
+    database: str | None,
+    state_dir: str | None,
+) -> None:
     """Serve the runtime to WebSocket clients."""
     if ctx.invoked_subcommand:
         return
+    if database is not None and not database.strip():  # As an unset shell variable is.
+        raise click.BadParameter("it is empty.", param_hint="--database")
     gc.disable()  # Start-up makes no garbage worth looking for.
     from turnkeeper.config.load import load_config
     from turnkeeper.gateway.listening import listen
@@ -42,7 +53,7 @@ def command(ctx: click.Context, port: int | None, bind: str | None, state_dir: s
 
     _raise_descriptor_limit()
     with open_log(plain) as log:
-        config = load_config(state_dir)
+        config = load_config(state_dir, {"storage": {"url": database}} if database else None)
         with listen(config.gateway, port, bind) as listener:
             import trio
 

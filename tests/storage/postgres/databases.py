@@ -5,9 +5,9 @@ import os
 import shutil
 import sqlite3
 from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
+from pathlib import Path
 
 import psycopg
-import trio
 
 from tests.stores import snapshot
 from tests.world import World
@@ -101,7 +101,7 @@ class DatabaseWorld(World):
     def __init__(self, state, url):
         super().__init__(state)
         self.url = url
-        self._exported = {}
+        self._exported = None
         self._journal = []
 
     @asynccontextmanager
@@ -112,7 +112,6 @@ class DatabaseWorld(World):
             self._copy(settings, to_database=True)
         try:
             async with super().open(config, database=self.url, **options) as runtime:
-                await trio.sleep(1e-6)  # Runs that wait are found by the first poll.
                 yield runtime
         finally:
             if ask(self.url, "SELECT 1 FROM nodes"):
@@ -146,6 +145,16 @@ class DatabaseWorld(World):
                     target.write(part, source.read(part))
                 target.finish()
             self._journal = list(journal.iterdump())
+
+
+async def copy_out(storage, path):
+    def copy():
+        if stamp := storage.reader.stamp(path):
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            Path(path).write_bytes(storage.reader.read_at(stamp.inode, 0, stamp.size))
+
+    await storage.reader.run(copy)
+    return Path(path)
 
 
 def make_tables(url):

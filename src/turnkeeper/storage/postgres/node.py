@@ -86,6 +86,9 @@ class Node:
         found = await self._database.run(lambda sql: for_each_row(sql, statement, asked))
         return [key for (key,) in found]
 
+    async def unowned(self) -> Sequence[str]:
+        return (await self.peers.at_work())[0]
+
     def broadcast(self, message: Callable[[], bytes]) -> None:
         self.peers.broadcast(message)
 

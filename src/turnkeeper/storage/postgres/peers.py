@@ -36,8 +36,7 @@ SELECT pg_notify(?, ?), set_config('synchronous_commit', 'off', true)"""
 class Hearer(Protocol):
     def notified(self, key: str, news: str) -> None: ...
 
-    def polled(self, unowned: list[str], own: dict[str, int]) -> None:
-        """The sessions that have work. For ours, the version of their runs."""
+    def polled(self, unowned: list[str], own: dict[str, int]) -> None: ...
 
 
 class Peers:
@@ -70,6 +69,14 @@ class Peers:
             await self._send_unsent()
             await self._database.run(resign, urgent=True)
 
+    async def at_work(self) -> tuple[list[str], dict[str, int]]:
+        """The sessions that have work and no owner; and ours, with the version of their runs."""
+        found = await self._database.run(
+            lambda sql: sql.execute(_AT_WORK, (self._id,)).fetchall(), urgent=True
+        )
+        unowned = [key for key, is_owned, _ in found if not is_owned]
+        return unowned, {key: runs_version for key, is_owned, runs_version in found if is_owned}
+
     def broadcast(self, message: Callable[[], bytes]) -> None:
         self._unsent = message
         self._has_unsent.set()
@@ -86,13 +93,7 @@ class Peers:
 
     async def _poll(self, hearer: Hearer) -> None:
         self._look_now = trio.Event()
-        at_work = await self._database.run(
-            lambda sql: sql.execute(_AT_WORK, (self._id,)).fetchall(), urgent=True
-        )
-        hearer.polled(
-            [key for key, is_owned, _ in at_work if not is_owned],
-            {key: runs_version for key, is_owned, runs_version in at_work if is_owned},
-        )
+        hearer.polled(*await self.at_work())
         if self._lease.peers:
             self._has_unread.set()
         with trio.move_on_after(POLL_SECONDS):

@@ -114,7 +114,7 @@ class DatabaseStorage(TranscriptReaders):
         return await self.database.run(inbox.unfinished)
 
     async def abandoned_runs(self) -> Sequence[RunRecord]:
-        return ()  # They may be a living node's. Those of a dead one are found by polling.
+        return ()  # They come with their sessions: see `Ownership.unowned`.
 
     async def transact(self, statements: Callable[[Sql], T]) -> T:
         return await self.database.transact(statements)

@@ -1,0 +1,120 @@
+import socket
+import time
+import traceback
+
+import pytest
+import trio
+
+import turnkeeper
+from tests.storage.postgres.databases import ask, new_database
+from turnkeeper import ConfigError, StorageError, UnavailableError
+from turnkeeper.storage.files.disk import Disk
+from turnkeeper.storage.postgres import tidying
+from turnkeeper.storage.postgres.opening import open_database
+from turnkeeper.testing import ScriptedModel
+
+SECRET = "hunter2"
+
+
+@pytest.mark.parametrize(
+    ("url", "kind"),
+    [
+        ("postgresql://me:{secret}@127.0.0.1:{port}/db", UnavailableError),
+        ("postgresql://127.0.0.1:{port}/db?password={secret}", UnavailableError),
+        ("host=127.0.0.1 port={port} password={secret}", UnavailableError),
+        ("postgresql://me:a@{secret}@127.0.0.1:{port}/db", ConfigError),
+        ("postgresql://127.0.0.1:{port}/{secret}@127.0.0.1/db", ConfigError),
+        ("postgresql://127.0.0.1:{secret}/x", ConfigError),
+        ("postgresql://me:%{secret}@127.0.0.1:{port}/db", ConfigError),
+        ("mysql://me:{secret}@127.0.0.1:{port}/db", ConfigError),
+    ],
+)
+async def test_no_error_holds_the_password(tmp_path, url, kind):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = url.format(secret=SECRET, port=deaf.getsockname()[1])
+        with pytest.raises(kind) as raised:
+            async with turnkeeper.open_runtime(tmp_path, database=url):
+                pass
+    assert SECRET not in "".join(traceback.format_exception(raised.value))
+
+
+@pytest.mark.postgres
+async def test_nodes_that_start_together_make_the_tables_once(database_server, tmp_path):
+    async def start(name):
+        async with turnkeeper.open_runtime(tmp_path / name, database=url, models=[ScriptedModel()]):
+            pass
+
+    with new_database(database_server) as url:
+        async with trio.open_nursery() as nursery:
+            for name in "abcd":
+                nursery.start_soon(start, name)
+        assert ask(url, "SELECT version FROM turnkeeper_versions") == [(1,)]
+        ask(url, "INSERT INTO turnkeeper_versions VALUES (2)")
+        with pytest.raises(StorageError, match="newer Turnkeeper"):
+            await start("e")
+
+
+@pytest.mark.postgres
+async def test_a_database_that_cannot_hold_every_key_is_refused(database_server):
+    latin = "ENCODING 'LATIN1' LOCALE 'C' TEMPLATE template0"
+    with new_database(database_server, latin) as url, pytest.raises(StorageError, match="UTF8"):
+        async with open_database(url, Disk()):
+            pass
+
+
+@pytest.mark.postgres
+async def test_commits_wait_for_the_disk_whatever_the_server_prefers(database):
+    url = f"{database}?options=-csynchronous_commit%3Doff"
+    async with open_database(url, Disk()) as pool:
+        shown = await pool.run(lambda sql: sql.execute("SHOW synchronous_commit").fetchone())
+    assert shown == ("on",)
+
+
+@pytest.mark.postgres
+async def test_a_connection_that_died_while_idle_fails_nobody(database):
+    async with open_database(database, Disk()) as pool:
+        (pid,) = await pool.run(lambda sql: sql.execute("SELECT pg_backend_pid()").fetchone())
+        ask(database, "SELECT pg_terminate_backend(%s, 5000)", pid)
+        assert await pool.transact(lambda sql: sql.execute("SELECT 1").fetchone()) == (1,)
+
+
+@pytest.mark.postgres
+async def test_a_statement_that_gets_no_answer_is_cut_and_not_repeated(database):
+    async def cut():
+        while True:
+            await trio.sleep(0.01)
+            pool.cut_silent_connections(0.1)
+
+    async with open_database(database, Disk()) as pool, trio.open_nursery() as nursery:
+        nursery.start_soon(cut)
+        with pytest.raises(UnavailableError, match="not available"):
+            await pool.run(lambda sql: sql.execute("SELECT pg_sleep(20)"))
+        nursery.cancel_scope.cancel()
+
+
+@pytest.mark.postgres
+async def test_a_frozen_nodes_locks_are_freed_even_in_the_middle_of_a_statement(database):
+    def freeze(in_a_statement, sql):
+        sql.execute("SELECT pg_advisory_xact_lock(?)", (in_a_statement,))
+        if in_a_statement:
+            sql.execute("SELECT pg_sleep(20)")
+        while ask(database, "SELECT 1 FROM pg_locks WHERE pid = %s", sql.raw.info.backend_pid):
+            time.sleep(0.1)
+        sql.execute("SELECT 1")
+
+    async def frozen(pool, in_a_statement):
+        with pytest.raises(UnavailableError):
+            await pool.transact(lambda sql: freeze(in_a_statement, sql))
+
+    async with (
+        open_database(database, Disk()) as living,
+        open_database(database, Disk()) as lapsed,
+        trio.open_nursery() as tidier,
+    ):
+        ask(database, "INSERT INTO nodes VALUES (%s, now())", lapsed.node_id)
+        tidier.start_soon(tidying.keep_tidy, living, turnkeeper.clock.Clock())
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(frozen, living, 0)
+            nursery.start_soon(frozen, lapsed, 1)
+        tidier.cancel_scope.cancel()
