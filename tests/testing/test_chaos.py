@@ -20,7 +20,7 @@ FAULTS = {
     *("kill", "power cut", "cancel", "clean stop", "disk full", "I/O error", "actor crash"),
     *("provider error", "429", "hung model", "overflow", "bad summary", "slow tool"),
     *("failing tool", "lock holder", "frozen runtime", "damaged line", "day", "month"),
-    *("field added", "row deleted", "stale save", "broken save"),
+    *("field added", "row deleted", "stale save", "broken save", "refused call"),
 }
 
 
@@ -56,8 +56,9 @@ def _injected(faults):
 @pytest.mark.parametrize(
     ("scenario", "action", "name"),
     [
-        ("compaction", "create", ".jsonl"),
-        ("compaction", "write", ".md"),
+        ("rotation", "create", ".jsonl"),
+        ("rotation", "write", ".md"),
+        ("compact", "write", ".jsonl"),
         ("reset", "rename", ".jsonl"),
         ("fork", "create", ".jsonl"),
         ("rewrite", "rename", ".tmp"),

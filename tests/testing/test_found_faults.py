@@ -5,8 +5,9 @@ from functools import partial, wraps
 
 import trio
 
-from turnkeeper import TurnkeeperError
-from turnkeeper.testing import ScriptedModel, simulate
+from tests.world import hang
+from turnkeeper import TurnkeeperError, events, lock_transcript
+from turnkeeper.testing import ScriptedModel, SimulatedDisk, call, simulate
 
 
 def simulated(test):
@@ -37,6 +38,10 @@ def kill_at(simulation, action, ending, skip=0):
 
 def opened(simulation, *script, **options):
     return simulation.open_runtime(models=[ScriptedModel(*script)], **options)
+
+
+def delete_rows(simulation):
+    simulation.files.save(f"{simulation.state_dir}/agents/main/sessions/sessions.json", b"{}")
 
 
 def durable(simulation):
@@ -76,9 +81,6 @@ async def test_a_message_stored_by_an_abort_that_never_committed_is_not_taken_as
 
 @simulated
 async def test_an_actor_that_crashes_as_the_runtime_stops_raises_nothing_to_the_program(simulation):
-    async def hang(request):
-        await trio.sleep_forever()
-
     def crash(row):
         scope.cancel()
         raise ZeroDivisionError
@@ -90,3 +92,94 @@ async def test_an_actor_that_crashes_as_the_runtime_stops_raises_nothing_to_the_
             with suppress(TurnkeeperError):
                 await runtime.session("a").delete(check=crash)
     assert scope.cancel_called
+
+
+@simulated
+async def test_a_message_aborted_as_a_turn_begins_to_collect_is_not_collected(simulation):
+    async def slow(request):
+        await trio.sleep(5)
+        return "done"
+
+    for steps in range(20):
+        ended = []
+        async with opened(
+            simulation, slow, config={"messages": {"queue": {"mode": "collect"}}}
+        ) as runtime:
+            session = runtime.session(f"s{steps}")
+            await session.send("zero")
+            await trio.sleep(1)
+            _, two = [await session.send(text) for text in ("one", "two")]
+            await trio.sleep(4)
+            with runtime.listen(ended.append):
+                async with trio.open_nursery() as nursery:
+                    simulation.at_step(steps, lambda step, run=two: nursery.start_soon(run.abort))
+                    await trio.sleep(10)
+        assert [type(e) is events.RunEnded and e.run_id for e in ended].count(two.id) == 1
+
+
+@simulated
+async def test_a_row_deleted_before_its_first_turn_keeps_its_message(simulation):
+    config = {"messages": {"queue": {"mode": "collect", "debounceMs": 5000}}}
+    async with opened(simulation, config=config) as runtime:
+        run = await runtime.session().send("waiting")
+        await trio.sleep(2)
+        delete_rows(simulation)
+        await runtime.sessions()
+        assert (await run.outcome()).status == "aborted"
+    assert b"waiting" in durable(simulation)
+
+
+@simulated
+async def test_a_steered_message_is_not_run_on_the_stored_reply_of_a_run_that_was_given_up(
+    simulation,
+):
+    async def wait() -> None:
+        await trio.sleep(5)
+
+    def last_words(request):
+        kill_at(simulation, "sync", ".jsonl")
+        return "both done"
+
+    options = {"config": {"messages": {"queue": {"mode": "steer"}}}, "tools": [wait]}
+    async with opened(simulation, call("wait"), last_words, **options) as runtime:
+        await runtime.session().send("one")
+        await trio.sleep(1)
+        simulation.clock.jump(20 * 3600)
+        await runtime.session().send("two", idempotency_key="two")
+        await trio.sleep_forever()
+    simulation.clock.jump(5 * 3600)
+    model = ScriptedModel()
+    async with simulation.open_runtime(models=[model], **options) as runtime:
+        await (await runtime.find_run("two")).outcome()
+    assert "both done" not in [request.messages[-1].text for request in model.requests]
+
+
+@simulated
+async def test_a_row_deleted_just_after_a_start_keeps_the_messages_that_it_was_owed(simulation):
+    async with opened(simulation, hang) as runtime:
+        for text in ("one", "waiting"):
+            await runtime.session().send(text)
+        await trio.sleep(2)
+        when(simulation, "sync", ".sqlite", lambda step: kill_at(simulation, "create", ".lock"))
+        await runtime.session().abort()
+        await trio.sleep_forever()
+    async with opened(simulation) as runtime:
+        await trio.sleep(1)
+        delete_rows(simulation)
+        await runtime.sessions()
+        await trio.sleep(10)
+    assert b"waiting" in durable(simulation)
+
+
+@simulated
+async def test_a_row_deleted_while_another_writer_has_its_transcript_keeps_its_message(simulation):
+    async with opened(simulation) as runtime:
+        path = (await runtime.session().create()).session_file
+        async with lock_transcript(path, clock=simulation.clock, disk=SimulatedDisk(simulation)):
+            await runtime.session().send("waiting")
+            await trio.sleep(2)
+            delete_rows(simulation)
+            await runtime.sessions()
+            await trio.sleep(2)
+        await trio.sleep(10)
+    assert b"waiting" in durable(simulation)

@@ -62,7 +62,8 @@ def command(
 def steps(scenarios: Sequence[str], jobs: int | None) -> None:
     """Crash, fail or cancel at every disk operation.
 
-    The scenarios are tool, compaction, reset, fork, rewrite, clean-up, and the four queue modes.
+    The scenarios are tool, rotation, compact, reset, fork, rewrite and clean-up, and the queue
+    modes followup, collect, steer and interrupt. Default: all.
     """
     cases = [case for scenario in scenarios or SCENARIOS for case in cases_of(scenario)]
     if _tally(run_all(run_case, cases, jobs), len(cases), "cases"):

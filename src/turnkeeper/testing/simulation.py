@@ -141,17 +141,18 @@ def simulate(test: Callable[[Simulation], Awaitable[T]], *, seed: int = 0) -> T:
 
 @contextmanager
 def running(process: Process) -> Iterator[None]:
-    """The block is the life of `process`. What it raises once it is dead, nobody hears."""
+    """The block is the life of `process`. Once that is dead, only a failed assertion is raised."""
     try:
         with process.scope:
             yield
     except Exception as error:
-        if process.alive or _has_failed_assertion(error):
+        if process.alive:
             raise
-
-
-def _has_failed_assertion(error: Exception) -> bool:
-    return ExceptionGroup("", [error]).subgroup(AssertionError) is not None
+        failure: Exception | None = ExceptionGroup("", [error]).subgroup(AssertionError)
+        while isinstance(failure, ExceptionGroup):
+            failure = failure.exceptions[0]
+        if failure:
+            raise failure from None
 
 
 async def _in_line(function: Callable[..., T], *arguments: Any, **options: Any) -> T:

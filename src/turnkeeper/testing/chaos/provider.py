@@ -7,7 +7,7 @@ from typing import Literal
 
 import trio
 
-from turnkeeper.compaction.plugins import CompactionRequest, Plugins
+from turnkeeper.compaction.plugins import CompactionRequest, ModelCall, Plugins, RefuseCall
 from turnkeeper.compaction.prompts import HEADINGS
 from turnkeeper.errors import ModelError, ModelFault
 from turnkeeper.models.model import Completion, ModelInfo, ModelRequest
@@ -29,6 +29,7 @@ WINDOW_TOKENS = 3000
 
 _ERRORS: tuple[ModelFault, ...] = ("server_error", "unreachable", "auth", "billing", "bad_request")
 _summarising = ContextVar[str]("summarising")
+_permitted = ContextVar[str | None]("permitted", default=None)
 
 
 class Provider:
@@ -37,6 +38,7 @@ class Provider:
         self.models = [_Model(name, self) for name in ("first", "second")]
         self._cancelled: set[trio.lowlevel.Task] = set()
         self._notes: dict[str, Call] = {}
+        self._has_budget = "refused call" in stage.settings.rates
 
     async def instructions(self, context: ToolContext) -> str:
         """So that a request says whose it is."""
@@ -46,7 +48,14 @@ class Provider:
         async def before_compaction(request: CompactionRequest) -> None:
             _summarising.set(request.session_key)
 
+        async def before_model_call(call: ModelCall) -> RefuseCall | None:
+            refuses = self._stage.strikes("refused call", call.session_key)
+            _permitted.set(None if refuses else call.model)
+            return RefuseCall("over budget") if refuses else None
+
         plugins.on("before_compaction", before_compaction)
+        if self._has_budget:
+            plugins.on("before_model_call", before_model_call)
 
     async def work(self, context: ToolContext, tag: str) -> str:
         """Do something that must not be done twice."""
@@ -64,6 +73,10 @@ class Provider:
         self, model: str, request: ModelRequest, on_text: Callable[[str], None]
     ) -> Completion:
         self._require_no_swallowed_abort()
+        if self._has_budget:
+            is_permitted = _permitted.get() == f"chaos/{model}"
+            self._stage.require(Promise.OWN_TROUBLE, is_permitted, "a call got past its hook")
+            _permitted.set(None)
         await trio.lowlevel.checkpoint()
         kind: Literal["turn", "flush", "summary"] = "summary"
         if request.tools:

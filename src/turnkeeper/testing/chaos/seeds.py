@@ -27,6 +27,7 @@ _CALL_FAULTS = {
     "hung model": 0.02,
     "overflow": 0.04,
     "bad summary": 0.3,
+    "refused call": 0.15,
     "slow tool": 0.4,
     "failing tool": 0.2,
 }

@@ -78,7 +78,8 @@ async def _grow_old(trial: Trial) -> None:
 _HELLO, _LONG = _says("hello"), "words " * 500
 SCENARIOS = {
     "tool": Scenario(_nothing, _says(USE_A_TOOL)),
-    "compaction": Scenario(_says(_LONG), _says(_LONG * 2), Settings(rotates=True)),
+    "rotation": Scenario(_says(_LONG), _says(_LONG * 2), Settings(rotates=True)),
+    "compact": Scenario(_says(_LONG), _does(partial(Clients.compact, session=_ROUTED))),
     "reset": Scenario(
         _HELLO, _does(partial(Clients.send, session=_ROUTED, text="hi", command="/reset"))
     ),

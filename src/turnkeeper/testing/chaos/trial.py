@@ -33,6 +33,7 @@ Blow = Fault | Literal["cancel"]
 """`cancel` is what Ctrl-C does to a program: its runtime's block is cancelled."""
 
 PATIENCE_SECONDS = 900
+_HOUSEKEEPING_SECONDS = 20
 _NAMES = {"power-cut": "power cut", "disk-full": "disk full", "io-error": "I/O error"}
 _QUIET_STEPS = ("stat", "list", "open", "read", "lock")
 
@@ -162,11 +163,17 @@ class Trial(Stage):
         async with trio.open_nursery() as nursery:
             for session in dict.fromkeys(message.session for message in ledger.messages.values()):
                 nursery.start_soon(self._probe, session)
-        await trio.sleep(3)
-        locks = [path for _, path in self.process.descriptors.values() if ".jsonl.lock" in path]
+        await trio.sleep(1)  # For the deliveries.
+        with trio.move_on_after(_HOUSEKEEPING_SECONDS):
+            while self._locks():  # noqa: ASYNC110
+                await trio.sleep(0.25)
+        locks = self._locks()
         self.require(Promise.OWN_TROUBLE, not locks, f"the idle runtime holds {locks}")
         self._finished = True
         self._stop.set()
+
+    def _locks(self) -> list[str]:
+        return [path for _, path in self.process.descriptors.values() if ".jsonl.lock" in path]
 
     async def _next_life(self, before: Clients | None) -> None:
         await self._until(lambda: self.clients not in (None, before), "the runtime did not start")

@@ -71,7 +71,7 @@ class Message:
     @property
     def earliest(self) -> int:
         """It arrived between `earliest` and `latest`."""
-        return self.sends[0].asked
+        return next((s for s in self.sends if not s.changed_nothing), self.sends[0]).asked
 
     @property
     def latest(self) -> float:

@@ -92,8 +92,17 @@ def _fresh_since(ledger: Ledger, session: str, now: float) -> float:
     """A message that arrived since this tick is surely part of the current conversation."""
     ends = [call.asked for call in ledger.find(session, *ENDS_A_CONVERSATION) if call.asked < now]
     if jumps := [call.asked for call in ledger.find(session, "day", "month") if call.asked < now]:
-        # The daily reset waits for the first message of the new day that gets a turn.
-        turns = (w for w in ledger.work if (w.kind, w.session) == ("turn", session))
-        arrivals = (ledger.messages[session, w.key].earliest for w in turns if w.began <= now)
-        return max([*ends, next((at for at in arrivals if at > jumps[-1]), NEVER)])
+        ends.append(_first_of_the_day(ledger, session, jumps[-1], now))
     return max(ends, default=0)
+
+
+def _first_of_the_day(ledger: Ledger, session: str, jump: int, now: float) -> float:
+    """The daily reset may wait for a message of the new day whose turn is not a resumed one."""
+    crashes = [call.asked for call in ledger.find(session, "start", "actor crash")]
+    for work in ledger.work:
+        if (work.kind, work.session) == ("turn", session) and work.began <= now:
+            message = ledger.messages[session, work.key]
+            arrived = message.earliest
+            if arrived > jump and not any(arrived < at < work.began for at in crashes):
+                return message.latest
+    return NEVER

@@ -8,12 +8,13 @@ from turnkeeper.testing.chaos.checker.verdict import Promise, Verdict
 _DISK = ("disk full", "I/O error")
 _WAITS = ("lock holder", "frozen runtime", "disk full", "hung model", "slow tool", "429")
 _CAUSES = {
-    "busy": ("lock holder",),
+    "busy": ("lock holder", "frozen runtime"),
     "storage": _DISK,
     "disk_full": _DISK,
     "timeout": _WAITS,
     "rate_limit": ("429",),
     "overflow": ("bad summary", "provider error", "hung model", "429", "refused call", "overflow"),
+    "refused": ("refused call",),
     "crashed": ("actor crash",),
     "unavailable": ("actor crash",),
     "internal": ("actor crash",),

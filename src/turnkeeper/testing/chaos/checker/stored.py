@@ -103,9 +103,11 @@ def _check_order(verdict: Verdict, transcript: Transcript, messages: Mapping[str
 
 
 def _check_compactions(verdict: Verdict, transcript: Transcript) -> None:
-    for at, entry in enumerate(transcript.branch):
-        if entry["type"] != "compaction":
-            continue
+    ids = {entry["id"] for entry in transcript.branch}
+    found = [(at, e) for at, e in enumerate(transcript.branch) if e["type"] == "compaction"]
+    for at, entry in found:
+        if at != found[-1][0] and entry["firstKeptEntryId"] not in ids:
+            continue  # A fork copies one that is superseded, but not all that it kept.
         previous, before = context_of(transcript.branch[:at])
         summary, after = context_of(transcript.branch[: at + 1])
         removed = {tag for tag in tags_in(previous) if tag.isupper()}
