@@ -92,7 +92,7 @@ async def test_many_sessions_commit_at_once(world):
             for key in keys:
                 nursery.start_soon(storage.accept, run_of(world, "k", key), Row(key[11:]))
         assert sorted(run.session_key for run in await storage.unfinished_runs()) == sorted(keys)
-        assert sorted(storage.keys("main")) == sorted(keys)
+        assert sorted(storage.table("main").rows) == sorted(keys)
 
 
 async def test_an_outcome_and_its_delivery_are_one_commit(world):

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from turnkeeper.admin.offline import unfinished_runs
 from turnkeeper.clock import Clock
 from turnkeeper.config.files import absolute_path
 from turnkeeper.config.schema import Config
@@ -24,26 +23,26 @@ from turnkeeper.storage.files.layout import Layout, archive_path
 from turnkeeper.storage.files.lock import Locksmith
 from turnkeeper.storage.files.opening import open_files, read_files
 from turnkeeper.storage.files.patches import RowPatch
-from turnkeeper.storage.files.storage import FileStorage
 from turnkeeper.storage.files.store import Store
 from turnkeeper.storage.files.tenancy import refuse_beside_openclaw
+from turnkeeper.storage.seam import Storage
 
 logger = logging.getLogger(__name__)
 
 
 async def preview_cleanup(
-    storage: FileStorage,
+    storage: Storage,
     *,
     agent_ids: Sequence[str] | None = None,
     enforce: bool = False,
     active_key: str | None = None,
     fix_missing: bool = False,
 ) -> Sequence[Report]:
-    """A dry run on what `read_files` yields. It is safe beside a live runtime."""
+    """A dry run on what `read_storage` yields. It is safe beside a live runtime."""
     config, running, reports = storage.config, await _running(storage), []
     for agent_id in chosen_agents(config, agent_ids):
         busy = running | active_keys(active_key, config, agent_id)
-        sweep = Sweep(agent_id, FileSurvey.of(storage, agent_id), _limits(config))
+        sweep = Sweep(agent_id, storage.survey(agent_id), _limits(config))
         await sweep.prepare(
             Occasion(now_ms=storage.clock.now_ms(), busy=busy, fix_missing=fix_missing)
         )
@@ -167,9 +166,8 @@ class _Direct:
             self._disk.sync_folder(self._folder)
 
 
-async def _running(storage: FileStorage) -> set[str]:
-    runs = await storage.disk.run(partial(unfinished_runs, storage.disk, storage.layout))
-    return {run.session_key for run in runs}
+async def _running(storage: Storage) -> set[str]:
+    return {run.session_key for run in await storage.unfinished_runs()}
 
 
 def _limits(config: Config) -> Limits:

@@ -38,6 +38,9 @@ async def examine(
     """
     clock, disk = clock or Clock(), disk or Disk()
     config, findings = _config_of(resolve_state_dir(state_dir, os.environ))
+    if config.storage.url:
+        message = "Sessions are in a database (storage.url). Only files are checked here, not it."
+        findings.append(Finding("database", "note", message))
     if not disk.stamp(str(config.state_dir)):
         return findings
     repairs, layout = Repairs(config, clock, disk, fix=fix), Layout(config.state_dir)

@@ -6,6 +6,7 @@ import msgspec
 
 Kind = Literal[
     "config",
+    "database",
     "legacy-setting",
     "damaged-store",
     "journal",
@@ -18,7 +19,7 @@ Kind = Literal[
     "openclaw-prunes",
 ]
 Status = Literal["fixable", "fixed", "problem", "note"]
-"""A `problem` needs a person. A `note` matters only to someone who goes back to OpenClaw."""
+"""A `problem` needs a person. A `note` needs nothing; most are about going back to OpenClaw."""
 
 
 class Finding(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -176,6 +176,8 @@ class _Import:
         report.problems += [f"Not copied: {why}" for why in self._copier.skipped]
         if not any(agent.heartbeat.every for agent in config.agents.values()):
             report.notes.append("Heartbeats are off; heartbeat.every in turnkeeper.json sets them.")
+        if config.storage.url:
+            report.problems.append("The copy is in files. For storage.url: turnkeeper migrate --to")
         if report.cron_jobs:
             report.notes.append("Cron jobs are disabled, so that none runs in both places.")
         if not self._root["session"]["dmScope"].is_set and config.session.dm_scope != "main":

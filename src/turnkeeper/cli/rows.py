@@ -14,18 +14,18 @@ from turnkeeper.models.catalog import Catalog
 from turnkeeper.sessions.keys import is_group, name_of
 from turnkeeper.sessions.listing import Listed
 from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.opening import read_files
 from turnkeeper.storage.files.patches import read_row
-from turnkeeper.storage.files.storage import FileStorage
 from turnkeeper.storage.files.table import RowTable
+from turnkeeper.storage.opening import read_storage
+from turnkeeper.storage.seam import Storage
 
 View = dict[str, Any]
 
 _BULKY = ("compactionCheckpoints", "usageFamilySessionIds", "route", "origin", "deliveryContext")
 
 
-def reading(config: Config) -> AbstractAsyncContextManager[FileStorage]:
-    return read_files(config, Clock(), Disk())
+def reading(config: Config) -> AbstractAsyncContextManager[Storage]:
+    return read_storage(config, Clock(), Disk())
 
 
 def newest(

@@ -18,7 +18,9 @@ from turnkeeper.clock import Clock
 from turnkeeper.config.load import load_config
 from turnkeeper.config.schema import Config
 from turnkeeper.errors import InvalidRequestError
+from turnkeeper.storage.files.disk import Disk
 from turnkeeper.storage.files.layout import Layout
+from turnkeeper.storage.files.opening import read_files
 from turnkeeper.storage.files.table import RowTable, parse_store
 
 SUBCOMMANDS = {
@@ -79,14 +81,14 @@ async def _list(
     state_dir: str | None,
 ) -> None:
     config, now_ms = load_config(state_dir), Clock().now_ms()
-    layout = Layout(config.state_dir)
-    paths = {name: layout.store(name) for name in agent_ids(config, agent, all_agents, store)}
+    chosen = agent_ids(config, agent, all_agents, store)
     if store:
         owner, table = await _read_store(config, store)
         paths, tables = {owner: str(store)}, {owner: table}
     else:
         async with reading(config) as storage:
-            tables = {name: storage.stores[name].table for name in paths}
+            paths = {name: storage.location(name) for name in chosen}
+            tables = {name: storage.table(name) for name in chosen}
     listed, total = newest(tables.items(), limit, now_ms - active * 60_000 if active else 0)
     rows = views(listed, config, now_ms)
     if as_json:
@@ -116,8 +118,8 @@ async def _read_store(config: Config, path: Path) -> tuple[str, RowTable]:
     """One of the state directory's own stores is read with the changes that it is still owed."""
     for name in config.agents:
         if await trio.Path(Layout(config.state_dir).store(name)).resolve() == trio.Path(path):
-            async with reading(config) as storage:
-                return name, storage.stores[name].table
+            async with read_files(config, Clock(), Disk()) as storage:
+                return name, storage.table(name)
     try:
         data = await trio.Path(path).read_bytes()
     except OSError as error:

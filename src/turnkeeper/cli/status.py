@@ -8,7 +8,7 @@ import click
 import trio
 
 from turnkeeper import __version__
-from turnkeeper.admin.offline import has_runtime, unfinished_runs
+from turnkeeper.admin.offline import has_runtime
 from turnkeeper.cli.attaching import connect_to
 from turnkeeper.cli.exits import FAILED
 from turnkeeper.cli.options import json_option, state_dir_option
@@ -21,6 +21,7 @@ from turnkeeper.config.schema import Config
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.models.catalog import Catalog
 from turnkeeper.protocol.discovery import find_gateway
+from turnkeeper.storage.files.layout import Layout
 
 RECENT_SESSIONS = 10
 PROBE_SECONDS = 3
@@ -37,10 +38,12 @@ async def command(as_json: bool, state_dir: str | None) -> None:
     """
     config = load_config(state_dir)
     async with reading(config) as storage:
-        disk, layout, now_ms = storage.disk, storage.layout, storage.clock.now_ms()
-        tables = {name: storage.stores[name].table for name in config.agents}
-        running = await disk.run(partial(has_runtime, disk, layout))
-        unfinished = await disk.run(partial(unfinished_runs, disk, layout))
+        disk, now_ms = storage.disk, storage.clock.now_ms()
+        tables = {name: storage.table(name) for name in config.agents}
+        unfinished = await storage.unfinished_runs()
+    running = await disk.run(partial(has_runtime, disk, Layout(config.state_dir)))
+    # A gateway on a database does not lock its state directory.
+    running |= bool(config.storage.url and find_gateway(config))
     gateway = await _probe(config, running)
     listed, count = newest(tables.items(), RECENT_SESSIONS)
     recent, catalog = views(listed, config, now_ms), Catalog(config)
@@ -48,7 +51,7 @@ async def command(as_json: bool, state_dir: str | None) -> None:
     if as_json:
         default = models[config.default_agent_id]
         by_agent = [
-            {"agentId": name, "path": layout.store(name), "count": len(table.rows)}
+            {"agentId": name, "path": storage.location(name), "count": len(table.rows)}
             for name, table in tables.items()
         ]
         agents = [{"id": name, "model": info and info.ref} for name, info in models.items()]
@@ -73,11 +76,13 @@ async def command(as_json: bool, state_dir: str | None) -> None:
             }
         )
     else:
-        waiting = f"{len(unfinished):,}{'' if running else ', which resume at the next start'}"
+        resumes = "" if running or config.storage.url else ", which resume at the next start"
+        waiting = f"{len(unfinished):,}{resumes}"
         print_facts(
             {
                 "Turnkeeper": __version__,
                 "State": config.state_dir,
+                "Database": config.storage.url and storage.location(config.default_agent_id),
                 "Gateway": _in_words(gateway, running),
                 **{f"Agent {name}": m.ref if m else "no model" for name, m in models.items()},
                 "Sessions": f"{count:,}",

@@ -53,14 +53,14 @@ async def delete_agent(
         await storage.refresh(agent_id)
         agent = config.agents.get(agent_id)
         # One that has rows and no entry was being deleted when something went wrong.
-        if not (agent or storage.keys(agent_id)):
+        if not (agent or storage.table(agent_id).rows):
             raise InvalidRequestError(f'agent "{agent_id}" not found')
         bindings, backups = await disk.run(partial(_rewrite_config, config, disk, agent_id, now_ms))
         config.agents.pop(agent_id, None)
-        prefix, before = f"agent:{agent_id}:", list(storage.keys(agent_id))
+        prefix, before = f"agent:{agent_id}:", list(storage.table(agent_id).rows)
         keys = [k for k in dict.fromkeys((*supervisor.sessions, *before)) if k.startswith(prefix)]
         await _delete_sessions(supervisor, keys)
-        removed = len(before) - len(storage.keys(agent_id))
+        removed = len(before) - len(storage.table(agent_id).rows)
         trash = trash_folder(Layout(config.state_dir), agent_id, now_ms) if delete_files else None
         workspace = await disk.run(
             partial(_if_unshared, agent.workspace if agent else None, config)

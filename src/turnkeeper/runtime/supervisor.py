@@ -100,10 +100,13 @@ class Supervisor:
         """Refuse new messages, and give those that were accepted a while to finish."""
         self.services.stopping = True
         self.services.storage.ownership.stop_claiming()
+        runs = [run for state in self.sessions.values() for run in state.unended]
         with trio.move_on_after(seconds):
-            while runs := [run for state in self.sessions.values() for run in state.unended]:
+            while runs:
                 for run in runs:
                     await run.ended.wait()
+                # Not for those that have come to other runtimes since: they may never stop coming.
+                runs = [run for s in self.sessions.values() if s.is_owner for run in s.unended]
             for state in list(self.sessions.values()):  # Let the letters in hand be finished.
                 if self.sessions.get(state.key) is state and (state.mailbox or state.open):
                     await state.mailbox.nudge().wait()

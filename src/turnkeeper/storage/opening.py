@@ -7,7 +7,7 @@ from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Config
 from turnkeeper.errors import ConfigError
 from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.opening import open_files
+from turnkeeper.storage.files.opening import open_files, read_files
 from turnkeeper.storage.seam import Storage
 
 
@@ -18,6 +18,16 @@ def open_storage(config: Config, clock: Clock, disk: Disk) -> AbstractAsyncConte
     from turnkeeper.storage.postgres.opening import open_postgres
 
     return open_postgres(config.storage.url, config, clock, disk)
+
+
+def read_storage(config: Config, clock: Clock, disk: Disk) -> AbstractAsyncContextManager[Storage]:
+    """Only for reading rows, unfinished runs and transcripts. Safe beside live runtimes."""
+    if not config.storage.url:
+        return read_files(config, clock, disk)
+    require_postgres()
+    from turnkeeper.storage.postgres.opening import read_postgres
+
+    return read_postgres(config.storage.url, config, clock, disk)
 
 
 def require_postgres() -> None:

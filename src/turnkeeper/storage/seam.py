@@ -4,10 +4,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, Protocol, TypeVar
 
+from turnkeeper.clock import Clock
+from turnkeeper.config.schema import Config
 from turnkeeper.sessions.inventory import StoredFile, StoredRow
 from turnkeeper.sessions.listing import Listing, Query
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.files.disk import Disk
+from turnkeeper.storage.files.table import RowTable
 from turnkeeper.storage.ownership import Ownership
 from turnkeeper.storage.runs import RunRecord
 from turnkeeper.storage.sql import Sql
@@ -112,6 +115,8 @@ class Erasure(Protocol):
 class Storage(Protocol):
     """Rows, runs, transcripts and notes. A key's writes all come from its one actor."""
 
+    config: Config
+    clock: Clock
     disk: Disk
     """This machine's, where the config and the workspaces are."""
     ownership: Ownership
@@ -128,7 +133,8 @@ class Storage(Protocol):
     def own_row(self, key: str) -> Row | None:
         """The row as its actor knows it. A row that is saved is compared with this one."""
 
-    def keys(self, agent_id: str) -> Collection[str]: ...
+    def table(self, agent_id: str) -> RowTable:
+        """An agent's rows, only to be read."""
 
     def row_json(self, key: str) -> bytes | None:
         """The row with the fields that we do not know."""

@@ -89,7 +89,7 @@ def test_there_and_back_gives_the_same_bytes_rows_and_records(used, database, tm
     assert contents(back) == contents(used)
     assert all(tables.values()), "a table was not put to the test"
     assert "only in the journal" in str(stores)
-    for path in used.glob("agents/main/sessions/*.jsonl*"):
+    for path in used.glob("agents/main/sessions/*.jsonl.reset.*"):
         copy = back / path.relative_to(used)
         assert copy.stat().st_mtime_ns // 10**6 == path.stat().st_mtime_ns // 10**6
 

@@ -1,8 +1,8 @@
 """Starting and stopping the actors of a state directory."""
 
 import logging
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing
 from functools import partial
 
 import trio
@@ -11,16 +11,30 @@ from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Config
 from turnkeeper.errors import CorruptStoreError, TurnkeeperError
 from turnkeeper.sessions.keys import agent_of
+from turnkeeper.storage import inbox
 from turnkeeper.storage.files.batches import serving
 from turnkeeper.storage.files.disk import Disk
 from turnkeeper.storage.files.patches import RowPatch
 from turnkeeper.storage.files.storage import FileStorage
 from turnkeeper.storage.files.tenancy import claim_state_dir, refuse_beside_openclaw
+from turnkeeper.storage.runs import RunRecord
 from turnkeeper.tasks import open_services
 
 logger = logging.getLogger(__name__)
 
 OPENCLAW_CHECK_SECONDS = 2
+
+
+class _ReadOnly(FileStorage):
+    async def unfinished_runs(self) -> Sequence[RunRecord]:
+        def read() -> Sequence[RunRecord]:
+            if not self.disk.stamp(self.layout.journal):
+                return ()
+            with closing(self.disk.connect(self.layout.journal, read_only=True)) as database:
+                (version,) = database.execute("PRAGMA user_version").fetchone()
+                return inbox.unfinished(database) if version else ()
+
+        return await self.disk.run(read)
 
 
 @asynccontextmanager
@@ -56,7 +70,7 @@ async def open_files(config: Config, clock: Clock, disk: Disk) -> AsyncIterator[
 @asynccontextmanager
 async def read_files(config: Config, clock: Clock, disk: Disk) -> AsyncIterator[FileStorage]:
     """The rows as they are now, and the transcripts, for reading. Safe beside a live runtime."""
-    storage = FileStorage(config, clock, disk)
+    storage = _ReadOnly(config, clock, disk)
 
     def unwritten() -> list[tuple[int, RowPatch]]:
         try:

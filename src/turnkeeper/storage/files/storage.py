@@ -28,7 +28,7 @@ from turnkeeper.storage.files.notes import FileNotes, read_workspace
 from turnkeeper.storage.files.patches import RowPatch, session_row
 from turnkeeper.storage.files.recall import RecallIndex
 from turnkeeper.storage.files.store import Store
-from turnkeeper.storage.files.table import select_rows
+from turnkeeper.storage.files.table import RowTable, select_rows
 from turnkeeper.storage.files.transcript import FileTranscript
 from turnkeeper.storage.files.trash import move_to_trash, notes_in_trash
 from turnkeeper.storage.lines import OWNER, RETIRED, Opening, Owner, new_transcript
@@ -86,8 +86,8 @@ class FileStorage(TranscriptReaders):
 
     own_row = row
 
-    def keys(self, agent_id: str) -> Collection[str]:
-        return self.stores[agent_id].table.rows.keys() if agent_id in self.stores else ()
+    def table(self, agent_id: str) -> RowTable:
+        return self.stores[agent_id].table if agent_id in self.stores else RowTable({})
 
     def row_json(self, key: str) -> bytes | None:
         store = self.stores.get(agent_of(key))

@@ -20,7 +20,7 @@ from turnkeeper.storage.files.disk import Disk
 from turnkeeper.storage.files.layout import Layout, archive_path, transcript_name
 from turnkeeper.storage.files.notes import read_workspace
 from turnkeeper.storage.files.patches import RowPatch, session_row
-from turnkeeper.storage.files.table import select_rows
+from turnkeeper.storage.files.table import RowTable, select_rows
 from turnkeeper.storage.files.trash import notes_in_trash
 from turnkeeper.storage.lines import RETIRED, new_transcript
 from turnkeeper.storage.ownership import Ownership
@@ -72,8 +72,8 @@ class DatabaseStorage(TranscriptReaders):
     def own_row(self, key: str) -> Row | None:
         return session_row(self.node.own_row(key))
 
-    def keys(self, agent_id: str) -> Collection[str]:
-        return self.rows.tables[agent_id].rows.keys() if agent_id in self.rows.tables else ()
+    def table(self, agent_id: str) -> RowTable:
+        return self.rows.tables.get(agent_id) or RowTable({})
 
     def row_json(self, key: str) -> bytes | None:
         return self.rows.data(key)
