@@ -164,8 +164,8 @@ def test_tui(ours, theirs, provider, arrived):
         tui.shows("re: good morning")
         assert arrived("chat.send")[0]["sessionKey"] == f"agent:main:{name}"
 
-        provider.script(Say("Once upon a time", hold=threading.Event()))
         tui.shows("| idle")
+        provider.script(Say("Once upon a time", hold=threading.Event()))
         tui.enter("tell a story")
         tui.shows("Once upon a time")
         tui.tmux("send-keys", "Escape")

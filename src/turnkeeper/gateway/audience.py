@@ -48,6 +48,7 @@ class Client:
         self.wire, self.grant = wire, grant
         self.is_scoped = SESSION_SCOPED_EVENTS in caps or grant.token is not None
         self.wants_tools = TOOL_EVENTS in caps
+        self.is_openclaws_tui = False
         self.holds: dict[RunKey, Hold] = {}
         self.feeds: dict[object, Feed] = {}
         """By session key, where it follows a session's messages from storage."""

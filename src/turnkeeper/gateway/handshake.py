@@ -64,6 +64,7 @@ async def shake_hands(
         params = _connect_params(request)
         token = await _end_users_token(hub, params.auth.token)
         client = Client(wire, hub.doorman.admit(visitor, params, token), params.caps)
+        client.is_openclaws_tui = params.client.id == "openclaw-tui"
         call = Call(hub, client, request.id)
         call.respond(await _hello(call, params))
     except TurnkeeperError as error:

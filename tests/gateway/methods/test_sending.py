@@ -1,7 +1,7 @@
 import pytest
 import trio
 
-from tests.gateway.peers import connected, serving, text_of
+from tests.gateway.peers import CLIENT, connected, serving, text_of
 from tests.protocol.test_attachments import PNG
 from tests.world import MAIN, hang
 from turnkeeper import Image, ModelError
@@ -201,3 +201,12 @@ async def test_waiting_for_a_run_that_is_unknown_then_running_then_over(world):
         assert (await peer.call("agent.wait", runId="r", timeoutMs=50))["status"] == "timeout"
         assert (await peer.response(early))["payload"]["status"] == "ok"
         assert (await peer.call("agent.wait", runId="r", timeoutMs=0))["status"] == "ok"
+
+
+@pytest.mark.parametrize(("client_id", "first"), [("openclaw-tui", "chat"), ("cli", "agent")])
+async def test_openclaws_terminal_gets_a_chat_event_before_the_start(world, client_id, first):
+    async with serving(world) as site:
+        peer = await site.connect(client={**CLIENT, "id": client_id})
+        await peer.call("chat.send", sessionKey="main", message="hi", idempotencyKey="r")
+        await peer.until(lambda frame: frame.get("event") == "agent")
+    assert [f["event"] for f in peer.seen if f.get("event") in ("chat", "agent")][:1] == [first]

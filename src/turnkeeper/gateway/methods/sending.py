@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.gateway.call import Call
-from turnkeeper.protocol import outcomes
+from turnkeeper.protocol import frames, outcomes
 from turnkeeper.protocol.attachments import images_of
 from turnkeeper.protocol.frames import ADMIN
 from turnkeeper.protocol.messages import Json
@@ -35,6 +35,12 @@ async def submit(
     if run.repeated and outcome and outcome.stopped is None and not hold.has_ended:
         ending = call.hub.relay.ending(session.key, run_id, outcome)
         call.client.tell_of_run((session.key, run_id), ending, False, True)
+    is_stop = outcome and outcome.stopped is not None
+    if call.client.is_openclaws_tui and not (run.repeated or is_stop):
+        # If it reads the acknowledgement and a whole quick run at once, it waits for ever, unless
+        # a `chat` event comes before the lifecycle's start. It shows nothing for this state.
+        accepted = {"runId": run_id, "sessionKey": session.key, "seq": 0, "state": "accepted"}
+        hold.events.insert(0, (frames.event("chat", accepted), False))
     return run
 
 
