@@ -1,4 +1,4 @@
-"""Two small additions to trio: background tasks that end with a block, and a one-shot answer."""
+"""Small additions to trio: tasks that end with a block, a one-shot answer, and a lull."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -7,6 +7,8 @@ from typing import Generic, TypeVar
 import trio
 
 T = TypeVar("T")
+
+_IDLE_TICK_SECONDS = 0.00006
 
 
 @asynccontextmanager
@@ -23,6 +25,20 @@ async def open_services() -> AsyncIterator[trio.Nursery]:
     else:
         return
     raise error  # Outside the handler, so that the error keeps its own context.
+
+
+async def while_loop_is_busy(seconds: float) -> None:
+    """Let other tasks run until they are done for now, or for at most this long.
+
+    Work that has a fixed cost, such as a thread hop, then serves more of them at once.
+    """
+    now = trio.current_time()
+    deadline = now + seconds
+    while now < deadline:
+        await trio.lowlevel.cancel_shielded_checkpoint()
+        before, now = now, trio.current_time()
+        if now - before < _IDLE_TICK_SECONDS:
+            return
 
 
 class Answer(Generic[T]):

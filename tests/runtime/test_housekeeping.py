@@ -9,6 +9,7 @@ from turnkeeper import (
     Inbound,
     InvalidRequestError,
     ModelError,
+    Request,
     RunFailedError,
     events,
 )
@@ -386,3 +387,43 @@ async def test_what_came_after_a_message_is_found_across_rotations_and_a_reset(w
             assert [entry.id for entry in await session.entries_after(after)] == stored[at:]
         with pytest.raises(InvalidRequestError, match="no message"):
             await session.entries_after("unknown")
+
+
+@pytest.mark.parametrize("guest", ["fallback", "one run's model"])
+async def test_a_smaller_model_gets_what_fits_and_the_session_keeps_all(world, guest):
+    small = ScriptedModel(ref="test/small", context_window=4096)
+    config = defaults(model={"primary": "test/scripted", "fallbacks": ["test/small"]})
+    async with world.open(config, models=[world.model, small]) as runtime:
+        session = runtime.session()
+        await fill(session, 30)
+        if guest == "fallback":
+            world.model.script.append(ModelError("auth", "down"))
+        request = Request(text="question", model=None if guest == "fallback" else "test/small")
+        assert (await (await session.submit(request)).reply()).model == "test/small"
+        await trio.sleep(60)
+        await say(session, "next")
+    assert (len(small.requests), len(world.sent())) == (1, 63)
+
+
+async def test_a_session_that_only_listens_is_compacted_too(world, summariser):
+    async with opened(world) as runtime:
+        for _ in range(60):
+            await (await runtime.session().send(FILLER, respond=False)).reply()
+            await trio.sleep(1)
+        assert (await runtime.session().context()).size().tokens < 8192
+    assert not world.model.requests
+
+
+@pytest.mark.parametrize("pastes", [1, 6])
+async def test_a_paste_that_was_answered_can_be_compacted(world, summariser, pastes):
+    world.model = ScriptedModel()
+    async with opened(world) as runtime:
+        await say(runtime.session(), FILLER * pastes)
+        summary = await runtime.session().compact()
+    assert summary.tokens_after < summary.tokens_before - 250 * pastes
+
+
+async def test_the_user_is_told_when_their_message_had_to_be_summarised(world, summariser):
+    async with opened(world) as runtime:
+        await say(runtime.session(), FILLER * 20)
+    assert ["too long" in event.text for event in world.of_type(events.Notice)] == [True]

@@ -9,12 +9,18 @@ SILENT = [
     "NO_REPLY.",
     "**NO_REPLY**",
     "NO_REPLY NO_REPLY",
+    "```\nNO_REPLY\n```",
+    '```json\n{"action": "NO_REPLY"}\n```',
     '{"action":"NO_REPLY"}',
     '{ "action": "NO_REPLY" }',
     "<think>Nothing to add.</think>\nNO_REPLY",
 ]
 SPOKEN = {
     "NO": "NO",
+    "Set the sender to `no_reply`.": "Set the sender to `no_reply`.",
+    "no_reply: true\nfoo: 1": "no_reply: true\nfoo: 1",
+    "Train at 9.\nno_reply": "Train at 9.",
+    "Train at 9. NO_REPLY": "Train at 9.",
     "No thanks": "No thanks",
     "NOTICE: lift closed": "NOTICE: lift closed",
     "Write to no_reply@example.test": "Write to no_reply@example.test",

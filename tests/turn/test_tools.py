@@ -8,6 +8,7 @@ import trio
 from turnkeeper import ConfigError, ToolContext, tool
 from turnkeeper.testing import call
 from turnkeeper.transcript.messages import ToolCall
+from turnkeeper.turn.tools import call_function
 
 CONTEXT = ToolContext("agent:main:main", "main", "run")
 
@@ -70,3 +71,10 @@ async def test_an_abort_does_not_wait_for_a_blocking_tool():
 def test_a_function_that_cannot_be_a_tool_is_refused(function, cause):
     with pytest.raises(ConfigError, match=cause):
         tool(function)
+
+
+async def test_a_plain_function_may_return_a_coroutine():
+    async def double(number):
+        return 2 * number
+
+    assert await call_function(lambda number: double(number), 21) == 42

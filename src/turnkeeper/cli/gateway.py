@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 DRAIN_SECONDS = 8
 _WANTED_DESCRIPTORS = (65_536, 10_240)  # macOS may refuse more than the second.
 
+_GC_ALLOCATIONS = 20_000  # A turn's objects die by reference count, if they are given the time.
+
 
 @click.group("gateway", invoke_without_command=True)
 @click.option("--port", type=click.IntRange(0, 65_535), help="Default: gateway.port, else 18789.")
@@ -92,6 +94,7 @@ async def _serve(config: "Config", listener: socket.socket, log: "Log") -> None:
                 open_services() as chores,
             ):
                 gc.freeze()
+                gc.set_threshold(_GC_ALLOCATIONS)
                 gc.enable()
                 log.start(log_path(config))
                 logger.info("Turnkeeper %s is serving %s", __version__, config.state_dir)

@@ -54,6 +54,8 @@ def request_to_carry(job: Job, cut: Cut) -> Request | None:
     is_answered = job.context.recent and type(job.context.recent[-1]) is AssistantMessage
     is_open = not is_answered and not any(type(message) is UserMessage for message in cut.kept)
     max_tokens = min(_share(job, cut, 8), cut.fitting_tokens // 3, MAX_REQUEST_TOKENS)
+    if not is_open:  # Or a paste that was dealt with would be all of its own summary.
+        max_tokens = min(max_tokens, max(cut.max_tokens // 4, RECENT_MESSAGE_TOKENS // 2))
     return Request(shorten(text, max_tokens), is_open)
 
 

@@ -14,6 +14,7 @@ from turnkeeper.sessions.keys import agent_of
 from turnkeeper.storage.runs import Outcome
 
 DELTA_SECONDS = 0.15
+_LONG_CHARS = 100_000
 _GRAIN_SECONDS = 0.01  # Deltas that fall due this close together share a wake-up.
 
 
@@ -109,7 +110,9 @@ class Relay:
     def _streamed(self, telling: _Telling, text: str) -> None:
         telling.text = text
         # After a retry the text starts again, and is no news until it differs.
-        if not telling.is_due and not telling.told.startswith(text):
+        is_news = not telling.is_due and not telling.told.startswith(text)
+        # Each delta repeats the whole text, so those of a very long reply come ever more seldom.
+        if is_news and not _LONG_CHARS < len(telling.told) <= len(text) < 1.1 * len(telling.told):
             self._delta(telling)
             telling.is_due, telling.quiet_until = True, trio.current_time() + DELTA_SECONDS
             self._cooling.append(telling)

@@ -12,12 +12,14 @@ from enum import IntEnum
 import trio
 
 from turnkeeper.protocol.frames import MAX_BUFFERED_BYTES, MAX_HANDSHAKE_BYTES
+from turnkeeper.tasks import while_loop_is_busy
 
 logger = logging.getLogger(__name__)
 
 STALL_SECONDS = 60
 GOODBYE_SECONDS = 1
 
+_GATHER_SECONDS = 0.004
 _SLICE_BYTES = 256 * 1024
 _TEXT, _CLOSE = 0x81, 0x88  # Whole frames, by RFC 6455.
 _MAX_HEADER_BYTES = 14
@@ -39,7 +41,8 @@ class Wire(trio.abc.Stream):
         """`head` is the HTTP request, which has been read from `stream` already."""
         self._stream, self._head, self._peer = stream, head, peer
         self._outbox = bytearray()
-        self._sending_bytes = 0
+        self._sending_bytes = self._messages = 0
+        self._was_shared = False
         self._writer = trio.lowlevel.ParkingLot()
         self._writing = trio.CancelScope()
         self._allowance = MAX_HANDSHAKE_BYTES + _MAX_HEADER_BYTES
@@ -79,6 +82,8 @@ class Wire(trio.abc.Stream):
             while self._outbox or not self.closed:
                 if not self._outbox:
                     await self._writer.park()
+                await while_loop_is_busy(_GATHER_SECONDS if self._was_shared else 0)
+                self._was_shared, self._messages = self._messages > 2, 0
                 unsent, self._outbox = memoryview(self._outbox), bytearray()
                 while unsent:
                     self._sending_bytes = len(unsent)
@@ -101,6 +106,7 @@ class Wire(trio.abc.Stream):
             return
         if not self._outbox:
             self._writer.unpark()
+        self._messages += 1
         self._outbox += header
         self._outbox += body
 

@@ -18,7 +18,7 @@ from turnkeeper.errors import ModelFault
 from turnkeeper.models.complaint import read_complaint
 from turnkeeper.models.sizes import read_output_cap, read_sizes
 
-Refused = Literal["output", "image", "signature", "thinking", "default_thinking", "tools"]
+Refused = Literal["output", "image", "signature", "thinking", "default_thinking", "tools", "order"]
 
 
 class Fault(msgspec.Struct, frozen=True):
@@ -108,6 +108,7 @@ _REFUSALS: dict[Refused, re.Pattern[str]] = {
         rf"{_NO}.{{0,40}}(?:thinking|reasoning.?effort)",
         rf"(?:thinking|reasoning.?effort).{{0,40}}(?:{_NO}|not permitted)",
     ),
+    "order": _any(r"roles must alternate|unexpected role .user. after role|successive user"),
     "tools": _any(
         r"(?:not|n't|endpoints found that) support (?:tool|function call)",
         r"(?:tools|tool (?:use|calling)|function calling)`? (?:is|are) not (?:supported|enabled)",

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from turnkeeper.config.schema import ModelConfig
 from turnkeeper.models.classify import Fault, Refused
-from turnkeeper.models.concessions import concede
+from turnkeeper.models.concessions import alternating, concede
 from turnkeeper.models.dialects import DIALECTS
 from turnkeeper.models.explain import explain
 from turnkeeper.models.model import Completion, ModelInfo, ModelRequest
@@ -31,6 +31,7 @@ _CONCESSIONS: dict[Refused, str] = {
     "thinking": "without a thinking level",
     "default_thinking": "with thinking off",
     "tools": "without tools",
+    "order": "with its roles made to alternate",
 }
 
 
@@ -47,7 +48,7 @@ class HttpModel:
         self._must_ask_window = settings.context_window is None and (
             endpoint.is_local or info.api == "ollama"
         )
-        self._tools_exclude_thinking = False
+        self._tools_exclude_thinking = self._alternates = False
         self._warned: set[str] = set()
 
     async def prepare(self) -> None:
@@ -56,6 +57,8 @@ class HttpModel:
 
     async def complete(self, request: ModelRequest, on_text: Callable[[str], None]) -> Completion:
         first = request = self._within_abilities(request)
+        if self._alternates:
+            first = request = alternating(request)
         conceded: list[Fault] = []
         has_spoken = False
 
@@ -112,7 +115,9 @@ class HttpModel:
                 self.info = replace(self.info, reasoning=False)
             case "default_thinking":
                 self._tools_exclude_thinking = True
-            case "image" | "signature":
+            case "order":
+                self._alternates = True
+            case "image" | "signature" if len(refused.messages) == len(accepted.messages):
                 for message, sent_as in zip(refused.messages, accepted.messages, strict=True):
                     if sent_as is not message:
                         self._dialect.keep(message, sent_as)

@@ -7,8 +7,16 @@ from msgspec.structs import replace
 from turnkeeper.models.classify import Fault
 from turnkeeper.models.dialects.dialect import IMAGE_LEFT_OUT
 from turnkeeper.models.model import ModelRequest
-from turnkeeper.transcript.messages import Block, Image, Message, Thinking
+from turnkeeper.transcript.messages import (
+    AssistantMessage,
+    Block,
+    Image,
+    Message,
+    Thinking,
+    UserMessage,
+)
 
+_FILLER = AssistantMessage("Noted.")
 _LARGE_IMAGE_CHARS = 5 << 20
 _MODEST_OUTPUT_TOKENS = 4096
 
@@ -24,6 +32,9 @@ def concede(request: ModelRequest, fault: Fault) -> ModelRequest | None:
             return replace(request, thinking_level=None)
         case "default_thinking":
             return replace(request, thinking_level="none")
+        case "order":
+            spaced = alternating(request)
+            return spaced if len(spaced.messages) > len(request.messages) else None
         case "signature":
             return _without(request, [b for b in _blocks(request) if isinstance(b, Thinking)])
         case "image":
@@ -31,6 +42,16 @@ def concede(request: ModelRequest, fault: Fault) -> ModelRequest | None:
             large = [image for image in images if len(image.data) > _LARGE_IMAGE_CHARS]
             return _without(request, large or images)
     return None
+
+
+def alternating(request: ModelRequest) -> ModelRequest:
+    """For templates that want a reply before each user's message. Merging would spoil the cache."""
+    messages: list[Message] = []
+    for message in request.messages:
+        if messages and type(message) is UserMessage and type(messages[-1]) is not AssistantMessage:
+            messages.append(_FILLER)
+        messages.append(message)
+    return replace(request, messages=messages)
 
 
 def _lower_budget(sent: int | None, fault: Fault) -> int | None:

@@ -6,21 +6,24 @@ from functools import partial
 import trio
 
 from turnkeeper.compaction.budget import Budget
-from turnkeeper.compaction.fit import fit_results, squeeze_results
+from turnkeeper.compaction.fit import fit_history, fit_results, squeeze_results
+from turnkeeper.compaction.job import Reason
 from turnkeeper.errors import CompactionError, ModelError, RunFailedError
 from turnkeeper.models.model import Model, ModelInfo
 from turnkeeper.runtime import briefing
 from turnkeeper.runtime.endings import store_messages
-from turnkeeper.runtime.events import FellBack, TextStreamed, ToolFinished, ToolStarted
+from turnkeeper.runtime.events import FellBack, Notice, TextStreamed, ToolFinished, ToolStarted
 from turnkeeper.runtime.housekeeping import Housekeeper
 from turnkeeper.runtime.state import ActiveTurn, SessionState
 from turnkeeper.sessions.queueing import next_step
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import AssistantMessage, Message, ToolResultMessage, Usage
-from turnkeeper.transcript.silence import TOKEN, streamable
+from turnkeeper.transcript.silence import streamable
 from turnkeeper.turn.loop import Turn, TurnHost, run_turn
 
 MAX_OVERFLOW_RECOVERIES = 3
+_MAY_BE_THE_HISTORY = "If the model refuses an earlier message, /new starts afresh."
+_TOO_LONG = "That message is too long for the model, which was given a summary of it instead."
 
 
 class Answerer(TurnHost):
@@ -32,6 +35,7 @@ class Answerer(TurnHost):
         self.model = turn.models[0].info
         """The one that was asked last."""
         self._after_tools = False
+        self._guest_overflows = 0
 
     async def answer(self) -> AssistantMessage:
         """The final message. Each retry carries on from what is stored, so no tool runs twice."""
@@ -40,6 +44,8 @@ class Answerer(TurnHost):
             try:
                 message = await run_turn(self._turn, self)
             except ModelError as error:
+                if error.kind == "bad_request" and self._state.row_or_new().status == "failed":
+                    raise RunFailedError(error.kind, f"{error} {_MAY_BE_THE_HISTORY}") from error
                 if error.kind != "overflow":
                     raise
                 self._active.between_calls.set()
@@ -56,7 +62,7 @@ class Answerer(TurnHost):
             await self.housekeeper.catch_up()
         if len(state.queue) > len(self._active.runs):
             await state.write(self._active, self._take_in_steering)
-        await self._precheck(model)
+        await self._precheck(self.housekeeper.model if self._is_smaller_guest(model) else model)
         self._active.between_calls = trio.Event()
 
     def messages(self, model: ModelInfo) -> Sequence[Message]:
@@ -64,7 +70,19 @@ class Answerer(TurnHost):
         budget = briefing.budget_for(model, agent)
         messages = briefing.messages_for(self._state.transcript.context, budget, agent)
         squeezed = self.housekeeper.squeezed_tokens
-        return (squeezed and squeeze_results(messages, squeezed)) or messages
+        messages = (squeezed and squeeze_results(messages, squeezed)) or messages
+        if not self._is_smaller_guest(model):
+            return messages
+        room = (budget.trigger_tokens - self._turn.overhead_tokens(model)) >> self._guest_overflows
+        return fit_history(messages, room) or messages
+
+    def _is_smaller_guest(self, model: ModelInfo) -> bool:
+        """A fallback, or one run's model, sees what fits it. Nothing is compacted for it."""
+        window = briefing.budget_for(model, self._state.agent).window_tokens
+        return (
+            model.ref != self.housekeeper.model.ref
+            and window < self.housekeeper.budget.window_tokens
+        )
 
     async def store(self, message: AssistantMessage | ToolResultMessage) -> None:
         state, run_id = self._state, self._run.id
@@ -81,8 +99,8 @@ class Answerer(TurnHost):
             state.publish(ToolStarted(state.key, run_id, call))
 
     def on_text(self, text: str) -> None:
-        background = self._run.request.origin != "person"
-        shown = "" if not text or (background and TOKEN in text.upper()) else streamable(text)
+        # A background turn may yet end with the token that silences all of it.
+        shown = streamable(text) if text and self._run.request.origin == "person" else ""
         if shown != self._run.text and not self._active.scope.cancel_called:
             self._run.show(shown)
             if shown:
@@ -129,12 +147,15 @@ class Answerer(TurnHost):
             return
         if keeper.may_try(tokens):
             try:
-                await keeper.compact_now("threshold", budget, tokens)
+                await self._compact("threshold", budget, tokens)
             except CompactionError:
                 return  # It has been reported, and the estimate may be wrong.
 
     async def _recover(self, overflow: ModelError) -> None:
         keeper, agent = self.housekeeper, self._state.agent
+        if self._is_smaller_guest(self.model):
+            self._guest_overflows += 1
+            return
         if await keeper.catch_up():
             return
         budget = briefing.budget_for(self.model, agent)
@@ -145,10 +166,19 @@ class Answerer(TurnHost):
         try:
             if not agent.compaction.enabled:
                 raise CompactionError("Compaction is turned off.")
-            await keeper.compact_now("overflow", budget, tokens)
+            await self._compact("overflow", budget, tokens)
         except CompactionError as error:
             if not self._squeeze(budget, max(tokens - budget.trigger_tokens, 1)):
                 raise _guidance(error) from error
+
+    async def _compact(self, reason: Reason, budget: Budget, tokens: int) -> None:
+        await self.housekeeper.compact_now(reason, budget, tokens)
+        state = self._state
+        if (
+            not self._after_tools
+            and self._run.record.entry_id not in state.transcript.context.recent_ids
+        ):
+            state.publish(Notice(state.key, _TOO_LONG))
 
     def _squeeze(self, budget: Budget, excess_tokens: int) -> bool:
         """Shorten tool results in this turn's requests, if that frees this much more."""

@@ -134,6 +134,8 @@ async def _reset(
 
 async def _new(state: SessionState, record: RunRecord, argument: str) -> inbox.Accepted:
     first, *rest = argument.split(maxsplit=1) or [""]
+    if rest and first.lower() == "default":  # It is a word of the message.
+        return await _reset(state, record, argument)
     try:
         ref = model_ref(state, first)
     except InvalidRequestError:
@@ -163,7 +165,7 @@ def _unless_default(argument: str) -> str | None:
     return None if argument.lower() in ("default", "reset") else argument
 
 
-_model = _setting("Model", _model_of, lambda name: {"model": name})
+_model = _setting("Model", _model_of, lambda name: {"model": _unless_default(name)})
 _think = _setting(
     "Thinking",
     lambda state, row: row.thinking_level or "default",

@@ -1,6 +1,7 @@
 """Memory flush, then summary: on a snapshot, in a task beside later turns."""
 
 import logging
+from contextlib import suppress
 from functools import partial
 
 import trio
@@ -13,7 +14,8 @@ from turnkeeper.compaction.flush import flush_due, run_flush
 from turnkeeper.compaction.job import Job, NothingToCompactError, Reason, Summary
 from turnkeeper.compaction.notes import APPEND_TOOL
 from turnkeeper.compaction.plugins import Purpose
-from turnkeeper.errors import CompactionError, RunAbortedError, TurnkeeperError
+from turnkeeper.errors import CompactionError, ConfigError, RunAbortedError, TurnkeeperError
+from turnkeeper.models.model import ModelInfo
 from turnkeeper.runtime import briefing, splicing
 from turnkeeper.runtime.events import CompactionEnded, CompactionStarted, Notice
 from turnkeeper.runtime.metering import metered
@@ -35,18 +37,26 @@ class Housekeeper:
     """Keeps a session's context within its window, with the models and prompt of one turn."""
 
     def __init__(self, state: SessionState, run: LiveRun, turn: Turn) -> None:
+        if run.request.model:  # One run's model does not decide what the session keeps.
+            with suppress(ConfigError):
+                chain = state.services.catalog.chain(state.agent, state.row_or_new().chosen_model)
+                turn = replace(turn, models=chain)
         self._state, self._run, self._turn = state, run, turn
         self._config = state.agent.compaction
         self.squeezed_tokens = 0
         """What this turn's requests leave out of tool results, and so providers do not count."""
 
     @property
+    def model(self) -> ModelInfo:
+        return self._turn.models[0].info
+
+    @property
     def budget(self) -> Budget:
-        return briefing.budget_for(self._turn.models[0].info, self._state.agent)
+        return briefing.budget_for(self.model, self._state.agent)
 
     @property
     def overhead_tokens(self) -> int:
-        return self._turn.overhead_tokens(self._turn.models[0].info)
+        return self._turn.overhead_tokens(self.model)
 
     def request_tokens(self, budget: Budget) -> int:
         """The size of the next request, in which oversized tool results are shortened."""
@@ -122,7 +132,7 @@ class Housekeeper:
                         await self._flush(chore, context)
                     if reason:
                         job = await self._job(reason, context, budget, tokens, waited_for)
-                        answer.give(await self._summarise(chore, job, waited_for))
+                        answer.give(await self._summarise(chore, job))
             except Exception as error:
                 if not isinstance(error, TurnkeeperError):
                     logger.exception("Housekeeping failed in %s", state.key)
@@ -160,7 +170,7 @@ class Housekeeper:
             and self._run.request.origin != "heartbeat"
             and state.agent.sandbox.workspace_access == "rw"
             and briefing.allows(state, APPEND_TOOL)
-            and bool(self._config.memory_flush.model or self._turn.models[0].info.supports_tools)
+            and bool(self._config.memory_flush.model or self.model.supports_tools)
         )
 
     async def _flush(self, chore: Chore, context: Context) -> None:
@@ -204,7 +214,7 @@ class Housekeeper:
             plugins=state.services.plugins,
         )
 
-    async def _summarise(self, chore: Chore, job: Job, waited_for: bool) -> Summary:
+    async def _summarise(self, chore: Chore, job: Job) -> Summary:
         state, run, problem = self._state, self._run, _CANCELLED
         self._tell_start(job)
         try:

@@ -1,5 +1,6 @@
 """A session's mail. A letter is a short step that the actor takes on someone's behalf."""
 
+import math
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -7,6 +8,7 @@ from typing import Any, TypeVar
 import trio
 
 from turnkeeper.errors import TurnkeeperError, UnavailableError
+from turnkeeper.runtime.alarms import Alarms
 from turnkeeper.tasks import Answer
 
 T = TypeVar("T")
@@ -15,7 +17,8 @@ MAX_LETTERS = 1000
 
 
 class Mailbox:
-    def __init__(self) -> None:
+    def __init__(self, alarms: Alarms) -> None:
+        self._alarms, self._alarm_at = alarms, math.inf
         self._letters: deque[tuple[Callable[[], Awaitable[Any]], Answer[Any]]] = deque()
         self._reader = trio.lowlevel.ParkingLot()
         self._closed: TurnkeeperError | None = None
@@ -29,7 +32,7 @@ class Mailbox:
             raise self._closed
         if len(self._letters) >= MAX_LETTERS and not urgent:
             raise UnavailableError(f"The session has {MAX_LETTERS} requests waiting. Try again.")
-        answer = Answer[T]()
+        answer: Answer[T] = Answer()
         self._letters.append((step, answer))
         self._reader.unpark()
         return answer
@@ -43,10 +46,17 @@ class Mailbox:
 
     async def wait(self, deadline: float) -> bool:
         """Whether there is mail, by the deadline."""
-        if not self._letters:
-            with trio.move_on_at(deadline):
-                await self._reader.park()
+        while not self._letters and trio.current_time() < deadline:
+            if deadline < self._alarm_at:
+                self._alarm_at = deadline
+                self._alarms.set(deadline, self._ring)
+            await self._reader.park()
         return bool(self._letters)
+
+    def _ring(self) -> None:
+        if self._alarm_at <= trio.current_time():  # Or else an earlier alarm took its place.
+            self._alarm_at = math.inf
+            self._reader.unpark()
 
     async def deliver(self) -> None:
         """Take the next step. An error that nobody foresaw is raised here too: it is a crash."""

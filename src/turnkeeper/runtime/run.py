@@ -41,7 +41,7 @@ class LiveRun:
         self.stored = False
         """Its message is in the transcript."""
         self.text = ""
-        self.ended = Answer[Outcome]()
+        self.ended: Answer[Outcome] = Answer()
         self.changed = trio.lowlevel.ParkingLot()
         if record.outcome:
             self.ended.give(record.outcome)

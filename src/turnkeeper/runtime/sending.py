@@ -21,9 +21,7 @@ _REQUEST = msgspec.json.Decoder(Request)
 
 def checked(request: Request, run_id: str | None) -> Request:
     """`request` as it will read after a restart, so that a resumed run sees the same values."""
-    if not isinstance(request.text, str):
-        raise InvalidRequestError(f"A message is text, not {type(request.text).__name__}.")
-    if len(request.text) > MAX_MESSAGE_BYTES:
+    if len(as_text(request.text, "A message")) > MAX_MESSAGE_BYTES:
         raise _too_large()
     if not request.text.strip() and not request.images:
         raise InvalidRequestError("The message is blank: message or attachment required.")
@@ -36,6 +34,8 @@ def checked(request: Request, run_id: str | None) -> Request:
         )
     if request.thinking_level not in (None, *THINKING_LEVELS):
         raise InvalidRequestError(f"A thinking level is one of {', '.join(THINKING_LEVELS)}.")
+    if request.timeout_seconds is not None and not request.timeout_seconds > 0:
+        raise InvalidRequestError("A run's time-out is more than 0 seconds.")
     try:
         if request.metadata and len(jsontext.encode(request.metadata)) > MAX_METADATA_BYTES:
             raise InvalidRequestError(f"Metadata has at most {MAX_METADATA_BYTES:,} bytes.")
@@ -44,6 +44,12 @@ def checked(request: Request, run_id: str | None) -> Request:
         return _REQUEST.decode(encoded)
     except (TypeError, RecursionError, msgspec.MsgspecError) as error:
         raise InvalidRequestError(f"The message cannot be stored as JSON: {error}") from None
+
+
+def as_text(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        raise InvalidRequestError(f"{what} is text, not {type(value).__name__}.")
+    return jsontext.well_formed(value)
 
 
 def storable(value: Any) -> Any:

@@ -9,6 +9,7 @@ from turnkeeper.compaction.plugins import Plugins
 from turnkeeper.config.schema import Config
 from turnkeeper.models.catalog import Catalog
 from turnkeeper.runtime.admission import Admission
+from turnkeeper.runtime.alarms import Alarms
 from turnkeeper.runtime.events import Events
 from turnkeeper.runtime.statistics import Statistics
 from turnkeeper.storage.seam import Storage
@@ -27,6 +28,7 @@ class Services(msgspec.Struct, kw_only=True):
     tools: Sequence[AnyTool]
     instructions: Instructions | None
     admission: Admission
+    alarms: Alarms = msgspec.field(default_factory=Alarms)
     events: Events = msgspec.field(default_factory=Events)
     statistics: Statistics = msgspec.field(default_factory=Statistics)
     started_at: int = 0

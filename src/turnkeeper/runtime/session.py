@@ -12,7 +12,7 @@ from turnkeeper.runtime.info import SessionInfo, describe
 from turnkeeper.runtime.inspecting import NextRequest, TokenHistory, next_request, token_history
 from turnkeeper.runtime.navigating import entry_that_moves
 from turnkeeper.runtime.run import LiveRun, Run, new_record
-from turnkeeper.runtime.sending import checked, injected_note, storable
+from turnkeeper.runtime.sending import as_text, checked, injected_note, storable
 from turnkeeper.runtime.splicing import stored_summary
 from turnkeeper.runtime.standing import ask_owner_to_abort
 from turnkeeper.runtime.state import SessionState
@@ -121,6 +121,7 @@ class Session:
 
         Raises `CompactionError` if no summary could be made; the context is then as it was.
         """
+        focus = None if focus is None else as_text(focus, "A focus")
 
         async def step(state: SessionState) -> inbox.Accepted | None:
             record = inbox.as_compaction(
@@ -215,14 +216,16 @@ class Session:
     async def add_state(self, custom_type: str, data: Any) -> Entry:
         """Keep JSON in the transcript, as a `custom` entry. Neither people nor models see it."""
         entry_id, data = self._services.clock.new_id(), storable(data)
-        return await self._add(Entry("custom", entry_id, custom_type=custom_type, data=data))
+        return await self._add(
+            Entry("custom", entry_id, custom_type=as_text(custom_type, "A type"), data=data)
+        )
 
     async def add_context(self, custom_type: str, text: str, *, display: bool = False) -> Entry:
         """Tell the model something, as a `custom_message`. People see it only with `display`."""
         entry = Entry(
             "custom_message",
             self._services.clock.new_id(),
-            custom_type=custom_type,
+            custom_type=as_text(custom_type, "A type"),
             content=checked(Request(text=text), None).text,
             display=display,
         )

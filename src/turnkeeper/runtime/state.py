@@ -62,9 +62,10 @@ class SessionState:
     def __init__(self, key: str, services: Services) -> None:
         self.key, self.services = key, services
         self.storage, self.clock = services.storage, services.clock
+        self.agent_id = keys.agent_of(key)
         self.ownership = services.storage.ownership
         self.publish = services.events.publish
-        self.mailbox = Mailbox()
+        self.mailbox = Mailbox(services.alarms)
         self.queue: list[LiveRun] = []
         """In order of arrival, the runs that have not ended or whose message is not stored."""
         self.turn: ActiveTurn | None = None
@@ -80,10 +81,9 @@ class SessionState:
 
     @property
     def agent(self) -> AgentConfig:
-        agent_id = keys.agent_of(self.key)
-        if agent := self.services.config.agents.get(agent_id):
+        if agent := self.services.config.agents.get(self.agent_id):
             return agent
-        raise InvalidRequestError(f"There is no agent {agent_id!r} in the config.")
+        raise InvalidRequestError(f"There is no agent {self.agent_id!r} in the config.")
 
     @property
     def is_owner(self) -> bool:

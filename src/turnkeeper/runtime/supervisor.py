@@ -42,6 +42,7 @@ class Supervisor:
         self.sessions: dict[str, SessionState] = {}
         self._dormant: dict[str, list[RunRecord]] = {}
         self._stopped = False
+        nursery.start_soon(services.alarms.serve)
         services.storage.on_edited = self._rows_edited
 
     async def ask(
@@ -167,7 +168,7 @@ class Supervisor:
                 run.record = record
                 announce(state, run, outcome)
         await trio.sleep(RESTART_SECONDS)
-        state.mailbox = Mailbox()
+        state.mailbox = Mailbox(self.services.alarms)
 
     async def _commit(self, state: SessionState, records: list[RunRecord]) -> bool:
         try:

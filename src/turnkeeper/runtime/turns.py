@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,13 @@ import trio
 from msgspec.structs import replace
 
 from turnkeeper.compaction.job import NothingToCompactError
-from turnkeeper.errors import RunAbortedError, RunFailedError, SessionBusyError, TurnkeeperError
+from turnkeeper.errors import (
+    ConfigError,
+    RunAbortedError,
+    RunFailedError,
+    SessionBusyError,
+    TurnkeeperError,
+)
 from turnkeeper.runtime import briefing, moves, splicing
 from turnkeeper.runtime.aborting import abort, abort_runs
 from turnkeeper.runtime.answering import Answerer
@@ -24,6 +31,7 @@ from turnkeeper.runtime.outcomes import (
     row_after,
     stored_outcome,
 )
+from turnkeeper.runtime.run import LiveRun
 from turnkeeper.runtime.state import ActiveTurn, SessionState
 from turnkeeper.runtime.subjects import work_for
 from turnkeeper.sessions.queueing import next_step
@@ -40,6 +48,7 @@ class _Result(msgspec.Struct, frozen=True):
     outcome: Outcome
     reply: AssistantMessage | None = None
     answerer: Answerer | None = None
+    keeper: Housekeeper | None = None
 
 
 def start_next_turn(state: SessionState) -> None:
@@ -80,9 +89,15 @@ async def _work_when_admitted(state: SessionState, turn: ActiveTurn) -> _Result:
         await state.write(turn, partial(_mark_alone, state, turn))
     await _collect(state, turn)
     seconds = run.request.timeout_seconds or state.agent.timeout_seconds
-    async with admission.slots:
+    try:
+        admission.slots.acquire_nowait()
+    except trio.WouldBlock:
+        await admission.slots.acquire()
+    try:
         with trio.move_on_after(seconds):
             return await _work(state, turn)
+    finally:
+        admission.slots.release()
     raise RunFailedError("timeout", f"The turn was stopped after {seconds:g} s.")
 
 
@@ -119,7 +134,7 @@ async def _work(state: SessionState, turn: ActiveTurn) -> _Result:
     if recovered := await state.write(turn, partial(_begin, state, turn)):
         return _Result(recovered)
     if not run.request.respond:
-        return _Result(Outcome("silence"))
+        return _Result(Outcome("silence"), keeper=await _keeper_if_full(state, run))
     briefed = await briefing.brief(state, run)
     if run.record.kind == "compact":
         return _Result(await _compact(state, turn, Housekeeper(state, run, briefed)))
@@ -128,8 +143,21 @@ async def _work(state: SessionState, turn: ActiveTurn) -> _Result:
     reply = await answerer.answer()
     background = run.request.origin != "person"
     return _Result(
-        outcome_of(reply, state.clock.new_id(), answerer.calls, background), reply, answerer
+        outcome_of(reply, state.clock.new_id(), answerer.calls, background),
+        reply,
+        answerer,
+        answerer.housekeeper,
     )
+
+
+async def _keeper_if_full(state: SessionState, run: LiveRun) -> Housekeeper | None:
+    """A session that only listens outgrows its window too, and should not do so by much."""
+    model = state.services.catalog.describe(state.agent, state.row_or_new().chosen_model)
+    tokens = state.transcript.context.size().tokens
+    if model and briefing.budget_for(model, state.agent).needs_compaction(tokens):
+        with suppress(ConfigError):
+            return Housekeeper(state, run, await briefing.brief(state, run))
+    return None
 
 
 async def _begin(state: SessionState, turn: ActiveTurn) -> Outcome | None:
@@ -183,8 +211,8 @@ async def _finish(state: SessionState, turn: ActiveTurn, result: _Result) -> Non
         row = row_after(row, turn.runs[-1].record, outcome, **_measurements(state, result))
     await end_runs(state, outcomes, closing, row, must_store=outcome.status != "error")
     await splicing.rotate_if_due(state)
-    if result.answerer:
-        result.answerer.housekeeper.after_turn()
+    if result.keeper:
+        result.keeper.after_turn()
 
 
 def _measurements(state: SessionState, result: _Result) -> dict[str, Any]:

@@ -58,10 +58,12 @@ def matcher(pattern: str) -> Callable[[str], object]:
     return re.compile(fnmatch.translate(re.sub(r"[?[]", r"[\g<0>]", pattern))).match
 
 
+@lru_cache(maxsize=4096)
 def agent_of(key: str) -> str:
     return key.split(":", 2)[1]
 
 
+@lru_cache(maxsize=4096)
 def name_of(key: str) -> str:
     """The key without its agent."""
     return key.split(":", 2)[-1] if key.startswith("agent:") else key

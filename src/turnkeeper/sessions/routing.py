@@ -33,6 +33,10 @@ class Inbound(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
 
 def route_key(inbound: Inbound, config: Config) -> str:
     """The key of `inbound`'s session. Two different chats never get the same one by accident."""
+    try:
+        msgspec.convert(msgspec.to_builtins(inbound), Inbound)
+    except (msgspec.ValidationError, TypeError) as error:
+        raise InvalidRequestError(f"A route's ids are text, so use str(id). {error}") from None
     channel = _name(inbound.channel)
     if not channel or not inbound.peer.strip():
         raise InvalidRequestError("A route needs a channel and a peer.")

@@ -62,7 +62,8 @@ def new_transcript(
 
 def appended(start: Lines, entries: Sequence[Entry], leaf_id: str | None, now_ms: int) -> Lines:
     """`start`, then the entries: dated, and chained unless they name a parent."""
-    timestamp, linked = iso_time(now_ms), list[Entry]()
+    timestamp = iso_time(now_ms)
+    linked: list[Entry] = []
     leaf_id = start.entries[-1].id if start.entries else leaf_id
     for entry in entries:
         parent_id = leaf_id if entry.parent_id is UNSET else entry.parent_id

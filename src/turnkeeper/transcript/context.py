@@ -1,11 +1,11 @@
 """The part of a branch that a model still sees."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import msgspec
 
 from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.memo import cached_property
 from turnkeeper.transcript.messages import AssistantMessage, Message
 from turnkeeper.transcript.replay import replay
 
@@ -72,7 +72,9 @@ class Context(msgspec.Struct, frozen=True, dict=True):
             message = entry.for_model
             usage = message.usage if isinstance(message, AssistantMessage) else None
             if message and usage and usage.prompt_tokens:
-                return Size(usage.prompt_tokens + (usage.output or message.tokens) + later, True)
+                # Hidden reasoning counts as output, and is not sent again.
+                said = min(usage.output or message.tokens, 2 * message.tokens)
+                return Size(usage.prompt_tokens + said + later, True)
             later += message.tokens if message else 0
         return Size(overhead_tokens + sum(message.tokens for message in self.messages), False)
 

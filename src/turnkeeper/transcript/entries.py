@@ -1,7 +1,6 @@
 """The lines of a transcript."""
 
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -9,6 +8,7 @@ from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from turnkeeper import jsontext
+from turnkeeper.transcript.memo import cached_property
 from turnkeeper.transcript.messages import (
     GATEWAY_PROVIDER,
     AssistantMessage,

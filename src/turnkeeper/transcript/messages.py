@@ -1,11 +1,11 @@
 """Messages as transcripts store them. Models are sent these same values."""
 
-from functools import cached_property
 from typing import Any
 
 import msgspec
 
 from turnkeeper import jsontext
+from turnkeeper.transcript.memo import cached_property
 from turnkeeper.transcript.tokens import IMAGE_TOKENS, MESSAGE_TOKENS, estimate_tokens
 
 GATEWAY_PROVIDER = "openclaw"

@@ -6,8 +6,10 @@ TOKEN = "NO_REPLY"
 
 _WRAPPER = r"[*_`\"']{0,3}"
 _WRAPPED = rf"{_WRAPPER}{TOKEN}[.!。]?{_WRAPPER}[.!。]?"
-_LEADING = re.compile(rf"\s*(?:{_WRAPPED}(?:[\s:]+|\Z))+", re.IGNORECASE)
-_TRAILING = re.compile(rf"(?:\s+{_WRAPPED})+\s*\Z", re.IGNORECASE)
+# Beside other words on its line, only the token in capitals counts: `no_reply` may be a name.
+_LEADING = re.compile(rf"\s*(?:(?i:{_WRAPPED})[^\S\n]*(?:\n\s*|\Z)|{_WRAPPED}[\s:]+)+")
+_TRAILING = re.compile(rf"(?:\s*\n\s*(?i:{_WRAPPED})|\s+{TOKEN}[.!。]?)+\s*\Z")
+_FENCE = re.compile(r"\A```(?:json|text)?|```\Z")
 _ENVELOPE = f'{{"action":"{TOKEN}"}}'.lower()
 _REASONING = re.compile(r"\s*<(think(?:ing)?)>.*?(</\1>|\Z)", re.IGNORECASE | re.DOTALL)
 _EDGE_CHARS = 200  # The token is only looked for this near to either end.
@@ -23,7 +25,7 @@ def deliverable(text: str, *, background: bool = False) -> str:
         return text
     reasoning = _REASONING.match(text)
     answer = text[reasoning.end() :] if reasoning else text
-    if _squeezed(answer) == _ENVELOPE:
+    if _FENCE.sub("", _squeezed(answer)) in (_ENVELOPE, TOKEN.lower()):
         return ""
     leading = _LEADING.match(answer)
     rest = answer[leading.end() :] if leading else answer
@@ -44,6 +46,9 @@ def streamable(text: str) -> str:
     answer = text[reasoning.end() :] if reasoning else text
     if len(answer) < _EDGE_CHARS:
         start = _squeezed(answer)
+        if "```json".startswith(start) or "```text".startswith(start):
+            return ""
+        start = _FENCE.sub("", start).rstrip("`")
         if _opens_token(start) or _ENVELOPE.startswith(start) or "<thinking>".startswith(start):
             return ""
     shown = deliverable(text).rstrip()

@@ -111,8 +111,8 @@ async def call_function(function: Callable[..., Any], /, *args: Any, **kwargs: A
     if inspect.iscoroutinefunction(function):
         return await call()
     # A limiter of its own: slow functions must not use up the threads that the disk needs.
-    result = await trio.to_thread.run_sync(
-        call, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
+    (result,) = await trio.to_thread.run_sync(  # In a tuple, as trio refuses a bare coroutine.
+        lambda: (call(),), abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
     )
     return await result if inspect.isawaitable(result) else result
 

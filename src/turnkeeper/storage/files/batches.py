@@ -8,12 +8,13 @@ import trio
 
 from turnkeeper.errors import UnavailableError
 from turnkeeper.storage.files.disk import Disk
-from turnkeeper.tasks import open_services
+from turnkeeper.tasks import open_services, while_loop_is_busy
 
 J = TypeVar("J")
 T = TypeVar("T")
 
 SYNC_THREADS = 16
+_GATHER_SECONDS = 0.008
 _SLOW_SYNC_SECONDS = 0.002
 
 
@@ -28,7 +29,7 @@ class Batcher(Generic[J]):
         self._jobs: list[J] = []
         self._tasks: list[trio.lowlevel.Task] = []
         self._idle = trio.lowlevel.ParkingLot()
-        self._closed = False
+        self._closed = self._was_shared = False
 
     async def submit(self, job: J) -> Any:
         """Wait for the job's result. Cancellation waits too: the job is done either way."""
@@ -51,6 +52,9 @@ class Batcher(Generic[J]):
                 if not self._jobs:
                     await self._idle.park()
                     continue
+                if len(self._jobs) > 1 or self._was_shared:
+                    await while_loop_is_busy(_GATHER_SECONDS)
+                self._was_shared = len(self._jobs) > 1
                 jobs, tasks, self._jobs, self._tasks = self._jobs, self._tasks, [], []
                 try:
                     results = await self._handle(jobs)
