@@ -52,7 +52,7 @@ def test_an_install_runs_a_chat_that_continues(tmp_path, source):
 
 def test_the_pins_cover_every_dependency_and_name_no_address():
     pins = (ROOT / "deploy/requirements.txt").read_text()
-    options = ("--no-dev", "--no-hashes", "--no-emit-project", "--extra", "postgres")
+    options = ("--no-default-groups", "--no-hashes", "--no-emit-project", "--extra", "postgres")
     needed = run("uv", "export", "--quiet", *options, cwd=ROOT)
     names = re.compile(r"^([\w.-]+)==", re.MULTILINE)
     assert set(names.findall(needed)) <= set(names.findall(pins))

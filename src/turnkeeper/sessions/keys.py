@@ -92,6 +92,7 @@ def kind_of(key: str) -> KeyKind:
     return "thread" if _THREAD.fullmatch(name_of(key)) else "group" if is_group(key) else "direct"
 
 
+@lru_cache(maxsize=4096)
 def channel_of(key: str) -> str | None:
     parts = name_of(key).split(":")
     named = is_group(key) or "direct" in parts[1:3] or "dm" in parts[1:3]

@@ -10,6 +10,8 @@ from msgspec.structs import replace
 from turnkeeper.config.schema import QueueConfig, QueueMode
 from turnkeeper.sessions.rows import Row
 
+_MODES = get_args(QueueMode)
+
 
 class Waiting(msgspec.Struct, frozen=True):
     arrived_ms: int
@@ -30,9 +32,11 @@ class Step(msgspec.Struct, frozen=True):
 def queue_settings(config: QueueConfig, row: Row | None, channel: str | None) -> QueueConfig:
     """The session's own choices, then its channel's, then the config's."""
     mode = config.by_channel.get(channel or "", config.mode)
-    if row and row.queue_mode in get_args(QueueMode):
+    if row and row.queue_mode in _MODES:
         mode = cast(QueueMode, row.queue_mode)
     debounce_ms = row.queue_debounce_ms if row else None
+    if mode == config.mode and debounce_ms is None and not (row and row.queue_cap):
+        return config
     return replace(
         config,
         mode=mode,

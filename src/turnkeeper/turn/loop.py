@@ -40,7 +40,7 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True):
 
     def overhead_tokens(self, model: ModelInfo) -> int:
         """An estimate of what each request holds besides its messages."""
-        tools = sum(tool.tokens for tool in self.tools) if model.supports_tools else 0
+        tools = sum([tool.tokens for tool in self.tools]) if model.supports_tools else 0
         return estimate_prompt(self.system) + tools
 
 
