@@ -18,7 +18,7 @@ def recovered(runs: Sequence[RunRecord], agent_ids: Container[str], now_ms: int)
 
 
 def is_suspect(run: RunRecord) -> bool:
-    return run.outcome is None and run.interruptions >= SUSPECT_AFTER_INTERRUPTIONS
+    return not (run.outcome or run.given_up) and run.interruptions >= SUSPECT_AFTER_INTERRUPTIONS
 
 
 def excused(run: RunRecord) -> RunRecord:
@@ -29,12 +29,18 @@ def excused(run: RunRecord) -> RunRecord:
 def _recovered(run: RunRecord, was_running: bool, agent_ids: Container[str], now: int) -> RunRecord:
     if run.outcome:
         return replace(run, reply_to=None)  # It was delivered when it ended.
+    if run.given_up and was_running:  # Even looking for its reply did not go well.
+        return replace(run, outcome=interrupted(run.given_up, now))
     if (agent_id := agent_of(run.session_key)) not in agent_ids:
-        why = f"There is no longer an agent {agent_id!r}."
-    elif now - run.accepted_at > MAX_AGE_MS:
+        return replace(run, outcome=interrupted(f"There is no longer an agent {agent_id!r}.", now))
+    if now - run.accepted_at > MAX_AGE_MS:
         why = "The message was more than a day old when the runtime came back, so it was not run."
     elif run.alone:
         why = "The process died three times while this message ran, so it is not run again."
     else:
         return replace(run, interruptions=run.interruptions + was_running)
-    return replace(run, outcome=Outcome("error", why, "interrupted", ended_at=now))
+    return replace(run, given_up=why)
+
+
+def interrupted(why: str, now_ms: int) -> Outcome:
+    return Outcome("error", why, "interrupted", ended_at=now_ms)

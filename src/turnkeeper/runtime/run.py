@@ -54,7 +54,8 @@ class LiveRun:
     @property
     def waiting(self) -> Waiting:
         request = self.request
-        if self.record.kind != "message" or request.origin != "person" or not request.respond:
+        is_asking = self.record.kind == "message" and request.origin == "person" and request.respond
+        if not is_asking or self.record.given_up:
             return Waiting(self.record.accepted_at, None)
         options = (request.model, request.thinking_level, request.extra_instructions)
         kin = jsontext.encode((request.sender, request.route, options))

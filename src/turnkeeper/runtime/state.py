@@ -73,7 +73,7 @@ class SessionState:
         self.nursery: trio.Nursery
         self.rotation_due = False
         self.rotated_bytes = 0
-        self.last_row: Row | None = None
+        self.last_row = self.storage.row(key)
         self.summary_failed_at: tuple[int, float] | None = None
         """The size of the context, and the time."""
         self.open: tuple[Row, Transcript] | None = None

@@ -31,6 +31,7 @@ from turnkeeper.runtime.outcomes import (
     row_after,
     stored_outcome,
 )
+from turnkeeper.runtime.recovery import interrupted
 from turnkeeper.runtime.run import LiveRun
 from turnkeeper.runtime.state import ActiveTurn, SessionState
 from turnkeeper.runtime.subjects import work_for
@@ -175,6 +176,9 @@ async def _begin(state: SessionState, turn: ActiveTurn) -> Outcome | None:
         if outcome := stored_outcome(tail, run.record, run.request.origin != "person"):
             turn.closed = True
             return outcome
+    if run.record.given_up:
+        turn.closed = True
+        return interrupted(run.record.given_up, state.clock.now_ms())
     if not run.stored:
         await moves.reset_if_expired(state, run)
     await store_messages(state, state.queue[: state.queue.index(turn.runs[-1]) + 1], sync=False)

@@ -78,5 +78,7 @@ class RunRecord(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     reply_to: ReplyTo | None = None
     outcome: Outcome | None = None
     interruptions: int = 0
+    given_up: str | None = None
+    """Why it will not be run again. If its reply was stored, that is still its outcome."""
     alone: bool = False
     """It was resumed with nothing else running, so another crash is its own doing."""
