@@ -56,8 +56,11 @@ class Database:
         async with nullcontext() if urgent else self._threads:
             return await self.disk.run(partial(self._run, job))
 
-    async def transact(self, job: Callable[[Sql], T], *, urgent: bool = False) -> T:
-        return await self.run(partial(self._in_transaction, job), urgent=urgent)
+    async def transact(
+        self, job: Callable[[Sql], T], *, urgent: bool = False, sync: bool = True
+    ) -> T:
+        """Without `sync`, a crash of the server may undo it, until any later commit with `sync`."""
+        return await self.run(partial(self._in_transaction, job, sync), urgent=urgent)
 
     def connect(self) -> Connection:
         """Blocks."""
@@ -113,9 +116,9 @@ class Database:
             self.close()  # The others are likely to be dead too.
         connection.raw.close()
 
-    def _in_transaction(self, job: Callable[[Sql], T], sql: Sql) -> T:
+    def _in_transaction(self, job: Callable[[Sql], T], sync: bool, sql: Sql) -> T:
         """After an error the connection is closed, and that rolls back."""
-        sql.execute("BEGIN")
+        sql.execute("BEGIN" if sync else "BEGIN; SET LOCAL synchronous_commit = off")
         result = job(sql)
         try:
             sql.execute("COMMIT")

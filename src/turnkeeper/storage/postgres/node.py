@@ -56,7 +56,7 @@ class Node:
         seat = self._seat(key)
         was_owner, was_behind, seat.behind = seat.owned, seat.behind, False
         try:
-            result = await self.take(Step(key=key, entering=True))
+            result = await self.take(Step(key=key, entering=True, sync=False))
         except TurnkeeperError:
             seat.behind |= was_behind
             raise
@@ -67,7 +67,7 @@ class Node:
         return None
 
     async def leave(self, key: str, *, with_runs: bool = False) -> None:
-        await self.take(Step(key=key, leaves="anyhow" if with_runs else "if idle"))
+        await self.take(Step(key=key, leaves="anyhow" if with_runs else "if idle", sync=False))
 
     def forget(self, key: str) -> None:
         if self.owns(key):
@@ -161,7 +161,8 @@ class Node:
     async def _take_steps(self, steps: list[Step]) -> list[object]:
         job = partial(take_steps, self._database.node_id, steps)
         try:
-            return [*await self._database.transact(job, urgent=True)]
+            sync = any(step.sync for step in steps)
+            return [*await self._database.transact(job, urgent=True, sync=sync)]
         except Exception as error:
             if len(steps) == 1 or isinstance(error, UnavailableError):
                 return [error] * len(steps)

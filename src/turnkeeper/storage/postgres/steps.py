@@ -53,6 +53,8 @@ class Step(msgspec.Struct, kw_only=True):
     entering: bool = False
     leaves: Literal["if idle", "anyhow"] | None = None
     moves: bool = False
+    sync: bool = True
+    """If one without it is lost in a crash, the fence notices at the next."""
     new_run: RunRecord | None = None
     runs: Sequence[RunRecord] = ()
     patch: RowPatch | None = None
@@ -147,7 +149,7 @@ def _read_changed_rows(sql: Sql, pairs: _Pairs) -> None:
 def _settle_ownership(node: str, step: Step, result: Result) -> None:
     belief = step.belief
     result.missed_runs = result.runs_version != belief.runs_version
-    # Only a fail-over that lost commits can take an owner's own writes back.
+    # Only a crash or a fail-over of the server can take an owner's own writes back.
     is_intact = result.transcript_version == belief.transcript_version
     is_intact &= result.runs_version >= belief.runs_version
     result.is_mine = result.owner == node and result.epoch == belief.epoch and is_intact

@@ -28,7 +28,7 @@ class DatabaseTranscript:
         self.context = Context()
         self.size_bytes = 0
         self._id = 0
-        self._ends_mid_line = False
+        self._ends_mid_line = self._is_unsynced = False
         self._version: int | None = None
         """That of the session's transcripts when this was last known to be up to date."""
 
@@ -44,12 +44,16 @@ class DatabaseTranscript:
     ) -> Sequence[Entry]:
         await self.lock()
         if not entries:
+            if sync and self._is_unsynced:
+                await self._node.take(Step(key=self._key))
+                self._is_unsynced = False
             return ()
         lines, self._version = self._lines(entries), None
-        result = await self._node.take(Step(key=self._key, appends=[self._append_of(lines)]))
+        step = Step(key=self._key, appends=[self._append_of(lines)], sync=sync)
+        result = await self._node.take(step)
         self.context = self.context.extended(lines.entries)
         self.size_bytes += len(lines.data)
-        self._ends_mid_line = False
+        self._ends_mid_line, self._is_unsynced = False, not sync
         self._version = None if may_change_branch(entries) else result.transcript_version
         return lines.entries[-len(entries) :]
 
