@@ -240,3 +240,10 @@ async def test_a_line_past_the_limit_is_passed_over_and_never_written(world, mon
             await session.send("\u4f1a" * 12_000_000)
         await say(session, "hi")
     assert "damaged line" in caplog.text
+
+
+async def test_a_reader_is_told_once_of_a_message_that_it_cannot_be_shown(world, caplog):
+    world.seed([entry("a", None, "USER", "shouted"), entry("b", "a", "assistant", "reply")])
+    async with world.open() as runtime:
+        assert await texts(runtime.session()) == await texts(runtime.session()) == ["reply"]
+    assert caplog.text.count("1 damaged line") == 1

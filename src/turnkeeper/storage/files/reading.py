@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 
 from turnkeeper.storage.files.disk import Reader
 from turnkeeper.storage.seam import Enough
@@ -20,7 +21,7 @@ SCAN_BYTES = 1024 * 1024
 def read_tail(
     disk: Reader, fd: int, size: int, enough: Enough, leaf_id: str | None = None
 ) -> tuple[Branch, list[int]]:
-    """The end of a branch, and the offsets of the lines on the way that are not entries."""
+    """The end of a branch, and the offsets of the lines on the way that cannot be read."""
     entries: list[Entry] = []
     damaged: list[int] = []
     start, cut_line, step = size, b"", FIRST_READ_BYTES
@@ -34,7 +35,7 @@ def read_tail(
         for line in lines:
             if entry := parse_entry(line):
                 earlier.append(entry)
-            elif line.strip():
+            if line.strip() and (not entry or (entry.type == "message" and not entry.message)):
                 damaged.append(offset)
             offset += len(line) + 1
         entries = earlier + entries
@@ -49,7 +50,10 @@ def read_tail_of(disk: Reader, path: str, enough: Enough, leaf_id: str | None = 
     """For readers, who take no lock: a last line that is still being written is passed over."""
     with suppress(FileNotFoundError), disk.opened(path, "read") as fd:
         if stamp := disk.stamp(fd):
-            return read_tail(disk, fd, stamp.size, enough, leaf_id)[0]
+            branch, damaged = read_tail(disk, fd, stamp.size, enough, leaf_id)
+            if damaged or branch.orphans:
+                _report_once(path, tuple(damaged), tuple(branch.orphans))
+            return branch
     return Branch()
 
 
@@ -78,6 +82,12 @@ def read_header(disk: Reader, path: str) -> Header | None:
     with suppress(FileNotFoundError), disk.opened(path, "read") as fd:
         return parse_header(disk.read_at(fd, 0, FIRST_READ_BYTES).lstrip().partition(b"\n")[0])
     return None
+
+
+@lru_cache(maxsize=256)
+def _report_once(path: str, damaged: tuple[int, ...], orphans: tuple[str, ...]) -> None:
+    """Readers come back to the same file again and again."""
+    report_damage(path, Branch(orphans=orphans), list(damaged))
 
 
 def report_damage(path: str, branch: Branch, damaged: list[int]) -> None:
