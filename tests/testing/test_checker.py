@@ -11,7 +11,7 @@ from tests.testing.test_chaos import CI_SEEDS
 from turnkeeper.compaction import compact
 from turnkeeper.errors import ModelError
 from turnkeeper.models.pause import Pausing
-from turnkeeper.storage.files import journal
+from turnkeeper.storage import inbox
 from turnkeeper.storage.files.disk import Disk
 from turnkeeper.storage.files.layout import Layout
 from turnkeeper.storage.files.lock import WriteLock
@@ -39,7 +39,15 @@ def no_lock_check_before_a_write(patch):
 
 
 def no_idempotency_check(patch):
-    patch(journal, "_find_run", lambda *arguments: None)
+    add = inbox.add
+
+    def replacing(sql, runs):
+        for run in runs:
+            known = (run.run_id, run.session_key)
+            sql.execute("DELETE FROM runs WHERE run_id = ? AND session_key = ?", known)
+        return add(sql, runs)
+
+    patch(inbox, "add", replacing)
 
 
 def no_reraise_of_an_abort(patch):
@@ -49,7 +57,7 @@ def no_reraise_of_an_abort(patch):
         try:
             return await complete(*arguments)
         except trio.Cancelled:
-            raise ModelError("unreachable", "It was interrupted.") from None
+            raise ModelError("bad_request", "It was interrupted.") from None
 
     patch(Pausing, "complete", swallowing)
     patch(trio.lowlevel, "checkpoint_if_cancelled", trio.lowlevel.cancel_shielded_checkpoint)

@@ -5,7 +5,7 @@ from functools import partial, wraps
 
 import trio
 
-from tests.world import hang
+from tests.world import hang, texts
 from turnkeeper import TurnkeeperError, events, lock_transcript
 from turnkeeper.testing import ScriptedModel, SimulatedDisk, call, simulate
 
@@ -183,3 +183,44 @@ async def test_a_row_deleted_while_another_writer_has_its_transcript_keeps_its_m
             await trio.sleep(2)
         await trio.sleep(10)
     assert b"waiting" in durable(simulation)
+
+
+@simulated
+async def test_a_reset_whose_row_is_deleted_as_it_waits_leaves_old_messages_behind(simulation):
+    async with opened(simulation) as runtime:
+        session = runtime.session()
+        path = (await session.create()).session_file
+        async with (
+            trio.open_nursery() as nursery,
+            lock_transcript(path, clock=simulation.clock, disk=SimulatedDisk(simulation)),
+        ):
+            await session.send("old")
+            await trio.sleep(2)
+            nursery.start_soon(session.reset)
+            await trio.sleep(2)
+            delete_rows(simulation)
+            await runtime.sessions()
+            await trio.sleep(1)
+        await (await session.send("new")).reply()
+        assert await texts(session) == ["new", "re: new"]
+
+
+@simulated
+async def test_a_stale_save_does_not_undo_the_daily_reset_of_a_message_that_waited(simulation):
+    store = f"{simulation.state_dir}/agents/main/sessions/sessions.json"
+    async with opened(simulation, hang, hang) as runtime:
+        session = runtime.session()
+        first = await session.send("one")
+        await trio.sleep(1)
+        simulation.clock.jump(17 * 3600)
+        await session.send("two")
+        await trio.sleep(1)
+        await session.patch(label="later")
+        await trio.sleep(2)
+        stale = simulation.files.read(store)
+        await first.abort()
+        await trio.sleep(2)
+        after_reset = (await session.info()).row.session_id
+        assert after_reset.encode() not in stale
+        simulation.files.save(store, stale)
+        assert (await session.info()).row.session_id == after_reset

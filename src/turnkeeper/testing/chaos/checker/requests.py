@@ -90,7 +90,9 @@ def _remembered(
 
 def _fresh_since(ledger: Ledger, session: str, now: float) -> float:
     """A message that arrived since this tick is surely part of the current conversation."""
-    ends = [call.asked for call in ledger.find(session, *ENDS_A_CONVERSATION) if call.asked < now]
+    ends: list[float] = [
+        call.asked for call in ledger.find(session, *ENDS_A_CONVERSATION) if call.asked < now
+    ]
     if jumps := [call.asked for call in ledger.find(session, "day", "month") if call.asked < now]:
         ends.append(_first_of_the_day(ledger, session, jumps[-1], now))
     return max(ends, default=0)
