@@ -1,7 +1,8 @@
-"""Measure the database's work for each turn: tools/postgres.sh run python tools/cluster_cost.py
+"""Measure the database's work for each turn: python tools/cluster_cost.py URL
 
 Each node is a process with a model that answers at once, and with sessions that take turns without
-a pause. With --roaming all nodes send to the same sessions. It reads /proc, so it needs Linux.
+a pause. With --roaming all nodes send to the same sessions. The database must be an empty one on
+this machine, such as tools/postgres.sh starts. It reads /proc, so it needs Linux.
 """
 
 import argparse
@@ -59,12 +60,16 @@ def counters(database: psycopg.Connection[Any]) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("url")
     parser.add_argument("--nodes", type=int, default=1)
     parser.add_argument("--sessions", type=int, default=128, help="on each node")
     parser.add_argument("--turns", type=int, default=40, help="of each session, from each node")
     parser.add_argument("--roaming", action="store_true")
-    options, url = parser.parse_args(), os.environ["TURNKEEPER_TEST_DATABASE"]
+    options = parser.parse_args()
+    url = options.url
     with ProcessPoolExecutor(options.nodes) as pool, psycopg.connect(url, autocommit=True) as db:
+        if db.execute("SELECT to_regclass('sessions')").fetchone() != (None,):
+            parser.error("this would add sessions to a database that is in use")
         pool.submit(run_node, url, [], 0).result()
         before, began, nodes = counters(db), time.monotonic(), []
         for node in range(options.nodes):

@@ -38,7 +38,8 @@ start() {
         printf "%s\n" "listen_addresses = '127.0.0.1'" "unix_socket_directories = '$data'" \
             "port = $(free_port)" >>"$data/postgresql.conf"
     fi
-    as_server "$pg_ctl" start -s -w -D "$data" -l "$data/log" >&2 || { cat "$data/log" >&2; exit 1; }
+    as_server "$pg_ctl" start -s -w -D "$data" -l "$data/log" ${2:+-o "$2"} >&2 ||
+        { cat "$data/log" >&2 && exit 1; }
     echo "postgresql://turnkeeper@127.0.0.1:$(sed -n 4p "$data/postmaster.pid")/postgres"
 }
 
@@ -54,7 +55,7 @@ case "${1:-} $#" in
     scratch=$(mktemp -d /tmp/turnkeeper-postgres.XXXXXX)
     trap '[ ! -f "$scratch/postmaster.pid" ] || stop "$scratch" immediate; rm -rf "$scratch"' EXIT
     trap 'exit 130' INT TERM
-    TURNKEEPER_TEST_DATABASE=$(start "$scratch")
+    TURNKEEPER_TEST_DATABASE=$(start "$scratch" -F) # It is thrown away, so it need not sync.
     export TURNKEEPER_TEST_DATABASE
     "$@"
     ;;

@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 import pytest
 import trio
 
+from tests.gateway.peers import connected
 from tests.runtime.cron.scheduling import add, logged
 from tests.storage.postgres.databases import ask, cut_off, expire, poll_seldom
 from tests.world import MAIN, World, hang, row_of, say, texts, until
@@ -152,6 +153,17 @@ async def test_any_node_patches_lists_compacts_and_resets_a_running_session(
         assert (await run.outcome()).status == "aborted"
         await say(a.session(), "anew")
         assert (a.world.sent(), (await row_of(a.session())).label) == (["anew"], "desk")
+
+
+async def test_steering_interrupts_a_run_on_another_node(
+    cluster, database, tmp_path, autojump_clock
+):
+    async with cluster("a") as (a,), connected(World(tmp_path / "b"), database=database) as peer:
+        run = await started(a)
+        await trio.sleep(2)
+        answer = await peer.call("sessions.steer", key="main", message="no", idempotencyKey="r")
+        assert (answer["interruptedActiveRun"], (await run.outcome()).status) == (True, "aborted")
+        assert (await peer.ended())["state"] == "final"
 
 
 async def test_a_patch_from_elsewhere_is_not_taken_back_by_the_end_of_a_turn(
@@ -320,6 +332,21 @@ async def test_a_stopping_node_hands_over_what_waits_and_what_runs(cluster, auto
         with trio.fail_after(1.5):
             assert (await (await b.find_run("k")).reply()).text == "re: cut short"
         assert [r.messages[-1].text for r in b.model.requests] == ["two", "cut short"]
+
+
+async def test_a_stopping_node_does_not_wait_for_later_messages(cluster, autojump_clock):
+    async with cluster() as (a, b), trio.open_nursery() as nursery:
+        first = await started(a)
+        watched = await b.session().send("sent here")
+        nursery.start_soon(b.drain, 1000)
+        await trio.sleep(1)
+        a.model.script += ["done", hang]
+        await a.session().send("sent there, later")
+        await trio.sleep(3)
+        await first.abort()
+        await watched.reply()
+        await trio.sleep(1)
+        assert not nursery.child_tasks
 
 
 async def test_a_fail_over_that_loses_commits_leaves_a_whole_transcript(

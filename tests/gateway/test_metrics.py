@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import trio
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -36,6 +37,7 @@ async def test_metrics_need_the_secret_and_guesses_are_limited(world):
         assert "turnkeeper_sessions 0.0" in await scrape(site)
 
 
+@pytest.mark.files
 async def test_turns_tokens_fallbacks_and_compactions_are_counted_with_no_session_named(world):
     broken = ScriptedModel(otherwise=ModelError("auth", "No."), ref="down/model")
     config = defaults(model={"primary": "down/model", "fallbacks": ["test/scripted"]})

@@ -1,6 +1,7 @@
 import json
 import os
 
+import pytest
 import trio
 
 from tests.world import hang, path_of, say
@@ -46,6 +47,7 @@ async def test_a_compaction_stays_in_the_history_after_its_checkpoint_has_gone(w
     assert new.tokens_after < new.tokens_before
 
 
+@pytest.mark.files
 async def test_a_lock_is_shown_with_its_holder_and_the_wait_for_it_is_counted(world):
     async with world.open(drain_seconds=0) as runtime:
         session = runtime.session()

@@ -89,6 +89,8 @@ async def sessions_steer(call: Call, params: sessions.Send) -> Json:
     earlier = session.active_runs()
     run_id = params.idempotency_key or call.runtime.clock.new_id()
     run = await submit(call, session, _request_of(params), run_id)
+    if run.id in (ids := [each.id for each in session.active_runs()]):
+        earlier = session.active_runs()[: ids.index(run.id)]  # With those on other gateways.
     # The last goes first, or the end of one would start the next.
     ended = [] if run.repeated else [await other.abort() for other in reversed(earlier)]
     return acknowledgement(run) | ({"interruptedActiveRun": True} if any(ended) else {})

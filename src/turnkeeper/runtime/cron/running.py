@@ -114,6 +114,7 @@ async def _start_afresh(state: SessionState, firing: Firing) -> None:
     if fields.keys() - Row.__struct_encode_fields__:
         # A move keeps the fields that we do not know, and OpenClaw's privileges are among them.
         await moves.move(state, None, "delete", "deleted")
-    if row.label and storage.label_owner(agent_id, row.label) not in (None, state.key):
-        row = replace(row, label=None)
+    if label := row.label:
+        holder = storage.label_owner(agent_id, label) or storage.table(agent_id).labels.get(label)
+        row = row if holder in (None, state.key) else replace(row, label=None)
     await moves.move(state, row, "reset" if state.row else "create", "deleted")
