@@ -94,7 +94,8 @@ async def reset_if_expired(state: SessionState, run: LiveRun) -> None:
         return
     if run.request.resume_session_id == row.session_id:
         return
-    await move(state, reset_row(row, state.clock.new_id(), run.record.accepted_at), why, "reset")
+    fresh = reset_row(row, state.clock.new_id(), run.record.accepted_at)
+    await move(state, replace(fresh, updated_at=state.clock.now_ms()), why, "reset")
     state.publish(Notice(state.key, _EXPIRY_NOTICES[why]))
 
 
@@ -125,7 +126,8 @@ async def fork_source(
 
 async def _settled(state: SessionState) -> Row | None:
     """Store what the transcript is owed, and hold its lock."""
-    if state.row:
+    if state.writing_to:
         await end_runs(state, {}, must_store=True)
+    if state.row:
         await state.transcript.lock()
     return state.row

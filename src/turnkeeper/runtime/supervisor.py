@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from turnkeeper.errors import TurnkeeperError, UnavailableError
 from turnkeeper.runtime import recovery
 from turnkeeper.runtime.actor import run_actor
-from turnkeeper.runtime.endings import announce
+from turnkeeper.runtime.endings import announce, end_runs
 from turnkeeper.runtime.events import RowChanged
 from turnkeeper.runtime.mailbox import Mailbox
 from turnkeeper.runtime.run import LiveRun
@@ -167,6 +167,10 @@ class Supervisor:
             for run, record in ended.items():
                 run.record = record
                 announce(state, run, outcome)
+            try:  # No actor runs for a while, and by then the row may be gone.
+                await end_runs(state, {})
+            except Exception:
+                logger.exception("The messages of %s wait to be stored", state.key)
         await trio.sleep(RESTART_SECONDS)
         state.mailbox = Mailbox(self.services.alarms)
 
