@@ -107,7 +107,7 @@ async def with_a_loop() -> None:
 with turnkeeper.open_runtime() as runtime, turnkeeper.open_gateway(runtime) as gateway:
     assert_type(runtime, turnkeeper.blocking.Runtime)
     assert_type(gateway, blocking.Gateway)
-    run = (session := runtime.session()).send("hi", sender="ana")
+    run = (session := runtime.session()).send("hi", sender="u17")
     assert_type(run.reply(), Reply)
     assert_type(list(run.stream()), list[str])
     assert_type(next(runtime.deliveries()), Delivery)

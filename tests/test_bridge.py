@@ -39,7 +39,7 @@ from turnkeeper.storage.files.disk import Disk
 from turnkeeper.testing import ScriptedModel, call
 
 PATIENCE_SECONDS = 30
-ANA = Inbound("chat", "ana")
+ROUTE = Inbound("chat", "u17")
 REQUEST = contextvars.ContextVar("request", default="none")
 
 
@@ -221,14 +221,14 @@ async def test_async_functions_run_on_the_programs_loop_and_others_in_threads(op
         plugins=[plugin],
         config={"agents": {"defaults": {"compaction": {"provider": "mine"}}}},
     ) as runtime:
-        await say(session := runtime.session(), "hello", sender="ana")
+        await say(session := runtime.session(), "hello", sender="u17")
         results = (await session.history()).messages[2:5]
         assert [result.is_error for result in results] == [False] * 3
         assert "From provider." in (await session.compact()).text
 
     assert places == {
         "instructions": "host",
-        "tool for ana": "host",
+        "tool for u17": "host",
         "plain tool": "thread",
         "provider": "host",
         "plain hook": "thread",
@@ -355,7 +355,7 @@ async def test_giving_up_a_wait_leaves_the_run_going(opening):
 @on_asyncio
 async def test_a_delivery_that_comes_as_its_reader_gives_up_is_not_lost(opening):
     async with opening() as runtime:
-        await say(runtime.route(ANA), "hello")
+        await say(runtime.route(ROUTE), "hello")
         deliveries = runtime.deliveries()
         reading = asyncio.ensure_future(anext(deliveries))
         await asyncio.sleep(0)
@@ -373,13 +373,13 @@ def test_a_thread_gets_a_cron_jobs_delivery(opening):
         name="Report",
         schedule=cron.Expression("@daily"),
         payload=cron.AgentTurn("Report."),
-        delivery=cron.Delivery("announce", channel="chat", to="ana"),
+        delivery=cron.Delivery("announce", channel="chat", to="u17"),
     )
     heard = []
     with opening("All is well.") as runtime, runtime.cron.listen(heard.append):
         runtime.cron.run(runtime.cron.add(job).id)
         delivery = next(deliveries := runtime.deliveries("chat"))
-        assert (delivery.text, delivery.route.peer) == ("All is well.", "ana")
+        assert (delivery.text, delivery.route.peer) == ("All is well.", "u17")
         assert deliveries.confirm(delivery)
     assert [event.action for event in heard[:2]] == ["added", "started"]
 

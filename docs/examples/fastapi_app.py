@@ -1,7 +1,7 @@
 """A FastAPI app with a conversation for each user. It also serves the gateway, for its operators.
 
     uvicorn fastapi_app:app
-    curl -N localhost:8000/chat -H "X-User: ana" --json '{"text": "Hello"}'
+    curl -N localhost:8000/chat -H "X-User: u17" --json '{"text": "Hello"}'
 
 `X-User` stands for your own login: as it is, anyone can be anyone.
 """

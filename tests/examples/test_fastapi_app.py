@@ -23,10 +23,10 @@ def test_users_chat_apart_stream_stop_and_are_seen_through_the_gateway(provider,
         url = f"http://127.0.0.1:{port}"
         return httpx2.Client(base_url=url, headers={"X-User": name}, timeout=PATIENCE_SECONDS)
 
-    with user("ana") as ana, user("Ana") as other:
+    with user("u17") as u17, user("U17") as other:
         provider.script(Say(calls=[("open_ticket", {"problem": "A leak"})]), "I have told them.")
         for _ in range(2):
-            sent = ana.post("/chat", json={"text": "It leaks."}, headers={"Idempotency-Key": "1"})
+            sent = u17.post("/chat", json={"text": "It leaks."}, headers={"Idempotency-Key": "1"})
             assert sent.text == "I have told them."
         assert [each["messages"][-1]["content"] for each in provider.requests[1:]] == [
             "Opened ticket 1."
@@ -44,7 +44,7 @@ def test_users_chat_apart_stream_stop_and_are_seen_through_the_gateway(provider,
         assert other.post("/chat", json={"text": " "}).status_code == 400
         provider.script(Fail(401, "A secret detail."))
         assert other.post("/chat", json={"text": "Again?"}).text == "\n[auth]"
-        assert ana.get("/history").json() == [
+        assert u17.get("/history").json() == [
             {"role": "user", "text": "It leaks."},
             {"role": "assistant", "text": "I have told them."},
         ]

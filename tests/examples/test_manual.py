@@ -22,7 +22,7 @@ def test_the_two_programs_hold_one_conversation(provider, capsys):
     for program in PROGRAMS:
         exec(program, {})
     assert capsys.readouterr().out == "Shipped.\nOn Friday."
-    assert "Order 1042 of ana has shipped." in str(provider.requests[-1])
+    assert "Order 1042 of u17 has shipped." in str(provider.requests[-1])
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_the_other_snippets_run(provider, capsys, caplog, run):
         tools, plugins = [names["refund_order"]], [names["register"]]
         async with turnkeeper.open_runtime(tools=tools, plugins=plugins) as runtime:
             session = runtime.session("refunds")
-            await (await session.send("Refund 7.", sender="ana")).reply()
+            await (await session.send("Refund 7.", sender="u17")).reply()
             long = await session.send("word " * 30_000, metadata={"plan": "guest"})
             assert "too long for a guest" in (await long.outcome()).text
 

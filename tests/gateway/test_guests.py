@@ -6,10 +6,13 @@ import msgspec
 import pytest
 import trio
 
+import turnkeeper
 from tests.gateway.peers import serving
 from tests.world import say
+from turnkeeper import Completion
 from turnkeeper.gateway.guests import GUEST_PARAMS
 from turnkeeper.gateway.table import METHODS
+from turnkeeper.transcript.messages import Text, Thinking, ToolCall
 
 OWN, OTHER = "agent:main:web:u1:chat", "agent:main:web:u2:chat"
 
@@ -141,3 +144,51 @@ async def test_a_token_that_ends_closes_its_connection_and_opens_no_other(world,
         assert not (await (await site.stranger()).log_in(auth={"token": made["secret"]}))["ok"]
     files = (file for file in world.state.rglob("*") if file.is_file())
     assert not any(made["secret"].encode() in file.read_bytes() for file in files)
+
+
+@turnkeeper.tool
+def look(query: str) -> str:
+    """Look it up."""
+    return "classified result"
+
+
+async def test_a_guest_is_shown_what_was_said_and_nothing_of_the_workings(world):
+    call = ToolCall("c1", "look", {"query": "classified argument"})
+    world.model.script += [
+        Completion((Thinking("classified thought"), Text("One moment."), call), "toolUse"),
+        Completion((ToolCall("c2", "look", call.arguments),), "toolUse"),
+        "Found it.",
+        turnkeeper.ModelError("auth", "classified complaint"),
+    ]
+    async with serving(world, tools=[look]) as site:
+        admin, made, guest = await guest_of(site)
+        follower = await site.connect(auth={"token": made["secret"]}, caps=["tool-events"])
+        await follower.call("sessions.messages.subscribe", key=OWN, after="")
+        await guest.call("sessions.messages.subscribe", key=OWN)
+        await guest.turn("look", "found", OWN)
+        await guest.turn("again", "failed", OWN)
+        await guest.turn("again", "failed", OWN)
+        await admin.call("sessions.patch", key=OWN, category="classified category")
+        for message in (await admin.call("chat.history", sessionKey=OWN))["messages"]:
+            message_id = message["__openclaw"]["id"]
+            await guest.call("chat.message.get", sessionKey=OWN, messageId=message_id)
+            await guest.call("sessions.search", key=OWN, around=message_id)
+        await guest.call("sessions.search", key=OWN, query="classified")
+        await guest.call("sessions.list", includeLastMessage=True)
+        await guest.call("sessions.describe", key=OWN)
+        waited = await guest.call("agent.wait", sessionKey=OWN, runId="failed")
+        said = await guest.history(OWN)
+        await follower.call("sessions.get", key=OWN)
+    assert said[:4] == ["look", "One moment.", "Found it.", "again"]
+    assert waited["error"].startswith("Sorry")
+    for hidden in ("classified", "scripted", str(world.state)):
+        assert hidden in json.dumps(admin.seen)
+        assert hidden not in json.dumps([guest.seen, follower.seen])
+    numbers = [frame["seq"] for frame in guest.seen if "seq" in frame]
+    assert numbers == list(range(1, len(numbers) + 1))
+
+
+async def test_a_pattern_that_would_merge_two_users_is_refused(world):
+    async with serving(world) as site:
+        admin = await site.connect()
+        assert "ignore case" in await admin.refusal("tokens.create", sessions="web:aB3:*")

@@ -25,7 +25,7 @@ def kept(message):
 def test_tool_calls_and_results_are_kept_but_not_recalls_own_nor_thoughts():
     calls = (ToolCall("1", "find", {"n": 7}), ToolCall("2", "history_search", {"query": "x"}))
     reply = AssistantMessage((Thinking("hm"), Text("Looking."), *calls))
-    assert kept(reply) == [("assistant", 'Looking.\nfind {"n":7}')]
+    assert kept(reply) == [("assistant", "Looking."), ("toolCall", 'find {"n":7}')]
     assert kept(ToolResultMessage("shipped", "1", "find")) == [("toolResult", "shipped")]
     assert kept(ToolResultMessage("old hits", "2", "history_search")) == []
     assert kept(AssistantMessage("NO_REPLY")) == []

@@ -201,7 +201,8 @@ class Client:
         `after` is the `id` of the last one seen, `""` for all, or `None` for those from now on.
         """
         if after is None:
-            after = "".join(last.id for last in (await self.history(session_key, 1)).messages[-1:])
+            end = await self.history(session_key, 1)
+            after = end.messages[-1].id if end.messages else end.session_id
         follower = Follower(self._line.dialling, session_key, after)
         async with open_services() as nursery:
             nursery.start_soon(follower.serve)

@@ -53,6 +53,7 @@ class Hello(_Payload, frozen=True):
 class Stored(_Payload, frozen=True):
     id: str = ""
     kind: str | None = None
+    truncated: bool = False
 
 
 class Message(_Payload, frozen=True):
@@ -71,6 +72,11 @@ class Message(_Payload, frozen=True):
     def id(self) -> str:
         """Its entry in the transcript, which `follow` takes as `after`."""
         return self.stored.id
+
+    @property
+    def truncated(self) -> bool:
+        """Its text was cut short. The method `chat.message.get` gives all of it."""
+        return self.stored.truncated
 
     @property
     def text(self) -> str:
@@ -93,6 +99,7 @@ class History(_Payload, frozen=True):
 
     messages: tuple[Message, ...] = ()
     has_more: bool = False
+    session_id: str = ""
     session_info: SessionState | None = None
     in_flight_run: InFlight | None = None
 
@@ -121,6 +128,7 @@ class ChatEvent(_Payload, frozen=True):
     stop_reason: str | None = None
     error_message: str = ""
     error_kind: str | None = None
+    answered_by: str | None = None
 
 
 class MessageEvent(_Payload, frozen=True):

@@ -119,4 +119,5 @@ def _outcome(event: ChatEvent) -> Outcome:
         model=event.model,
         stop_reason=event.stop_reason,
         usage=event.usage,
+        answered_by=event.answered_by,
     )

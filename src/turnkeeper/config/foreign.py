@@ -21,9 +21,8 @@ _KEYS: dict[type[schema.Section], str] = {
         typingIntervalSeconds typingMode utilityModel videoGenerationModel voiceModel""",
     schema.CompactionConfig: "postIndexSync",
     schema.HeartbeatConfig: """
-        accountId ackMaxChars activeHours directPolicy includeReasoning includeSystemPromptSection
-        isolatedSession lightContext session skipWhenBusy suppressToolErrorWarnings target
-        timeoutSeconds to""",
+        ackMaxChars activeHours directPolicy includeReasoning includeSystemPromptSection
+        isolatedSession lightContext session skipWhenBusy suppressToolErrorWarnings timeoutSeconds""",
     schema.SandboxConfig: """
         backend browser docker mode prune scope sessionToolsVisibility ssh workspaceRoot""",
     schema.ModelOptions: "agentRuntime params streaming",

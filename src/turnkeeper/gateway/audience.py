@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 import trio
 
 from turnkeeper.errors import InvalidRequestError
+from turnkeeper.gateway import guest_view
 from turnkeeper.gateway.auth import Grant
 from turnkeeper.gateway.wire import Wire
 from turnkeeper.protocol import frames
@@ -54,18 +55,21 @@ class Client:
         """By session key, where it follows a session's messages from storage."""
         self._seq = 0
 
-    def tell(self, event: bytes, numbered: bool = True) -> None:
-        if numbered:
+    def tell(self, frame: bytes, numbered: bool = True) -> None:
+        """Every frame for this client goes out through here."""
+        shown = guest_view.shown(frame) if self.grant.token else frame
+        if shown and numbered:
             self._seq += 1
-            event = frames.numbered(event, self._seq)
-        self.wire.send(event)
+            self.wire.send(frames.numbered(shown, self._seq))
+        elif shown:
+            self.wire.send(shown)
 
     async def tell_in_time(self, event: bytes) -> None:
         """For a replay, which must not outrun the client."""
         await trio.lowlevel.checkpoint()
         while self.wire.backlog_bytes > _REPLAY_BYTES:  # noqa: ASYNC110
             await trio.sleep(0.01)
-        self.wire.send(event)
+        self.tell(event, numbered=False)
 
     def stop_feed(self, name: object) -> None:
         if feed := self.feeds.pop(name, None):

@@ -14,7 +14,7 @@ from turnkeeper.protocol.discovery import Credential
 from turnkeeper.protocol.frames import ADMIN, READ, WRITE
 from turnkeeper.protocol.params.connect import Connect
 from turnkeeper.protocol.reading import DetailedError
-from turnkeeper.storage.tokens import Token
+from turnkeeper.storage.tokens import PREFIX, Token
 
 MAX_COUNTED_ADDRESSES = 10_000
 
@@ -79,7 +79,9 @@ class Doorman:
         if not hmac.compare_digest(_digest(secret), self._digest):
             if key:
                 self._count(key, now)
-            raise self._refusal("mismatch", "update_auth_credentials")
+            is_end_users = secret.startswith(PREFIX)
+            hint = " (an end user's token may have expired or been revoked)" if is_end_users else ""
+            raise self._refusal("mismatch", "update_auth_credentials", hint)
 
     def _count(self, key: str, now: float) -> None:
         limit, earlier = self._limit, self._failures.pop(key, _Failures()).times
@@ -89,9 +91,9 @@ class Doorman:
         if len(self._failures) > MAX_COUNTED_ADDRESSES:
             del self._failures[next(iter(self._failures))]
 
-    def _refusal(self, problem: str, advice: str) -> DetailedError:
+    def _refusal(self, problem: str, advice: str, hint: str = "") -> DetailedError:
         return DetailedError(
-            f"unauthorized: gateway {self.kind} {problem}",
+            f"unauthorized: gateway {self.kind} {problem}{hint}",
             code=f"AUTH_{self.kind}_{problem}".upper(),
             authReason=f"{self.kind}_{problem}",
             canRetryWithDeviceToken=False,

@@ -94,7 +94,7 @@ class Call:
         self._send(frames.refusal(self._id, failure, payload))
 
     def _send(self, frame: bytes) -> None:
-        self.client.wire.send(frame)
+        self.client.tell(frame, numbered=False)
         if self._held:
             self.client.release(self._held)
             self._held = None

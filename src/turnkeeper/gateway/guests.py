@@ -2,6 +2,7 @@
 
 Requests pass `restricted` before their handler, and handlers get sessions only from `Call`, which
 asks `check_reach`. Events follow from that: a guest hears only of sessions that it has reached.
+What it is shown of them is for `guest_view` to say.
 """
 
 from typing import Any
@@ -63,7 +64,10 @@ def restricted(token: Token, name: str, params: Any) -> Any:
 
 def check_reach(token: Token, key: str, storage: Storage) -> None:
     reaches = keys.matcher(token.sessions)
-    parent = keys.thread_parent(key)
-    # A thread's first message would copy its parent's context.
-    if not reaches(key) or (parent and not reaches(parent) and not storage.row(key)):
+    if not reaches(key):
         raise InvalidRequestError(f"unauthorized: this token does not reach {key}")
+    parent = keys.thread_parent(key)
+    if parent and not reaches(parent) and not storage.row(key):
+        raise InvalidRequestError(
+            f"unauthorized: this token does not reach {parent}, whose context a new thread copies"
+        )

@@ -7,6 +7,7 @@ from trio_websocket import WebSocketConnection
 
 from turnkeeper import __version__
 from turnkeeper.errors import InvalidRequestError, TurnkeeperError
+from turnkeeper.gateway import guest_view
 from turnkeeper.gateway.audience import Client
 from turnkeeper.gateway.call import Call
 from turnkeeper.gateway.dispatch import receive
@@ -121,7 +122,7 @@ async def _hello(call: Call, params: Connect) -> Json:
         "server": {"version": __version__, "connId": call.runtime.clock.new_id()},
         "features": {
             "methods": list(GUEST_PARAMS if grant.token else METHODS),
-            "events": EVENTS,
+            "events": guest_view.EVENTS if grant.token else EVENTS,
             "capabilities": capabilities,
         },
         "snapshot": snapshot,

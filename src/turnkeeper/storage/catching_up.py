@@ -15,7 +15,7 @@ MAX_ENTRIES = 20_000
 
 
 def entries_after(reader: Reader, layout: Layout, key: str, row: Row, after: str) -> list[Entry]:
-    """Each shown entry once, in order. With no `after`, from the session's first."""
+    """Each shown entry once, in order. `after` is an entry's id, a session id, or "" for all."""
 
     def enough(tail: Sequence[Entry]) -> bool:
         return len(tail) > MAX_ENTRIES or any(entry.id == after for entry in tail)
@@ -40,6 +40,8 @@ def entries_after(reader: Reader, layout: Layout, key: str, row: Row, after: str
             )
         if after in ids[start:]:
             break
+        if after in (row.session_id, opening and opening.session_id):
+            return list(filter(is_shown, later))
     else:  # A fork's, or those of a file that has been cleaned up, are known only by their copies.
         later = [*copies, *later]
     ids = [entry.id for entry in later]

@@ -56,6 +56,11 @@ class Delivery(msgspec.Struct, frozen=True, rename="camel", kw_only=True):
 _DELIVERY = msgspec.json.Decoder(Delivery)
 
 
+def apology(error_kind: str | None) -> str:
+    """What a customer is told of an error."""
+    return _APOLOGIES.get(error_kind or "", _APOLOGY)
+
+
 def delivery_of(run: RunRecord) -> Delivery | None:
     """Only routed runs are delivered; not silence, an abort, or a heartbeat's failure."""
     outcome, address = run.outcome, run.reply_to
@@ -71,7 +76,7 @@ def delivery_of(run: RunRecord) -> Delivery | None:
         run_id=run.run_id,
         route=address.route,
         status=status,
-        text=outcome.text if is_own_text else _APOLOGIES.get(outcome.error_kind or "", _APOLOGY),
+        text=outcome.text if is_own_text else apology(outcome.error_kind),
         error_kind=outcome.error_kind,
         origin=address.origin,
         metadata=address.metadata,

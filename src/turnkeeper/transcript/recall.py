@@ -26,7 +26,7 @@ class Hit(msgspec.Struct, frozen=True, rename="camel"):
 
     message_id: str
     role: str
-    """`user`, `assistant`, `toolResult` or `custom`."""
+    """`user`, `assistant`, `toolCall`, `toolResult` or `custom`."""
     text: str
     timestamp: int
     """Epoch milliseconds."""
@@ -44,10 +44,9 @@ class Hit(msgspec.Struct, frozen=True, rename="camel"):
 
 def passages(entry: Entry) -> Iterator[Hit]:
     """What can be found of an entry. Summaries cannot: what they summarise can."""
-    role, text = _said(entry)
     timestamp = (entry.message and entry.message.timestamp) or epoch_ms(entry.timestamp) or 0
-    for piece in _pieces(text):
-        if piece := piece.strip():
+    for role, text in _said(entry).items():
+        for piece in filter(None, map(str.strip, _pieces(text))):
             yield Hit(entry.id, role, piece, min(max(timestamp, 0), _LATEST_MS))
 
 
@@ -72,7 +71,8 @@ def answer(hits: Sequence[Hit], zone: tzinfo | None) -> str:
     return "\n".join(hit.line(zone) for hit in hits)
 
 
-def _said(entry: Entry) -> tuple[str, str]:
+def _said(entry: Entry) -> dict[str, str]:
+    """By role."""
     match message := entry.message:
         case AssistantMessage():
             calls = [
@@ -80,11 +80,12 @@ def _said(entry: Entry) -> tuple[str, str]:
                 for call in message.tool_calls
                 if call.name != TOOL_NAME
             ]
-            return "assistant", "\n".join([message.text, *calls]) if is_shown(entry) else ""
+            said = {"assistant": message.text, "toolCall": "\n".join(calls)}
+            return said if is_shown(entry) else {}
         case ToolResultMessage():
-            return "toolResult", "" if message.tool_name == TOOL_NAME else message.text
+            return {} if message.tool_name == TOOL_NAME else {"toolResult": message.text}
     told = entry.for_model if entry.type in ("message", "custom_message") else None
-    return "user" if isinstance(message, UserMessage) else "custom", told.text if told else ""
+    return {"user" if isinstance(message, UserMessage) else "custom": told.text} if told else {}
 
 
 def _pieces(text: str) -> Iterator[str]:

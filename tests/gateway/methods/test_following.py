@@ -40,3 +40,16 @@ async def test_an_adapter_gets_each_unconfirmed_reply_when_it_connects(world):
         second = await site.connect()
         await second.call("deliveries.subscribe")
         assert await second.events("delivery") == [two]
+
+
+async def test_a_session_id_resumes_from_the_start_of_that_transcript(world):
+    async with serving(world) as site:
+        session, follower = site.runtime.session(), await site.connect()
+        await say(session, "before")
+        start = (await session.reset()).session_id
+        await say(session, "between")
+        await session.reset()
+        await say(session, "after " + "x" * 20_000)
+        await follower.call("sessions.messages.subscribe", key="main", after=start)
+        told = [text_of(event["message"]) for event in await follower.events("session.message")]
+    assert told[::2] == ["between", "after " + "x" * 20_000]

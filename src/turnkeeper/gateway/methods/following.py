@@ -1,6 +1,6 @@
 """Subscriptions that read from storage, and so miss nothing: messages, and replies to deliver."""
 
-from collections.abc import Sequence
+from collections import deque
 from functools import partial
 
 import trio
@@ -9,7 +9,7 @@ from turnkeeper.errors import UnavailableError
 from turnkeeper.gateway.audience import Client
 from turnkeeper.gateway.call import Call
 from turnkeeper.protocol import frames
-from turnkeeper.protocol.messages import Json, bounded
+from turnkeeper.protocol.messages import MAX_MESSAGE_BYTES, Json, bounded
 from turnkeeper.protocol.params import Name, Params, sessions
 from turnkeeper.runtime.delivering import Deliveries
 from turnkeeper.runtime.session import Session
@@ -35,11 +35,12 @@ class Confirm(Params, frozen=True):
 
 async def messages_subscribe(call: Call, params: Subscribe) -> Json:
     session, client = call.session(params.key, params.agent_id), call.client
-    missed = () if params.after is None else await session.entries_after(params.after)
-    call.hub.audience.subscribe(client, session.key)
-    client.stop_feed(session.key)
-    if params.after is not None:
+    missed = deque(() if params.after is None else await session.entries_after(params.after))
+    if params.after is None:
+        client.stop_feed(session.key)
+    else:
         call.start_feed(session.key, partial(_follow, call, session, params.after, missed))
+    call.hub.audience.subscribe(client, session.key)
     answer: Json = {"subscribed": True, "key": session.key}
     if runs := session.active_runs():
         answer["inFlightRun"] = {"runId": runs[0].id, "text": runs[0].text}
@@ -63,24 +64,26 @@ async def deliveries_confirm(call: Call, params: Confirm) -> Json:
     return {"ok": True, "confirmed": await call.runtime.deliveries().confirm(params.id)}
 
 
-async def _follow(call: Call, session: Session, after: str, entries: Sequence[Entry]) -> None:
+async def _follow(call: Call, session: Session, after: str, entries: deque[Entry]) -> None:
     client, ownership = call.client, call.runtime.storage.ownership
     await trio.lowlevel.checkpoint()  # In case it was stopped before it began.
     feed = client.feeds[session.key]
     feed.wake()  # Something may have been stored since `entries` were read.
     while True:
-        for entry in entries:
+        while entries:
+            entry = entries.popleft()
             ids = {"sessionKey": session.key, "agentId": session.agent_id, "messageId": entry.id}
             await client.tell_in_time(
-                frames.event("session.message", ids | {"message": bounded(entry)})
+                frames.event(
+                    "session.message", ids | {"message": bounded(entry, MAX_MESSAGE_BYTES)}
+                )
             )
             after = entry.id
         with trio.move_on_after(PEER_POLL_SECONDS if ownership.has_peers else float("inf")):
             await feed.wait()
         try:
-            entries = await session.entries_after(after)
+            entries += await session.entries_after(after)
         except UnavailableError:
-            entries = ()
             await trio.sleep(PEER_POLL_SECONDS)
             feed.wake()
 

@@ -25,9 +25,15 @@ class Revoke(Params, frozen=True):
 
 async def create(call: Call, params: Create) -> Json:
     token_id, now, person = secrets.token_hex(6), call.now_ms(), params.sender
+    pattern = canonical_key(params.sessions, call.config)
+    if not set(filter(str.isupper, params.sessions)) <= set(pattern):
+        raise InvalidRequestError(
+            f"Session keys ignore case, so {params.sessions!r} would also reach a user whose id"
+            " differs only in case. Write the pattern in lower case."
+        )
     token = tokens.Token(
         token_id,
-        canonical_key(params.sessions, call.config),
+        pattern,
         Sender(person.id, person.name) if person else Sender(f"token:{token_id}"),
         now,
         params.expires_in_ms and now + params.expires_in_ms,

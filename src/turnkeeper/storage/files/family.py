@@ -24,7 +24,8 @@ _NAME = re.compile(
 
 class FirstLines(NamedTuple):
     owner: Owner | None
-    parent: str | None
+    parent: str | None = None
+    session_id: str | None = None
 
 
 class FolderCache:
@@ -84,7 +85,7 @@ def family_files(
     def add(found: list[tuple[str, FirstLines]]) -> None:
         lineage = []
         while found:
-            path, (owner, parent) = found.pop()
+            path, (owner, parent, _) = found.pop()
             seen.add(path)
             lineage.append(path)
             if owner and owner.previous:
@@ -127,4 +128,4 @@ def read_opening(disk: Reader, path: str) -> FirstLines | None:
     entry = parse_entry(rest.partition(b"\n")[0])
     if entry and entry.custom_type == OWNER and jsontext.converts(entry.data, Owner):
         owner = msgspec.convert(entry.data, Owner)
-    return FirstLines(owner, header.parent_session if header else None)
+    return FirstLines(owner, header.parent_session, header.id) if header else FirstLines(owner)

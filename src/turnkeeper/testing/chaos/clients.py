@@ -31,7 +31,7 @@ GROUP = "agent:main:slack:group:g1"
 THREAD = f"{GROUP}:thread:7"
 ROUTES = {
     "agent:main:slack:direct:ann": Inbound("slack", "ann"),
-    "agent:main:slack:direct:bob": Inbound("slack", "bob"),
+    "agent:main:slack:direct:u17": Inbound("slack", "u17"),
     GROUP: Inbound("slack", "g1", "group"),
     THREAD: Inbound("slack", "g1", "group", thread="7"),
 }
