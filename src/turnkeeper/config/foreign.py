@@ -22,7 +22,8 @@ _KEYS: dict[type[schema.Section], str] = {
     schema.CompactionConfig: "postIndexSync",
     schema.HeartbeatConfig: """
         ackMaxChars activeHours directPolicy includeReasoning includeSystemPromptSection
-        isolatedSession lightContext session skipWhenBusy suppressToolErrorWarnings timeoutSeconds""",
+        isolatedSession lightContext session skipWhenBusy suppressToolErrorWarnings
+        timeoutSeconds""",
     schema.SandboxConfig: """
         backend browser docker mode prune scope sessionToolsVisibility ssh workspaceRoot""",
     schema.ModelOptions: "agentRuntime params streaming",
