@@ -209,6 +209,23 @@ async def test_a_crashed_actor_resumes_its_run_and_past_its_budget_refuses(world
         assert await texts(session) == ["survivor", "re: survivor", "back", "re: back"]
 
 
+async def test_an_actor_that_gives_up_during_a_drain_does_not_fail_the_drain(world, monkeypatch):
+    async def accept(state, record):
+        await trio.sleep(0.5)
+        raise ZeroDivisionError
+
+    async def crash():
+        with pytest.raises(UnavailableError, match="crash"):
+            await runtime.session().send("crash")
+
+    monkeypatch.setattr(inbox, "accept", accept)
+    async with world.open() as runtime, trio.open_nursery() as nursery:
+        for _ in range(MAX_RESTARTS + 2):
+            nursery.start_soon(crash)
+        await trio.sleep(0.1)
+        await runtime.drain()
+
+
 @pytest.mark.files
 @pytest.mark.parametrize("fault", ["write_error", "sync_error"])
 async def test_a_full_disk_holds_a_reply_back_until_it_can_be_stored(world, fault):

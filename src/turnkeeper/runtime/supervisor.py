@@ -7,6 +7,7 @@ One for one: no session's crash reaches another. An actor may crash `MAX_RESTART
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from typing import TypeVar
@@ -26,6 +27,7 @@ from turnkeeper.runtime.standing import keep_in_step
 from turnkeeper.runtime.state import SessionState
 from turnkeeper.runtime.subjects import work_for
 from turnkeeper.storage.runs import Outcome, RunRecord
+from turnkeeper.tasks import Answer
 
 logger = logging.getLogger(__name__)
 
@@ -110,7 +112,7 @@ class Supervisor:
                 runs = [run for s in self.sessions.values() if s.is_owner for run in s.unended]
             for state in list(self.sessions.values()):  # Let the letters in hand be finished.
                 if self.sessions.get(state.key) is state and (state.mailbox or state.open):
-                    await state.mailbox.nudge().wait()
+                    await _looked(state.mailbox.nudge())
 
     async def hand_over(self) -> None:
         """After the actors have gone: what is unfinished waits for the next start."""
@@ -132,7 +134,7 @@ class Supervisor:
             looks = [state.mailbox.nudge(partial(keep_in_step, state)) for state in states]
             with trio.move_on_after(_WATCH_SECONDS):  # A read does not wait for a busy actor.
                 for look in looks:
-                    await look.wait()
+                    await _looked(look)
 
     def _start(self, key: str) -> SessionState:
         state = self.sessions[key] = SessionState(key, self.services)
@@ -192,3 +194,9 @@ class Supervisor:
 
 def _key_of(run: RunRecord) -> str:
     return run.session_key
+
+
+async def _looked(look: Answer[object]) -> None:
+    """An actor that fails to look up has its own trouble, which is not the waiter's."""
+    with suppress(TurnkeeperError):
+        await look.wait()
