@@ -223,7 +223,7 @@ async def test_an_actor_that_gives_up_during_a_drain_does_not_fail_the_drain(wor
         for _ in range(MAX_RESTARTS + 2):
             nursery.start_soon(crash)
         await trio.sleep(0.1)
-        await runtime.drain()
+        await runtime.drain(8)
 
 
 @pytest.mark.files
