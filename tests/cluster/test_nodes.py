@@ -1,10 +1,9 @@
 """Runtimes in one process on one database, with each race forced to happen."""
 
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-
 import pytest
 import trio
 
+from tests.cluster.racing import around_step, endings, is_reply, started
 from tests.gateway.peers import connected
 from tests.runtime.cron.scheduling import add, logged
 from tests.storage.postgres.databases import ask, cut_off, expire, poll_seldom
@@ -15,64 +14,9 @@ from turnkeeper.runtime.relay import Relay
 from turnkeeper.sessions.schedule import At
 from turnkeeper.storage.files.disk import Disk
 from turnkeeper.storage.postgres.database import UncertainCommitError
-from turnkeeper.testing import FakeClock, call
+from turnkeeper.testing import call
 
 pytestmark = pytest.mark.postgres
-
-
-@pytest.fixture
-def cluster(tmp_path, database):
-    @asynccontextmanager
-    async def open_nodes(names="ab", **options):
-        options = {"database": database, "clock": FakeClock(), "drain_seconds": 0, **options}
-        async with AsyncExitStack() as stack:
-            nodes = []
-            for name in names:
-                world = World(tmp_path / name)
-                nodes.append(node := await stack.enter_async_context(world.open(**options)))
-                node.world, node.model = world, world.model
-            await until(lambda: len(nodes) < 2 or all(n.storage.ownership.has_peers for n in nodes))
-            yield nodes
-
-    return open_nodes
-
-
-@contextmanager
-def around_step(node, wanted, before=None, after=None):
-    """Something happens just before, or just after, the first of the node's steps that fits."""
-    batcher, happened = node.storage.node.batcher, []
-    real = batcher.submit
-
-    async def submit(step):
-        if happened or not wanted(step):
-            return await real(step)
-        happened.append(step)
-        if before:
-            await before()
-        result = await real(step)
-        if after:
-            await after()
-        return result
-
-    batcher.submit = submit
-    yield
-    del batcher.submit
-    assert happened
-
-
-def is_reply(step):
-    return any(b'"role":"assistant"' in append.data for append in step.appends)
-
-
-async def started(node, text="slow", key="main", **options):
-    node.model.script.append(hang)
-    run = await node.session(key).send(text, **options)
-    await until(lambda: not node.model.script)
-    return run
-
-
-def endings(node):
-    return [(e.run_id, e.outcome.status) for e in node.world.of_type(events.RunEnded)]
 
 
 async def test_messages_sent_to_any_node_run_once_and_in_order(cluster, autojump_clock):
@@ -82,6 +26,7 @@ async def test_messages_sent_to_any_node_run_once_and_in_order(cluster, autojump
         runs = [await nodes[n % 3].session().send(f"m{n}") for n in range(9)]
         assert [(await run.reply()).text for run in runs] == [f"re: m{n}" for n in range(9)]
         for n, node in enumerate(nodes * 2, 9):
+            await trio.sleep(0.1)
             await say(node.session(), f"m{n}")
             assert len(node.model.requests[-1].messages) == 2 * n + 1
         await trio.sleep(2)
@@ -151,6 +96,7 @@ async def test_any_node_patches_lists_compacts_and_resets_a_running_session(
         run = await started(a)
         await b.session().reset()
         assert (await run.outcome()).status == "aborted"
+        await trio.sleep(0.1)
         await say(a.session(), "anew")
         assert (a.world.sent(), (await row_of(a.session())).label) == (["anew"], "desk")
 

@@ -21,9 +21,17 @@ from turnkeeper.storage.postgres.schema import migrate
 from turnkeeper.storage.tables import TABLES
 from turnkeeper.testing import InlineDisk
 
+_kept = {}
 
+
+@contextmanager
 def connected(url):
-    return psycopg.connect(url, autocommit=True, client_encoding="UTF8")
+    """A new connection takes longer than most tests, so a `new_database` keeps one."""
+    if url in _kept:
+        yield _kept[url]
+        return
+    with psycopg.connect(url, autocommit=True, client_encoding="UTF8") as connection:
+        yield connection
 
 
 def ask(url, statement, *parameters):
@@ -36,9 +44,12 @@ def ask(url, statement, *parameters):
 def new_database(server, options=""):
     name = f"test_{os.urandom(6).hex()}"
     ask(server, f"CREATE DATABASE {name} {options}")
+    url = f"{server.rpartition('/')[0]}/{name}"
     try:
-        yield f"{server.rpartition('/')[0]}/{name}"
+        with connected(url) as _kept[url]:
+            yield url
     finally:
+        _kept.pop(url, None)
         ask(server, f"DROP DATABASE {name} WITH (FORCE)")
 
 
@@ -103,6 +114,7 @@ class DatabaseWorld(World):
         self.url = url
         self._exported = None
         self._journal = []
+        self._has_opened = False
 
     @asynccontextmanager
     async def open(self, config=None, **options):
@@ -110,6 +122,7 @@ class DatabaseWorld(World):
         if snapshot(self.state / "agents") != self._exported:
             empty(self.url)
             self._copy(settings, to_database=True)
+        self._has_opened = True
         try:
             async with super().open(config, database=self.url, **options) as runtime:
                 yield runtime
@@ -128,6 +141,8 @@ class DatabaseWorld(World):
                 expire(self.url, runtime)
 
     def rows(self):
+        if not self._has_opened:
+            return super().rows()
         statement = "SELECT session_key, data FROM session_rows WHERE agent_id = 'main'"
         return {key: json.loads(data) for key, data in ask(self.url, statement) if data}
 
