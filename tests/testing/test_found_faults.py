@@ -186,6 +186,22 @@ async def test_a_row_deleted_while_another_writer_has_its_transcript_keeps_its_m
 
 
 @simulated
+async def test_a_deleted_rows_transcript_gets_its_message_after_a_crash_too(simulation):
+    async with opened(simulation) as runtime:
+        path = (await runtime.session().create()).session_file
+        async with lock_transcript(path, clock=simulation.clock, disk=SimulatedDisk(simulation)):
+            await runtime.session().send("waiting")
+            delete_rows(simulation)
+            await runtime.sessions()
+            await trio.sleep(2)
+            simulation.kill()
+            await trio.sleep_forever()
+    async with opened(simulation):
+        await trio.sleep(10)
+    assert b"waiting" in simulation.files.read(path)
+
+
+@simulated
 async def test_a_reset_whose_row_is_deleted_as_it_waits_leaves_old_messages_behind(simulation):
     async with opened(simulation) as runtime:
         session = runtime.session()

@@ -98,7 +98,9 @@ class SessionState:
     @property
     def writing_to(self) -> Row | None:
         """The row whose transcript is ours. One deleted by hand still gets what it is owed."""
-        return self.open[0] if self.open else self.row or (self.last_row if self.queue else None)
+        if row := self.open[0] if self.open else self.row:
+            return row
+        return next(filter(None, (self.last_row or run.record.owed_to for run in self.queue)), None)
 
     def row_or_new(self) -> Row:
         return self.row or new_row(self.clock.new_id(), self.clock.now_ms())

@@ -5,6 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from turnkeeper.sessions.routing import Inbound
+from turnkeeper.sessions.rows import Row
 from turnkeeper.transcript.messages import Image, Sender, Usage
 
 IDEMPOTENCY_MS = 24 * 3600 * 1000
@@ -77,6 +78,8 @@ class RunRecord(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """`None` once there is nothing left to do: the run has ended and its message is stored."""
     reply_to: ReplyTo | None = None
     outcome: Outcome | None = None
+    owed_to: Row | None = None
+    """It has ended, and this transcript awaits its message, even if the row is deleted by hand."""
     interruptions: int = 0
     given_up: str | None = None
     """Why it will not be run again. If its reply was stored, that is still its outcome."""

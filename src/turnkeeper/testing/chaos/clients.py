@@ -30,7 +30,7 @@ MAIN = "agent:main:main"
 GROUP = "agent:main:slack:group:g1"
 THREAD = f"{GROUP}:thread:7"
 ROUTES = {
-    "agent:main:slack:direct:ann": Inbound("slack", "ann"),
+    "agent:main:slack:direct:u42": Inbound("slack", "u42"),
     "agent:main:slack:direct:u17": Inbound("slack", "u17"),
     GROUP: Inbound("slack", "g1", "group"),
     THREAD: Inbound("slack", "g1", "group", thread="7"),

@@ -17,7 +17,7 @@ Script = Callable[[Trial], Awaitable[None]]
 
 _SEED = 1
 _QUIET_SECONDS = 2  # For housekeeping, and for the store to be rewritten.
-_ROUTED = "agent:main:slack:direct:ann"
+_ROUTED = "agent:main:slack:direct:u42"
 _CRON = "agent:main:cron:job"
 _GROWING = ("create", "write", "commit", "sync")
 _CHANGING = (*_GROWING, "truncate", "rename", "remove")
