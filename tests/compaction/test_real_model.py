@@ -5,12 +5,12 @@ from turnkeeper.models import local
 from turnkeeper.transcript.tokens import estimate_tokens
 
 pytestmark = [
-    pytest.mark.real_model,
+    pytest.mark.long,
     pytest.mark.skipif(not local.is_installed(), reason="needs the extra `local`"),
 ]
 
 OPENING = [
-    "Hi, I'm Marta. I am planning a trip to Lisbon in May with my dog Pico. What should I see?",
+    "I am planning a trip to Lisbon in May with my dog. What should I see?",
     "My booking reference is LX-4471-Q. I am allergic to peanuts. Which dishes should I try?",
 ]
 TOPICS = [
