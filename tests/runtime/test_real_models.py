@@ -10,7 +10,7 @@ from tests.world import row_of, texts
 
 pytestmark = pytest.mark.real_model
 
-WINDOW = 1536
+WINDOW = 1024
 PLANTS = ["basil", "mint", "thyme", "sage", "dill", "chives", "fennel", "parsley"]
 
 
