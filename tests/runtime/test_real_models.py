@@ -22,7 +22,8 @@ def provider(api, origin, **model):
 
 def settings(**providers):
     primary = f"{next(iter(providers))}/{MODEL}"
-    return {"models": {"providers": providers}, "agents": {"defaults": {"model": primary}}}
+    defaults = {"model": primary, "compaction": {"keepRecentTokens": 150}}
+    return {"models": {"providers": providers}, "agents": {"defaults": defaults}}
 
 
 def diary(day):

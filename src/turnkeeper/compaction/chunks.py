@@ -6,6 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from turnkeeper import jsontext
+from turnkeeper.transcript.memo import cached_property
 from turnkeeper.transcript.messages import (
     AssistantMessage,
     Image,
@@ -20,7 +21,7 @@ _CHARS_PER_TOKEN = 4  # The most that an estimate allows, so longer text need no
 _LABEL_CHARS = 80
 
 
-class Passage(msgspec.Struct, frozen=True):
+class Passage(msgspec.Struct, frozen=True, dict=True):
     """A message, a summary, or a tool call with its result."""
 
     label: str
@@ -31,6 +32,10 @@ class Passage(msgspec.Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"{self.label}{' (continued)' if self.continued else ''}: {self.text}\n\n"
+
+    @cached_property
+    def tokens(self) -> int:
+        return estimate_tokens(str(self))
 
 
 def passages_of(messages: Sequence[Message]) -> Iterator[Passage]:
@@ -64,7 +69,7 @@ def take_chunk(passages: Sequence[Passage], max_tokens: int) -> tuple[str, Seque
             step_start = end
         if len(passage.text) > max_tokens * _CHARS_PER_TOKEN:
             break
-        tokens += estimate_tokens(str(passage))
+        tokens += passage.tokens
         if tokens > max_tokens:
             break
         end += 1
@@ -82,7 +87,7 @@ def _split(passage: Passage, max_tokens: int) -> tuple[Passage, Passage]:
     while length > 1:
         word_end = max(text.rfind(gap, length * 3 // 4, length) for gap in " \n") + 1
         length = word_end or length
-        tokens = estimate_tokens(str(replace(passage, text=text[:length])))
+        tokens = replace(passage, text=text[:length]).tokens
         if tokens <= max_tokens:
             break
         length = max(length * max_tokens // tokens - 1, 1)

@@ -27,8 +27,9 @@ logger = logging.getLogger(__name__)
 MAX_BODY_TOKENS = 4000
 TINY_WINDOW_TOKENS = 2048
 _BODY_SHARE = 0.6  # Of the summary's room. The rest is for what code adds.
-_WORK_BETWEEN_PAUSES = 20_000  # Characters searched, or tokens estimated: the time is alike.
+_WORK_BETWEEN_PAUSES = 10_000  # Characters searched, or tokens estimated: the time is alike.
 _WORK_PER_ITEM = 20
+_PAUSE_SECONDS = 0.002
 
 
 async def compact(job: Job) -> Summary:
@@ -82,7 +83,7 @@ async def _write(
     pace = _Pace()
     for passage in passages_of(fit_results(cut.leaving, job.budget)):
         passages.append(passage)
-        await pace.after(0)
+        await pace.after(passage.tokens)
     summariser = Summariser(job, request.instructions, cut.scale)
     body = await summariser.summarise([*earlier, *passages], request.max_tokens)
     if passages and body in previous and job.models[0].info.context_window <= TINY_WINDOW_TOKENS:
@@ -128,7 +129,7 @@ async def _identifiers(job: Job, cut: Cut, previous_summary: str) -> Sequence[st
 
 
 class _Pace:
-    """Lets other sessions run after every few milliseconds of work."""
+    """Lets other sessions run after every millisecond or so of work."""
 
     def __init__(self) -> None:
         self._work = 0
@@ -137,4 +138,4 @@ class _Pace:
         self._work += size + _WORK_PER_ITEM
         if self._work >= _WORK_BETWEEN_PAUSES:
             self._work = 0
-            await trio.lowlevel.checkpoint()
+            await trio.sleep(_PAUSE_SECONDS)  # A checkpoint would not give disk threads the GIL.

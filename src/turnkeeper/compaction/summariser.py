@@ -138,7 +138,8 @@ class Summariser:
                 f"{window} tokens of window are too few for the instructions and a summary.",
             )
         material, rest = take_chunk(passages, room)
-        tokens = estimate_tokens(material)
+        whole = passages[: len(passages) - len(rest)]
+        tokens = sum(passage.tokens for passage in whole) or estimate_tokens(material)
         # Half the output, so that a long answer still ends; a third of the input, so stages end.
         words = min(ask.words, int(min(output / 2, tokens / 3) * _WORDS_PER_TOKEN))
         ask = replace(

@@ -16,6 +16,7 @@ _ROW = msgspec.json.Decoder(Row, strict=False)
 _FACTS = msgspec.json.Decoder(Facts, strict=False)
 _NAMES = Row.__struct_encode_fields__
 _NO_ROW = astuple(Row())
+_SMALL_ROW_BYTES = 4096
 
 
 class RowPatch(msgspec.Struct, frozen=True, array_like=True):
@@ -53,9 +54,16 @@ class RowPatch(msgspec.Struct, frozen=True, array_like=True):
         return msgspec.json.format(jsontext.encode(fields)).replace(b"\n", b"\n  ")
 
 
-@lru_cache(maxsize=2048)
 def read_row(data: bytes) -> Row:
+    """The caches also hold rows that have been replaced, so few of the large ones are kept."""
+    return _small_row(data) if len(data) <= _SMALL_ROW_BYTES else _large_row(data)
+
+
+def _row(data: bytes) -> Row:
     return _read(data, _ROW, Row)
+
+
+_small_row, _large_row = lru_cache(maxsize=2048)(_row), lru_cache(maxsize=32)(_row)
 
 
 def session_row(data: bytes | None) -> Row | None:
