@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 _LAST_ANSWERS_SECONDS = 0.25
 _ACCEPT_PAUSE_SECONDS = 0.1
+_TURNS_DESCRIPTORS = 8192
 
 
 class Gateway:
@@ -89,10 +90,11 @@ async def _accept(listener: socket.socket, connections: Connections, nursery: tr
 
 
 def _room() -> int:
-    """The runtime's turns have the other half of the descriptors."""
+    """The runtime's turns keep half of the descriptors, up to what they could need."""
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     unlimited = descriptors == resource.RLIM_INFINITY
-    return MAX_CONNECTIONS if unlimited else min(descriptors // 2, MAX_CONNECTIONS)
+    spare = descriptors - min(descriptors // 2, _TURNS_DESCRIPTORS)
+    return MAX_CONNECTIONS if unlimited else min(spare, MAX_CONNECTIONS)
 
 
 async def _until(condition: Callable[[], bool], seconds: float) -> None:
