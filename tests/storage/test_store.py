@@ -2,12 +2,14 @@ import errno
 import hashlib
 import json
 import os
+import tracemalloc
 
 import pytest
 import trio
 
 from tests.world import MAIN, exchange, hang, row_of, say, texts
 from turnkeeper import InvalidRequestError, Query, StorageError
+from turnkeeper.storage.files.patches import read_row
 from turnkeeper.testing import InlineDisk
 
 
@@ -165,3 +167,14 @@ async def test_openclaws_live_gateway_keeps_us_out_and_stops_us(world, tmp_path,
     for _ in ("appears later", "is there at the start"):
         with pytest.raises(StorageError, match=f"OpenClaw's gateway .process {os.getppid()}"):
             await run()
+
+
+def test_replaced_versions_of_a_large_row_do_not_pile_up():
+    tracemalloc.start()
+    try:
+        for version in range(500):
+            read_row(json.dumps({"sessionId": str(version), "subject": "x" * 100_000}).encode())
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 10_000_000
