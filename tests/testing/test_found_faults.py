@@ -155,6 +155,24 @@ async def test_a_steered_message_is_not_run_on_the_stored_reply_of_a_run_that_wa
 
 
 @simulated
+async def test_a_steered_message_outlives_the_run_that_was_given_up(simulation):
+    async def wait() -> None:
+        await trio.sleep(5)
+
+    options = {"config": {"messages": {"queue": {"mode": "steer"}}}, "tools": [wait]}
+    async with opened(simulation, call("wait"), hang, drain_seconds=0, **options) as runtime:
+        await runtime.session().send("one", idempotency_key="one")
+        await trio.sleep(1)
+        simulation.clock.jump(20 * 3600)
+        await runtime.session().send("two", idempotency_key="two")
+        await trio.sleep(10)
+    simulation.clock.jump(5 * 3600)
+    async with opened(simulation, **options) as runtime:
+        ends = [await (await runtime.find_run(name)).outcome() for name in ("one", "two")]
+    assert [end.error_kind or end.text for end in ends] == ["interrupted", "re: two"]
+
+
+@simulated
 async def test_a_row_deleted_just_after_a_start_keeps_the_messages_that_it_was_owed(simulation):
     async with opened(simulation, hang) as runtime:
         for text in ("one", "waiting"):

@@ -173,6 +173,9 @@ class Supervisor:
                 await end_runs(state, {})
             except Exception:
                 logger.exception("The messages of %s wait to be stored", state.key)
+            finally:
+                with trio.CancelScope(shield=True):
+                    await state.close_transcript()
         await trio.sleep(RESTART_SECONDS)
         state.mailbox = Mailbox(self.services.alarms)
 

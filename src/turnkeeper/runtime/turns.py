@@ -178,6 +178,9 @@ async def _begin(state: SessionState, turn: ActiveTurn) -> Outcome | None:
             return outcome
     if run.record.given_up:
         turn.closed = True
+        for joined in turn.runs[1:]:  # They are not to blame, and get a turn of their own.
+            joined.in_doubt = True
+        turn.runs = [run]
         return interrupted(run.record.given_up, state.clock.now_ms())
     if not run.stored:
         await moves.reset_if_expired(state, run)

@@ -83,17 +83,10 @@ def _had_cause(ledger: Ledger, message: Message, error_kind: str) -> bool:
 
     if error_kind != "interrupted":
         return bool(faults(*_CAUSES.get(error_kind, ())))
-    # A message that was steered into a turn shares the end of the message that began it.
-    began = min(
-        other.earliest
-        for other in ledger.messages.values()
-        if (other.session, other.ending) == (message.session, message.ending)
-        and other.ending_told > message.earliest
-    )
     since = Counter(
         fault.kind
         for fault in faults("kill", "power cut", "day", "month", *_DISK)
-        if fault.asked > began
+        if fault.asked > message.earliest
     )
     days = since.pop("day", 0)
     return days > 1 or "month" in since or since.total() >= 3
