@@ -258,3 +258,21 @@ async def test_a_stale_save_does_not_undo_the_daily_reset_of_a_message_that_wait
         assert after_reset.encode() not in stale
         simulation.files.save(store, stale)
         assert (await session.info()).row.session_id == after_reset
+
+
+@simulated
+async def test_a_row_that_is_deleted_and_made_again_is_the_new_one_after_a_crash(simulation):
+    async with opened(simulation) as runtime:
+        when(
+            simulation, "rename", ".tmp", lambda step: simulation.inject("disk-full", after_steps=1)
+        )
+        await runtime.session().create()
+        await trio.sleep(1)
+        delete_rows(simulation)
+        simulation.fill_disk(0)
+        await runtime.sessions()
+        made = await runtime.session().create()
+        simulation.kill()
+        await trio.sleep_forever()
+    async with opened(simulation) as runtime:
+        assert (await runtime.session().info()).row.session_id == made.session_id

@@ -101,7 +101,7 @@ async def end_runs(
         if turn:
             turn.closed = True
     records = {
-        run: _ended(run.record, outcomes.get(run), run in done, state.writing_to)
+        run: ended_record(run.record, outcomes.get(run), run in done, state.writing_to)
         for run in state.queue
         if run in outcomes or run in done
     }
@@ -128,7 +128,9 @@ def announce(state: SessionState, run: LiveRun, outcome: Outcome) -> None:
         state.publish(RunEnded(state.key, run.id, outcome, run.request.origin))
 
 
-def _ended(record: RunRecord, outcome: Outcome | None, stored: bool, row: Row | None) -> RunRecord:
+def ended_record(
+    record: RunRecord, outcome: Outcome | None, stored: bool, row: Row | None
+) -> RunRecord:
     request = None if stored else record.request
     reply_to = None if record.outcome else record.reply_to  # It was delivered when it ended.
     owed_to = request and row and Row(session_id=row.session_id, session_file=row.session_file)

@@ -35,6 +35,8 @@ async def keep_in_step(state: SessionState) -> None:
             await abort(state)
             await end_runs(state, {})
         await state.close_transcript()
+        for run in state.queue:  # What is still owed may go to a new row's transcript.
+            run.in_doubt, run.stored = True, False
     for run in state.unended:
         if run.record.kind == "abort":
             await _obey_abort(state, run)

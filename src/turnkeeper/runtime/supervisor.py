@@ -13,12 +13,11 @@ from itertools import groupby
 from typing import TypeVar
 
 import trio
-from msgspec.structs import replace
 
 from turnkeeper.errors import TurnkeeperError, UnavailableError
 from turnkeeper.runtime import recovery
 from turnkeeper.runtime.actor import run_actor
-from turnkeeper.runtime.endings import announce, end_runs
+from turnkeeper.runtime.endings import announce, end_runs, ended_record
 from turnkeeper.runtime.events import RowChanged
 from turnkeeper.runtime.mailbox import Mailbox
 from turnkeeper.runtime.run import LiveRun
@@ -164,7 +163,8 @@ class Supervisor:
         why = f"Session {state.key} keeps crashing; see the log. Try again in a minute."
         state.mailbox.close(UnavailableError(why))
         outcome = Outcome("error", why, "crashed", ended_at=self.services.clock.now_ms())
-        ended = {run: replace(run.record, outcome=outcome) for run in state.unended}
+        row = state.writing_to
+        ended = {run: ended_record(run.record, outcome, False, row) for run in state.unended}
         if state.is_owner and await self._commit(state, list(ended.values())):
             for run, record in ended.items():
                 run.record = record

@@ -97,8 +97,11 @@ async def _load_stores(storage: FileStorage, patches: list[tuple[int, RowPatch]]
         except CorruptStoreError as error:
             advice = "Nothing was changed. Mend it, or run: turnkeeper doctor --fix"
             raise CorruptStoreError(f"{error} {advice}") from None
+    # The journal does not tell of a deletion by hand, so of a row made twice the last one counts.
+    last_made = {patch.key: number for number, patch in patches if patch.makes_row}
     for number, patch in patches:
-        storage.stores[agent_of(patch.key)].apply(number, patch)
+        if not patch.makes_row or number == last_made[patch.key]:
+            storage.stores[agent_of(patch.key)].apply(number, patch)
 
 
 async def _save_stores(storage: FileStorage) -> None:

@@ -36,6 +36,10 @@ class RowPatch(msgspec.Struct, frozen=True, array_like=True):
         pairs = zip(_NAMES, astuple(before) if before else _NO_ROW, astuple(after), strict=True)
         return cls(key, session_id, {name: new for name, old, new in pairs if old != new})
 
+    @property
+    def makes_row(self) -> bool:
+        return self.session_id is None and "sessionId" in (self.fields or ())
+
     def applied_to(self, data: bytes | None) -> bytes | None:
         """The row afterwards. One that is gone, or is now another session's, stays as it is."""
         current = (read_facts(data).session_id if data else None) or None
