@@ -10,7 +10,7 @@ from tests.world import row_of, texts
 
 pytestmark = pytest.mark.real_model
 
-WINDOW = 1024
+WINDOW = 1536
 PLANTS = ["basil", "mint", "thyme", "sage", "dill", "chives", "fennel", "parsley"]
 
 
@@ -22,8 +22,17 @@ def provider(api, origin, **model):
 
 def settings(**providers):
     primary = f"{next(iter(providers))}/{MODEL}"
-    defaults = {"model": primary, "compaction": {"keepRecentTokens": 150}}
+    defaults = {"model": primary}
     return {"models": {"providers": providers}, "agents": {"defaults": defaults}}
+
+
+def summarises(when):
+    """A tiny model's summaries are slow and often never end, so a hook writes most of them."""
+
+    def summary(request):
+        return "The user keeps a garden diary." if when(request) else None
+
+    return [lambda api: api.on("session_before_compact", summary)]
 
 
 def diary(day):
@@ -46,7 +55,8 @@ async def talk_for_windows(session, windows):
 async def test_a_real_overflow_is_recovered_and_the_conversation_goes_on(tmp_path):
     with llama_server(WINDOW) as origin:
         config = settings(llama=provider("openai-completions", origin, contextWindow=32_000))
-        async with turnkeeper.open_runtime(tmp_path, config=config) as runtime:
+        plugins = summarises(lambda request: request.previous_summary)
+        async with turnkeeper.open_runtime(tmp_path, config=config, plugins=plugins) as runtime:
             await talk_for_windows(runtime.session(), 3)
             first, *later = (await row_of(runtime.session())).compaction_checkpoints
     assert (first.reason, first.tokens_before > WINDOW) == ("overflow-retry", True)
@@ -59,7 +69,8 @@ async def test_a_real_overflow_is_recovered_and_the_conversation_goes_on(tmp_pat
 async def test_several_windows_pass_with_nothing_truncated(tmp_path, server, api, caplog):
     with server(WINDOW) as origin:
         config = settings(real=provider(api, origin, contextWindow=WINDOW))
-        async with turnkeeper.open_runtime(tmp_path, config=config) as runtime:
+        plugins = summarises(lambda request: True)
+        async with turnkeeper.open_runtime(tmp_path, config=config, plugins=plugins) as runtime:
             prompts = await talk_for_windows(runtime.session(), 3)
             compactions = (await row_of(runtime.session())).compaction_count
     assert compactions >= 2
