@@ -1,9 +1,13 @@
 """OpenClaw's own clients, against `turnkeeper gateway`."""
 
 import json
+import select
 import shutil
+import socket
+import socketserver
 import threading
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 
 import pytest
 import trio
@@ -154,9 +158,31 @@ def terminal(home, command):
         opened.tmux("kill-server")
 
 
-def test_tui(ours, theirs, provider, arrived):
+@pytest.fixture
+def lagging(ours):
+    """A URL where the gateway's frames come in bursts, so that a whole run is read at once."""
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", ours.port)) as gateway, suppress(OSError):
+                other = {gateway: self.request, self.request: gateway}
+                while True:
+                    source = select.select([*other], [], [])[0][0]
+                    time.sleep(0.3 if source is gateway else 0)
+                    if not (data := source.recv(1 << 20)):
+                        return
+                    other[source].sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"ws://127.0.0.1:{server.server_address[1]}"
+        server.shutdown()
+
+
+def test_tui(lagging, theirs, provider, arrived):
     name = f"tui-{theirs.release}"
-    command = theirs.openclaw("tui", "--url", ours.url, "--token", TOKEN, "--session", name)
+    command = theirs.openclaw("tui", "--url", lagging, "--token", TOKEN, "--session", name)
     with terminal(theirs, command) as tui:
         wait_for(lambda: arrived("chat.history"), tui.screen)
         tui.shows("tokens ?/200k")

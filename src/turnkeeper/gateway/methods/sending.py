@@ -38,9 +38,9 @@ async def submit(
     is_stop = outcome and outcome.stopped is not None
     if call.client.is_openclaws_tui and not (run.repeated or is_stop):
         # If it reads the acknowledgement and a whole quick run at once, it waits for ever, unless
-        # a `chat` event comes before the lifecycle's start. It shows nothing for this state.
-        accepted = {"runId": run_id, "sessionKey": session.key, "seq": 0, "state": "accepted"}
-        hold.events.insert(0, (frames.event("chat", accepted), False))
+        # a delta comes before the lifecycle's start. It shows nothing for one with no message.
+        empty = {"runId": run_id, "sessionKey": session.key, "seq": 0, "state": "delta"}
+        hold.events.insert(0, (frames.event("chat", empty | {"deltaText": ""}), False))
     return run
 
 
