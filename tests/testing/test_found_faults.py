@@ -2,12 +2,17 @@
 
 from contextlib import suppress
 from functools import partial, wraps
+from types import SimpleNamespace
 
+import pytest
 import trio
 
 from tests.world import hang, texts
 from turnkeeper import TurnkeeperError, events, lock_transcript
+from turnkeeper.models.pause import Pausing
 from turnkeeper.testing import ScriptedModel, SimulatedDisk, call, simulate
+from turnkeeper.testing.simulation import running
+from turnkeeper.turn.tools import call_function
 
 
 def simulated(test):
@@ -276,3 +281,70 @@ async def test_a_row_that_is_deleted_and_made_again_is_the_new_one_after_a_crash
         await trio.sleep_forever()
     async with opened(simulation) as runtime:
         assert (await runtime.session().info()).row.session_id == made.session_id
+
+
+@simulated
+async def test_a_row_deleted_while_the_runtime_is_down_keeps_its_waiting_message(simulation):
+    for hours in (0, 17):  # The second time, a daily reset has moved the session meanwhile.
+        async with opened(simulation, hang, hang) as runtime:
+            session = runtime.session(f"s{hours}")
+            first = await session.send("one")
+            await trio.sleep(1)
+            simulation.clock.jump(hours * 3600)
+            for text in ("running", "waiting"):
+                await session.send(f"{text} {hours}")
+            await first.abort()
+            await trio.sleep(2)
+            path = (await session.info()).row.session_file
+            simulation.kill()
+        delete_rows(simulation)
+        async with opened(simulation):
+            await trio.sleep(10)
+        for text in (b"running %d" % hours, b"waiting %d" % hours):
+            assert simulation.files.read(path).count(text) == durable(simulation).count(text) == 1
+
+
+@pytest.mark.parametrize("kind", ["model", "tool"])
+async def test_a_call_that_would_act_before_it_waits_does_not_begin_once_cancelled(kind):
+    began = []
+
+    async def act(*arguments):
+        began.append(kind)
+
+    with trio.CancelScope() as scope:
+        scope.cancel()
+        if kind == "tool":
+            await call_function(act)
+        await Pausing(SimpleNamespace(complete=act)).complete(None, None)
+    assert began == []
+
+
+@simulated
+async def test_a_dead_process_raises_nothing_while_a_cancellation_passes_through(simulation):
+    process = simulation.spawn()
+    with trio.CancelScope() as scope, running(process):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(trio.sleep_forever)
+            scope.cancel()
+            process.kill()
+            process.require_alive()
+    assert scope.cancelled_caught
+
+
+@simulated
+async def test_an_actor_past_its_restart_budget_holds_no_file(simulation):
+    def crash(row):
+        raise ZeroDivisionError
+
+    async with opened(simulation, *[hang] * 9) as runtime:
+        await runtime.session("a").send("one")
+        run = await runtime.session("a").send("two")
+        for _ in range(6):
+            await trio.sleep(1)
+            with suppress(TurnkeeperError):
+                await runtime.session("a").delete(check=crash)
+        await trio.sleep(1)
+        assert run.outcome_nowait().error_kind == "crashed"
+        assert [
+            path for _, path in simulation.process.descriptors.values() if ".jsonl" in path
+        ] == []

@@ -37,6 +37,8 @@ class Pausing:
     async def complete(self, request: ModelRequest, on_text: Callable[[str], None]) -> Completion:
         if self._cause:
             await self._wait(self._cause)
+        # An abort can pass unnoticed during a write, and a model may send before it first waits.
+        await trio.lowlevel.checkpoint_if_cancelled()
         try:
             return await self.inner.complete(request, on_text)
         except ModelError as error:

@@ -86,7 +86,8 @@ async def end_runs(
         return bool(run.record.outcome) or (run in outcomes and was_taken_up)
 
     done = list(takewhile(is_done, state.queue))
-    if state.writing_to and any(run.record.kind != "abort" for run in done):
+    writing_to = state.writing_to
+    if writing_to and any(run.record.kind != "abort" for run in done):
         last = None
         if turn and closing and not turn.closed:
             entry_id = outcomes[turn.run].message_id or state.clock.new_id()
@@ -101,7 +102,7 @@ async def end_runs(
         if turn:
             turn.closed = True
     records = {
-        run: ended_record(run.record, outcomes.get(run), run in done, state.writing_to)
+        run: updated_record(run.record, outcomes.get(run), None if run in done else writing_to)
         for run in state.queue
         if run in outcomes or run in done
     }
@@ -128,14 +129,16 @@ def announce(state: SessionState, run: LiveRun, outcome: Outcome) -> None:
         state.publish(RunEnded(state.key, run.id, outcome, run.request.origin))
 
 
-def ended_record(
-    record: RunRecord, outcome: Outcome | None, stored: bool, row: Row | None
-) -> RunRecord:
-    request = None if stored else record.request
-    reply_to = None if record.outcome else record.reply_to  # It was delivered when it ended.
-    owed_to = request and row and Row(session_id=row.session_id, session_file=row.session_file)
-    outcome = record.outcome or outcome
-    return replace(record, outcome=outcome, request=request, reply_to=reply_to, owed_to=owed_to)
+def updated_record(record: RunRecord, outcome: Outcome | None, awaiting: Row | None) -> RunRecord:
+    """`awaiting` names the transcript that has yet to get the run's message, if one does."""
+    place = awaiting and Row(session_id=awaiting.session_id, session_file=awaiting.session_file)
+    return replace(
+        record,
+        outcome=record.outcome or outcome,
+        request=record.request if awaiting else None,
+        reply_to=None if record.outcome else record.reply_to,  # It was delivered when it ended.
+        owed_to=place,
+    )
 
 
 def _entry_of(run: LiveRun) -> Entry:

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from turnkeeper.errors import InvalidRequestError, TurnkeeperError, UnavailableError
 from turnkeeper.runtime import branching
 from turnkeeper.runtime.aborting import interrupt_if_asked
+from turnkeeper.runtime.endings import updated_record
 from turnkeeper.runtime.events import RowChanged
 from turnkeeper.runtime.run import LiveRun
 from turnkeeper.runtime.standing import keep_in_step
@@ -35,10 +36,10 @@ async def accept(state: SessionState, record: RunRecord) -> Accepted:
     before = state.row
     came_from = run.request.route if run.request.origin == "person" else None
     row = routed_row(state.row_or_new(), state.key, came_from)
+    run.record = record = updated_record(record, None, row)
     if earlier := await state.storage.accept(record, None if row == before else row):
         return await _same_run(state, record, earlier), True
     state.queue.append(run)
-    state.last_row = state.row or row
     if before is None:
         state.publish(RowChanged(state.key, "create"))
     await interrupt_if_asked(state, run)

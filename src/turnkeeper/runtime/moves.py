@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from turnkeeper.compaction.successor import successor_entries
 from turnkeeper.runtime.aborting import abort
-from turnkeeper.runtime.endings import end_runs
+from turnkeeper.runtime.endings import end_runs, updated_record
 from turnkeeper.runtime.events import Notice, RowChanged
 from turnkeeper.runtime.run import LiveRun
 from turnkeeper.runtime.standing import become_owner
@@ -39,6 +39,7 @@ async def move(
     """Raises `SessionBusyError` at once if another process has the old transcript."""
     try:
         old = await _settled(state)
+        following = {run: updated_record(run.record, None, row) for run in state.queue if row}
         await state.storage.move(
             state.key,
             row,
@@ -46,12 +47,13 @@ async def move(
             old=state.transcript if old else None,
             retirement=retirement,
             parent=parent,
-            runs=runs,
+            runs=[*runs, *following.values()],
         )
     finally:
         await state.release_if_idle()
+    for run, record in following.items():
+        run.record = record
     state.stop_chore()
-    state.last_row = row
     await state.close_transcript()
     state.publish(RowChanged(state.key, reason))
 

@@ -92,7 +92,6 @@ async def _take_in(state: SessionState, standing: Standing) -> None:
     carries_on = state.is_owner and not standing.claimed
     if not carries_on:
         state.forget_work()
-        state.last_row = None
     if standing.inherited and records:
         records = recovery.recovered(records, state.services.config.agents, state.clock.now_ms())
     queue = []

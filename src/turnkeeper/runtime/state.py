@@ -73,7 +73,6 @@ class SessionState:
         self.nursery: trio.Nursery
         self.rotation_due = False
         self.rotated_bytes = 0
-        self.last_row = self.storage.row(key)
         self.summary_failed_at: tuple[int, float] | None = None
         """The size of the context, and the time."""
         self.open: tuple[Row, Transcript] | None = None
@@ -91,16 +90,14 @@ class SessionState:
 
     @property
     def row(self) -> Row | None:
-        row = self.storage.own_row(self.key)
-        self.last_row = row or self.last_row
-        return row
+        return self.storage.own_row(self.key)
 
     @property
     def writing_to(self) -> Row | None:
         """The row whose transcript is ours. One deleted by hand still gets what it is owed."""
         if row := self.open[0] if self.open else self.row:
             return row
-        return next(filter(None, (self.last_row or run.record.owed_to for run in self.queue)), None)
+        return next(filter(None, (run.record.owed_to for run in reversed(self.queue))), None)
 
     def row_or_new(self) -> Row:
         return self.row or new_row(self.clock.new_id(), self.clock.now_ms())

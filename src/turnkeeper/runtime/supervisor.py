@@ -17,7 +17,7 @@ import trio
 from turnkeeper.errors import TurnkeeperError, UnavailableError
 from turnkeeper.runtime import recovery
 from turnkeeper.runtime.actor import run_actor
-from turnkeeper.runtime.endings import announce, end_runs, ended_record
+from turnkeeper.runtime.endings import announce, updated_record
 from turnkeeper.runtime.events import RowChanged
 from turnkeeper.runtime.mailbox import Mailbox
 from turnkeeper.runtime.run import LiveRun
@@ -164,18 +164,11 @@ class Supervisor:
         state.mailbox.close(UnavailableError(why))
         outcome = Outcome("error", why, "crashed", ended_at=self.services.clock.now_ms())
         row = state.writing_to
-        ended = {run: ended_record(run.record, outcome, False, row) for run in state.unended}
+        ended = {run: updated_record(run.record, outcome, row) for run in state.unended}
         if state.is_owner and await self._commit(state, list(ended.values())):
             for run, record in ended.items():
                 run.record = record
                 announce(state, run, outcome)
-            try:  # No actor runs for a while, and by then the row may be gone.
-                await end_runs(state, {})
-            except Exception:
-                logger.exception("The messages of %s wait to be stored", state.key)
-            finally:
-                with trio.CancelScope(shield=True):
-                    await state.close_transcript()
         await trio.sleep(RESTART_SECONDS)
         state.mailbox = Mailbox(self.services.alarms)
 

@@ -79,7 +79,7 @@ class RunRecord(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     reply_to: ReplyTo | None = None
     outcome: Outcome | None = None
     owed_to: Row | None = None
-    """It has ended, and this transcript awaits its message, even if the row is deleted by hand."""
+    """The transcript that awaits its message, even if the row is deleted by hand."""
     interruptions: int = 0
     given_up: str | None = None
     """Why it will not be run again. If its reply was stored, that is still its outcome."""

@@ -145,14 +145,17 @@ def running(process: Process) -> Iterator[None]:
     try:
         with process.scope:
             yield
-    except Exception as error:
-        if process.alive:
+    except BaseException as error:
+        errors, others = BaseExceptionGroup("", [error]).split(Exception)
+        if process.alive or not errors:
             raise
-        failure: Exception | None = ExceptionGroup("", [error]).subgroup(AssertionError)
+        failure: Exception | None = errors.subgroup(AssertionError)
         while isinstance(failure, ExceptionGroup):
             failure = failure.exceptions[0]
         if failure:
             raise failure from None
+        if others:  # Such as the cancellation of a scope further out.
+            raise others from None
 
 
 async def _in_line(function: Callable[..., T], *arguments: Any, **options: Any) -> T:

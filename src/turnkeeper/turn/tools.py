@@ -109,6 +109,7 @@ async def call_function(function: Callable[..., Any], /, *args: Any, **kwargs: A
     """Call a user's function, async or not, so that it neither blocks the loop nor an abort."""
     call = partial(function, *args, **kwargs)
     if inspect.iscoroutinefunction(function):
+        await trio.lowlevel.checkpoint_if_cancelled()  # It may act before it first waits.
         return await call()
     # A limiter of its own: slow functions must not use up the threads that the disk needs.
     (result,) = await trio.to_thread.run_sync(  # In a tuple, as trio refuses a bare coroutine.

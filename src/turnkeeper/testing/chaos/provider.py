@@ -36,7 +36,6 @@ class Provider:
     def __init__(self, stage: Stage) -> None:
         self._stage, self._ledger, self._random = stage, stage.ledger, stage.random
         self.models = [_Model(name, self) for name in ("first", "second")]
-        self._cancelled: set[trio.lowlevel.Task] = set()
         self._notes: dict[str, Call] = {}
         self._has_budget = "refused call" in stage.settings.rates
 
@@ -60,6 +59,7 @@ class Provider:
     async def work(self, context: ToolContext, tag: str) -> str:
         """Do something that must not be done twice."""
         stage, session = self._stage, context.session_key
+        self._require_not_cancelled()
         if stage.is_up:
             stage.witness.tool_began(tag)
         with self._working("tool", session, context.run_id, tag):
@@ -72,7 +72,7 @@ class Provider:
     async def complete(
         self, model: str, request: ModelRequest, on_text: Callable[[str], None]
     ) -> Completion:
-        self._require_no_swallowed_abort()
+        self._require_not_cancelled()
         if self._has_budget:
             is_permitted = _permitted.get() == f"chaos/{model}"
             self._stage.require(Promise.OWN_TROUBLE, is_permitted, "a call got past its hook")
@@ -99,14 +99,10 @@ class Provider:
             stop: Literal["stop", "length"] = "length" if text.endswith(UNFIT) else "stop"
             return Completion((Text(text),), stop, Usage(tokens, len(text) // 4))
 
-    def _require_no_swallowed_abort(self) -> None:
-        """Trio would stop the call anyway, but a client that does not wait first would send it."""
-        again = trio.lowlevel.current_task() in self._cancelled
-        self._stage.require(
-            Promise.ABORT_WINS,
-            not (again and trio.current_effective_deadline() == -float("inf")),
-            "a cancelled call was followed by another",
-        )
+    def _require_not_cancelled(self) -> None:
+        """Trio would stop the call anyway, but one that does not wait first would have acted."""
+        is_cancelled = self._stage.is_up and trio.current_effective_deadline() == -float("inf")
+        self._stage.require(Promise.ABORT_WINS, not is_cancelled, "a call began after its abort")
 
     @contextmanager
     def _working(
@@ -119,10 +115,6 @@ class Provider:
         self._ledger.work.append(work)
         try:
             yield work
-        except trio.Cancelled:
-            if trio.current_effective_deadline() == -float("inf"):
-                self._cancelled.add(trio.lowlevel.current_task())
-            raise
         except (ModelError, InjectedError) as error:
             work.fault = error.kind if isinstance(error, ModelError) else "internal"
             raise

@@ -40,7 +40,7 @@ def check_stored(ledger: Ledger, verdict: Verdict, files: Mapping[str, bytes]) -
     for tag, message in messages.items():
         if message.is_command or all(send.changed_nothing for send in message.sends):
             require(Promise.ONCE_IN_ORDER, tag not in ids, f"{tag} is stored, and should not be")
-        elif message.acknowledged < NEVER and not _went_with_its_row(ledger, message):
+        elif message.acknowledged < NEVER:
             require_kept(tag, message.session, message.earliest)
         if message.ending and message.ending.status == "reply":
             for reply in tags_in(message.ending.text):
@@ -66,17 +66,6 @@ def check_branch(verdict: Verdict, transcript: Transcript) -> None:
     kinds = [entry.get("customType") for entry in transcript.entries]
     last = kinds.index("turnkeeper:retired") if "turnkeeper:retired" in kinds else len(kinds)
     require(Promise.ONE_WRITER, len(kinds) <= last + 1, f"{path} was written to once retired")
-
-
-def _went_with_its_row(ledger: Ledger, message: Message) -> bool:
-    """A start that finds a row deleted by hand has no transcript for the messages that waited."""
-    if message.ending and message.ending.status in ("reply", "silence"):
-        return False
-    starts = [call.asked for call in ledger.find(message.session, "start")]
-    return any(
-        deletion.asked > message.earliest and any(at > deletion.asked for at in starts[:-1])
-        for deletion in ledger.find(message.session, "row deleted")
-    )
 
 
 def _check_order(verdict: Verdict, transcript: Transcript, messages: Mapping[str, Message]) -> None:
