@@ -267,6 +267,18 @@ async def test_while_the_database_is_away_sends_are_refused_and_turns_wait(
         assert (len(a.model.requests), b.model.requests) == (1, [])
 
 
+async def test_maintenance_that_finds_the_database_away_logs_no_traceback(
+    cluster, autojump_clock, caplog
+):
+    async with cluster("a") as (a,):
+        await a.session().patch(label="written")
+        with cut_off(a):
+            await trio.sleep(30)
+        assert (await a.cron.status()).storage == "postgresql"
+    assert "Maintenance of agent main waits" in caplog.text
+    assert "Traceback" not in caplog.text
+
+
 async def test_a_stopping_node_hands_over_what_waits_and_what_runs(cluster, autojump_clock):
     async with cluster("b") as (b,):
         async with cluster("a", drain_seconds=3) as (a,):

@@ -80,7 +80,9 @@ class Maintenance:
                     try:
                         async with self._one_at_a_time:
                             await self._after_writes(agent_id)
-                    except Exception:  # The sessions carry on, and the next write tries again.
+                    except TurnkeeperError as error:  # The next write tries again.
+                        logger.warning("Maintenance of agent %s waits: %s", agent_id, error)
+                    except Exception:
                         logger.exception("Maintenance of agent %s failed", agent_id)
                 pause = max(PAUSE_SECONDS, (trio.current_time() - started) / TIME_SHARE)
 

@@ -241,8 +241,9 @@ class Housekeeper:
         try:
             if job.recall_tool and state.row:
                 await state.storage.prepare_search(state.key, state.row)
-        except Exception:  # The next search catches up by itself.
-            logger.warning("Could not index the past of %s", state.key, exc_info=True)
+        except Exception as error:  # The next search catches up by itself.
+            is_bug = not isinstance(error, TurnkeeperError)
+            logger.warning("Could not index the past of %s: %s", state.key, error, exc_info=is_bug)
 
     async def _splice(self, chore: Chore, job: Job, summary: Summary) -> Summary:
         state = self._state

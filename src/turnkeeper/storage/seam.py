@@ -150,6 +150,9 @@ class Storage(Protocol):
     def location(self, agent_id: str) -> str:
         """Where an agent's rows are kept, for people to read."""
 
+    def tables_at(self) -> tuple[str, str]:
+        """The kind of database that `transact` reaches, and where it is, for people to read."""
+
     async def accept(self, run: RunRecord, row: Row | None = None) -> RunRecord | None:
         """Commit a new run with its row; or change nothing, and return the run that has its id."""
 

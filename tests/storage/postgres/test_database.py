@@ -8,8 +8,10 @@ import trio
 import turnkeeper
 from tests.storage.postgres.databases import ask, new_database
 from turnkeeper import ConfigError, StorageError, UnavailableError
+from turnkeeper.errors import WritesRefusedError
 from turnkeeper.storage.files.disk import Disk
 from turnkeeper.storage.postgres import tidying
+from turnkeeper.storage.postgres.lease import Lease
 from turnkeeper.storage.postgres.opening import open_database
 from turnkeeper.testing import ScriptedModel
 
@@ -90,6 +92,23 @@ async def test_a_statement_that_gets_no_answer_is_cut_and_not_repeated(database)
         nursery.start_soon(cut)
         with pytest.raises(UnavailableError, match="not available"):
             await pool.run(lambda sql: sql.execute("SELECT pg_sleep(20)"))
+        nursery.cancel_scope.cancel()
+
+
+@pytest.mark.postgres
+async def test_a_statement_is_not_waited_for_once_the_lease_cannot_be_renewed(database):
+    def refuse():
+        raise WritesRefusedError("No route.")
+
+    def hang(sql):
+        pool.close()
+        pool.connect = refuse
+        sql.execute("SELECT pg_sleep(20)")
+
+    async with open_database(database, Disk()) as pool, trio.open_nursery() as nursery:
+        nursery.start_soon(Lease(pool, lambda: None).keep)
+        with pytest.raises(UnavailableError, match="not available"):
+            await pool.run(hang)
         nursery.cancel_scope.cancel()
 
 

@@ -33,7 +33,6 @@ from turnkeeper.runtime.cron.running import carry_out, plan_firing, route_of
 from turnkeeper.runtime.supervisor import Supervisor
 from turnkeeper.sessions.schedule import At
 from turnkeeper.storage import cron
-from turnkeeper.storage.files.layout import Layout
 from turnkeeper.tasks import open_services
 
 logger = logging.getLogger(__name__)
@@ -111,11 +110,11 @@ class Cron:
         return await self._ledger.runs(validated(query or RunQuery(), RunQuery))
 
     async def status(self) -> CronStatus:
-        enabled, path = self._config.cron.enabled, Layout(self._config.state_dir).journal
+        enabled, (kind, path) = self._config.cron.enabled, self._storage.tables_at()
         jobs, due_ms = await self._storage.transact(
             lambda sql: (cron.count(sql), cron.next_due(sql, 0))
         )
-        return CronStatus(enabled, path, "sqlite", path, jobs, due_ms if enabled else None)
+        return CronStatus(enabled, path, kind, path, jobs, due_ms if enabled else None)
 
     @contextmanager
     def listen(self, listener: Callable[[CronEvent], None]) -> Iterator[None]:

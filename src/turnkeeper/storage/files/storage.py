@@ -107,6 +107,9 @@ class FileStorage(TranscriptReaders):
     def location(self, agent_id: str) -> str:
         return self.layout.store(agent_id)
 
+    def tables_at(self) -> tuple[str, str]:
+        return "sqlite", self.layout.journal
+
     # Runs
 
     async def accept(self, run: RunRecord, row: Row | None = None) -> RunRecord | None:

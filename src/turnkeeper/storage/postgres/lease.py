@@ -73,6 +73,8 @@ class Lease:
                 await self.renew()
             except TurnkeeperError as error:
                 self.trouble = str(error)
+                # A renewal that cannot even connect fails too soon to end their silence.
+                self._database.cut_silent_connections(RENEW_SECONDS)
                 if not was_in_trouble:
                     logger.error("Messages are refused until the database is back. %s", error)
             else:

@@ -90,6 +90,9 @@ class DatabaseStorage(TranscriptReaders):
     def location(self, agent_id: str) -> str:
         return self.database.name
 
+    def tables_at(self) -> tuple[str, str]:
+        return "postgresql", self.database.name
+
     # Runs
 
     async def accept(self, run: RunRecord, row: Row | None = None) -> RunRecord | None:
