@@ -15,7 +15,7 @@ from tools.bench.script import Script, WrongAnswerError
 from tools.bench.trial import Trial
 
 CHATTY_SESSIONS = 20
-ALLOWED_GROWTH = 1.1
+ALLOWED_GROWTH = 1.02
 SAMPLES = 40
 
 
@@ -78,7 +78,7 @@ async def soak(trial: Trial, minutes: float, sessions: int, descriptors: int | N
         before = statistics.median(sample[name] for sample in samples[-2 * quarter : -quarter])
         after = statistics.median(sample[name] for sample in samples[-quarter:])
         print(f"{name}: {before:,.0f} in the third quarter, {after:,.0f} in the last")
-        if after > before * ALLOWED_GROWTH + 10:
+        if after > before * ALLOWED_GROWTH + 5:
             raise WrongAnswerError(f"{name} grew.")
 
 

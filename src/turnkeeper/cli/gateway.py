@@ -5,6 +5,7 @@ import logging
 import resource
 import signal
 import socket
+import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 DRAIN_SECONDS = 8
 _WANTED_DESCRIPTORS = (65_536, 10_240)  # macOS may refuse more than the second.
 
+_M_ARENA_MAX = -8
 _GC_ALLOCATIONS = 20_000  # A turn's objects die by reference count, if they are given the time.
 
 
@@ -54,6 +56,7 @@ def command(
     from turnkeeper.gateway.logs import open_log
 
     _raise_descriptor_limit()
+    _share_one_heap()
     with open_log(plain) as log:
         config = load_config(state_dir, {"storage": {"url": database}} if database else None)
         with listen(config.gateway, port, bind) as listener:
@@ -113,6 +116,14 @@ async def _prepare_model(runtime: "Runtime") -> None:
         await runtime.models.prepare(agent)
     except TurnkeeperError as error:
         logger.warning("%s", error)
+
+
+def _share_one_heap() -> None:
+    """glibc gives each thread a heap, and each would creep up to the most that any job needs."""
+    import ctypes
+
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def _raise_descriptor_limit() -> None:

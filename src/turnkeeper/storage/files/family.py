@@ -16,6 +16,7 @@ from turnkeeper.storage.lines import OWNER, Owner
 from turnkeeper.transcript.parse import parse_entry, parse_header
 
 _OPENING_BYTES = 16 * 1024
+_REMEMBERED_ABSENCES = 10_000
 _NAME = re.compile(
     r"(?P<made>\d{4}-[\dT-]+Z_)?(?P<id>[^\0]{1,200}?)(?:-topic-[^\0]{0,64})?"
     r"\.jsonl(?P<archived>\.reset\.[\w.-]{1,40})?"
@@ -32,7 +33,8 @@ class FolderCache:
     """Finds the files whose names have a time in them. Keep one, and folders are seldom listed."""
 
     def __init__(self) -> None:
-        self._names: dict[str, dict[str, list[str]]] = {}
+        self._names: dict[str, str] = {}
+        """By folder. One string, because a folder can hold a million archives."""
         self._absent: set[str] = set()
 
     def find(self, disk: Reader, folder: str, name: str, listed: set[str]) -> list[str]:
@@ -46,15 +48,18 @@ class FolderCache:
             return [path]
 
         def existing() -> list[str]:
-            names = self._names.get(folder, {}).get(named["id"], ())
+            names = _names_of(named["id"], self._names.get(folder, ""))
             return [found for each in names if disk.stamp(found := f"{folder}/{each}")]
 
         if (paths := existing()) or path in self._absent:
             return paths
         if folder not in listed:
-            self._names[folder] = _timed_names(disk, folder)
+            timed = (each for each in disk.names(folder) if ".reset." in each or "Z_" in each)
+            self._names[folder] = "/".join(["", *timed, ""])
             listed.add(folder)
         if not (paths := existing()):
+            if len(self._absent) >= _REMEMBERED_ABSENCES:
+                self._absent.clear()
             self._absent.add(path)
         return paths
 
@@ -110,12 +115,13 @@ def unarchived_name(path: str) -> str:
     return name.removesuffix(named["archived"] or "") if named else name
 
 
-def _timed_names(disk: Reader, folder: str) -> dict[str, list[str]]:
-    names: dict[str, list[str]] = {}
-    for name in disk.names(folder):
-        if (named := _NAME.fullmatch(name)) and (named["made"] or named["archived"]):
-            names.setdefault(named["id"], []).append(name)
-    return names
+def _names_of(session_id: str, names: str) -> Iterator[str]:
+    end = 0
+    while (at := names.find(session_id, end)) >= 0:
+        end = names.index("/", at + 1)
+        named = _NAME.fullmatch(name := names[names.rindex("/", 0, at + 1) + 1 : end])
+        if named and named["id"] == session_id and (named["made"] or named["archived"]):
+            yield name
 
 
 def read_opening(disk: Reader, path: str) -> FirstLines | None:
