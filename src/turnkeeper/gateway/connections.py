@@ -76,6 +76,7 @@ class Connections:
             await http.send_page(stream, http.status_page(HTTPStatus.SERVICE_UNAVAILABLE, why))
         else:
             wire = Wire(stream, request.raw, visitor.address)
+            del request  # The connection may last for months.
             async with open_services() as nursery:
                 nursery.start_soon(self._converse, wire, visitor, nursery, life, deadline)
                 await wire.write()

@@ -47,6 +47,7 @@ class Dispatcher:
             if request and not (self._client.wire.closed and self._client.grant.token):
                 self._account(request, +1)
                 nursery.start_soon(self._answer, request)
+            del request  # Or an idle connection would hold its last one.
 
     def _read(self, data: bytes) -> RequestFrame | None:
         wire = self._client.wire

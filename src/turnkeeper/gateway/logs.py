@@ -3,17 +3,17 @@
 A thread writes both, so a slow disk or a full pipe never holds up a turn.
 """
 
+import json
 import logging
 import os
 import queue
 import sys
 import threading
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from io import TextIOWrapper
 from logging.handlers import QueueHandler, RotatingFileHandler
 from pathlib import Path
-from typing import Any
 
 from turnkeeper.runtime.subjects import add_subject
 from turnkeeper.transcript.entries import iso_time
@@ -22,7 +22,7 @@ MAX_FILE_BYTES = 10 * 1024 * 1024
 OLD_FILES = 3
 MAX_WAITING_RECORDS = 10_000
 
-_HEAD_START_SECONDS = 0.5  # structlog takes a quarter of start-up to import, so it comes after.
+_STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _FLUSH_SECONDS = 1
 
 
@@ -32,7 +32,6 @@ class Log(QueueHandler):
         super().__init__(self._records)
         self.addFilter(add_subject)  # It runs in the task that logs.
         self._for_terminal = for_terminal
-        self._ending = threading.Event()
         self._path: Path | None = None
         self._thread = threading.Thread(target=self._write, name="log", daemon=True)
 
@@ -42,7 +41,6 @@ class Log(QueueHandler):
         self._thread.start()
 
     def finish(self) -> None:
-        self._ending.set()
         if self._thread.ident is None:
             if self._records.empty():
                 return
@@ -56,7 +54,6 @@ class Log(QueueHandler):
             self._records.put_nowait(record)
 
     def _write(self) -> None:
-        self._ending.wait(_HEAD_START_SECONDS)
         outlets = self._outlets()
         while record := self._records.get():
             for outlet in outlets:
@@ -65,25 +62,29 @@ class Log(QueueHandler):
             outlet.close()
 
     def _outlets(self) -> list[logging.Handler]:
-        from structlog import dev, processors, stdlib
-
-        def formatted(handler: logging.Handler, *last: Any) -> logging.Handler:
-            first = [stdlib.add_log_level, stdlib.add_logger_name, stdlib.ExtraAdder(), _add_time]
-            steps = [*first, stdlib.ProcessorFormatter.remove_processors_meta, *last]
-            handler.setFormatter(stdlib.ProcessorFormatter(processors=steps))  # type: ignore[arg-type]
-            return handler
-
-        console = dev.ConsoleRenderer(colors=False, pad_event_to=0)
-
-        def as_line(logger: object, name: str, event: MutableMapping[str, Any]) -> str:
-            """Later lines are indented, so that no text can pose as another record."""
-            return self._for_terminal(console(logger, name, event)).replace("\n", "\n    ")
-
-        outlets = [formatted(logging.StreamHandler(sys.stderr), as_line)]
+        outlets: list[logging.Handler] = [logging.StreamHandler(sys.stderr)]
+        outlets[0].setFormatter(_Lines(self._for_terminal))
         if self._path:
-            file = _PrivateFile(self._path, "a", MAX_FILE_BYTES, OLD_FILES, delay=True)
-            outlets.append(formatted(file, processors.JSONRenderer()))
+            outlets.append(_PrivateFile(self._path, "a", MAX_FILE_BYTES, OLD_FILES, delay=True))
+            outlets[1].setFormatter(_Json())
         return outlets
+
+
+class _Lines(logging.Formatter):
+    def __init__(self, for_terminal: Callable[[str], str]) -> None:
+        super().__init__()
+        self._for_terminal = for_terminal
+
+    def format(self, record: logging.LogRecord) -> str:
+        """Later lines are indented, so that no text can pose as another record."""
+        head = "{timestamp} [{level:9}] {event} [{logger}]".format_map(_fields(record))
+        line = " ".join([head, *(f"{name}={value}" for name, value in _extras(record).items())])
+        return self._for_terminal(line).replace("\n", "\n    ")
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return json.dumps(_extras(record) | _fields(record), default=repr)
 
 
 class _PrivateFile(RotatingFileHandler):
@@ -94,11 +95,17 @@ class _PrivateFile(RotatingFileHandler):
         return open(self.baseFilename, "a", encoding="utf-8", opener=privately)
 
 
-def _add_time(logger: object, name: str, event: MutableMapping[str, Any]) -> object:
-    """When it was logged, which is not when it is written."""
-    event["timestamp"] = iso_time(int(event["_record"].created * 1000))
-    event.pop("message", None)  # The queue's copy of the text.
-    return event
+def _fields(record: logging.LogRecord) -> dict[str, str]:
+    return {
+        "event": record.getMessage(),
+        "level": record.levelname.lower(),
+        "logger": record.name,
+        "timestamp": iso_time(int(record.created * 1000)),
+    }
+
+
+def _extras(record: logging.LogRecord) -> dict[str, object]:
+    return {name: value for name, value in vars(record).items() if name not in _STANDARD}
 
 
 @contextmanager

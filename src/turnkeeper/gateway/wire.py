@@ -84,17 +84,20 @@ class Wire(trio.abc.Stream):
                     await self._writer.park()
                 await while_loop_is_busy(_GATHER_SECONDS if self._was_shared else 0)
                 self._was_shared, self._messages = self._messages > 2, 0
-                unsent, self._outbox = memoryview(self._outbox), bytearray()
-                while unsent:
-                    self._sending_bytes = len(unsent)
-                    with trio.move_on_after(STALL_SECONDS) as stall:
-                        await self._stream.send_all(unsent[:_SLICE_BYTES])
-                    if stall.cancelled_caught:
-                        logger.warning("Dropping %s, which has stopped reading.", self._peer)
-                        self._writing.cancel()
-                    unsent = unsent[_SLICE_BYTES:]
-                self._sending_bytes = 0
+                await self._send_outbox()
         self.closed = True
+
+    async def _send_outbox(self) -> None:
+        unsent, self._outbox = memoryview(self._outbox), bytearray()
+        while unsent:
+            self._sending_bytes = len(unsent)
+            with trio.move_on_after(STALL_SECONDS) as stall:
+                await self._stream.send_all(unsent[:_SLICE_BYTES])
+            if stall.cancelled_caught:
+                logger.warning("Dropping %s, which has stopped reading.", self._peer)
+                self._writing.cancel()
+            unsent = unsent[_SLICE_BYTES:]
+        self._sending_bytes = 0
 
     def _put(self, header: bytes, body: bytes) -> None:
         if self.closed:

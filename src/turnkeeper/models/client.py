@@ -120,7 +120,7 @@ class HttpModel:
             case "image" | "signature" if len(refused.messages) == len(accepted.messages):
                 for message, sent_as in zip(refused.messages, accepted.messages, strict=True):
                     if sent_as is not message:
-                        self._dialect.keep(message, sent_as)
+                        self._dialect.substitute(message, sent_as)
         cause = explain(fault, self.info, self._endpoint)
         self._warn_once(fault.refused, f"{cause} It answered {_CONCESSIONS[fault.refused]}.")
 

@@ -25,7 +25,7 @@ async def run_actor(state: SessionState, retire: Callable[[], None]) -> None:
         async with open_services() as state.nursery:
             while True:
                 await _move_on(state)
-                patience = RETRY_SECONDS if state.queue else IDLE_SECONDS
+                patience = RETRY_SECONDS if state.queue else IDLE_SECONDS if state.is_warm else 0
                 deadline = min(trio.current_time() + patience, _lock_deadline(state))
                 if await state.mailbox.wait(deadline):
                     await state.mailbox.deliver()

@@ -1,7 +1,6 @@
 """A session's mail. A letter is a short step that the actor takes on someone's behalf."""
 
 import math
-from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -19,7 +18,7 @@ MAX_LETTERS = 1000
 class Mailbox:
     def __init__(self, alarms: Alarms) -> None:
         self._alarms, self._alarm_at = alarms, math.inf
-        self._letters: deque[tuple[Callable[[], Awaitable[Any]], Answer[Any]]] = deque()
+        self._letters: list[tuple[Callable[[], Awaitable[Any]], Answer[Any]]] = []
         self._reader = trio.lowlevel.ParkingLot()
         self._closed: TurnkeeperError | None = None
 
@@ -60,7 +59,7 @@ class Mailbox:
 
     async def deliver(self) -> None:
         """Take the next step. An error that nobody foresaw is raised here too: it is a crash."""
-        step, answer = self._letters.popleft()
+        step, answer = self._letters.pop(0)
         try:
             answer.give(await step())
         except TurnkeeperError as error:
@@ -75,4 +74,4 @@ class Mailbox:
     def close(self, error: TurnkeeperError) -> None:
         self._closed = error
         while self._letters:
-            self._letters.popleft()[1].fail(error)
+            self._letters.pop(0)[1].fail(error)

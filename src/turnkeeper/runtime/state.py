@@ -77,6 +77,8 @@ class SessionState:
         """The size of the context, and the time."""
         self.open: tuple[Row, Transcript] | None = None
         """The transcript, and the row that named it."""
+        self.is_warm = False
+        """It knows more than its row, so it is worth keeping while idle."""
 
     @property
     def agent(self) -> AgentConfig:
@@ -107,7 +109,7 @@ class SessionState:
         if self.open is None:
             if (row := self.writing_to) is None:
                 raise InvalidRequestError(f"There is no session {self.key!r}.")
-            self.open = (row, self.storage.transcript(self.key, row))
+            self.open, self.is_warm = (row, self.storage.transcript(self.key, row)), True
         return self.open[1]
 
     @property
@@ -142,6 +144,7 @@ class SessionState:
 
     def forget_work(self) -> None:
         """Trust only the journal and the transcript from here, as a restarted process does."""
+        self.is_warm = True
         self.stop_chore()
         if self.turn:
             self.turn.dismiss()

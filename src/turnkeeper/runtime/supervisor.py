@@ -5,7 +5,6 @@ One for one: no session's crash reaches another. An actor may crash `MAX_RESTART
 """
 
 import logging
-from collections import deque
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from functools import partial
@@ -143,14 +142,14 @@ class Supervisor:
 
     async def _supervise(self, state: SessionState) -> None:
         work_for(state.key)
-        crashes: deque[float] = deque(maxlen=MAX_RESTARTS + 1)
+        crashes: list[float] = []
         while self.sessions.get(state.key) is state:
             try:
                 await run_actor(state, partial(self._retire, state))
             except* Exception:
                 logger.exception("The actor of %s crashed", state.key)
                 state.forget_work()
-                crashes.append(trio.current_time())
+                crashes = [*crashes[-MAX_RESTARTS:], trio.current_time()]
                 if len(crashes) > MAX_RESTARTS and crashes[-1] - crashes[0] < RESTART_SECONDS:
                     await self._give_up_for_now(state)
                     crashes.clear()

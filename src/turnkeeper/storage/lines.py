@@ -64,14 +64,16 @@ def appended(start: Lines, entries: Sequence[Entry], leaf_id: str | None, now_ms
     """`start`, then the entries: dated, and chained unless they name a parent."""
     timestamp = iso_time(now_ms)
     linked: list[Entry] = []
+    lines: list[bytes] = []
     leaf_id = start.entries[-1].id if start.entries else leaf_id
     for entry in entries:
         parent_id = leaf_id if entry.parent_id is UNSET else entry.parent_id
         linked.append(replace(entry, parent_id=parent_id, timestamp=entry.timestamp or timestamp))
         leaf_id = entry.id
-        if len(linked[-1].line) > MAX_LINE_BYTES:
+        lines.append(jsontext.encode(linked[-1]))  # Not `line`, which would stay in memory.
+        if len(lines[-1]) > MAX_LINE_BYTES:
             raise InvalidRequestError(f"A transcript's entry has at most {MAX_LINE_BYTES:,} bytes.")
-    data = b"".join([start.data, *(entry.line + b"\n" for entry in linked)])
+    data = start.data + b"\n".join([*lines, b""])
     return Lines(data, [*start.entries, *linked])
 
 

@@ -25,6 +25,10 @@ class SimulatedDisk(Disk):
         self.process = machine.spawn()
         self.pid = self.process.pid
 
+    @property
+    def sync_seconds(self) -> float:
+        return self._machine.latency_seconds
+
     async def _off_loop(self, job: Callable[[], T]) -> T:
         await self._lag()
         try:

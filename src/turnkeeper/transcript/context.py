@@ -7,7 +7,7 @@ import msgspec
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.memo import cached_property
 from turnkeeper.transcript.messages import AssistantMessage, Message
-from turnkeeper.transcript.replay import replay
+from turnkeeper.transcript.replay import Replay
 
 
 class Size(msgspec.Struct, frozen=True):
@@ -33,7 +33,10 @@ class Context(msgspec.Struct, frozen=True, dict=True):
         branch = (*self.entries, *entries)
         if any(entry.type == "compaction" for entry in entries):
             return Context.of(branch)
-        return Context(branch, self.compaction)
+        longer = Context(branch, self.compaction)
+        if replayed := vars(self).get("_replayed"):
+            vars(longer)["_replayed"] = replayed.extended(entries)
+        return longer
 
     @property
     def leaf_id(self) -> str | None:
@@ -46,12 +49,12 @@ class Context(msgspec.Struct, frozen=True, dict=True):
     @property
     def recent(self) -> Sequence[Message]:
         """The messages that no summary covers, with tool pairs repaired."""
-        return self._replayed[0]
+        return self._replayed.messages
 
     @property
     def recent_ids(self) -> Sequence[str]:
         """The entry that each of `recent` came from."""
-        return self._replayed[1]
+        return self._replayed.ids
 
     @property
     def messages(self) -> Sequence[Message]:
@@ -79,13 +82,13 @@ class Context(msgspec.Struct, frozen=True, dict=True):
         return Size(overhead_tokens + sum(message.tokens for message in self.messages), False)
 
     @cached_property
-    def _replayed(self) -> tuple[list[Message], list[str]]:
+    def _replayed(self) -> Replay:
         if self.compaction is None:
-            return replay(self.entries)
+            return Replay().extended(self.entries)
         # A signature covers all that came before its thinking, and a summary has replaced that.
         at = next(at for at, entry in enumerate(self.entries) if entry is self.compaction)
         kept = [entry.without_thinking or entry for entry in self.entries[:at]]
-        return replay([*kept, *self.entries[at:]])
+        return Replay().extended([*kept, *self.entries[at:]])
 
 
 def covers_context(tail: Sequence[Entry]) -> bool:

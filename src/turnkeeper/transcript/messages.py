@@ -92,11 +92,6 @@ class _Message(msgspec.Struct, frozen=True, dict=True, tag_field="role", rename=
         """An estimate."""
         return MESSAGE_TOKENS + sum(map(_block_tokens, self.blocks))
 
-    @cached_property
-    def encodings(self) -> dict[str, bytes]:
-        """Room for each API's form of this message, so that a history is encoded only once."""
-        return {}
-
 
 class UserMessage(_Message, frozen=True, tag="user", omit_defaults=True):
     timestamp: int = 0

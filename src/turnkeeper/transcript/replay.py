@@ -1,6 +1,7 @@
 """From stored entries to messages that a provider accepts. The entries are never changed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -23,42 +24,53 @@ UNKNOWN_OUTCOME = (
 _FLUSH_STUB_ENDING = "OpenClaw runtime event."
 
 
-def replay(entries: Sequence[Entry]) -> tuple[list[Message], list[str]]:
-    """The messages of `entries`, and beside each the id of the entry that it came from.
+class Replay(NamedTuple):
+    """The messages of some entries. Later entries make a new one, with no second look at these.
 
     Every tool call is followed at once by exactly one result, and no result stands alone.
     """
-    messages: list[Message] = []
-    ids: list[str] = []
-    unanswered: dict[str, list[int]] = {}  # Call id: where its stand-in results are.
-    opening, start = None, 0  # The latest user's entry, and where its message is.
-    for entry in entries:
-        message = entry.for_model
-        if message is None or entry.type == "compaction":
-            if opening and _ends_housekeeping(opening, entry, len(messages) - start):
-                del messages[start:], ids[start:]
-                opening, unanswered = None, {}
-        elif type(message) is ToolResultMessage:
-            if places := unanswered.get(message.tool_call_id):
-                place = places.pop(0)
-                messages[place], ids[place] = message, entry.id
-        elif type(message) is AssistantMessage:
-            if messages and type(last := messages[-1]) is AssistantMessage:
-                messages[-1] = replace(message, content=(*last.blocks, *message.blocks))
+
+    messages: Sequence[Message] = ()
+    ids: Sequence[str] = ()
+    """Beside each message, the id of the entry that it came from."""
+    unanswered: Mapping[str, Sequence[int]] = {}
+    """By call id, where its stand-in results are."""
+    opening: Entry | None = None
+    """The latest user's entry."""
+    start: int = 0
+    """Where its message is."""
+
+    def extended(self, entries: Iterable[Entry]) -> "Replay":
+        messages, ids, unanswered = [*self.messages], [*self.ids], {**self.unanswered}
+        opening, start = self.opening, self.start
+        for entry in entries:
+            message = entry.for_model
+            if message is None or entry.type == "compaction":
+                if opening and _ends_housekeeping(opening, entry, len(messages) - start):
+                    del messages[start:], ids[start:]
+                    opening, unanswered = None, {}
+            elif type(message) is ToolResultMessage:
+                if places := unanswered.pop(message.tool_call_id, None):
+                    messages[places[0]], ids[places[0]] = message, entry.id
+                    if places[1:]:
+                        unanswered[message.tool_call_id] = places[1:]
+            elif type(message) is AssistantMessage:
+                if messages and type(last := messages[-1]) is AssistantMessage:
+                    messages[-1] = replace(message, content=(*last.blocks, *message.blocks))
+                else:
+                    messages.append(message)
+                    ids.append(entry.id)
+                if message.tool_calls:
+                    unanswered.update({call.id: () for call in message.tool_calls})
+                    for call in message.tool_calls:
+                        unanswered[call.id] = (*unanswered[call.id], len(messages))
+                        messages.append(_unknown_outcome(call))
+                        ids.append(entry.id)
             else:
+                opening, start = entry, len(messages)
                 messages.append(message)
                 ids.append(entry.id)
-            if message.tool_calls:
-                unanswered.update({call.id: [] for call in message.tool_calls})
-                for call in message.tool_calls:
-                    unanswered[call.id].append(len(messages))
-                    messages.append(_unknown_outcome(call))
-                    ids.append(entry.id)
-        else:
-            opening, start = entry, len(messages)
-            messages.append(message)
-            ids.append(entry.id)
-    return messages, ids
+        return Replay(messages, ids, unanswered, opening, start)
 
 
 def _unknown_outcome(call: ToolCall) -> ToolResultMessage:

@@ -21,7 +21,7 @@ def deliverable(text: str, *, background: bool = False) -> str:
     A background turn that starts or ends with the token is silent. On a person's turn, the token
     is stripped and the rest delivered.
     """
-    if "no_reply" not in text.lower():
+    if "_" not in text or "no_reply" not in text.lower():
         return text
     reasoning = _REASONING.match(text)
     answer = text[reasoning.end() :] if reasoning else text

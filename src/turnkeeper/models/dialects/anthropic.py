@@ -98,7 +98,7 @@ class AnthropicMessages(Dialect):
         )
 
     def body(self, request: ModelRequest) -> bytes:
-        contents = self.encoded(_with_unique_call_ids(request.messages))
+        contents = self.encoded([*_with_unique_call_ids(request.messages)])
         budget = request.max_output_tokens or DEFAULT_OUTPUT_TOKENS
         system = [{"type": "text", "text": request.system, "cache_control": {"type": "ephemeral"}}]
         tools = [

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 from urllib.parse import quote
 
@@ -45,6 +45,13 @@ class _Listing(msgspec.Struct):
     data: list[_Listed]
 
 
+class _Sent(msgspec.Struct):
+    edition: int
+    others: list[Message]
+    """Without the first, which holds this: a cycle would outlive its session."""
+    parts: list[bytes]
+
+
 class Dialect(ABC):
     framing: ClassVar[type[Lines]] = ServerSentEvents
     chat_route: Route
@@ -56,6 +63,7 @@ class Dialect(ABC):
         self.endpoint = endpoint
         self._info = info
         self._cache_key = f"{info.api} {info.ref} {info.supports_images}"
+        self._request_key, self._edition = f"{self._cache_key} request", 0
         self.chat_route, self.window_route = self.routes()
 
     @abstractmethod
@@ -82,14 +90,30 @@ class Dialect(ABC):
                 return window if isinstance(window, int) and window > 0 else None
         return None
 
-    def encoded(self, messages: Iterable[Message]) -> list[bytes]:
-        """Each message's bytes, made once and then kept with it."""
-        key = self._cache_key
-        return [message.encodings.get(key) or self.keep(message, message) for message in messages]
+    def encoded(self, messages: Sequence[Message]) -> list[bytes]:
+        """Each message's bytes, made once and then kept with it.
 
-    def keep(self, message: Message, sent_as: Message) -> bytes:
+        The first also keeps the whole of the last request, which the next one usually extends.
+        """
+        if not messages:
+            return []
+        key, memo, others = self._cache_key, vars(messages[0]), [*messages[1:]]
+        last: _Sent | None = memo.get(self._request_key)
+        parts: list[bytes] = []
+        if last and last.edition == self._edition and others[: len(last.others)] == last.others:
+            parts += last.parts
+        parts += [vars(new).get(key) or self._keep(new, new) for new in messages[len(parts) :]]
+        memo[self._request_key] = _Sent(self._edition, others, parts)
+        return [*parts]
+
+    def substitute(self, message: Message, sent_as: Message) -> None:
         """From now on, send `sent_as` to this model in place of `message`."""
-        data = message.encodings[self._cache_key] = self.encode(self._acceptable(sent_as))
+        self._keep(message, sent_as)
+        self._edition += 1
+
+    def _keep(self, message: Message, sent_as: Message) -> bytes:
+        data = self.encode(self._acceptable(sent_as))
+        vars(message)[self._cache_key] = data
         return data
 
     def route(self, method: str, path: str, headers: dict[str, str | None]) -> Route:

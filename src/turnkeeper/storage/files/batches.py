@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 SYNC_THREADS = 16
 _GATHER_SECONDS = 0.008
-_SLOW_SYNC_SECONDS = 0.002
+_SECONDS_A_THREAD = 0.0004
 
 
 class Batcher(Generic[J]):
@@ -76,7 +76,6 @@ class Lanes:
         self.disk = disk
         self._quick = Batcher(self._in_one_thread)
         self._syncing = Batcher(self._side_by_side)
-        self._syncs_are_slow = False
         self.batchers: list[Batcher[Any]] = [self._quick, self._syncing]
 
     async def quick(self, job: Callable[[], T]) -> T:
@@ -91,21 +90,17 @@ class Lanes:
 
     async def _side_by_side(self, jobs: list[Callable[[], object]]) -> list[object]:
         """Threads cost more than a fast disk's sync, and far less than a slow one's."""
-        threads = min(len(jobs), SYNC_THREADS if self._syncs_are_slow else 1)
+        threads = min(len(jobs), SYNC_THREADS, int(self.disk.sync_seconds / _SECONDS_A_THREAD))
+        if threads < 2:
+            return await self._in_one_thread(jobs)
         results: list[object] = [None] * len(jobs)
 
         async def run_share(first: int) -> None:
             results[first::threads] = await self._in_one_thread(jobs[first::threads])
 
-        started = trio.current_time()
-        if threads == 1:
-            await run_share(0)
-        else:
-            async with trio.open_nursery() as nursery:
-                for first in range(threads):
-                    nursery.start_soon(run_share, first)
-        seconds_each = (trio.current_time() - started) * threads / len(jobs)
-        self._syncs_are_slow = seconds_each > _SLOW_SYNC_SECONDS
+        async with trio.open_nursery() as nursery:
+            for first in range(threads):
+                nursery.start_soon(run_share, first)
         return results
 
     def _result(self, job: Callable[[], object]) -> object:

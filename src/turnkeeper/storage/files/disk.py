@@ -5,6 +5,8 @@ import fcntl
 import os
 import sqlite3
 import sys
+import time
+from collections import deque
 from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Literal, NamedTuple, Protocol, TypeVar
@@ -60,6 +62,13 @@ class Disk:
         self.failed = trio.Event()
         self._durable_folders: set[str] = set()
         self._threads = trio.CapacityLimiter(32)
+        self._syncs = deque([0.0], maxlen=32)
+
+    @property
+    def sync_seconds(self) -> float:
+        """What the quicker of the latest syncs took. The others also waited for the interpreter."""
+        latest = sorted(self._syncs.copy())
+        return latest[len(latest) // 4]
 
     async def run(self, job: Callable[[], T]) -> T:
         """Run `job` off the loop, and to its end: a write is never abandoned."""
@@ -113,7 +122,9 @@ class Disk:
         if self.failure:
             raise self.failure
         try:
+            started = time.perf_counter()
             self._sync(fd)
+            self._syncs.append(time.perf_counter() - started)
         except OSError as error:
             if error.errno in _NO_SPACE:
                 raise
@@ -176,7 +187,8 @@ class Disk:
         if self.stamp(path) is None:  # SQLite would make it readable by all.
             self.close(self.open(path, "append-or-create"))
             self.sync_folder(os.path.dirname(path))
-        database = sqlite3.connect(path, check_same_thread=False)
+        # Each size of batch is a statement of its own, and a large one takes 100 kB.
+        database = sqlite3.connect(path, check_same_thread=False, cached_statements=24)
         try:
             database.executescript(
                 "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA fullfsync=ON"

@@ -1,6 +1,5 @@
 """Rows as bytes, and the patches that change them. Fields that we do not know pass through."""
 
-from functools import lru_cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -16,7 +15,6 @@ _ROW = msgspec.json.Decoder(Row, strict=False)
 _FACTS = msgspec.json.Decoder(Facts, strict=False)
 _NAMES = Row.__struct_encode_fields__
 _NO_ROW = astuple(Row())
-_SMALL_ROW_BYTES = 4096
 
 
 class RowPatch(msgspec.Struct, frozen=True, array_like=True):
@@ -59,15 +57,7 @@ class RowPatch(msgspec.Struct, frozen=True, array_like=True):
 
 
 def read_row(data: bytes) -> Row:
-    """The caches also hold rows that have been replaced, so few of the large ones are kept."""
-    return _small_row(data) if len(data) <= _SMALL_ROW_BYTES else _large_row(data)
-
-
-def _row(data: bytes) -> Row:
     return _read(data, _ROW, Row)
-
-
-_small_row, _large_row = lru_cache(maxsize=2048)(_row), lru_cache(maxsize=32)(_row)
 
 
 def session_row(data: bytes | None) -> Row | None:

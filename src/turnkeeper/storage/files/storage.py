@@ -25,7 +25,7 @@ from turnkeeper.storage.files.journal import Commit, Journal, Unretired
 from turnkeeper.storage.files.layout import Layout, archive_path
 from turnkeeper.storage.files.lock import Locksmith
 from turnkeeper.storage.files.notes import FileNotes, read_workspace
-from turnkeeper.storage.files.patches import RowPatch, session_row
+from turnkeeper.storage.files.patches import RowPatch
 from turnkeeper.storage.files.recall import RecallIndex
 from turnkeeper.storage.files.store import Store
 from turnkeeper.storage.files.table import RowTable, select_rows
@@ -82,7 +82,8 @@ class FileStorage(TranscriptReaders):
             await store.refresh()
 
     def row(self, key: str) -> Row | None:
-        return session_row(self.row_json(key))
+        store = self.stores.get(agent_of(key))
+        return store.table.row(key) if store else None
 
     own_row = row
 

@@ -11,14 +11,17 @@ from turnkeeper import jsontext
 from turnkeeper.errors import CorruptStoreError
 from turnkeeper.sessions.keys import matcher
 from turnkeeper.sessions.listing import Facts, Listed, Listing, Query, Rank
-from turnkeeper.storage.files.patches import RowPatch, read_facts, read_row
+from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.files.patches import RowPatch, read_facts, read_row, session_row
 
 _ROWS_A_CHUNK = 512
+_DECODED_ROWS = 2048
 
 
 class RowTable:
     def __init__(self, rows: dict[str, bytes]) -> None:
         self.rows = rows
+        self._decoded: dict[str, Row] = {}
         self.facts = {key: read_facts(data) for key, data in rows.items()}
         self.labels = {facts.label: key for key, facts in self.facts.items() if facts.label}
         self._orders: dict[bool, SortedList[Rank]] = {
@@ -30,10 +33,20 @@ class RowTable:
             for archived in (False, True)
         }
 
+    def row(self, key: str) -> Row | None:
+        """Rows that are in use are decoded once for each change."""
+        row = self._decoded.get(key)
+        if row is None and (row := session_row(self.rows.get(key))):
+            if len(self._decoded) >= _DECODED_ROWS:
+                self._decoded.clear()
+            self._decoded[key] = row
+        return row
+
     def apply(self, patch: RowPatch) -> None:
         self.put(patch.key, patch.applied_to(self.rows.get(patch.key)))
 
     def put(self, key: str, data: bytes | None) -> None:
+        self._decoded.pop(key, None)
         if old := self.facts.pop(key, None):
             self._order_of(old).remove(old.rank(key))
             if old.label and self.labels.get(old.label) == key:
@@ -73,7 +86,7 @@ def select_rows(tables: Mapping[str, RowTable], query: Query) -> Listing:
             total += count
     end = None if query.limit is None else query.offset + query.limit
     listed = [
-        Listed(key, agent_id, read_row(tables[agent_id].rows[key]))
+        Listed(key, agent_id, tables[agent_id].row(key) or read_row(tables[agent_id].rows[key]))
         for (_, _, key), agent_id in islice(heapq.merge(*pages), query.offset, end)
     ]
     return Listing(listed, total)

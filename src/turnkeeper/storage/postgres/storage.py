@@ -67,10 +67,11 @@ class DatabaseStorage(TranscriptReaders):
         await self.rows.refresh(key)
 
     def row(self, key: str) -> Row | None:
-        return session_row(self.rows.data(key))
+        return self.table(agent_of(key)).row(key)
 
     def own_row(self, key: str) -> Row | None:
-        return session_row(self.node.own_row(key))
+        data = self.node.own_row(key)
+        return self.row(key) if data is self.rows.data(key) else session_row(data)
 
     def table(self, agent_id: str) -> RowTable:
         return self.rows.tables.get(agent_id) or RowTable({})
