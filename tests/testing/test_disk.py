@@ -21,7 +21,7 @@ def seen(test, seeds=40):
 
 
 def durable_file(disk, data):
-    disk.write_new("/d/a", data)
+    disk.write_new("/d/a", [data])
     disk.sync_folder("/d")
     return disk.open("/d/a", "append")
 
@@ -53,7 +53,7 @@ def test_a_kill_keeps_the_page_cache_until_the_power_goes():
 def test_a_new_name_and_a_rename_are_durable_only_once_their_folder_is_synced(syncs_folder):
     def test(simulation, disk):
         durable_file(disk, b"old")
-        disk.write_new("/d/b", b"new")
+        disk.write_new("/d/b", [b"new"])
         disk.rename("/d/b", "/d/a")
         if syncs_folder:
             disk.sync_folder("/d")
@@ -76,7 +76,7 @@ def test_a_dead_process_changes_nothing():
             lambda: disk.truncate(fd, 0),
             lambda: disk.remove("/d/a"),
             lambda: disk.rename("/d/a", "/d/b"),
-            lambda: disk.write_new("/d/b", b"x"),
+            lambda: disk.write_new("/d/b", [b"x"]),
             lambda: disk.make_folder("/d/e"),
             database.commit,
         ):

@@ -94,7 +94,7 @@ def test_a_percentile_is_a_time_that_was_seen():
 def test_the_slow_disk_delays_syncs_and_commits_but_not_reads(monkeypatch, tmp_path):
     delays = []
     monkeypatch.setattr(slow_disk.time, "sleep", delays.append)
-    slow_disk.SlowDisk().write_new(str(tmp_path / "file"), b"data")
+    slow_disk.SlowDisk().write_new(str(tmp_path / "file"), [b"data"])
     database = sqlite3.connect(":memory:", factory=slow_disk.SlowDatabase)
     database.execute("CREATE TABLE t (n)")
     with database:

@@ -27,7 +27,9 @@ DRAIN_SECONDS = 8
 _WANTED_DESCRIPTORS = (65_536, 10_240)  # macOS may refuse more than the second.
 
 _M_ARENA_MAX = -8
-_GC_ALLOCATIONS = 20_000  # A turn's objects die by reference count, if they are given the time.
+# A turn's objects die by reference count, if they are given the time. The middle generation is
+# kept small, because everyone waits while it is collected.
+_GC_THRESHOLDS = (20_000, 0, 50)
 
 
 @click.group("gateway", invoke_without_command=True)
@@ -97,7 +99,7 @@ async def _serve(config: "Config", listener: socket.socket, log: "Log") -> None:
                 open_services() as chores,
             ):
                 gc.freeze()
-                gc.set_threshold(_GC_ALLOCATIONS)
+                gc.set_threshold(*_GC_THRESHOLDS)
                 gc.enable()
                 log.start(log_path(config))
                 logger.info("Turnkeeper %s is serving %s", __version__, config.state_dir)

@@ -1,7 +1,7 @@
 """What code adds to a summary, because no model can be relied on to keep it."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
@@ -75,7 +75,7 @@ def previous_summary(job: Job, cut: Cut) -> str:
 
 
 def assemble(
-    job: Job, cut: Cut, body: str, request: Request | None, identifiers: Sequence[str]
+    job: Job, cut: Cut, body: str, request: Request | None, identifiers: Mapping[str, int]
 ) -> str:
     """The text to store. The request and the identifiers are in it even if it is then too long."""
     quoted = str(request or "")
@@ -120,12 +120,12 @@ def _carried_request(job: Job) -> str:
     return text if isinstance(text, str) else ""
 
 
-def _dropped_identifiers(newest_first: Sequence[str], text: str, max_tokens: int) -> str:
+def _dropped_identifiers(newest_first: Mapping[str, int], text: str, max_tokens: int) -> str:
     present = set(find_identifiers(text))
     spare = max_tokens - estimate_tokens(_IDENTIFIERS_LABEL)
     carried = []
-    for identifier in newest_first:
-        if identifier not in present and (tokens := estimate_tokens(f"{identifier} ")) <= spare:
+    for identifier, tokens in newest_first.items():
+        if tokens <= spare and identifier not in present:
             carried.append(identifier)
             spare -= tokens
     # Oldest first, like all other text, so that the next compaction reads their ages right.

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -14,6 +14,7 @@ from turnkeeper.compaction.cut import Cut, plan_cut
 from turnkeeper.compaction.fit import fit_results
 from turnkeeper.compaction.identifiers import newest_first
 from turnkeeper.compaction.job import Job, NothingToCompactError, Summary
+from turnkeeper.compaction.pace import Pace, read_through
 from turnkeeper.compaction.plugins import CompactionRequest
 from turnkeeper.compaction.prompts import instructions_for
 from turnkeeper.compaction.summariser import Summariser
@@ -27,16 +28,11 @@ logger = logging.getLogger(__name__)
 MAX_BODY_TOKENS = 4000
 TINY_WINDOW_TOKENS = 2048
 _BODY_SHARE = 0.6  # Of the summary's room. The rest is for what code adds.
-_WORK_BETWEEN_PAUSES = 10_000  # Characters searched, or tokens estimated: the time is alike.
-_WORK_PER_ITEM = 20
-_PAUSE_SECONDS = 0.002
 
 
 async def compact(job: Job) -> Summary:
     """A summary of all that leaves the context. Raises `CompactionError` if there is none."""
-    pace = _Pace()
-    for entry in job.context.entries:  # Estimates are remembered, so the plan is then quick.
-        await pace.after(entry.for_model.tokens if entry.for_model else 0)
+    await read_through(job.context)
     cut = plan_cut(job)
     previous = carry.previous_summary(job, cut)
     request = CompactionRequest(
@@ -80,10 +76,11 @@ async def _write(
     previous = request.previous_summary or ""
     earlier = [Passage("Summary of what came before", previous)] if previous else []
     passages = []
-    pace = _Pace()
+    pace = Pace()
     for passage in passages_of(fit_results(cut.leaving, job.budget)):
         passages.append(passage)
-        await pace.after(passage.tokens)
+        if passage.tokens:  # It is remembered.
+            await pace.rest()
     summariser = Summariser(job, request.instructions, cut.scale)
     body = await summariser.summarise([*earlier, *passages], request.max_tokens)
     if passages and body in previous and job.models[0].info.context_window <= TINY_WINDOW_TOKENS:
@@ -114,28 +111,15 @@ def _flaw(cut: Cut, body: str, text: str) -> str | None:
     return f"The summary is no smaller than the {cut.replaced_tokens} tokens that it would replace."
 
 
-async def _identifiers(job: Job, cut: Cut, previous_summary: str) -> Sequence[str]:
-    """Newest first, and enough to fill their budget whichever of them the summary keeps."""
+async def _identifiers(job: Job, cut: Cut, previous_summary: str) -> Mapping[str, int]:
+    """Each with its tokens, newest first. They fill their budget whichever the summary keeps."""
     if not (budget := carry.identifier_tokens(job, cut)):
-        return ()
-    pace = _Pace()
-    found: dict[str, None] = {}
-    for identifiers, chars_read in newest_first(previous_summary, cut.leaving):
-        found.update(dict.fromkeys(identifiers))
+        return {}
+    pace = Pace()
+    found: dict[str, int] = {}
+    for identifiers in newest_first(previous_summary, cut.leaving):
+        found |= {each: estimate_tokens(f"{each} ") for each in identifiers}
         if len(found) > budget + MAX_BODY_TOKENS:  # None takes less than a token.
             break
-        await pace.after(chars_read)
-    return list(found)
-
-
-class _Pace:
-    """Lets other sessions run after every millisecond or so of work."""
-
-    def __init__(self) -> None:
-        self._work = 0
-
-    async def after(self, size: int) -> None:
-        self._work += size + _WORK_PER_ITEM
-        if self._work >= _WORK_BETWEEN_PAUSES:
-            self._work = 0
-            await trio.sleep(_PAUSE_SECONDS)  # A checkpoint would not give disk threads the GIL.
+        await pace.rest()
+    return found

@@ -55,25 +55,20 @@ def find_identifiers(text: str) -> list[str]:
     return found
 
 
-def newest_first(
-    previous_summary: str, messages: Sequence[Message]
-) -> Iterator[tuple[list[str], int]]:
-    """The identifiers of all that is summarised, the most deserving first.
-
-    They come in batches, each with the number of characters that were read for it.
-    """
+def newest_first(previous_summary: str, messages: Sequence[Message]) -> Iterator[list[str]]:
+    """The identifiers of all that is summarised, the most deserving first, in quick batches."""
     floods = []
     for message in reversed(messages):
         quota = PER_RESULT if isinstance(message, ToolResultMessage) else None
         for piece in _pieces_backwards(_searchable_text(message)):
             found = list(dict.fromkeys(reversed(find_identifiers(piece))))
-            yield found[:quota], len(piece)
+            yield found[:quota]
             if quota is not None and (quota := quota - len(found)) < 0:
                 floods.append(message.text)
                 break
     for text in (previous_summary, *floods):
         for piece in _pieces_backwards(text):
-            yield find_identifiers(piece)[::-1], len(piece)
+            yield find_identifiers(piece)[::-1]
 
 
 def _is_identifier(word: str) -> bool:

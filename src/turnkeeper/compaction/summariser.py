@@ -22,6 +22,7 @@ MAX_STAGES = 8
 MAX_OVERFLOWS = 6
 MAX_OUTPUT_TOKENS = 16_384
 MIN_CHUNK_TOKENS = 64
+MAX_CHUNK_TOKENS = 256_000  # A request is built in one step, which other sessions wait for.
 _MARGIN = 1.2  # The summariser's tokenizer may be denser than the estimate.
 _WORDS_PER_TOKEN = 0.6
 _MIN_WORDS = 30
@@ -131,7 +132,7 @@ class Summariser:
         window = min(model.info.context_window, self._usable_tokens or model.info.context_window)
         output = min(window // 4, model.info.max_output_tokens or window, MAX_OUTPUT_TOKENS)
         prompt = _MARGIN * (estimate_tokens(ask.system + ask.about("")) + 2 * MESSAGE_TOKENS)
-        room = int((window - output - prompt) / self._density)
+        room = min(int((window - output - prompt) / self._density), MAX_CHUNK_TOKENS)
         if room < MIN_CHUNK_TOKENS:
             raise ModelError(
                 "bad_request",

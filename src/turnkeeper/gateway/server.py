@@ -133,6 +133,6 @@ def _write(disk: Disk, path: Path, content: bytes) -> None:
     """Privately, and so that a reader sees all of it or none."""
     disk.make_folder(str(path.parent))
     disk.remove(draft := f"{path}.new")
-    disk.write_new(draft, content)
+    disk.write_new(draft, [content])
     disk.rename(draft, str(path))
     disk.sync_folder(str(path.parent))

@@ -11,6 +11,7 @@ import trio
 from msgspec.structs import replace
 
 from turnkeeper.compaction.job import NothingToCompactError
+from turnkeeper.compaction.pace import read_through
 from turnkeeper.errors import (
     ConfigError,
     RunAbortedError,
@@ -136,6 +137,8 @@ async def _work(state: SessionState, turn: ActiveTurn) -> _Result:
         return _Result(recovered)
     if not run.request.respond:
         return _Result(Outcome("silence"), keeper=await _keeper_if_full(state, run))
+    if state.transcript.context.is_new:
+        await read_through(state.transcript.context)
     briefed = await briefing.brief(state, run)
     if run.record.kind == "compact":
         return _Result(await _compact(state, turn, Housekeeper(state, run, briefed)))

@@ -34,9 +34,14 @@ class Context(msgspec.Struct, frozen=True, dict=True):
         if any(entry.type == "compaction" for entry in entries):
             return Context.of(branch)
         longer = Context(branch, self.compaction)
-        if replayed := vars(self).get("_replayed"):
-            vars(longer)["_replayed"] = replayed.extended(entries)
+        if not self.is_new:
+            vars(longer)["_replayed"] = self._replayed.extended(entries)
         return longer
+
+    @property
+    def is_new(self) -> bool:
+        """Whether its messages have yet to be worked out, as when it was just read."""
+        return "_replayed" not in vars(self)
 
     @property
     def leaf_id(self) -> str | None:

@@ -2,21 +2,25 @@
 
 import math
 import re
+import string
 
 IMAGE_TOKENS = 1600  # Providers scale pictures down, so the encoded size says nothing.
 MESSAGE_TOKENS = 4  # The role and the delimiters.
 
-_UNBROKEN_RUN = re.compile(r"[A-Za-z0-9+/_-]{24,}")
+_IN_RUN = f"{string.ascii_letters}{string.digits}+/_-".encode()
+# A pattern that starts with a literal is found several times faster than one with a class.
+_AS_ONE_LETTER = bytes.maketrans(_IN_RUN, b"x" * len(_IN_RUN))
+_UNBROKEN_RUN = re.compile(b"x" * 24 + b"x*")
 
 
 def estimate_tokens(text: str) -> int:
     """Prose is four characters a token; other scripts, hashes and base64 are far denser."""
-    tokens = len(text) / 4
-    if not text.isascii():
-        tokens += (len(text.encode(errors="replace")) - len(text)) * 0.4
-    for run in _UNBROKEN_RUN.findall(text):
-        if not (run.isalpha() and run.islower()):
-            tokens += len(run) * 0.45
+    data = text.encode(errors="replace")
+    tokens = len(text) / 4 + (len(data) - len(text)) * 0.4
+    for run in _UNBROKEN_RUN.finditer(data.translate(_AS_ONE_LETTER)):
+        word = data[run.start() : run.end()]
+        if not (word.isalpha() and word.islower()):
+            tokens += len(word) * 0.45
     return math.ceil(tokens)
 
 

@@ -7,7 +7,7 @@ import sqlite3
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Literal, NamedTuple, Protocol, TypeVar
 from urllib.parse import quote
@@ -27,6 +27,7 @@ _FLAGS: dict[Mode, int] = {
     "create": os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_EXCL,
 }
 _REMEMBERED_FOLDERS = 4096
+_BYTES_A_SYNC = 4 * 1024 * 1024  # Every other sync on the disk waits behind a large one.
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -229,12 +230,17 @@ class Disk:
                 return self.read_at(fd, 0, stamp.size), stamp
         return None
 
-    def write_new(self, path: str, *chunks: bytes) -> None:
+    def write_new(self, path: str, chunks: Iterable[bytes]) -> None:
         """Make a file and sync it, or leave none. Its name is durable once its folder is synced."""
         with self.opened(path, "create") as fd:
             try:
+                unsynced = 0
                 for chunk in chunks:
+                    if unsynced > _BYTES_A_SYNC:
+                        self.sync(fd, path)
+                        unsynced = 0
                     self.write(fd, chunk)
+                    unsynced += len(chunk)
                 self.sync(fd, path)
             except Exception:
                 self.remove(path)

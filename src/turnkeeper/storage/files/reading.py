@@ -1,6 +1,7 @@
 """Reading transcripts, backwards and only as far as needed. All of this blocks."""
 
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -16,6 +17,8 @@ logger = logging.getLogger(__name__)
 
 FIRST_READ_BYTES = 32 * 1024
 SCAN_BYTES = 1024 * 1024
+# A thread that never waits makes every other one wait 5 ms after each of its system calls.
+_LINES_BETWEEN_PAUSES, _PAUSE_SECONDS = 200, 0.0005
 
 
 def read_tail(
@@ -32,7 +35,9 @@ def read_tail(
         offset = start + len(cut_line) + bool(start)
         cut_line = cut_line[: MAX_LINE_BYTES + 1]  # Enough to know that it is too long.
         earlier: list[Entry] = []
-        for line in lines:
+        for number, line in enumerate(lines, 1):
+            if number % _LINES_BETWEEN_PAUSES == 0:
+                time.sleep(_PAUSE_SECONDS)
             if entry := parse_entry(line):
                 earlier.append(entry)
             if line.strip() and (not entry or (entry.type == "message" and not entry.message)):

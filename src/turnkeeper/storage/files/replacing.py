@@ -10,7 +10,7 @@ UNFINISHED = ".partial"
 
 def replace_file(disk: Disk, path: str, *chunks: bytes) -> None:
     disk.remove(temporary := path + UNFINISHED)
-    disk.write_new(temporary, *chunks)
+    disk.write_new(temporary, chunks)
     disk.rename(temporary, path)
     disk.sync_folder(os.path.dirname(path))
 

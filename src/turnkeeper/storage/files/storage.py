@@ -251,5 +251,5 @@ class FileStorage(TranscriptReaders):
 
     def _write_new(self, path: str, lines: Opening) -> None:
         self.disk.make_folder(folder := os.path.dirname(path))
-        self.disk.write_new(path, lines().data)
+        self.disk.write_new(path, [lines().data])
         self.disk.sync_folder(folder)

@@ -5,7 +5,7 @@ A patch is durable once the journal has it. The file follows, whole and atomical
 
 import logging
 import os
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from functools import partial
 
 import trio
@@ -112,7 +112,7 @@ class Store:
                 await trio.sleep(_EDITOR_SECONDS)
                 if await self._disk.run(partial(self._disk.stamp, self.path)) != stamp:
                     continue
-                kept = await self._disk.run(partial(self._keep, "rejected", data))
+                kept = await self._disk.run(partial(self._keep, "rejected", [data]))
                 logger.error("%s The edit is kept as %s; carrying on from memory.", error, kept)
             else:
                 await self._merge(data, edited)
@@ -122,9 +122,9 @@ class Store:
     async def _merge(self, data: bytes, edited: dict[str, bytes]) -> None:
         if edited == self._written:
             return
-        await self._disk.run(partial(self._keep, "edited", data))
+        await self._disk.run(partial(self._keep, "edited", [data]))
         ours = dict(self.table.rows)
-        kept = await self._disk.run(lambda: self._keep("unedited", *store_chunks(ours)))
+        kept = await self._disk.run(lambda: self._keep("unedited", store_chunks(ours)))
         merge = merge_edit(self._written, edited, [patch for _, patch in self._unwritten])
         for key, row in merge.rows.items():
             self.table.put(key, row)
@@ -146,7 +146,7 @@ class Store:
         folder, temporary = os.path.dirname(self.path), f"{self.path}.turnkeeper.tmp"
         self._disk.make_folder(folder)
         self._disk.remove(temporary)
-        self._disk.write_new(temporary, *store_chunks(rows))
+        self._disk.write_new(temporary, store_chunks(rows))
         stamp = self._disk.stamp(temporary)
         if self._disk.stamp(self.path) != self._stamp:
             self._disk.remove(temporary)
@@ -156,14 +156,14 @@ class Store:
         self._disk.sync_folder(folder)
         return True
 
-    def _keep(self, kind: str, *chunks: bytes) -> str:
+    def _keep(self, kind: str, chunks: Iterable[bytes]) -> str:
         folder, name = os.path.split(self.path)
         self._disk.make_folder(folder)
         earlier = [old for old in self._disk.names(folder) if old.startswith(f"{name}.{kind}.")]
         path = archive_path(self.path, kind, self._clock.now_ms())
         if os.path.basename(path) in earlier:
             path += f".{self._clock.new_id()}"
-        self._disk.write_new(path, *chunks)
+        self._disk.write_new(path, chunks)
         self._disk.sync_folder(folder)
         for old in earlier[: 1 - _KEPT_EDITS]:
             self._disk.remove(f"{folder}/{old}")

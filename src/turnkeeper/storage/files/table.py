@@ -14,7 +14,7 @@ from turnkeeper.sessions.listing import Facts, Listed, Listing, Query, Rank
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.files.patches import RowPatch, read_facts, read_row, session_row
 
-_ROWS_A_CHUNK = 512
+_CHUNK_BYTES = 512 * 1024
 _DECODED_ROWS = 2048
 
 
@@ -104,7 +104,8 @@ def parse_store(data: bytes, path: str) -> dict[str, bytes]:
 def store_chunks(rows: Mapping[str, bytes]) -> Iterator[bytes]:
     """The file, in pieces small enough that making one does not hold up other threads."""
     encode, items, opening = msgspec.json.encode, iter(rows.items()), b"{\n  "
-    while chunk := [encode(key) + b": " + row for key, row in islice(items, _ROWS_A_CHUNK)]:
+    count = 1 + len(rows) * _CHUNK_BYTES // (1 + sum(map(len, rows.values())))
+    while chunk := [encode(key) + b": " + row for key, row in islice(items, count)]:
         yield opening + b",\n  ".join(chunk)
         opening = b",\n  "
     yield b"\n}\n" if rows else b"{}\n"
