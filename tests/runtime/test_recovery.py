@@ -183,6 +183,15 @@ async def test_an_idle_actor_retires_without_losing_a_message_that_races_it(worl
     assert world.sent() == ["one", "re: one", "two"]
 
 
+@pytest.mark.files
+async def test_patching_many_rows_leaves_no_actor_behind(world):
+    async with world.open() as runtime:
+        for number in range(20):
+            await runtime.session(f"s{number}").patch(label=f"Row {number}")
+        await trio.sleep(0.01)
+        assert not runtime._supervisor.sessions
+
+
 async def test_a_crashed_actor_resumes_its_run_and_past_its_budget_refuses(world, monkeypatch):
     real = inbox.accept
 

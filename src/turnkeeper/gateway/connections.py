@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from http import HTTPStatus
 
 import trio
-from trio_websocket import ConnectionClosed, wrap_server_stream
+from trio_websocket import ConnectionClosed, WebSocketConnection, wrap_server_stream
 
 from turnkeeper.gateway import http
 from turnkeeper.gateway.dispatch import Dispatcher
@@ -15,7 +15,6 @@ from turnkeeper.gateway.hub import Hub
 from turnkeeper.gateway.visitors import Visitor, visitor_of
 from turnkeeper.gateway.wire import GOODBYE_SECONDS, Code, Wire
 from turnkeeper.protocol.frames import MAX_FRAME_BYTES
-from turnkeeper.tasks import open_services
 
 logger = logging.getLogger(__name__)
 
@@ -77,9 +76,10 @@ class Connections:
         else:
             wire = Wire(stream, request.raw, visitor.address)
             del request  # The connection may last for months.
-            async with open_services() as nursery:
+            async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._converse, wire, visitor, nursery, life, deadline)
                 await wire.write()
+                nursery.cancel_scope.cancel()
 
     async def _converse(
         self,
@@ -92,8 +92,7 @@ class Connections:
         hub, client = self._hub, None
         try:
             with trio.move_on_at(deadline):
-                proposal = await wrap_server_stream(nursery, wire, 1, MAX_FRAME_BYTES, _READ_BYTES)
-                socket = await proposal.accept()
+                socket = await _upgraded(wire, nursery)
                 client = await shake_hands(hub, socket, wire, visitor)
             if client:
                 self._strangers.pop(life, None)
@@ -106,6 +105,11 @@ class Connections:
         finally:
             if client:
                 hub.audience.remove(client)
+
+
+async def _upgraded(wire: Wire, nursery: trio.Nursery) -> WebSocketConnection:
+    proposal = await wrap_server_stream(nursery, wire, 1, MAX_FRAME_BYTES, _READ_BYTES)
+    return await proposal.accept()
 
 
 async def _linger(stream: trio.abc.Stream) -> None:

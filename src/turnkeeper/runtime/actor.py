@@ -11,7 +11,6 @@ from turnkeeper.runtime.endings import end_runs
 from turnkeeper.runtime.standing import is_out_of_step, keep_in_step
 from turnkeeper.runtime.state import SessionState
 from turnkeeper.runtime.turns import start_next_turn
-from turnkeeper.tasks import open_services
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +21,7 @@ RETRY_SECONDS = 2
 async def run_actor(state: SessionState, retire: Callable[[], None]) -> None:
     """Return once idle. `retire` is called with no checkpoint since the mailbox was seen empty."""
     try:
-        async with open_services() as state.nursery:
+        async with trio.open_nursery() as state.nursery:
             while True:
                 await _move_on(state)
                 patience = RETRY_SECONDS if state.queue else IDLE_SECONDS if state.is_warm else 0

@@ -16,7 +16,7 @@ class _Block(msgspec.Struct, frozen=True, tag_field="type", rename="camel", omit
     pass
 
 
-class Text(_Block, frozen=True, tag="text"):
+class Text(_Block, frozen=True, gc=False, tag="text"):
     text: str
 
 
@@ -42,7 +42,7 @@ class ToolCall(_Block, frozen=True, tag="toolCall"):
 Block = Text | Thinking | Image | ToolCall
 
 
-class Cost(msgspec.Struct, frozen=True, rename="camel"):
+class Cost(msgspec.Struct, frozen=True, gc=False, rename="camel"):
     """US dollars."""
 
     input: float = 0
@@ -52,7 +52,7 @@ class Cost(msgspec.Struct, frozen=True, rename="camel"):
     total: float = 0
 
 
-class Usage(msgspec.Struct, frozen=True, rename="camel"):
+class Usage(msgspec.Struct, frozen=True, gc=False, rename="camel"):
     """Tokens of one model call. `input` leaves out what the cache served or took in."""
 
     input: int = 0

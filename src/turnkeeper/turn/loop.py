@@ -25,6 +25,7 @@ from turnkeeper.turn.prompt import estimate_prompt
 from turnkeeper.turn.tools import AnyTool, ToolContext, ToolResult
 
 MAX_MODEL_CALLS = 200
+_FREE = Cost()
 
 
 class Turn(msgspec.Struct, frozen=True, kw_only=True):
@@ -136,4 +137,5 @@ def priced(usage: Usage, prices: Prices) -> Usage:
         usage.cache_write * prices.cache_write / 1e6,
     )
     total_tokens = usage.prompt_tokens + usage.output
-    return replace(usage, total_tokens=total_tokens, cost=Cost(*parts, sum(parts)))
+    cost = Cost(*parts, sum(parts)) if any(parts) else _FREE
+    return replace(usage, total_tokens=total_tokens, cost=cost)

@@ -5,10 +5,10 @@ import fcntl
 import os
 import sqlite3
 import sys
-import time
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from time import perf_counter
 from typing import Literal, NamedTuple, Protocol, TypeVar
 from urllib.parse import quote
 
@@ -123,9 +123,9 @@ class Disk:
         if self.failure:
             raise self.failure
         try:
-            started = time.perf_counter()
+            started = perf_counter()
             self._sync(fd)
-            self._syncs.append(time.perf_counter() - started)
+            self._syncs.append(perf_counter() - started)
         except OSError as error:
             if error.errno in _NO_SPACE:
                 raise
