@@ -69,3 +69,9 @@ def test_what_is_made_to_fit_does_fit_with_its_pairs_whole(messages, tokens):
     assert not fitted or isinstance(fitted[0], UserMessage)
     if squeezed := squeeze_results(messages, tokens):
         assert total_tokens(squeezed) <= total_tokens(messages) - tokens
+
+
+def test_two_shortened_histories_share_no_first_message_that_could_remember_them():
+    one, other = (fit_history([user(prose(100)) for _ in range(20)], 500) for _ in range(2))
+    assert "left out" in one[0].text
+    assert one[0] is not other[0]

@@ -25,5 +25,6 @@ def test_a_start_that_fails_still_prints_its_lines_as_text(monkeypatch, capsys, 
     caplog.set_level(logging.INFO, "turnkeeper")
     monkeypatch.setattr(logs, "_FLUSH_SECONDS", 60)
     with logs.open_log(plain):
-        logger.warning("A key: %s", "\x1b[2J\nforged")
-    assert "A key: \\x1b[2J\n    forged" in capsys.readouterr().err
+        logger.warning("A key: %s", "\x1b[2J\nforged", extra={"run_id": "r session_key=other"})
+    line = "A key: \\x1b[2J\n    forged [turnkeeper.test] run_id='r session_key=other'"
+    assert line in capsys.readouterr().err

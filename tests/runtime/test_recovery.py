@@ -183,12 +183,11 @@ async def test_an_idle_actor_retires_without_losing_a_message_that_races_it(worl
     assert world.sent() == ["one", "re: one", "two"]
 
 
-@pytest.mark.files
 async def test_patching_many_rows_leaves_no_actor_behind(world):
     async with world.open() as runtime:
         for number in range(20):
             await runtime.session(f"s{number}").patch(label=f"Row {number}")
-        await trio.sleep(0.01)
+        await trio.sleep(1)
         assert not runtime._supervisor.sessions
 
 

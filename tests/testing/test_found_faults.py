@@ -348,3 +348,31 @@ async def test_an_actor_past_its_restart_budget_holds_no_file(simulation):
         assert [
             path for _, path in simulation.process.descriptors.values() if ".jsonl" in path
         ] == []
+
+
+@simulated
+async def test_a_waiting_message_does_not_bring_back_an_agent_that_was_removed(simulation):
+    config = {"agents": {"list": [{"id": "main"}, {"id": "shop"}]}}
+    async with opened(simulation, hang, config=config) as runtime:
+        for text in ("one", "waiting"):
+            await runtime.session("dm", "shop").send(text, idempotency_key=text)
+        await trio.sleep(2)
+        simulation.kill()
+    simulation.files.save(f"{simulation.state_dir}/agents/shop/sessions/sessions.json", b"{}")
+    async with opened(simulation) as runtime:
+        assert (await (await runtime.find_run("waiting")).outcome()).error_kind == "interrupted"
+        await trio.sleep(10)
+    assert b"waiting" not in durable(simulation)
+
+
+@simulated
+async def test_a_compaction_whose_row_is_deleted_before_it_begins_holds_nobody_up(simulation):
+    async with opened(simulation) as runtime:
+        await (await runtime.session().send("one")).reply()
+        await trio.sleep(2)
+        kill_at(simulation, "create", ".lock")
+        await runtime.session().compact()
+    delete_rows(simulation)
+    async with opened(simulation) as runtime:
+        await trio.sleep(1)
+        assert (await (await runtime.session("other").send("two")).reply()).text == "re: two"

@@ -19,7 +19,7 @@ from turnkeeper.transcript.tokens import IMAGE_TOKENS, MESSAGE_TOKENS, shorten
 RESULT_SHARE = 0.3
 MIN_RESULT_TOKENS = 128
 _SQUEEZE_MARGIN = 1.5  # The excess is itself an estimate.
-_GAP = UserMessage("[Earlier messages were left out.]")
+_GAP = "[Earlier messages were left out.]"
 
 
 def fit_results(messages: Sequence[Message], budget: Budget) -> Sequence[Message]:
@@ -56,13 +56,14 @@ def fit_history(messages: Sequence[Message], max_tokens: int) -> Sequence[Messag
     ]
     if total_tokens(capped) <= max_tokens:
         return capped
-    spare, start = max_tokens - _GAP.tokens, len(capped)
+    gap = UserMessage(_GAP)  # Never a shared one: a request's first message remembers the rest.
+    spare, start = max_tokens - gap.tokens, len(capped)
     for at in reversed(range(len(capped))):
         if (spare := spare - capped[at].tokens) < 0:
             break
         if type(capped[at]) is not ToolResultMessage:
             start = at
-    return [_GAP, *capped[start:]] if start < len(capped) else []
+    return [gap, *capped[start:]] if start < len(capped) else []
 
 
 def _calls_tools(message: Message) -> bool:

@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import queue
+import shlex
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -78,7 +79,8 @@ class _Lines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         """Later lines are indented, so that no text can pose as another record."""
         head = "{timestamp} [{level:9}] {event} [{logger}]".format_map(_fields(record))
-        line = " ".join([head, *(f"{name}={value}" for name, value in _extras(record).items())])
+        extras = (f"{name}={shlex.quote(str(value))}" for name, value in _extras(record).items())
+        line = " ".join([head, *extras])
         return self._for_terminal(line).replace("\n", "\n    ")
 
 

@@ -24,8 +24,7 @@ async def run_actor(state: SessionState, retire: Callable[[], None]) -> None:
         async with trio.open_nursery() as state.nursery:
             while True:
                 await _move_on(state)
-                patience = RETRY_SECONDS if state.queue else IDLE_SECONDS if state.is_warm else 0
-                deadline = min(trio.current_time() + patience, _lock_deadline(state))
+                deadline = min(trio.current_time() + _patience(state), _lock_deadline(state))
                 if await state.mailbox.wait(deadline):
                     await state.mailbox.deliver()
                 elif not (state.queue or state.chore or state.nursery.child_tasks):
@@ -38,6 +37,12 @@ async def run_actor(state: SessionState, retire: Callable[[], None]) -> None:
     finally:
         with trio.CancelScope(shield=True):
             await state.close_transcript()
+
+
+def _patience(state: SessionState) -> float:
+    if state.queue:
+        return RETRY_SECONDS
+    return IDLE_SECONDS if state.is_warm or state.chore or state.nursery.child_tasks else 0
 
 
 def _lock_deadline(state: SessionState) -> float:

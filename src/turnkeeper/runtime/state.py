@@ -99,6 +99,8 @@ class SessionState:
         """The row whose transcript is ours. One deleted by hand still gets what it is owed."""
         if row := self.open[0] if self.open else self.row:
             return row
+        if self.agent_id not in self.services.config.agents:  # Its folder may be gone too.
+            return None
         return next(filter(None, (run.record.owed_to for run in reversed(self.queue))), None)
 
     def row_or_new(self) -> Row:
@@ -144,7 +146,6 @@ class SessionState:
 
     def forget_work(self) -> None:
         """Trust only the journal and the transcript from here, as a restarted process does."""
-        self.is_warm = True
         self.stop_chore()
         if self.turn:
             self.turn.dismiss()

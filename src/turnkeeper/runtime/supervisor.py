@@ -149,6 +149,7 @@ class Supervisor:
             except* Exception:
                 logger.exception("The actor of %s crashed", state.key)
                 state.forget_work()
+                state.is_warm = True  # So that its crashes are still counted.
                 crashes = [*crashes[-MAX_RESTARTS:], trio.current_time()]
                 if len(crashes) > MAX_RESTARTS and crashes[-1] - crashes[0] < RESTART_SECONDS:
                     await self._give_up_for_now(state)

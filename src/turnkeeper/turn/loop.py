@@ -25,7 +25,7 @@ from turnkeeper.turn.prompt import estimate_prompt
 from turnkeeper.turn.tools import AnyTool, ToolContext, ToolResult
 
 MAX_MODEL_CALLS = 200
-_FREE = Cost()
+_FREE = Cost(0.0, 0.0, 0.0, 0.0, 0.0)
 
 
 class Turn(msgspec.Struct, frozen=True, kw_only=True):

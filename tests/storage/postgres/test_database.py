@@ -1,6 +1,7 @@
 import socket
 import time
 import traceback
+from contextlib import nullcontext
 
 import pytest
 import trio
@@ -96,19 +97,24 @@ async def test_a_statement_that_gets_no_answer_is_cut_and_not_repeated(database)
 
 
 @pytest.mark.postgres
-async def test_a_statement_is_not_waited_for_once_the_lease_cannot_be_renewed(database):
+@pytest.mark.parametrize(("seconds_to_fail", "is_cut"), [(1.6, True), (0, False)])
+async def test_a_statement_is_cut_if_the_lease_meets_silence_but_not_a_full_server(
+    database, seconds_to_fail, is_cut
+):
     def refuse():
-        raise WritesRefusedError("No route.")
+        time.sleep(seconds_to_fail)
+        raise WritesRefusedError("No connection.")
 
-    def hang(sql):
+    def slow(sql):
         pool.close()
         pool.connect = refuse
-        sql.execute("SELECT pg_sleep(20)")
+        sql.execute(f"SELECT pg_sleep({20 if is_cut else 2.5})")
 
     async with open_database(database, Disk()) as pool, trio.open_nursery() as nursery:
-        nursery.start_soon(Lease(pool, lambda: None).keep)
-        with pytest.raises(UnavailableError, match="not available"):
-            await pool.run(hang)
+        nursery.start_soon((lease := Lease(pool, lambda: None)).keep)
+        with pytest.raises(UnavailableError) if is_cut else nullcontext():
+            await pool.run(slow)
+        assert lease.trouble == "No connection."
         nursery.cancel_scope.cancel()
 
 

@@ -18,6 +18,7 @@ LEASE_SECONDS = 8
 RENEW_SECONDS = 1
 _STALE_SECONDS = 3.5
 _SILENT_SECONDS = 5
+_REFUSAL_SECONDS = 1.5  # A server that is there, but full, says so sooner.
 _GRACE_SECONDS = 4
 
 IS_ALIVE = "EXISTS (SELECT FROM nodes WHERE id = sessions.owner AND expires_at > now())"
@@ -68,13 +69,13 @@ class Lease:
     async def keep(self) -> None:
         while True:
             await trio.sleep(RENEW_SECONDS)
-            was_in_trouble = self.trouble is not None
+            was_in_trouble, asked_at = self.trouble is not None, trio.current_time()
             try:
                 await self.renew()
             except TurnkeeperError as error:
                 self.trouble = str(error)
-                # A renewal that cannot even connect fails too soon to end their silence.
-                self._database.cut_silent_connections(RENEW_SECONDS)
+                if trio.current_time() - asked_at > _REFUSAL_SECONDS:  # It met silence too.
+                    self._database.cut_silent_connections(_REFUSAL_SECONDS)
                 if not was_in_trouble:
                     logger.error("Messages are refused until the database is back. %s", error)
             else:
