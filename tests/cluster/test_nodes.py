@@ -68,7 +68,9 @@ async def test_every_kind_of_event_reaches_the_other_node_whole(cluster, autojum
         await say(a.session(), "word " * 3000, sender="ann")
         await a.session().compact()
         await trio.sleep(2)
-        await Relay(b._supervisor)._receive(b'[{"type":"OfALaterVersion","session_key":"k"}]')
+        await Relay(b._supervisor, b.cron)._receive(
+            b'[{"type":"OfALaterVersion","session_key":"k"}]'
+        )
     here, there = (
         [type(e) for e in n.world.events if type(e) is not events.TextStreamed] for n in (a, b)
     )
@@ -350,6 +352,17 @@ async def test_a_job_that_every_node_finds_due_runs_once_to_its_end(
         await trio.sleep(40)
         assert [run.status for run in await logged(nodes[1].cron)] == ["ok"] * 8
         assert sum(len(node.model.requests) for node in nodes) == 8
+
+
+async def test_every_node_hears_of_a_job_once(cluster, autojump_clock):
+    async with cluster() as (a, b):
+        heard = [], []
+        with a.cron.listen(heard[0].append), b.cron.listen(heard[1].append):
+            await trio.sleep(2)
+            await add(a.cron, "job", schedule=At("2027-01-02T12:00:10Z"))
+            await trio.sleep(40)
+    assert heard[0] == heard[1]
+    assert [event.action for event in heard[1]][:3] == ["added", "started", "finished"]
 
 
 async def test_a_statement_that_the_database_refuses_fails_only_its_session(

@@ -75,9 +75,8 @@ async def open_runtime(
         async with _supervising(services) as supervisor, open_services() as timers:
             await supervisor.recover(resume=resume)
             runtime = Runtime(supervisor)
-            timers.start_soon(
-                Relay(supervisor).serve, supervisor.wake if resume else lambda key: None
-            )
+            relay = Relay(supervisor, runtime.cron)
+            timers.start_soon(relay.serve, supervisor.wake if resume else lambda key: None)
             if resume:
                 runtime._start_timers(timers)
             yield runtime

@@ -6,27 +6,37 @@ from collections.abc import Callable, Iterator
 import msgspec
 
 from turnkeeper import jsontext
+from turnkeeper.runtime.cron.reports import CronEvent
+from turnkeeper.runtime.cron.service import Cron
 from turnkeeper.runtime.events import Event, RowChanged, RunEnded, TextStreamed
 from turnkeeper.runtime.standing import hear_of_end
 from turnkeeper.runtime.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
 
+
+class _CronNews(msgspec.Struct, frozen=True, tag="CronNews"):
+    event: CronEvent
+
+
+_News = Event | _CronNews
+
 _LIST = msgspec.json.Decoder(list[msgspec.Raw])
-_EVENT: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
+_EVENT: msgspec.json.Decoder[_News] = msgspec.json.Decoder(_News)
 
 
 class Relay:
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, supervisor: Supervisor, cron: Cron) -> None:
         self._supervisor, self._services = supervisor, supervisor.services
         self._ownership = self._services.storage.ownership
-        self._unsent: dict[object, Event] = {}
+        self._unsent: dict[object, _News] = {}
+        self._tell_cron = cron._share(lambda event: self._send(_CronNews(event)))
 
     async def serve(self, on_news: Callable[[str], None]) -> None:
         self._services.events.on_own_event = self._send
         await self._ownership.serve(on_news, self._receive)
 
-    def _send(self, event: Event) -> None:
+    def _send(self, event: _News) -> None:
         if self._ownership.has_peers:
             slot = object()
             if isinstance(event, TextStreamed | RunEnded):
@@ -47,7 +57,10 @@ class Relay:
         for event in events:
             if isinstance(event, TextStreamed | RunEnded):
                 self._tell_watcher(event)
-            self._services.events.repeat(event)
+            if isinstance(event, _CronNews):
+                self._tell_cron(event.event)
+            else:
+                self._services.events.repeat(event)
 
     def _tell_watcher(self, event: TextStreamed | RunEnded) -> None:
         state = self._supervisor.sessions.get(event.session_key)
@@ -60,7 +73,7 @@ class Relay:
                 run.show(event.text)
 
 
-def _known_events(message: bytes) -> Iterator[Event]:
+def _known_events(message: bytes) -> Iterator[_News]:
     """During an upgrade, a peer may send kinds that this version does not have."""
     for each in _LIST.decode(message):
         try:

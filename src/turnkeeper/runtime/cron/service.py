@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import product
 from typing import Literal
 
 import trio
@@ -55,6 +54,7 @@ class Cron:
         self._storage = self._services.storage
         self._ledger = Ledger(self._storage, self._config.cron.run_log.keep_lines, self._changed)
         self._listeners: dict[object, Callable[[CronEvent], None]] = {}
+        self._on_own_event: Callable[[CronEvent], None] = lambda event: None
         self._tended: set[str] = set()
         self._look_again = trio.Event()
 
@@ -124,6 +124,11 @@ class Cron:
             yield
         finally:
             del self._listeners[token]
+
+    def _share(self, send: Callable[[CronEvent], None]) -> Callable[[CronEvent], None]:
+        """Give our events to `send`. Returns what takes those of other runtimes."""
+        self._on_own_event = send
+        return self._tell
 
     async def serve(self) -> None:
         """Run jobs until cancelled. Start it after the supervisor has recovered its runs."""
@@ -211,11 +216,17 @@ class Cron:
     def _changed(self, change: Change) -> None:
         if not (event := change.event):
             return
-        self._look_again.set()
         events = [event]
         if change.record is None and event.action == "finished" and event.job:
             events.append(self._event("removed", event.job))
-        for event, listener in product(events, tuple(self._listeners.values())):
+        for event in events:
+            self._tell(event)
+            self._on_own_event(event)
+
+    def _tell(self, event: CronEvent) -> None:
+        """Of this runtime's doing or another's."""
+        self._look_again.set()
+        for listener in tuple(self._listeners.values()):
             try:
                 listener(event)
             except Exception:
