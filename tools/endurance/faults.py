@@ -22,6 +22,7 @@ class Ledger:
     def __init__(self) -> None:
         self.acknowledged: dict[str, list[Script]] = defaultdict(list)
         self.outcomes: dict[str, str] = {}
+        self.errors: dict[str, str] = {}
         self.labels: dict[str, str] = {}
         self.refusals = 0
         self._numbers = count()
@@ -38,6 +39,8 @@ class Ledger:
         ended = await client.call("agent.wait", runId=script.name, timeoutMs=60_000)
         status = self.outcomes.setdefault(script.name, ended["status"])
         expect(f"The outcome of {script.name}", ended["status"], status)
+        if status == "error":
+            self.errors[script.name] = ended["error"]
 
     async def converse(self, client: Client, session: str) -> None:
         """In bursts of one to three, until the gateway goes."""
@@ -78,6 +81,8 @@ class Ledger:
             f"{len(self.outcomes):,} acknowledged messages {dict(Counter(self.outcomes.values()))} "
             f"and {len(self.labels):,} patches: all kept, once and in order."
         )
+        for error, times in Counter(self.errors.values()).most_common():
+            print(f"{times:,} ended with: {error}")
 
 
 def _texts(path: Path):
