@@ -5,7 +5,6 @@ import logging
 import resource
 import signal
 import socket
-import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -26,7 +25,6 @@ logger = logging.getLogger(__name__)
 DRAIN_SECONDS = 8
 _WANTED_DESCRIPTORS = (65_536, 10_240)  # macOS may refuse more than the second.
 
-_M_ARENA_MAX = -8
 # A turn's objects die by reference count, if they are given the time. The middle generation is
 # kept small, because everyone waits while it is collected.
 _GC_THRESHOLDS = (20_000, 0, 50)
@@ -53,12 +51,13 @@ def command(
     if database is not None and not database.strip():  # As an unset shell variable is.
         raise click.BadParameter("it is empty.", param_hint="--database")
     gc.disable()  # Start-up makes no garbage worth looking for.
+    from turnkeeper.cli.heap import share_one_heap
     from turnkeeper.config.load import load_config
     from turnkeeper.gateway.listening import listen
     from turnkeeper.gateway.logs import open_log
 
     _raise_descriptor_limit()
-    _share_one_heap()
+    share_one_heap()
     with open_log(plain) as log:
         config = load_config(state_dir, {"storage": {"url": database}} if database else None)
         with listen(config.gateway, port, bind) as listener:
@@ -71,6 +70,7 @@ def command(
 async def _serve(config: "Config", listener: socket.socket, log: "Log") -> None:
     import trio
 
+    from turnkeeper.cli.heap import return_free_pages
     from turnkeeper.gateway.server import open_gateway
     from turnkeeper.protocol.discovery import log_path
     from turnkeeper.runtime.opening import open_runtime
@@ -105,6 +105,7 @@ async def _serve(config: "Config", listener: socket.socket, log: "Log") -> None:
                 logger.info("Turnkeeper %s is serving %s", __version__, config.state_dir)
                 remark(f"Listening on {gateway.url}")
                 chores.start_soon(_prepare_model, runtime)
+                chores.start_soon(return_free_pages)
                 await stop.wait()
                 await gateway.drain(DRAIN_SECONDS)
 
@@ -118,14 +119,6 @@ async def _prepare_model(runtime: "Runtime") -> None:
         await runtime.models.prepare(agent)
     except TurnkeeperError as error:
         logger.warning("%s", error)
-
-
-def _share_one_heap() -> None:
-    """glibc gives each thread a heap, and each would creep up to the most that any job needs."""
-    import ctypes
-
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(_M_ARENA_MAX, 1)
 
 
 def _raise_descriptor_limit() -> None:
