@@ -376,3 +376,38 @@ async def test_a_compaction_whose_row_is_deleted_before_it_begins_holds_nobody_u
     async with opened(simulation) as runtime:
         await trio.sleep(1)
         assert (await (await runtime.session("other").send("two")).reply()).text == "re: two"
+
+
+@simulated
+async def test_the_text_after_a_reset_command_is_kept_when_its_row_is_deleted(simulation):
+    async with opened(
+        simulation, hang, config={"agents": {"defaults": {"maxConcurrent": 1}}}
+    ) as it:
+        await it.session("busy").send("takes the only slot")
+        await trio.sleep(1)
+        await it.session().send("/reset waiting")
+        await trio.sleep(2)
+        delete_rows(simulation)
+        await it.sessions()
+        await trio.sleep(1)
+    assert b"waiting" in durable(simulation)
+
+
+@pytest.mark.parametrize("mode", ["collect", "steer"])
+def test_a_message_is_synced_before_a_later_one_is_written(mode):
+    async def trial(simulation):
+        def note_unsynced(step):
+            written = b"".join(simulation.files.read(path) or b"" for path in paths)
+            unsynced.append(written.count(b"message-") - durable(simulation).count(b"message-"))
+
+        async with opened(simulation, hang, config={"messages": {"queue": {"mode": mode}}}) as it:
+            paths, unsynced = [(await it.session().create()).session_file], []
+            simulation.watchers.append(note_unsynced)
+            async with trio.open_nursery() as nursery:
+                for number in range(4):
+                    nursery.start_soon(it.session().send, f"message-{number}")
+            await trio.sleep(5)
+            await it.session().abort()
+        assert (max(unsynced), durable(simulation).count(b"message-")) == (1, 4)
+
+    simulate(trial)

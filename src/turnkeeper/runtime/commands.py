@@ -125,10 +125,12 @@ async def _reset(
         await become_owner(state, aborting=True)
         if known := await inbox.find_repeat(state, record):  # The owner was sent it too.
             return known, True
-    await moves.reset(state, [record], lambda row: patched_row(state, row, changes or {}))
+    await moves.reset(
+        state, [run := LiveRun(record)], lambda row: patched_row(state, row, changes or {})
+    )
     if record.outcome:
         return _announced(state, record)
-    state.queue.append(run := LiveRun(record))
+    state.queue.append(run)
     return run, False
 
 

@@ -55,7 +55,17 @@ async def store_messages(
         later = runs[runs.index(state.turn.runs[-1]) + 1 :]
         entries.insert(sum(run not in later for run in owed), closing)
     try:
-        await state.append(entries, sync=sync, release=release)
+        # A power cut can keep a line and lose the one before, so one message at a time is unsynced.
+        follows_another, batch = any(run.stored for run in state.queue), list[Entry]()
+        for entry in entries:
+            if follows_another and entry is not closing:
+                await state.append(batch)
+                if state.turn and closing in batch:
+                    state.turn.closed = True
+                batch = []
+            follows_another |= entry is not closing
+            batch.append(entry)
+        await state.append(batch, sync=sync, release=release)
     except TurnkeeperError:
         for run in owed:
             run.in_doubt = True

@@ -13,7 +13,6 @@ from turnkeeper.runtime.standing import become_owner
 from turnkeeper.runtime.state import SessionState
 from turnkeeper.sessions.reset import expiry, policy_for, reset_row, succeeded
 from turnkeeper.sessions.rows import Row
-from turnkeeper.storage.runs import RunRecord
 from turnkeeper.storage.seam import Retirement
 from turnkeeper.transcript.context import Context, covers_context
 from turnkeeper.transcript.entries import Entry, epoch_ms
@@ -34,12 +33,18 @@ async def move(
     entries: Sequence[Entry] = (),
     *,
     parent: str | None = None,
-    runs: Sequence[RunRecord] = (),
+    runs: Sequence[LiveRun] = (),
 ) -> None:
-    """Raises `SessionBusyError` at once if another process has the old transcript."""
+    """Raises `SessionBusyError` at once if another process has the old transcript.
+
+    `runs` are committed with the move. Like those that wait, they belong to the new transcript.
+    """
     try:
         old = await _settled(state)
-        following = {run: updated_record(run.record, None, row) for run in state.queue if row}
+        following = {
+            run: updated_record(run.record, None, row) if row and run.record.request else run.record
+            for run in (*(state.queue if row else ()), *runs)
+        }
         await state.storage.move(
             state.key,
             row,
@@ -47,7 +52,7 @@ async def move(
             old=state.transcript if old else None,
             retirement=retirement,
             parent=parent,
-            runs=[*runs, *following.values()],
+            runs=list(following.values()),
         )
     finally:
         await state.release_if_idle()
@@ -71,7 +76,7 @@ async def clear(state: SessionState) -> None:
 
 async def reset(
     state: SessionState,
-    runs: Sequence[RunRecord] = (),
+    runs: Sequence[LiveRun] = (),
     adjust: Callable[[Row], Row] = lambda row: row,
 ) -> Row:
     await clear(state)
