@@ -30,8 +30,8 @@ async def soak(trial: Trial, minutes: float, sessions: int, descriptors: int | N
 
     async def visit(number: int) -> None:
         name = f"row-{number % sessions}"
-        if number >= sessions:  # Or its context would grow, and memory with it.
-            await client.call("sessions.reset", key=key_of(name))
+        if number >= sessions:  # Or its context or its row would grow, and memory with them.
+            await client.call("sessions.delete", key=key_of(name))
         await client.turn(name, Script(f"v{number}", calls_tool=number % 50 == 0))
         done["turns"] += 1
 
