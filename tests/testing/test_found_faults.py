@@ -411,3 +411,21 @@ def test_a_message_is_synced_before_a_later_one_is_written(mode):
         assert (max(unsynced), durable(simulation).count(b"message-")) == (1, 4)
 
     simulate(trial)
+
+
+@simulated
+async def test_collected_messages_that_resume_behind_a_busy_lock_end_together(simulation):
+    config = {"messages": {"queue": {"mode": "collect"}}}
+    async with opened(simulation, hang, config=config) as runtime:
+        for text in ("one", "two", "three"):
+            await runtime.session().send(text, idempotency_key=text)
+        await trio.sleep(5)
+        path = (await runtime.session().info()).row.session_file
+        simulation.kill()
+    async with (
+        lock_transcript(path, clock=simulation.clock, disk=SimulatedDisk(simulation)),
+        opened(simulation) as runtime,
+    ):
+        await (await runtime.find_run("one")).outcome()
+        ends = [(await runtime.find_run(text)).outcome_nowait() for text in ("two", "three")]
+    assert [end and end.error_kind for end in ends] == ["busy", "busy"]

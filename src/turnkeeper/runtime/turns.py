@@ -170,8 +170,9 @@ async def _begin(state: SessionState, turn: ActiveTurn) -> Outcome | None:
     if state.row is None:  # It was deleted by hand while the runtime was down.
         await abort(state)
         raise RunAbortedError
+    run.in_doubt |= run.stored  # Another letter has looked for its message, but not for a reply.
     if run.in_doubt:
-        await state.transcript.lock()
+        # Before any wait for the lock, so that runs which were stored together also fail together.
         tail = await look_up_doubts(state)
         turn.runs += [other for other in state.unended if other.stored and other not in turn.runs]
         if run.stored and run.record.kind == "compact":
