@@ -120,6 +120,11 @@ class Outsiders:
         """Before a start. That refuses a broken file, and cannot know that a copy is stale."""
         if self._mistake and self._is_mistaken():
             self._ledger.note("the editor undoes its last save")
+            # A runtime that refused the mistake never learnt of a deletion just before it.
+            deleted = [call.session for call in self._ledger.calls if call.kind == "row deleted"]
+            for session in dict.fromkeys(deleted):
+                if session not in self._mistake[1]:
+                    self._ledger.fault("row deleted", session)
             self._files.save(STORE, _as_file(self._mistake[1]))
             self._mistake = None
 
