@@ -429,3 +429,24 @@ async def test_collected_messages_that_resume_behind_a_busy_lock_end_together(si
         await (await runtime.find_run("one")).outcome()
         ends = [(await runtime.find_run(text)).outcome_nowait() for text in ("two", "three")]
     assert [end and end.error_kind for end in ends] == ["busy", "busy"]
+
+
+@simulated
+async def test_a_collected_message_gets_the_stored_reply_of_a_run_that_was_given_up(simulation):
+    def last_words(request):
+        kill_at(simulation, "remove", ".lock")
+        return "both done"
+
+    config = {"messages": {"queue": {"mode": "collect"}}}
+    async with opened(simulation, last_words, config=config) as runtime:
+        for text in ("one", "two"):
+            await runtime.session().send(text, idempotency_key=text)
+        await trio.sleep_forever()
+    simulation.clock.jump(25 * 3600)
+    kill_at(simulation, "create", ".lock")
+    with suppress(ProcessLookupError):
+        async with opened(simulation):
+            await trio.sleep_forever()
+    async with opened(simulation) as runtime:
+        ends = [await (await runtime.find_run(name)).outcome() for name in ("one", "two")]
+    assert [end.error_kind or end.text for end in ends] == ["interrupted", "both done"]

@@ -30,7 +30,10 @@ async def look_up_doubts(state: SessionState) -> Sequence[Entry]:
     own = {run.id for run in state.queue}
 
     def reaches_an_earlier_run(tail: Sequence[Entry]) -> bool:
-        return any(entry.run_id and entry.run_id not in own for entry in tail)
+        asked = (
+            e for e in tail if isinstance(e.message, UserMessage) or e.type == "custom_message"
+        )
+        return any(entry.run_id and entry.run_id not in own for entry in asked)
 
     entries = (await state.storage.tail(state.key, row, reaches_an_earlier_run)).entries
     found = {entry.id for entry in entries}

@@ -35,12 +35,17 @@ def outcome_of(
 
 
 def stored_outcome(tail: Sequence[Entry], record: RunRecord, background: bool) -> Outcome | None:
-    """The outcome of a run whose last message reached the transcript before a crash."""
+    """The outcome of a run whose last message reached the transcript before a crash.
+
+    That may be the reply of a run that it had joined, and that was given up before it told of it.
+    """
     start = next((at for at, entry in enumerate(tail) if entry.id == record.entry_id), len(tail))
     own = [
         (entry.id, entry.message)
         for entry in tail[start:]
-        if entry.run_id == record.run_id and isinstance(entry.message, AssistantMessage)
+        if entry.run_id
+        and isinstance(entry.message, AssistantMessage)
+        and (entry.run_id == record.run_id or not entry.message.failed)
     ]
     if not own or own[-1][1].tool_calls:
         return None

@@ -2,7 +2,15 @@
 
 from collections import Counter
 
-from turnkeeper.testing.chaos.checker.ledger import NEVER, Call, Ending, Ledger, Message, tags_in
+from turnkeeper.testing.chaos.checker.ledger import (
+    NEVER,
+    Call,
+    Ending,
+    Ledger,
+    Message,
+    Work,
+    tags_in,
+)
 from turnkeeper.testing.chaos.checker.verdict import Promise, Verdict
 
 _DISK = ("disk full", "I/O error")
@@ -68,13 +76,29 @@ def _check_ending(ledger: Ledger, verdict: Verdict, message: Message, ending: En
         is_quiet = ending.status == "silence" and not calls
         require(Promise.ONCE_IN_ORDER, is_quiet, f"{tag} was only to be stored, and was answered")
     elif not message.is_command:
-        answered = [call for call in calls if call.answer is not None]
+        answered = [c for c in (*calls, *_inherited(ledger, message)) if c.answer is not None]
         if ending.answered_by:
             shown = {t.lower() for c in answered for said in c.request for t in tags_in(said.text)}
             holds = ending.status == "silence" and tag in shown
         else:
             holds = any(call.answer == (ending.text or "NO_REPLY") for call in answered)
         require(Promise.ONCE_IN_ORDER, holds, f"no model gave {tag} its outcome, {ending}")
+
+
+def _inherited(ledger: Ledger, message: Message) -> list[Work]:
+    """The calls that were shown this message, of runs that were given up before they could tell."""
+    given_up = {
+        other.key
+        for other in ledger.messages_of(message.session)
+        if other.ending and other.ending.error_kind == "interrupted"
+    }
+    return [
+        work
+        for work in ledger.work
+        if (work.kind, work.session) == ("turn", message.session)
+        and work.key in given_up
+        and any(message.tag in map(str.lower, tags_in(said.text)) for said in work.request)
+    ]
 
 
 def _had_cause(ledger: Ledger, message: Message, error_kind: str) -> bool:
