@@ -450,3 +450,17 @@ async def test_a_collected_message_gets_the_stored_reply_of_a_run_that_was_given
     async with opened(simulation) as runtime:
         ends = [await (await runtime.find_run(name)).outcome() for name in ("one", "two")]
     assert [end.error_kind or end.text for end in ends] == ["interrupted", "both done"]
+
+
+@simulated
+async def test_clean_up_spares_a_transcript_that_lost_its_row_and_its_owners_name(simulation):
+    async with opened(simulation) as runtime:
+        await (await runtime.session().send("personal")).reply()
+        path = (await runtime.session().info()).row.session_file
+    header, owner, rest = simulation.files.read(path).split(b"\n", 2)
+    simulation.files.save(path, b"\n".join([header, owner[:30], rest]))
+    delete_rows(simulation)
+    simulation.clock.jump(31 * 24 * 3600)
+    async with opened(simulation) as runtime:
+        await runtime.cleanup(enforce=True)
+    assert b"personal" in simulation.files.read(path)

@@ -46,6 +46,8 @@ class StoredFile(msgspec.Struct, frozen=True, gc=False):
     """The transcript of the same session that it replaced."""
     blank: bool = False
     """Every line is understood, and none holds any conversation."""
+    torn: bool = False
+    """The line that would name its session is damaged, so it may be anyone's."""
 
 
 class References:

@@ -105,7 +105,8 @@ class _Planner:
         if archived:  # One whose owner is unknown may be anyone's.
             personal = not (owner and is_synthetic(owner))
         else:
-            personal = file.kind == "transcript" and bool(owner and not is_synthetic(owner))
+            is_persons = not is_synthetic(owner) if owner else file.torn
+            personal = file.kind == "transcript" and is_persons
         age = self._limits.reset_age if file.kind == "reset" else self._limits.age
         is_due = archived or self._occasion.on_demand
         return is_due and age.is_past(file.since, self._occasion.now_ms, personal=personal)

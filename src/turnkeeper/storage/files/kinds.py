@@ -95,6 +95,7 @@ def _with_opening(file: StoredFile, lines: list[bytes], last_line: bytes) -> Sto
         owner=owner.session_key if owner else None,
         previous=owner.previous if owner else None,
         blank=file.size <= OPENING_BYTES and all(map(_says_nothing, entries)),
+        torn=not owner and any(line.strip() and not parse_entry(line) for line in lines[:-1][:2]),
     )
 
 
