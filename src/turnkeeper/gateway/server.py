@@ -23,6 +23,7 @@ from turnkeeper.protocol import discovery
 from turnkeeper.protocol.discovery import Credential
 from turnkeeper.runtime.runtime import Runtime
 from turnkeeper.storage.files.disk import Disk
+from turnkeeper.storage.files.replacing import replace_file
 from turnkeeper.tasks import open_services
 
 logger = logging.getLogger(__name__)
@@ -132,7 +133,4 @@ async def _announcing(disk: Disk, config: Config, url: str) -> AsyncIterator[Non
 def _write(disk: Disk, path: Path, content: bytes) -> None:
     """Privately, and so that a reader sees all of it or none."""
     disk.make_folder(str(path.parent))
-    disk.remove(draft := f"{path}.new")
-    disk.write_new(draft, [content])
-    disk.rename(draft, str(path))
-    disk.sync_folder(str(path.parent))
+    replace_file(disk, str(path), content)

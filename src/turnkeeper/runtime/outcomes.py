@@ -40,17 +40,17 @@ def stored_outcome(tail: Sequence[Entry], record: RunRecord, background: bool) -
     That may be the reply of a run that it had joined, and that was given up before it told of it.
     """
     start = next((at for at, entry in enumerate(tail) if entry.id == record.entry_id), len(tail))
-    own = [
+    said = [
         (entry.id, entry.message)
         for entry in tail[start:]
         if entry.run_id
         and isinstance(entry.message, AssistantMessage)
         and (entry.run_id == record.run_id or not entry.message.failed)
     ]
-    if not own or own[-1][1].tool_calls:
+    if not said or said[-1][1].tool_calls:
         return None
-    calls = [message.usage for _, message in own if message.usage]
-    return outcome_of(own[-1][1], own[-1][0], calls, background)
+    calls = [message.usage for _, message in said if message.usage]
+    return outcome_of(said[-1][1], said[-1][0], calls, background)
 
 
 def failure(error: Exception) -> Outcome:
