@@ -8,8 +8,8 @@ import pytest
 
 import turnkeeper
 from turnkeeper import blocking, client
-from turnkeeper.runtime import events as all_events
-from turnkeeper.runtime.cron.service import Cron
+from turnkeeper.runtime.background.cron.service import Cron
+from turnkeeper.runtime.services import events as all_events
 from turnkeeper.storage.files.writer import TranscriptWriter
 
 ROOT = Path(__file__).parents[1]

@@ -35,7 +35,7 @@ from turnkeeper import (
     cron,
     events,
 )
-from turnkeeper.storage.files.disk import Disk
+from turnkeeper.disk import Disk
 from turnkeeper.testing import ScriptedModel, call
 
 PATIENCE_SECONDS = 30

@@ -3,17 +3,8 @@
 from typing import TYPE_CHECKING
 
 from turnkeeper import cron, events
-from turnkeeper.bridge.opening import lock_transcript, open_runtime
+from turnkeeper.bridge.openers import lock_transcript, open_runtime
 from turnkeeper.compaction.job import Summary
-from turnkeeper.compaction.plugins import (
-    CancelCompaction,
-    CompactionRequest,
-    CompactionResult,
-    ModelCall,
-    ModelCallResult,
-    Plugins,
-    RefuseCall,
-)
 from turnkeeper.errors import (
     CompactionError,
     ConfigError,
@@ -28,16 +19,26 @@ from turnkeeper.errors import (
     UnavailableError,
 )
 from turnkeeper.models.model import Completion, Model, ModelInfo, ModelRequest
-from turnkeeper.runtime.delivering import Deliveries
-from turnkeeper.runtime.info import SessionInfo
-from turnkeeper.runtime.run import Reply, Run
+from turnkeeper.plugins.registry import (
+    CancelCompaction,
+    CompactionRequest,
+    CompactionResult,
+    ModelCall,
+    ModelCallResult,
+    Plugins,
+    RefuseCall,
+)
+from turnkeeper.runs.record import Outcome, Request
+from turnkeeper.runtime.handles.deliveries import Deliveries
+from turnkeeper.runtime.handles.info import SessionInfo
+from turnkeeper.runtime.handles.run import Reply, Run
+from turnkeeper.runtime.handles.session import Session
 from turnkeeper.runtime.runtime import Runtime
-from turnkeeper.runtime.session import Session
 from turnkeeper.sessions.listing import Query
 from turnkeeper.sessions.routing import Inbound
 from turnkeeper.sessions.rows import Row
-from turnkeeper.storage.deliveries import Delivery
-from turnkeeper.storage.runs import Outcome, Request
+from turnkeeper.storage.sql.deliveries import Delivery
+from turnkeeper.tools.function import ToolContext, tool
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import (
     AssistantMessage,
@@ -49,7 +50,6 @@ from turnkeeper.transcript.messages import (
     Usage,
     UserMessage,
 )
-from turnkeeper.turn.tools import ToolContext, tool
 
 if TYPE_CHECKING:
     from turnkeeper import blocking

@@ -11,14 +11,18 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 from turnkeeper.client import client, payloads
 from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Config
-from turnkeeper.gateway import server
-from turnkeeper.runtime import cleanup, delivering, heartbeat, run, runtime, session
-from turnkeeper.runtime.cron import service
+from turnkeeper.runtime import runtime
+from turnkeeper.runtime.background import heartbeat
+from turnkeeper.runtime.background.cron import service
+from turnkeeper.runtime.background.maintenance import service as maintenance
+from turnkeeper.runtime.handles import deliveries as delivery_handles
+from turnkeeper.runtime.handles import run, session
+from turnkeeper.server import server
 from turnkeeper.sessions.patch import Changes
 from turnkeeper.sessions.routing import Inbound
 from turnkeeper.sessions.rows import Row
-from turnkeeper.storage.deliveries import Delivery
 from turnkeeper.storage.files import writer
+from turnkeeper.storage.sql.deliveries import Delivery
 
 __all__ = [
     "Client",
@@ -102,7 +106,7 @@ class Session:
 
 
 class Deliveries(Iterator[Delivery]):
-    confirm = _waits(delivering.Deliveries.confirm)
+    confirm = _waits(delivery_handles.Deliveries.confirm)
 
 
 class Cron:
@@ -132,7 +136,7 @@ class Runtime:
     listen = _same(runtime.Runtime.listen)
     drain = _waits(runtime.Runtime.drain)
     wake = _waits(heartbeat.Heartbeats.wake)
-    cleanup = _waits(cleanup.Maintenance.cleanup)
+    cleanup = _waits(maintenance.Maintenance.cleanup)
 
 
 class Gateway:

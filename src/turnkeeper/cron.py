@@ -1,6 +1,6 @@
 """The types that `runtime.cron` takes and gives."""
 
-from turnkeeper.runtime.cron.jobs import (
+from turnkeeper.runtime.background.cron.jobs import (
     AgentTurn,
     Delivery,
     DeliveryPatch,
@@ -10,8 +10,8 @@ from turnkeeper.runtime.cron.jobs import (
     PayloadPatch,
     SystemEvent,
 )
-from turnkeeper.runtime.cron.reports import CronEvent, JobQuery, RunQuery
-from turnkeeper.sessions.schedule import At, Every, Expression
+from turnkeeper.runtime.background.cron.reports import CronEvent, JobQuery, RunQuery
+from turnkeeper.runtime.background.cron.schedule import At, Every, Expression
 
 __all__ = [
     "AgentTurn",

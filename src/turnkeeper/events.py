@@ -1,6 +1,6 @@
 """What `runtime.listen` tells a listener."""
 
-from turnkeeper.runtime.events import (
+from turnkeeper.runtime.services.events import (
     CompactionEnded,
     CompactionStarted,
     EntryStored,

@@ -9,7 +9,7 @@ from tests.world import say, texts
 from turnkeeper.admin.importing import import_state
 from turnkeeper.config.load import load_config
 from turnkeeper.errors import InvalidRequestError, StateDirInUseError
-from turnkeeper.runtime.cron.ledger import Ledger
+from turnkeeper.runtime.background.cron.ledger import Ledger
 from turnkeeper.testing import InlineDisk
 
 

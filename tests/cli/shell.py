@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from turnkeeper import open_runtime
 from turnkeeper.cli import main
-from turnkeeper.gateway.server import open_gateway
+from turnkeeper.server.server import open_gateway
 
 MAIN = "agent:main:main"
 

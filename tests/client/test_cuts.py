@@ -8,7 +8,7 @@ import trio
 from tests.client.scripted import TOKEN
 from turnkeeper import open_runtime
 from turnkeeper.client import connect
-from turnkeeper.gateway.server import open_gateway
+from turnkeeper.server.server import open_gateway
 from turnkeeper.testing import InlineDisk, ScriptedModel
 
 CUTS, RESTARTS, TURNS = 100, 3, 40

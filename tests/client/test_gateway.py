@@ -11,7 +11,7 @@ from tests.client.scripted import TOKEN
 from tests.world import hang
 from turnkeeper import RunAbortedError, open_runtime
 from turnkeeper.client import NoAnswerError, connect
-from turnkeeper.gateway.server import open_gateway
+from turnkeeper.server.server import open_gateway
 from turnkeeper.testing import InlineDisk, ScriptedModel
 
 

@@ -10,9 +10,9 @@ from tests.storage.postgres.databases import ask, cut_off, expire, poll_seldom
 from tests.world import MAIN, World, hang, row_of, say, texts, until
 from turnkeeper import Inbound, InvalidRequestError, StorageError, UnavailableError, events
 from turnkeeper.clock import Clock
-from turnkeeper.runtime.relay import Relay
-from turnkeeper.sessions.schedule import At
-from turnkeeper.storage.files.disk import Disk
+from turnkeeper.disk import Disk
+from turnkeeper.runtime.background.cron.schedule import At
+from turnkeeper.runtime.services.peer_events import Relay
 from turnkeeper.storage.postgres.database import UncertainCommitError
 from turnkeeper.testing import call
 
@@ -41,7 +41,7 @@ async def test_notifications_alone_carry_messages_deltas_and_aborts(cluster, mon
             await trio.sleep(0.01)
 
     poll_seldom(monkeypatch)
-    monkeypatch.setattr("turnkeeper.runtime.actor.RETRY_SECONDS", 1000)
+    monkeypatch.setattr("turnkeeper.runtime.supervision.loop.RETRY_SECONDS", 1000)
     with trio.fail_after(30):
         async with cluster("a", disk=Disk(), clock=Clock()) as (a,):
             first = await started(a)

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from turnkeeper.compaction.budget import Budget, total_tokens
 from turnkeeper.compaction.job import Job
-from turnkeeper.compaction.plugins import Plugins
 from turnkeeper.compaction.prompts import HEADINGS
 from turnkeeper.config.schema import CompactionConfig
 from turnkeeper.models.model import Completion, ModelInfo
+from turnkeeper.plugins.registry import Plugins
 from turnkeeper.transcript.context import Context
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import (

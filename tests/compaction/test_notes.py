@@ -1,7 +1,7 @@
 from tests.compaction.conversations import FakeNotes
 from turnkeeper.compaction.notes import MAX_ANSWER_CHARS, memory_tools
+from turnkeeper.tools.function import ToolContext
 from turnkeeper.transcript.messages import ToolCall
-from turnkeeper.turn.tools import ToolContext
 
 TODAY = "2027-01-02"
 

@@ -11,8 +11,8 @@ from tests.compaction.conversations import (
     user,
 )
 from turnkeeper.compaction.compact import compact
-from turnkeeper.compaction.plugins import CancelCompaction, Plugins, load_plugins
 from turnkeeper.errors import CompactionError, ConfigError
+from turnkeeper.plugins.registry import CancelCompaction, Plugins, load_plugins
 
 
 def with_provider(provider, model, **fields):

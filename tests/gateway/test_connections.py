@@ -6,7 +6,7 @@ from wsproto import events
 from tests.gateway.peers import ClosedError, connected, serving
 from tests.world import hang, until
 from turnkeeper.gateway import dispatch, wire
-from turnkeeper.gateway.table import METHODS, Method
+from turnkeeper.methods.table import METHODS, Method
 from turnkeeper.protocol.frames import MAX_FRAME_BYTES, READ, SESSION_SCOPED_EVENTS
 from turnkeeper.protocol.params import Params
 

@@ -10,8 +10,8 @@ import turnkeeper
 from tests.gateway.peers import serving
 from tests.world import say
 from turnkeeper import Completion
-from turnkeeper.gateway.guests import GUEST_PARAMS
-from turnkeeper.gateway.table import METHODS
+from turnkeeper.access.token_policy import GUEST_PARAMS
+from turnkeeper.methods.table import METHODS
 from turnkeeper.transcript.messages import Text, Thinking, ToolCall
 
 OWN, OTHER = "agent:main:web:u1:chat", "agent:main:web:u2:chat"

@@ -2,7 +2,7 @@ import pytest
 import trio
 
 from tests.gateway.peers import CLIENT, TOKEN, serving
-from turnkeeper.gateway.table import METHODS
+from turnkeeper.methods.table import METHODS
 from turnkeeper.protocol.discovery import Credential
 from turnkeeper.protocol.frames import ADMIN, READ, WRITE
 

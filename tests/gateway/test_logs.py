@@ -2,7 +2,7 @@ import json
 import logging
 
 from turnkeeper.cli.terminal import plain
-from turnkeeper.gateway import logs
+from turnkeeper.server import logs
 
 logger = logging.getLogger("turnkeeper.test")
 

@@ -74,5 +74,5 @@ async def test_the_manual_lists_every_metric(world):
 
 
 def test_a_gateway_starts_without_importing_prometheus_client():
-    code = "import sys, turnkeeper.gateway.server; print('prometheus_client' in sys.modules)"
+    code = "import sys, turnkeeper.server.server; print('prometheus_client' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code]) == b"False\n"

@@ -6,7 +6,7 @@ import trio
 import turnkeeper
 from tests.mock_provider import Fail, MockProvider
 from turnkeeper.client import connect
-from turnkeeper.gateway.server import open_gateway
+from turnkeeper.server.server import open_gateway
 
 KEY, HEADER, TOKEN = "sk-planted-0123456789", "planted-header-secret", "planted-gateway-token"
 

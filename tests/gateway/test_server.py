@@ -10,9 +10,9 @@ from tests.gateway.peers import Peer
 from tests.world import until
 from turnkeeper import ConfigError, open_runtime
 from turnkeeper.config.schema import GatewayConfig
-from turnkeeper.gateway.listening import listen
-from turnkeeper.gateway.server import open_gateway
 from turnkeeper.protocol.discovery import find_gateway
+from turnkeeper.server.listener import listen
+from turnkeeper.server.server import open_gateway
 from turnkeeper.tasks import Answer
 from turnkeeper.testing import InlineDisk, ScriptedModel
 

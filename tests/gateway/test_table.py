@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from turnkeeper.gateway.hub import EVENTS
-from turnkeeper.gateway.table import METHODS
+from turnkeeper.methods.table import METHODS
 
 PAGE = (Path(__file__).parents[2] / "docs/protocol.md").read_text()
 

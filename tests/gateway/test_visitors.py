@@ -1,6 +1,6 @@
 import pytest
 
-from turnkeeper.gateway.visitors import lockout_key, origin_is_allowed, visitor_of
+from turnkeeper.access.origin import lockout_key, origin_is_allowed, visitor_of
 
 PROXIED = {"x-forwarded-for": "203.0.113.9"}
 

@@ -9,7 +9,7 @@ import turnkeeper
 from tests.stores import add_row, archived, holding, snapshot, write_file
 from tests.world import hang, path_of, say, texts, until
 from turnkeeper.errors import StorageError
-from turnkeeper.storage import cron
+from turnkeeper.storage.sql import cron
 from turnkeeper.testing import InlineDisk
 
 SECRET = "zebrafinch"

@@ -5,7 +5,7 @@ import pytest
 import trio
 
 from tests.world import hang, path_of, say
-from turnkeeper.runtime import splicing
+from turnkeeper.runtime.actor import summaries
 from turnkeeper.testing.model import call
 from turnkeeper.transcript.entries import iso_time
 
@@ -31,7 +31,7 @@ async def test_looking_makes_no_row_and_starts_no_actor(world):
 
 
 async def test_a_compaction_stays_in_the_history_after_its_checkpoint_has_gone(world, monkeypatch):
-    monkeypatch.setattr(splicing, "MAX_CHECKPOINTS", 1)
+    monkeypatch.setattr(summaries, "MAX_CHECKPOINTS", 1)
     async with world.open() as runtime:
         session = runtime.session()
         for summary in ("First.", "Second."):

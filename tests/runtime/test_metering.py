@@ -3,8 +3,8 @@ import pytest
 import turnkeeper
 from tests.world import MAIN, defaults, say, until
 from turnkeeper import CompactionError, RunFailedError, events
-from turnkeeper.compaction.plugins import RefuseCall
 from turnkeeper.config.schema import Prices
+from turnkeeper.plugins.registry import RefuseCall
 from turnkeeper.testing import ScriptedModel
 
 

@@ -12,8 +12,8 @@ from turnkeeper import (
     events,
 )
 from turnkeeper.runtime import inbox
-from turnkeeper.runtime.actor import IDLE_SECONDS
-from turnkeeper.runtime.supervisor import MAX_RESTARTS
+from turnkeeper.runtime.supervision.loop import IDLE_SECONDS
+from turnkeeper.runtime.supervision.supervisor import MAX_RESTARTS
 from turnkeeper.testing import InlineDisk, call
 from turnkeeper.transcript.replay import UNKNOWN_OUTCOME
 

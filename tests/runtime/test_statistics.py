@@ -1,7 +1,7 @@
 import trio
 import trio.testing
 
-from turnkeeper.runtime.statistics import Durations, Statistics
+from turnkeeper.runtime.services.statistics import Durations, Statistics
 
 
 def test_a_duration_on_a_bound_is_counted_under_it():

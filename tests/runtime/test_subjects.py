@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from tests.world import say
 from turnkeeper.errors import ModelError, RunFailedError
-from turnkeeper.gateway.logs import open_log
+from turnkeeper.server.logs import open_log
 from turnkeeper.testing.model import call
 
 logger = logging.getLogger("shop")

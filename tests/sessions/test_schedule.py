@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from turnkeeper.errors import InvalidRequestError
-from turnkeeper.sessions.schedule import At, Every, Expression, checked, next_due
+from turnkeeper.runtime.background.cron.schedule import At, Every, Expression, checked, next_due
 
 NEW_YORK = "America/New_York"
 

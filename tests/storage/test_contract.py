@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from tests.world import MAIN, exchange, say
 from turnkeeper import Entry, Inbound, InvalidRequestError, Outcome, Query, Request, Row
-from turnkeeper.storage import deliveries
-from turnkeeper.storage.runs import ReplyTo, RunRecord
+from turnkeeper.runs.record import ReplyTo, RunRecord
+from turnkeeper.storage.sql import deliveries
 from turnkeeper.transcript.messages import UserMessage
 
 pytestmark = pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import pytest
 
 from tests.world import entry, exchange, lines, say, texts
 from turnkeeper import InvalidRequestError, RunFailedError
-from turnkeeper.storage import lines as storage_lines
-from turnkeeper.storage.files import reading
+from turnkeeper.storage.format import lines as storage_lines
+from turnkeeper.storage.format import reader
 from turnkeeper.testing import InlineDisk
 from turnkeeper.transcript import parse
 
@@ -223,9 +223,9 @@ async def test_thinking_is_left_out_of_the_tail_that_a_compaction_kept(world):
 
 
 async def test_a_line_past_the_limit_is_passed_over_and_never_written(world, monkeypatch, caplog):
-    for module in (parse, reading, storage_lines):
+    for module in (parse, reader, storage_lines):
         monkeypatch.setattr(module, "MAX_LINE_BYTES", 40_000)
-    monkeypatch.setattr(reading, "SCAN_BYTES", 1000)
+    monkeypatch.setattr(reader, "SCAN_BYTES", 1000)
     entries = exchange(6)
     entries[2]["message"]["content"] = "x" * 200_000
     world.seed(entries)

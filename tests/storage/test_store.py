@@ -9,7 +9,7 @@ import trio
 
 from tests.world import MAIN, exchange, hang, row_of, say, texts
 from turnkeeper import InvalidRequestError, Query, StorageError
-from turnkeeper.storage.files.patches import read_row
+from turnkeeper.storage.format.patches import read_row
 from turnkeeper.testing import InlineDisk
 
 

@@ -4,7 +4,7 @@ import hashlib
 
 from turnkeeper.storage.files import journal
 from turnkeeper.storage.postgres.schema import MIGRATIONS
-from turnkeeper.storage.tables import TABLES
+from turnkeeper.storage.sql.tables import TABLES
 
 
 def digest(*scripts):

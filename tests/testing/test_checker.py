@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from tests.testing.test_chaos import CI_SEEDS
 from turnkeeper.compaction import compact
+from turnkeeper.disk import Disk
 from turnkeeper.errors import ModelError
 from turnkeeper.models.pause import Pausing
-from turnkeeper.storage import inbox
-from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.layout import Layout
 from turnkeeper.storage.files.lock import WriteLock
+from turnkeeper.storage.format.layout import Layout
+from turnkeeper.storage.sql import inbox
 from turnkeeper.testing.chaos import checker
 from turnkeeper.testing.chaos.checker.ledger import Said
 from turnkeeper.testing.chaos.checker.requests import flaw_of

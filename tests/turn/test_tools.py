@@ -7,8 +7,8 @@ import trio
 
 from turnkeeper import ConfigError, ToolContext, tool
 from turnkeeper.testing import call
+from turnkeeper.tools.function import call_function
 from turnkeeper.transcript.messages import ToolCall
-from turnkeeper.turn.tools import call_function
 
 CONTEXT = ToolContext("agent:main:main", "main", "run")
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from unittest.mock import patch
 
 from turnkeeper.cli import main
-from turnkeeper.storage.files.disk import Disk
+from turnkeeper.disk import Disk
 
 DELAY_SECONDS = 0.005
 

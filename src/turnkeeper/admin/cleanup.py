@@ -12,20 +12,26 @@ from msgspec.structs import replace
 from turnkeeper.clock import Clock
 from turnkeeper.config.files import absolute_path
 from turnkeeper.config.schema import Config
+from turnkeeper.disk import Disk
 from turnkeeper.errors import InvalidRequestError, SessionBusyError
-from turnkeeper.runtime.sweeping import Mode, Report, Sweep, active_keys, chosen_agents
+from turnkeeper.runtime.background.maintenance.sweep import (
+    Mode,
+    Report,
+    Sweep,
+    active_keys,
+    chosen_agents,
+)
 from turnkeeper.sessions.inventory import StoredRow
 from turnkeeper.sessions.limits import Limits
 from turnkeeper.sessions.maintenance import Occasion
 from turnkeeper.storage.files.cleanup import FileSurvey
-from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.layout import Layout, archive_path
 from turnkeeper.storage.files.lock import Locksmith
 from turnkeeper.storage.files.opening import open_files, read_files
-from turnkeeper.storage.files.patches import RowPatch
+from turnkeeper.storage.files.state_lock import refuse_beside_openclaw
 from turnkeeper.storage.files.store import Store
-from turnkeeper.storage.files.tenancy import refuse_beside_openclaw
-from turnkeeper.storage.seam import Storage
+from turnkeeper.storage.format.layout import Layout, archive_path
+from turnkeeper.storage.format.patches import RowPatch
+from turnkeeper.storage.interface import Storage
 
 logger = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 
 from turnkeeper.admin.rows import repointed
-from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.kinds import read_name
+from turnkeeper.disk import Disk
 from turnkeeper.storage.files.replacing import UNFINISHED
+from turnkeeper.storage.format.kinds import read_name
 
 _LONGEST_HEADER = 64 * 1024
 _PATHS = re.compile(rb'("(?:parentSession|runtimeFile)"\s*:\s*)("(?:[^"\\]|\\.)*")')

@@ -13,11 +13,11 @@ from msgspec.structs import replace
 
 from turnkeeper import jsontext
 from turnkeeper.config.files import read_json5
+from turnkeeper.disk import Disk
 from turnkeeper.errors import ConfigError, InvalidRequestError, StorageError
-from turnkeeper.runtime.cron.editing import new_job, validated
-from turnkeeper.runtime.cron.jobs import AgentTurn, Delivery, NewJob, SystemEvent
-from turnkeeper.runtime.cron.ledger import Change, Ledger, Record
-from turnkeeper.storage.files.disk import Disk
+from turnkeeper.runtime.background.cron.editing import new_job, validated
+from turnkeeper.runtime.background.cron.jobs import AgentTurn, Delivery, NewJob, SystemEvent
+from turnkeeper.runtime.background.cron.ledger import Change, Ledger, Record
 from turnkeeper.storage.files.storage import FileStorage
 
 _ATTEMPTS = 20

@@ -13,16 +13,16 @@ from turnkeeper.admin.rows import modern_key, put_row, repointed
 from turnkeeper.clock import Clock
 from turnkeeper.config.load import load_config, resolve_state_dir
 from turnkeeper.config.schema import Config
+from turnkeeper.disk import Disk
 from turnkeeper.errors import ConfigError, InvalidRequestError
 from turnkeeper.sessions.keys import name_of
-from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.kinds import last_part
-from turnkeeper.storage.files.layout import Layout
 from turnkeeper.storage.files.opening import open_files, read_files
-from turnkeeper.storage.files.patches import read_row
 from turnkeeper.storage.files.replacing import back_up
 from turnkeeper.storage.files.storage import FileStorage
 from turnkeeper.storage.files.store import Store
+from turnkeeper.storage.format.kinds import last_part
+from turnkeeper.storage.format.layout import Layout
+from turnkeeper.storage.format.patches import read_row
 
 
 async def examine(

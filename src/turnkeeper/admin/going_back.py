@@ -9,10 +9,10 @@ from turnkeeper.config.reader import Reader
 from turnkeeper.config.schema import Config, MaintenanceConfig
 from turnkeeper.config.tree import Node
 from turnkeeper.errors import ConfigError
+from turnkeeper.runs.record import RunRecord
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.limits import DEFAULT_AGE_MS, Limits
 from turnkeeper.sessions.rows import Row
-from turnkeeper.storage.runs import RunRecord
 from turnkeeper.transcript.entries import iso_time
 
 _EXCERPT_CHARS = 200

@@ -19,16 +19,16 @@ from turnkeeper.config.files import absolute_path, read_settings
 from turnkeeper.config.load import load_config, resolve_state_dir
 from turnkeeper.config.schema import Config
 from turnkeeper.config.tree import Node
+from turnkeeper.disk import Disk
 from turnkeeper.errors import ConfigError, CorruptStoreError, InvalidRequestError
 from turnkeeper.sessions.keys import name_of
-from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.kinds import read_name
-from turnkeeper.storage.files.layout import transcript_name
 from turnkeeper.storage.files.opening import open_files
-from turnkeeper.storage.files.patches import read_row
 from turnkeeper.storage.files.replacing import replace_file
 from turnkeeper.storage.files.store import Store
-from turnkeeper.storage.files.table import parse_store
+from turnkeeper.storage.format.kinds import read_name
+from turnkeeper.storage.format.layout import transcript_name
+from turnkeeper.storage.format.patches import read_row
+from turnkeeper.storage.format.table import parse_store
 
 _USUAL_STORE = "agents/{agentId}/sessions/sessions.json"
 

@@ -13,10 +13,10 @@ from turnkeeper.admin.migration_files import FileSide
 from turnkeeper.admin.offline import sole_use
 from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Config
+from turnkeeper.disk import Disk
 from turnkeeper.errors import InvalidRequestError, StateDirInUseError
-from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.layout import Layout
 from turnkeeper.storage.files.opening import open_files
+from turnkeeper.storage.format.layout import Layout
 from turnkeeper.storage.postgres.database import Database
 from turnkeeper.storage.postgres.lease import LEASE_SECONDS
 from turnkeeper.storage.postgres.schema import migrate

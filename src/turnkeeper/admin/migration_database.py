@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from turnkeeper.admin.migrating import Part, Record
-from turnkeeper.storage.postgres import pieces
+from turnkeeper.storage.postgres import chunks
 from turnkeeper.storage.postgres.notes import add_note, read_notes
-from turnkeeper.storage.postgres.steps import SAVE_ROWS, row_columns
-from turnkeeper.storage.sql import Sql, for_each_row
-from turnkeeper.storage.tables import columns_by_table
+from turnkeeper.storage.postgres.writes import SAVE_ROWS, row_columns
+from turnkeeper.storage.sql.connection import Sql, for_each_row
+from turnkeeper.storage.sql.tables import columns_by_table
 
 _ROWS_AT_ONCE = 128
 _PARTS = """SELECT 'file', folder, name FROM transcripts
@@ -58,10 +58,10 @@ class DatabaseSide:
             sql.execute("DELETE FROM notes WHERE folder = ? AND name = ?", (part.place, part.name))
             add_note(part.place, part.name, b"".join(data for _, data in records), sql)
         elif part.kind == "file":
-            transcript, start = pieces.new_transcript_id(), 0
+            transcript, start = chunks.new_transcript_id(), 0
             for written_at, data in records:
                 append = (transcript, part.place, part.name, start, written_at, data, not start)
-                pieces.write(sql, [pieces.Append(*append)])
+                chunks.write(sql, [chunks.Append(*append)])
                 start += len(data)
         elif part.kind == "rows":
             rows = [row_columns(key, part.place, 1, data) for key, data in records]

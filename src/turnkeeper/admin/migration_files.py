@@ -8,14 +8,14 @@ from pathlib import Path
 
 from turnkeeper.admin.migrating import Part, Record
 from turnkeeper.config.schema import Config
+from turnkeeper.disk import Disk
 from turnkeeper.errors import StorageError
-from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.kinds import read_name
-from turnkeeper.storage.files.layout import Layout
 from turnkeeper.storage.files.replacing import UNFINISHED, replace_file
-from turnkeeper.storage.files.table import parse_store, store_chunks
+from turnkeeper.storage.format.kinds import read_name
+from turnkeeper.storage.format.layout import Layout
+from turnkeeper.storage.format.table import parse_store, store_chunks
 from turnkeeper.storage.postgres.notes import WORKSPACE
-from turnkeeper.storage.tables import columns_by_table
+from turnkeeper.storage.sql.tables import columns_by_table
 
 _CHUNK_BYTES = 1024 * 1024
 _SESSIONS = ("agents/*/sessions", "turnkeeper/trash/*/agent/sessions")

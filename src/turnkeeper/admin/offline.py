@@ -9,11 +9,11 @@ from typing import Any
 import msgspec
 
 from turnkeeper.config.schema import Config
-from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.layout import Layout
+from turnkeeper.disk import Disk
+from turnkeeper.runs.record import RunRecord
 from turnkeeper.storage.files.lock import is_running
-from turnkeeper.storage.files.tenancy import claim_state_dir, refuse_beside_openclaw
-from turnkeeper.storage.runs import RunRecord
+from turnkeeper.storage.files.state_lock import claim_state_dir, refuse_beside_openclaw
+from turnkeeper.storage.format.layout import Layout
 
 
 def unfinished_runs(disk: Disk, layout: Layout) -> list[RunRecord]:

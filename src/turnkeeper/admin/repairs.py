@@ -13,14 +13,14 @@ from turnkeeper.admin.transcripts import mend, with_a_reply
 from turnkeeper.clock import Clock
 from turnkeeper.config.cutting import settings_files, without
 from turnkeeper.config.schema import Config
+from turnkeeper.disk import Disk
 from turnkeeper.errors import CorruptStoreError, SessionBusyError, StorageError
-from turnkeeper.runtime.sending import injected_note
-from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.kinds import describe, read_name
-from turnkeeper.storage.files.layout import Layout
+from turnkeeper.runtime.handles.validate import injected_note
 from turnkeeper.storage.files.lock import Locksmith, WriteLock
 from turnkeeper.storage.files.replacing import back_up, replace_file
-from turnkeeper.storage.files.table import parse_store, store_chunks
+from turnkeeper.storage.format.kinds import describe, read_name
+from turnkeeper.storage.format.layout import Layout
+from turnkeeper.storage.format.table import parse_store, store_chunks
 from turnkeeper.transcript.entries import VERSION, Header, iso_time
 from turnkeeper.transcript.silence import TOKEN
 

@@ -8,11 +8,11 @@ from turnkeeper.config.schema import Config
 from turnkeeper.sessions.inventory import References, StoredFile
 from turnkeeper.sessions.keys import canonical_key
 from turnkeeper.sessions.rows import Row
-from turnkeeper.storage.files.kinds import SESSION_FILE, last_part, quoted_text
-from turnkeeper.storage.files.layout import transcript_name
-from turnkeeper.storage.files.patches import RowPatch, read_facts, read_row
 from turnkeeper.storage.files.salvage import pieces
 from turnkeeper.storage.files.store import Store
+from turnkeeper.storage.format.kinds import SESSION_FILE, last_part, quoted_text
+from turnkeeper.storage.format.layout import transcript_name
+from turnkeeper.storage.format.patches import RowPatch, read_facts, read_row
 
 _SESSION_ID = re.compile(rb'"sessionId"\s*:\s*"([\w.-]+)"')
 _NOT_AN_AGENTS = ("global", "unknown")

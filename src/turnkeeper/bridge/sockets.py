@@ -1,10 +1,10 @@
 """The gateway and its client, for any program."""
 
 from turnkeeper import blocking, client
-from turnkeeper.bridge.opening import ForAnyProgram, Opening
-from turnkeeper.gateway import server
-from turnkeeper.gateway.server import Gateway
+from turnkeeper.bridge.openers import ForAnyProgram, Opening
 from turnkeeper.runtime.runtime import Runtime
+from turnkeeper.server import server
+from turnkeeper.server.server import Gateway
 
 __all__ = ["Gateway", "connect", "open_gateway"]
 

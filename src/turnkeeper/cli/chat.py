@@ -18,7 +18,7 @@ from turnkeeper.cli.selecting import session_key
 from turnkeeper.cli.terminal import plain, say
 from turnkeeper.config.load import load_config
 from turnkeeper.errors import RunAbortedError, TurnkeeperError
-from turnkeeper.runtime.run import Run
+from turnkeeper.runtime.handles.run import Run
 from turnkeeper.tasks import open_services
 
 SHOWN_MESSAGES = 6

@@ -15,7 +15,7 @@ from turnkeeper.cli.selecting import agent_ids, store_options
 from turnkeeper.cli.tables import counted, print_table
 from turnkeeper.cli.terminal import print_json, say
 from turnkeeper.config.load import load_config
-from turnkeeper.runtime.sweeping import Artifacts, DiskBudget, Report
+from turnkeeper.runtime.background.maintenance.sweep import Artifacts, DiskBudget, Report
 
 _REASONS = {
     "missing": "its transcript is missing",

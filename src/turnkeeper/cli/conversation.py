@@ -10,8 +10,8 @@ import msgspec
 from turnkeeper.cli.attaching import attach
 from turnkeeper.client import Client, Event, Message
 from turnkeeper.config.schema import Config
-from turnkeeper.runtime import events
-from turnkeeper.runtime.run import Run
+from turnkeeper.runtime.handles.run import Run
+from turnkeeper.runtime.services import events
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.tasks import open_services
 

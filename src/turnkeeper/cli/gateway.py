@@ -17,8 +17,8 @@ from turnkeeper.errors import TurnkeeperError
 
 if TYPE_CHECKING:
     from turnkeeper.config.schema import Config
-    from turnkeeper.gateway.logs import Log
     from turnkeeper.runtime.runtime import Runtime
+    from turnkeeper.server.logs import Log
 
 logger = logging.getLogger(__name__)
 
@@ -53,8 +53,8 @@ def command(
     gc.disable()  # Start-up makes no garbage worth looking for.
     from turnkeeper.cli.heap import share_one_heap
     from turnkeeper.config.load import load_config
-    from turnkeeper.gateway.listening import listen
-    from turnkeeper.gateway.logs import open_log
+    from turnkeeper.server.listener import listen
+    from turnkeeper.server.logs import open_log
 
     _raise_descriptor_limit()
     share_one_heap()
@@ -71,9 +71,9 @@ async def _serve(config: "Config", listener: socket.socket, log: "Log") -> None:
     import trio
 
     from turnkeeper.cli.heap import return_free_pages
-    from turnkeeper.gateway.server import open_gateway
     from turnkeeper.protocol.discovery import log_path
     from turnkeeper.runtime.opening import open_runtime
+    from turnkeeper.server.server import open_gateway
     from turnkeeper.tasks import open_services
 
     stop, everything = trio.Event(), trio.CancelScope()

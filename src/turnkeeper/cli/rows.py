@@ -10,14 +10,14 @@ import msgspec
 from turnkeeper.cli.tables import print_table, relative
 from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Config
+from turnkeeper.disk import Disk
 from turnkeeper.models.catalog import Catalog
 from turnkeeper.sessions.keys import is_group, name_of
 from turnkeeper.sessions.listing import Listed
-from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.patches import read_row
-from turnkeeper.storage.files.table import RowTable
+from turnkeeper.storage.format.patches import read_row
+from turnkeeper.storage.format.table import RowTable
+from turnkeeper.storage.interface import Storage
 from turnkeeper.storage.opening import read_storage
-from turnkeeper.storage.seam import Storage
 
 View = dict[str, Any]
 

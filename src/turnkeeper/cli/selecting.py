@@ -7,7 +7,7 @@ import click
 
 from turnkeeper.cli.options import agent_option
 from turnkeeper.config.schema import Config
-from turnkeeper.runtime.sweeping import chosen_agents
+from turnkeeper.runtime.background.maintenance.sweep import chosen_agents
 from turnkeeper.sessions.keys import agent_of, canonical_key
 
 

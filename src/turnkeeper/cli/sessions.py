@@ -17,11 +17,11 @@ from turnkeeper.cli.terminal import print_json, remark, say
 from turnkeeper.clock import Clock
 from turnkeeper.config.load import load_config
 from turnkeeper.config.schema import Config
+from turnkeeper.disk import Disk
 from turnkeeper.errors import InvalidRequestError
-from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.layout import Layout
 from turnkeeper.storage.files.opening import read_files
-from turnkeeper.storage.files.table import RowTable, parse_store
+from turnkeeper.storage.format.layout import Layout
+from turnkeeper.storage.format.table import RowTable, parse_store
 
 SUBCOMMANDS = {
     "show": ("session:show", "Show a session and its last messages."),

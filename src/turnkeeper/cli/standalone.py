@@ -7,13 +7,13 @@ from typing import Any, cast
 import msgspec
 
 from turnkeeper import jsontext
+from turnkeeper.access.auth import Grant
 from turnkeeper.config.schema import Config
-from turnkeeper.gateway.audience import Client
-from turnkeeper.gateway.auth import Grant
-from turnkeeper.gateway.call import Call
 from turnkeeper.gateway.hub import open_hub
-from turnkeeper.gateway.table import METHODS
+from turnkeeper.gateway.subscriptions import Client
 from turnkeeper.gateway.wire import Wire
+from turnkeeper.methods.call import Call
+from turnkeeper.methods.table import METHODS
 from turnkeeper.protocol.discovery import Credential
 from turnkeeper.protocol.frames import ADMIN, RequestFrame
 from turnkeeper.protocol.reading import read_params

@@ -21,7 +21,7 @@ from turnkeeper.config.schema import Config
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.models.catalog import Catalog
 from turnkeeper.protocol.discovery import find_gateway
-from turnkeeper.storage.files.layout import Layout
+from turnkeeper.storage.format.layout import Layout
 
 RECENT_SESSIONS = 10
 PROBE_SECONDS = 3

@@ -21,7 +21,7 @@ from turnkeeper.client.runs import Mirror
 from turnkeeper.config.schema import Config, SessionConfig
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.protocol import frames
-from turnkeeper.runtime.run import Run
+from turnkeeper.runtime.handles.run import Run
 from turnkeeper.sessions.keys import canonical_key
 from turnkeeper.tasks import Answer, open_services
 

@@ -10,8 +10,8 @@ from turnkeeper.client.errors import NoAnswerError
 from turnkeeper.client.exchange import Exchange, Pending, Told
 from turnkeeper.client.payloads import Ack, ChatEvent, Message, read
 from turnkeeper.errors import TurnkeeperError, UnavailableError
-from turnkeeper.runtime.run import LiveRun
-from turnkeeper.storage.runs import Outcome, RunRecord
+from turnkeeper.runs.record import Outcome, RunRecord
+from turnkeeper.runtime.handles.run import LiveRun
 from turnkeeper.tasks import Answer
 
 RESEND_SECONDS = 1

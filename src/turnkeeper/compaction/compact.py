@@ -15,10 +15,10 @@ from turnkeeper.compaction.fit import fit_results
 from turnkeeper.compaction.identifiers import newest_first
 from turnkeeper.compaction.job import Job, NothingToCompactError, Summary
 from turnkeeper.compaction.pace import Pace, read_through
-from turnkeeper.compaction.plugins import CompactionRequest
 from turnkeeper.compaction.prompts import instructions_for
 from turnkeeper.compaction.summariser import Summariser
 from turnkeeper.errors import CompactionError
+from turnkeeper.plugins.registry import CompactionRequest
 from turnkeeper.transcript.tokens import estimate_tokens
 
 __all__ = ["Job", "NothingToCompactError", "Summary", "compact"]

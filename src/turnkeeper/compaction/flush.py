@@ -11,7 +11,7 @@ from turnkeeper.compaction.notes import APPEND_TOOL, memory_tools
 from turnkeeper.config.schema import CompactionConfig
 from turnkeeper.errors import CompactionError, ModelError, RunFailedError
 from turnkeeper.models.model import Completion, Model, ModelInfo, ModelRequest
-from turnkeeper.storage.seam import Notes
+from turnkeeper.storage.interface import Notes
 from turnkeeper.transcript.context import Context
 from turnkeeper.transcript.messages import (
     AssistantMessage,

@@ -12,7 +12,7 @@ from turnkeeper.models.model import Model
 from turnkeeper.transcript.context import Context
 
 if TYPE_CHECKING:
-    from turnkeeper.compaction.plugins import Plugins
+    from turnkeeper.plugins.registry import Plugins
 
 Reason = Literal["manual", "threshold", "overflow", "bytes"]
 

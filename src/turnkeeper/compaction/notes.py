@@ -6,8 +6,8 @@ from functools import cache
 from typing import Any
 
 from turnkeeper import jsontext
-from turnkeeper.storage.seam import Notes
-from turnkeeper.turn.tools import AnyTool, Tool
+from turnkeeper.storage.interface import Notes
+from turnkeeper.tools.function import AnyTool, Tool
 
 APPEND_TOOL = "memory_append"
 MAX_NOTE_CHARS = 16_000

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from turnkeeper.compaction.budget import total_tokens
 from turnkeeper.config.schema import PruningConfig, SoftTrim
+from turnkeeper.tools.function import permits
 from turnkeeper.transcript.messages import (
     AssistantMessage,
     Image,
@@ -13,7 +14,6 @@ from turnkeeper.transcript.messages import (
     Text,
     ToolResultMessage,
 )
-from turnkeeper.turn.tools import permits
 
 
 def prune(

@@ -8,13 +8,13 @@ from http import HTTPStatus
 import trio
 from trio_websocket import ConnectionClosed, WebSocketConnection, wrap_server_stream
 
-from turnkeeper.gateway import http
+from turnkeeper.access.origin import Visitor, visitor_of
 from turnkeeper.gateway.dispatch import Dispatcher
 from turnkeeper.gateway.handshake import shake_hands
 from turnkeeper.gateway.hub import Hub
-from turnkeeper.gateway.visitors import Visitor, visitor_of
 from turnkeeper.gateway.wire import GOODBYE_SECONDS, Code, Wire
 from turnkeeper.protocol.frames import MAX_FRAME_BYTES
+from turnkeeper.server import pages
 
 logger = logging.getLogger(__name__)
 
@@ -64,15 +64,15 @@ class Connections:
 
     async def _serve(self, stream: trio.abc.Stream, peer: str, life: trio.CancelScope) -> None:
         hub, deadline = self._hub, trio.current_time() + HANDSHAKE_SECONDS
-        if not (request := await http.read_request(stream)):
+        if not (request := await pages.read_request(stream)):
             return
         visitor = visitor_of(peer, request.headers, hub.runtime.config.gateway.trusted_proxies)
         if not request.is_upgrade:
-            page = http.page_for(hub, request, visitor)
-            await http.send_page(stream, page, with_body=request.method != "HEAD")
+            page = pages.page_for(hub, request, visitor)
+            await pages.send_page(stream, page, with_body=request.method != "HEAD")
         elif hub.stopping or len(hub.audience.clients) >= self._limit:
             why = "stopping" if hub.stopping else "too many connections"
-            await http.send_page(stream, http.status_page(HTTPStatus.SERVICE_UNAVAILABLE, why))
+            await pages.send_page(stream, pages.status_page(HTTPStatus.SERVICE_UNAVAILABLE, why))
         else:
             wire = Wire(stream, request.raw, visitor.address)
             del request  # The connection may last for months.

@@ -5,14 +5,14 @@ import logging
 import trio
 from trio_websocket import WebSocketConnection
 
+from turnkeeper.access import token_policy
 from turnkeeper.errors import InvalidRequestError, TurnkeeperError
-from turnkeeper.gateway import guests
-from turnkeeper.gateway.audience import Client
-from turnkeeper.gateway.call import Call
 from turnkeeper.gateway.hub import Hub
-from turnkeeper.gateway.methods.agent import AgentRunError
-from turnkeeper.gateway.table import METHODS
+from turnkeeper.gateway.subscriptions import Client
 from turnkeeper.gateway.wire import Code
+from turnkeeper.methods.agent import AgentRunError
+from turnkeeper.methods.call import Call
+from turnkeeper.methods.table import METHODS
 from turnkeeper.protocol import frames
 from turnkeeper.protocol.frames import ADMIN, MAX_FRAME_BYTES, RequestFrame
 from turnkeeper.protocol.reading import BadFrameError, failure_of, read_params, read_request
@@ -80,13 +80,13 @@ class Dispatcher:
             raise InvalidRequestError("connect is only valid as the first request")
         method, token = METHODS.get(request.method), self._client.grant.token
         if token:
-            guests.check_method(token, request.method, call.now_ms())
+            token_policy.check_method(token, request.method, call.now_ms())
         self._client.grant.require(method.scope if method else ADMIN)
         if method is None:
             raise InvalidRequestError(f"unknown method: {request.method[:100]}")
         params = read_params(request, method.decoder)
         if token:
-            params = guests.restricted(token, request.method, params)
+            params = token_policy.restricted(token, request.method, params)
         return await method.handler(call, params)
 
     def _account(self, request: RequestFrame, sign: int) -> None:

@@ -2,14 +2,14 @@
 
 from collections.abc import Collection
 
-from turnkeeper.gateway.audience import Audience, Client
+from turnkeeper.gateway.subscriptions import Audience, Client
 from turnkeeper.protocol import frames
 from turnkeeper.protocol.messages import Json, bounded
 from turnkeeper.protocol.rows import flattened
-from turnkeeper.runtime import events
-from turnkeeper.runtime.info import SessionInfo
+from turnkeeper.runtime.handles.info import SessionInfo
+from turnkeeper.runtime.handles.session import Session
 from turnkeeper.runtime.runtime import Runtime
-from turnkeeper.runtime.session import Session
+from turnkeeper.runtime.services import events
 from turnkeeper.sessions.rows import Row
 from turnkeeper.transcript.history import is_shown
 

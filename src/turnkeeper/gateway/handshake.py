@@ -6,17 +6,17 @@ import msgspec
 from trio_websocket import WebSocketConnection
 
 from turnkeeper import __version__
+from turnkeeper.access import token_filter
+from turnkeeper.access.origin import Visitor
+from turnkeeper.access.token_policy import GUEST_PARAMS
 from turnkeeper.errors import InvalidRequestError, TurnkeeperError
-from turnkeeper.gateway import guest_view
-from turnkeeper.gateway.audience import Client
-from turnkeeper.gateway.call import Call
 from turnkeeper.gateway.dispatch import receive
-from turnkeeper.gateway.guests import GUEST_PARAMS
 from turnkeeper.gateway.hub import EVENTS, Hub
-from turnkeeper.gateway.methods.system import health
-from turnkeeper.gateway.table import METHODS
-from turnkeeper.gateway.visitors import Visitor
+from turnkeeper.gateway.subscriptions import Client
 from turnkeeper.gateway.wire import Code, Wire
+from turnkeeper.methods.call import Call
+from turnkeeper.methods.system import health
+from turnkeeper.methods.table import METHODS
 from turnkeeper.protocol import frames
 from turnkeeper.protocol.frames import ADMIN, PROTOCOL, READ, RequestFrame
 from turnkeeper.protocol.messages import Json
@@ -30,7 +30,7 @@ from turnkeeper.protocol.reading import (
     read_request,
 )
 from turnkeeper.sessions.keys import main_key
-from turnkeeper.storage import tokens
+from turnkeeper.storage.sql import tokens
 
 logger = logging.getLogger(__name__)
 
@@ -122,7 +122,7 @@ async def _hello(call: Call, params: Connect) -> Json:
         "server": {"version": __version__, "connId": call.runtime.clock.new_id()},
         "features": {
             "methods": list(GUEST_PARAMS if grant.token else METHODS),
-            "events": guest_view.EVENTS if grant.token else EVENTS,
+            "events": token_filter.EVENTS if grant.token else EVENTS,
             "capabilities": capabilities,
         },
         "snapshot": snapshot,

@@ -7,16 +7,16 @@ from functools import partial
 
 import trio
 
+from turnkeeper.access.auth import Doorman
 from turnkeeper.errors import InvalidRequestError, TurnkeeperError
-from turnkeeper.gateway.audience import Audience, Client, Feed, broadcast
-from turnkeeper.gateway.auth import Doorman
 from turnkeeper.gateway.feeds import Feeds
-from turnkeeper.gateway.relay import Relay
+from turnkeeper.gateway.run_events import Relay
+from turnkeeper.gateway.subscriptions import Audience, Client, Feed, broadcast
 from turnkeeper.gateway.wire import Code
 from turnkeeper.protocol.discovery import Credential
 from turnkeeper.protocol.frames import TICK_SECONDS
 from turnkeeper.runtime.runtime import Runtime
-from turnkeeper.storage import tokens
+from turnkeeper.storage.sql import tokens
 from turnkeeper.tasks import open_services
 
 logger = logging.getLogger(__name__)

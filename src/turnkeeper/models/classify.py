@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from turnkeeper.errors import ModelFault
-from turnkeeper.models.complaint import read_complaint
+from turnkeeper.models.error_body import read_complaint
 from turnkeeper.models.sizes import read_output_cap, read_sizes
 
 Refused = Literal["output", "image", "signature", "thinking", "default_thinking", "tools", "order"]

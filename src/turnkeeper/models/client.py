@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from turnkeeper.config.schema import ModelConfig
 from turnkeeper.models.classify import Fault, Refused
-from turnkeeper.models.concessions import alternating, concede
 from turnkeeper.models.dialects import DIALECTS
+from turnkeeper.models.downgrade import alternating, concede
 from turnkeeper.models.explain import explain
 from turnkeeper.models.model import Completion, ModelInfo, ModelRequest
 from turnkeeper.models.providers import Endpoint

@@ -1,8 +1,8 @@
 """How a run ended, in each of the forms that the protocol has for that."""
 
 from turnkeeper.protocol.messages import Json, said, said_by_gateway
-from turnkeeper.runtime.info import SessionInfo
-from turnkeeper.storage.runs import Outcome
+from turnkeeper.runs.record import Outcome
+from turnkeeper.runtime.handles.info import SessionInfo
 
 
 def terminal(outcome: Outcome) -> Json:

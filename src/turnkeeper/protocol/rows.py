@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from turnkeeper import jsontext
 from turnkeeper.models.model import ModelInfo
 from turnkeeper.protocol.messages import Json
-from turnkeeper.runtime.info import SessionInfo
+from turnkeeper.runtime.handles.info import SessionInfo
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.rows import Row
 

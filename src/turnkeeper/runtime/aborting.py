@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from turnkeeper.errors import TurnkeeperError
+from turnkeeper.runs.queue_policy import next_step
+from turnkeeper.runs.record import Outcome
+from turnkeeper.runtime.actor.state import SessionState
 from turnkeeper.runtime.endings import end_runs
+from turnkeeper.runtime.handles.run import LiveRun
 from turnkeeper.runtime.outcomes import closing_message, row_after
-from turnkeeper.runtime.run import LiveRun
-from turnkeeper.runtime.state import SessionState
-from turnkeeper.sessions.queueing import next_step
-from turnkeeper.storage.runs import Outcome
 
 
 async def abort(state: SessionState, run_id: str | None = None) -> list[str]:

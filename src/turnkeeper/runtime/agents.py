@@ -13,14 +13,14 @@ from turnkeeper.config.cutting import settings_files, without
 from turnkeeper.config.reader import Reader
 from turnkeeper.config.schema import Config
 from turnkeeper.config.tree import Node, build
+from turnkeeper.disk import Disk
 from turnkeeper.errors import InvalidRequestError, TurnkeeperError
-from turnkeeper.runtime import moves
-from turnkeeper.runtime.state import SessionState
-from turnkeeper.runtime.supervisor import Supervisor
-from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.layout import Layout
+from turnkeeper.runtime.actor import transcripts
+from turnkeeper.runtime.actor.state import SessionState
+from turnkeeper.runtime.supervision.supervisor import Supervisor
 from turnkeeper.storage.files.replacing import back_up, replace_file
 from turnkeeper.storage.files.trash import move_to_trash, trash_folder
+from turnkeeper.storage.format.layout import Layout
 
 _SESSIONS_AT_ONCE = 32
 _LOCKS = WeakKeyDictionary[Supervisor, trio.Lock]()  # Two edits of one file must not overlap.
@@ -75,9 +75,9 @@ async def _delete_sessions(supervisor: Supervisor, keys: list[str]) -> None:
     waiting, failures = iter(keys), list[TurnkeeperError]()
 
     async def delete(state: SessionState) -> None:
-        await moves.clear(state)
+        await transcripts.clear(state)
         if state.storage.row_json(state.key) is not None:
-            await moves.move(state, None, "delete", "deleted")
+            await transcripts.move(state, None, "delete", "deleted")
 
     async def work() -> None:
         for key in waiting:

@@ -8,19 +8,20 @@ from msgspec.structs import replace
 
 from turnkeeper.config.schema import Config
 from turnkeeper.errors import InvalidRequestError
-from turnkeeper.runtime import inbox, moves
+from turnkeeper.runs.record import Outcome, Request, RunRecord
+from turnkeeper.runtime import inbox
 from turnkeeper.runtime.aborting import abort
+from turnkeeper.runtime.actor import transcripts
+from turnkeeper.runtime.actor.state import SessionState
+from turnkeeper.runtime.actor.sync import ask_owner_to_abort, become_owner
 from turnkeeper.runtime.endings import announce
-from turnkeeper.runtime.events import RowChanged
+from turnkeeper.runtime.handles.run import LiveRun
 from turnkeeper.runtime.outcomes import stop_outcome
 from turnkeeper.runtime.patching import model_ref, patched_row
-from turnkeeper.runtime.run import LiveRun
-from turnkeeper.runtime.standing import ask_owner_to_abort, become_owner
-from turnkeeper.runtime.state import SessionState
+from turnkeeper.runtime.services.events import RowChanged
 from turnkeeper.runtime.status import status_card
 from turnkeeper.sessions.patch import Changes
 from turnkeeper.sessions.rows import Row
-from turnkeeper.storage.runs import Outcome, Request, RunRecord
 
 _SYNTAX = re.compile(r"\s*/([a-z]+)(?:@\w+)?(?::\s*|\s+|\Z)(.*)", re.IGNORECASE | re.DOTALL)
 
@@ -125,7 +126,7 @@ async def _reset(
         await become_owner(state, aborting=True)
         if known := await inbox.find_repeat(state, record):  # The owner was sent it too.
             return known, True
-    await moves.reset(
+    await transcripts.reset(
         state, [run := LiveRun(record)], lambda row: patched_row(state, row, changes or {})
     )
     if record.outcome:

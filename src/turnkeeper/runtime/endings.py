@@ -8,12 +8,12 @@ import trio
 from msgspec.structs import replace
 
 from turnkeeper.errors import TurnkeeperError
-from turnkeeper.runtime.events import RunEnded
-from turnkeeper.runtime.run import LiveRun
-from turnkeeper.runtime.state import SessionState
+from turnkeeper.runs.record import Outcome, RunRecord
+from turnkeeper.runtime.actor.state import SessionState
+from turnkeeper.runtime.handles.run import LiveRun
+from turnkeeper.runtime.services.events import RunEnded
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.rows import Row
-from turnkeeper.storage.runs import Outcome, RunRecord
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import AssistantMessage, Text, UserMessage
 

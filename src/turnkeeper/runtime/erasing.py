@@ -3,8 +3,8 @@
 import msgspec
 import trio
 
-from turnkeeper.runtime import moves
-from turnkeeper.runtime.state import SessionState
+from turnkeeper.runtime.actor import transcripts
+from turnkeeper.runtime.actor.state import SessionState
 
 _CHILDREN_SECONDS = 5
 
@@ -23,14 +23,14 @@ async def erase(state: SessionState) -> Erased:
     """If this is cut short, or raises, calling it again finishes the work."""
     had_row, erasure = state.row is not None, state.storage.erasure(state.key)
     try:
-        await moves.clear(state)
+        await transcripts.clear(state)
         # A tool or a memory flush that was cancelled may still be writing a note.
         with trio.move_on_after(_CHILDREN_SECONDS):
             while state.nursery.child_tasks:  # noqa: ASYNC110
                 await trio.sleep(0.005)
         await erasure.find()
         if state.storage.row_json(state.key) is not None:
-            await moves.move(state, None, "delete", "deleted")
+            await transcripts.move(state, None, "delete", "deleted")
     finally:
         await state.release_if_idle()
     removed = await erasure.finish()

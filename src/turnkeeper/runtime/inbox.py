@@ -3,16 +3,16 @@
 from msgspec.structs import replace
 
 from turnkeeper.errors import InvalidRequestError, TurnkeeperError, UnavailableError
-from turnkeeper.runtime import branching
+from turnkeeper.runs.record import RunRecord
 from turnkeeper.runtime.aborting import interrupt_if_asked
+from turnkeeper.runtime.actor import lifecycle
+from turnkeeper.runtime.actor.state import SessionState
+from turnkeeper.runtime.actor.sync import keep_in_step
 from turnkeeper.runtime.endings import updated_record
-from turnkeeper.runtime.events import RowChanged
-from turnkeeper.runtime.run import LiveRun
-from turnkeeper.runtime.standing import keep_in_step
-from turnkeeper.runtime.state import SessionState
+from turnkeeper.runtime.handles.run import LiveRun
+from turnkeeper.runtime.services.events import RowChanged
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.routing import may_send, routed_row
-from turnkeeper.storage.runs import RunRecord
 
 Accepted = tuple[LiveRun, bool]
 """A run, and whether it was known already."""
@@ -32,7 +32,7 @@ async def accept(state: SessionState, record: RunRecord) -> Accepted:
     if parent_key:
         await state.storage.refresh_row(parent_key)
     if parent_key and state.storage.row(parent_key):
-        await branching.create(state, {}, parent_key, fork=True)
+        await lifecycle.create(state, {}, parent_key, fork=True)
     before = state.row
     came_from = run.request.route if run.request.origin == "person" else None
     row = routed_row(state.row_or_new(), state.key, came_from)

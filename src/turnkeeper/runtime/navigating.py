@@ -7,15 +7,15 @@ from msgspec.structs import replace
 from turnkeeper.compaction.compact import compact
 from turnkeeper.compaction.job import Job
 from turnkeeper.errors import InvalidRequestError
-from turnkeeper.runtime.briefing import budget_for
-from turnkeeper.runtime.metering import metered
-from turnkeeper.runtime.services import Services
+from turnkeeper.runtime.services.model_hooks import metered
+from turnkeeper.runtime.services.shared import Services
+from turnkeeper.runtime.work.setup import budget_for
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.sessions.rows import Row
+from turnkeeper.tools.function import ToolContext
 from turnkeeper.transcript.context import Context
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import UserMessage
-from turnkeeper.turn.tools import ToolContext
 
 QUOTED_TOKENS = 1000
 """A branch this short is its own best summary."""

@@ -10,21 +10,21 @@ import trio
 from msgspec.structs import replace
 
 from turnkeeper.clock import Clock
-from turnkeeper.compaction.plugins import Plugin, load_plugins
 from turnkeeper.config.load import load_config
 from turnkeeper.config.schema import Config, StorageConfig
+from turnkeeper.disk import Disk
 from turnkeeper.errors import ConfigError
 from turnkeeper.models.catalog import Catalog
 from turnkeeper.models.model import Model
-from turnkeeper.runtime.admission import Admission
-from turnkeeper.runtime.relay import Relay
+from turnkeeper.plugins.registry import Plugin, load_plugins
 from turnkeeper.runtime.runtime import Runtime
-from turnkeeper.runtime.services import Instructions, Services
-from turnkeeper.runtime.supervisor import Supervisor
-from turnkeeper.storage.files.disk import Disk
+from turnkeeper.runtime.services.admission import Admission
+from turnkeeper.runtime.services.peer_events import Relay
+from turnkeeper.runtime.services.shared import Instructions, Services
+from turnkeeper.runtime.supervision.supervisor import Supervisor
 from turnkeeper.storage.opening import open_storage
 from turnkeeper.tasks import open_services
-from turnkeeper.turn.tools import AnyTool, Tool
+from turnkeeper.tools.function import AnyTool, Tool
 
 DRAIN_SECONDS = 8
 

@@ -6,8 +6,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from turnkeeper.errors import TurnkeeperError
+from turnkeeper.runs.record import Outcome, RunRecord
 from turnkeeper.sessions.rows import Row
-from turnkeeper.storage.runs import Outcome, RunRecord
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import AssistantMessage, Cost, Text, Usage
 from turnkeeper.transcript.silence import deliverable

@@ -1,7 +1,7 @@
 """Letters that change a row at a caller's request."""
 
 from turnkeeper.errors import ConfigError, InvalidRequestError
-from turnkeeper.runtime.state import SessionState
+from turnkeeper.runtime.actor.state import SessionState
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.patch import Changes, patched
 from turnkeeper.sessions.rows import Row

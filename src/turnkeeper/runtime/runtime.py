@@ -5,18 +5,18 @@ from contextlib import AbstractContextManager
 import trio
 
 from turnkeeper.models.catalog import Catalog
+from turnkeeper.runtime.actor.state import SessionState
 from turnkeeper.runtime.agents import AgentDeleted, delete_agent
-from turnkeeper.runtime.cleanup import Maintenance
-from turnkeeper.runtime.cron.service import Cron
-from turnkeeper.runtime.delivering import Deliveries
-from turnkeeper.runtime.events import Listener
-from turnkeeper.runtime.heartbeat import Heartbeats
-from turnkeeper.runtime.info import SessionPage, describe
-from turnkeeper.runtime.inspecting import Activity, activity
-from turnkeeper.runtime.run import LiveRun, Run
-from turnkeeper.runtime.session import Session
-from turnkeeper.runtime.state import SessionState
-from turnkeeper.runtime.supervisor import Supervisor
+from turnkeeper.runtime.background.cron.service import Cron
+from turnkeeper.runtime.background.heartbeat import Heartbeats
+from turnkeeper.runtime.background.maintenance.service import Maintenance
+from turnkeeper.runtime.handles.deliveries import Deliveries
+from turnkeeper.runtime.handles.info import SessionPage, describe
+from turnkeeper.runtime.handles.inspection import Activity, activity
+from turnkeeper.runtime.handles.run import LiveRun, Run
+from turnkeeper.runtime.handles.session import Session
+from turnkeeper.runtime.services.events import Listener
+from turnkeeper.runtime.supervision.supervisor import Supervisor
 from turnkeeper.sessions.keys import canonical_key
 from turnkeeper.sessions.listing import Query
 from turnkeeper.sessions.routing import Inbound, route_key

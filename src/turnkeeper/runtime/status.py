@@ -3,9 +3,9 @@
 from datetime import timedelta
 
 from turnkeeper import __version__
-from turnkeeper.runtime.briefing import budget_for
-from turnkeeper.runtime.run import LiveRun
-from turnkeeper.runtime.state import SessionState
+from turnkeeper.runtime.actor.state import SessionState
+from turnkeeper.runtime.handles.run import LiveRun
+from turnkeeper.runtime.work.setup import budget_for
 
 
 def status_card(state: SessionState, asking: LiveRun) -> str:

@@ -5,10 +5,10 @@ from importlib.util import find_spec
 
 from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Config
+from turnkeeper.disk import Disk
 from turnkeeper.errors import ConfigError
-from turnkeeper.storage.files.disk import Disk
 from turnkeeper.storage.files.opening import open_files, read_files
-from turnkeeper.storage.seam import Storage
+from turnkeeper.storage.interface import Storage
 
 
 def open_storage(config: Config, clock: Clock, disk: Disk) -> AbstractAsyncContextManager[Storage]:

@@ -10,7 +10,7 @@ from typing import Protocol
 import msgspec
 import trio
 
-from turnkeeper.storage.runs import RunRecord
+from turnkeeper.runs.record import RunRecord
 
 
 class Standing(msgspec.Struct, frozen=True):

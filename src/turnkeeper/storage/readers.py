@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from functools import partial
 
+from turnkeeper.disk import Reader
 from turnkeeper.sessions.rows import Row
-from turnkeeper.storage.catching_up import entries_after
-from turnkeeper.storage.files.disk import Reader
-from turnkeeper.storage.files.index import TranscriptIndex
-from turnkeeper.storage.files.layout import Layout
-from turnkeeper.storage.files.reading import read_header, read_newest, read_tail_of
-from turnkeeper.storage.seam import Enough
+from turnkeeper.storage.format.history import entries_after
+from turnkeeper.storage.format.index import TranscriptIndex
+from turnkeeper.storage.format.layout import Layout
+from turnkeeper.storage.format.reader import read_header, read_newest, read_tail_of
+from turnkeeper.storage.interface import Enough
 from turnkeeper.transcript.entries import Entry, Header
 from turnkeeper.transcript.history import History
 from turnkeeper.transcript.tree import Branch

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import trio
 
-from turnkeeper.storage.files.disk import Disk, Mode, Stamp
+from turnkeeper.disk import Disk, Mode, Stamp
 from turnkeeper.testing.database import SimulatedDatabase
 from turnkeeper.testing.files import File, Folder, os_error
 from turnkeeper.testing.machine import Action, Machine

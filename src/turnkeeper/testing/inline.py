@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import trio
 
-from turnkeeper.storage.files.disk import Disk
+from turnkeeper.disk import Disk
 
 T = TypeVar("T")
 

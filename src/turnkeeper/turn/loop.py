@@ -12,6 +12,7 @@ from turnkeeper.config.schema import Prices
 from turnkeeper.errors import ModelError, RunFailedError
 from turnkeeper.models.fallback import call_with_fallback
 from turnkeeper.models.model import Completion, Model, ModelInfo, ModelRequest
+from turnkeeper.tools.function import AnyTool, ToolContext, ToolResult
 from turnkeeper.transcript.messages import (
     AssistantMessage,
     Cost,
@@ -22,7 +23,6 @@ from turnkeeper.transcript.messages import (
     Usage,
 )
 from turnkeeper.turn.prompt import estimate_prompt
-from turnkeeper.turn.tools import AnyTool, ToolContext, ToolResult
 
 MAX_MODEL_CALLS = 200
 _FREE = Cost(0.0, 0.0, 0.0, 0.0, 0.0)

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 import trio
 
 from turnkeeper import open_runtime
-from turnkeeper.gateway.server import open_gateway
+from turnkeeper.server.server import open_gateway
 from turnkeeper.testing import ScriptedModel
 
 TOKEN = "a token+with/odd=characters"

@@ -2,7 +2,7 @@ import re
 
 from tests.gateway.pages import fetch
 from tests.gateway.peers import serving
-from turnkeeper.gateway.console import files
+from turnkeeper.server.console import files
 
 
 async def test_the_page_and_all_that_it_names_are_served_under_a_strict_policy(world):

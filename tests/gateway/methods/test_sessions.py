@@ -5,7 +5,7 @@ import trio
 from tests.gateway.peers import connected, serving, text_of
 from tests.world import hang
 from turnkeeper import ModelError
-from turnkeeper.gateway import call
+from turnkeeper.methods import call
 from turnkeeper.protocol import messages
 from turnkeeper.protocol.frames import ADMIN, WRITE
 

@@ -2,8 +2,8 @@
 
 from contextlib import asynccontextmanager
 
-from turnkeeper.runtime.cron.jobs import AgentTurn, NewJob
-from turnkeeper.sessions.schedule import Every
+from turnkeeper.runtime.background.cron.jobs import AgentTurn, NewJob
+from turnkeeper.runtime.background.cron.schedule import Every
 
 ISOLATED = "agent:main:cron:job"
 

@@ -7,9 +7,9 @@ import trio
 from tests.runtime.cron.scheduling import ISOLATED, add, logged, scheduling
 from tests.world import MAIN, World, hang, row_of, say, texts
 from turnkeeper import Inbound, Run
-from turnkeeper.runtime.cron.jobs import Delivery, SystemEvent
-from turnkeeper.runtime.cron.service import Cron
-from turnkeeper.sessions.schedule import At, Every
+from turnkeeper.runtime.background.cron.jobs import Delivery, SystemEvent
+from turnkeeper.runtime.background.cron.schedule import At, Every
+from turnkeeper.runtime.background.cron.service import Cron
 from turnkeeper.tasks import open_services
 from turnkeeper.testing import InlineDisk
 

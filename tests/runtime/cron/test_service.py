@@ -7,7 +7,7 @@ import trio
 from tests.runtime.cron.scheduling import add, logged, scheduling
 from tests.world import hang
 from turnkeeper.errors import InvalidRequestError, ModelError
-from turnkeeper.runtime.cron.jobs import (
+from turnkeeper.runtime.background.cron.jobs import (
     AgentTurn,
     Delivery,
     DeliveryPatch,
@@ -16,8 +16,8 @@ from turnkeeper.runtime.cron.jobs import (
     PayloadPatch,
     SystemEvent,
 )
-from turnkeeper.runtime.cron.reports import JobQuery, RunQuery
-from turnkeeper.sessions.schedule import At, Every, Expression
+from turnkeeper.runtime.background.cron.reports import JobQuery, RunQuery
+from turnkeeper.runtime.background.cron.schedule import At, Every, Expression
 
 
 async def test_a_job_runs_at_each_due_time_and_is_logged(world):

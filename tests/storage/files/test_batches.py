@@ -2,9 +2,9 @@ import pytest
 import trio
 import trio.testing
 
-from turnkeeper.storage.files import disk as disk_module
-from turnkeeper.storage.files.batches import SYNC_THREADS, Lanes, serving
-from turnkeeper.storage.files.disk import Disk
+from turnkeeper import disk as disk_module
+from turnkeeper.disk import Disk
+from turnkeeper.storage.batches import SYNC_THREADS, Lanes, serving
 
 
 @pytest.mark.parametrize(

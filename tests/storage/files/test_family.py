@@ -4,11 +4,11 @@ import os
 import msgspec
 import pytest
 
+from turnkeeper.disk import Disk
 from turnkeeper.sessions.rows import Row
-from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.family import FolderCache, family_files
-from turnkeeper.storage.files.layout import Layout
-from turnkeeper.storage.lines import OWNER
+from turnkeeper.storage.format.layout import Layout
+from turnkeeper.storage.format.lineage import FolderCache, family_files
+from turnkeeper.storage.format.lines import OWNER
 
 KEY = "agent:main:a"
 RESET = ".reset.2027-01-01T23-07-32.009Z"

@@ -10,8 +10,8 @@ import trio
 
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.files import passages
-from turnkeeper.storage.files.layout import Layout
 from turnkeeper.storage.files.recall import RecallIndex
+from turnkeeper.storage.format.layout import Layout
 from turnkeeper.testing import InlineDisk
 
 RESET = ".reset.2027-01-01T23-07-32.009Z"

@@ -15,10 +15,10 @@ from turnkeeper.admin.migration_database import DatabaseSide
 from turnkeeper.admin.migration_files import FileSide
 from turnkeeper.config.load import load_config
 from turnkeeper.errors import WritesRefusedError
-from turnkeeper.storage.postgres import lease, opening, peers, rows, tidying
+from turnkeeper.storage.postgres import lease, opening, peers, rows, vacuum
 from turnkeeper.storage.postgres.connection import Connection
 from turnkeeper.storage.postgres.schema import migrate
-from turnkeeper.storage.tables import TABLES
+from turnkeeper.storage.sql.tables import TABLES
 from turnkeeper.testing import InlineDisk
 
 _kept = {}
@@ -96,7 +96,7 @@ def poll_seldom(monkeypatch):
     for module, name in [
         (lease, "RENEW_SECONDS"),
         (peers, "POLL_SECONDS"),
-        (tidying, "PAUSE_SECONDS"),
+        (vacuum, "PAUSE_SECONDS"),
         (opening, "STATEMENT_SECONDS"),
         (rows, "TOMBSTONE_SECONDS"),
     ]:

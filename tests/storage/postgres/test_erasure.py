@@ -4,8 +4,8 @@ from tests.storage.postgres.databases import tables_holding
 from tests.stores import add_row, archived, write_file
 from tests.world import say, texts
 from turnkeeper import Inbound, UnavailableError
-from turnkeeper.storage import cron
-from turnkeeper.storage.postgres import erasure, tidying
+from turnkeeper.storage.postgres import erasure, vacuum
+from turnkeeper.storage.sql import cron
 
 pytestmark = [pytest.mark.postgres, pytest.mark.parametrize("world", ["postgres"], indirect=True)]
 
@@ -32,8 +32,8 @@ async def test_a_planted_string_is_in_no_table_afterwards_and_then_nor_is_the_ke
         await session.erase()
         assert (tables_holding(world.url, SECRET), log.read_text()) == ([], "2 is well\n")
 
-        monkeypatch.setattr(tidying, "TOMBSTONE_SECONDS", 0)
-        await runtime.storage.transact(lambda sql: tidying._tidy(world.clock.now_ms(), sql))
+        monkeypatch.setattr(vacuum, "TOMBSTONE_SECONDS", 0)
+        await runtime.storage.transact(lambda sql: vacuum._tidy(world.clock.now_ms(), sql))
         assert tables_holding(world.url, "5550100") == []
         assert await texts(runtime.session("neighbour")) == ["hello", "re: hello"]
         assert await say(session, "anew") == "re: anew"

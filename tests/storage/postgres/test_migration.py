@@ -17,10 +17,10 @@ from turnkeeper.admin import migration_database
 from turnkeeper.admin.migration import migrate_state
 from turnkeeper.cli import main
 from turnkeeper.config.load import load_config
-from turnkeeper.runtime.cron.jobs import AgentTurn, NewJob
-from turnkeeper.sessions.schedule import Every
-from turnkeeper.storage import tokens
-from turnkeeper.storage.tables import columns_by_table
+from turnkeeper.runtime.background.cron.jobs import AgentTurn, NewJob
+from turnkeeper.runtime.background.cron.schedule import Every
+from turnkeeper.storage.sql import tokens
+from turnkeeper.storage.sql.tables import columns_by_table
 from turnkeeper.transcript.messages import Sender
 
 pytestmark = pytest.mark.postgres

@@ -17,8 +17,8 @@ from tools.bench.workloads import jobs
 from turnkeeper.compaction.budget import Budget, total_tokens
 from turnkeeper.compaction.cut import plan_cut
 from turnkeeper.compaction.job import Job
-from turnkeeper.compaction.plugins import load_plugins
 from turnkeeper.config.schema import CompactionConfig
+from turnkeeper.plugins.registry import load_plugins
 from turnkeeper.runtime.opening import open_runtime
 
 

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from turnkeeper.protocol.params import Name, Params
-from turnkeeper.runtime.cron.jobs import JobPatch
+from turnkeeper.runtime.background.cron.jobs import JobPatch
 
 
 class OfJob(Params, frozen=True, kw_only=True):

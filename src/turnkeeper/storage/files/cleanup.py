@@ -8,13 +8,19 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import trio
 
+from turnkeeper.disk import Disk, Reader
 from turnkeeper.sessions.inventory import StoredFile, StoredRow
 from turnkeeper.sessions.limits import is_protected
-from turnkeeper.storage.files.disk import Disk, Reader
-from turnkeeper.storage.files.kinds import SESSION_FILE, describe, last_part, quoted_text, read_name
-from turnkeeper.storage.files.layout import transcript_name
-from turnkeeper.storage.files.patches import read_row
-from turnkeeper.storage.files.table import RowTable
+from turnkeeper.storage.format.kinds import (
+    SESSION_FILE,
+    describe,
+    last_part,
+    quoted_text,
+    read_name,
+)
+from turnkeeper.storage.format.layout import transcript_name
+from turnkeeper.storage.format.patches import read_row
+from turnkeeper.storage.format.table import RowTable
 
 if TYPE_CHECKING:
     from turnkeeper.storage.files.storage import FileStorage

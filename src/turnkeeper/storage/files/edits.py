@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from turnkeeper.storage.files.patches import RowPatch, read_facts
+from turnkeeper.storage.format.patches import RowPatch, read_facts
 
 
 class Merge(msgspec.Struct, frozen=True):

@@ -8,15 +8,15 @@ from typing import TypeVar, cast
 import msgspec
 
 from turnkeeper import jsontext
+from turnkeeper.disk import Disk
 from turnkeeper.errors import StorageError, TurnkeeperError, UnavailableError
+from turnkeeper.runs.record import RunRecord
 from turnkeeper.sessions.keys import agent_of
-from turnkeeper.storage import inbox
-from turnkeeper.storage.files.batches import Batcher
-from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.patches import RowPatch
-from turnkeeper.storage.runs import RunRecord
-from turnkeeper.storage.sql import for_each_row
-from turnkeeper.storage.tables import TABLES
+from turnkeeper.storage.batches import Batcher
+from turnkeeper.storage.format.patches import RowPatch
+from turnkeeper.storage.sql import inbox
+from turnkeeper.storage.sql.connection import for_each_row
+from turnkeeper.storage.sql.tables import TABLES
 
 T = TypeVar("T")
 

@@ -13,8 +13,8 @@ import msgspec
 from turnkeeper import jsontext
 from turnkeeper.clock import Clock
 from turnkeeper.config.schema import WriteLockConfig
+from turnkeeper.disk import Disk, Stamp
 from turnkeeper.errors import SessionBusyError, TranscriptRetiredError
-from turnkeeper.storage.files.disk import Disk, Stamp
 from turnkeeper.transcript.entries import epoch_ms, iso_time
 
 UNREADABLE_GRACE_MS = 5000

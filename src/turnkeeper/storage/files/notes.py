@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+from turnkeeper.disk import Disk
 from turnkeeper.errors import InvalidRequestError
-from turnkeeper.storage.files.disk import Disk
 
 _NAME = re.compile(r"\w[\w.-]{0,99}")
 

@@ -9,15 +9,15 @@ import trio
 
 from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Config
+from turnkeeper.disk import Disk
 from turnkeeper.errors import CorruptStoreError, TurnkeeperError
+from turnkeeper.runs.record import RunRecord
 from turnkeeper.sessions.keys import agent_of
-from turnkeeper.storage import inbox
-from turnkeeper.storage.files.batches import serving
-from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.patches import RowPatch
+from turnkeeper.storage.batches import serving
+from turnkeeper.storage.files.state_lock import claim_state_dir, refuse_beside_openclaw
 from turnkeeper.storage.files.storage import FileStorage
-from turnkeeper.storage.files.tenancy import claim_state_dir, refuse_beside_openclaw
-from turnkeeper.storage.runs import RunRecord
+from turnkeeper.storage.format.patches import RowPatch
+from turnkeeper.storage.sql import inbox
 from turnkeeper.tasks import open_services
 
 logger = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ from typing import NamedTuple, cast
 
 from msgspec.structs import replace
 
-from turnkeeper.storage.files.disk import Reader, Stamp
-from turnkeeper.storage.files.family import unarchived_name
-from turnkeeper.storage.files.reading import scan
+from turnkeeper.disk import Reader, Stamp
+from turnkeeper.storage.format.lineage import unarchived_name
+from turnkeeper.storage.format.reader import scan
 from turnkeeper.transcript import ranking
 from turnkeeper.transcript.recall import Hit, packed, packed_around, passages
 from turnkeeper.transcript.terms import Terms, indexed_words, terms_of

@@ -16,12 +16,12 @@ from weakref import WeakValueDictionary
 import trio
 
 from turnkeeper import jsontext
+from turnkeeper.disk import Disk
 from turnkeeper.errors import StorageError
 from turnkeeper.sessions.rows import Row
-from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.family import FolderCache, family_files
-from turnkeeper.storage.files.layout import Layout
 from turnkeeper.storage.files.passages import OutdatedError, Passages
+from turnkeeper.storage.format.layout import Layout
+from turnkeeper.storage.format.lineage import FolderCache, family_files
 from turnkeeper.transcript.recall import Hit
 
 logger = logging.getLogger(__name__)

@@ -2,8 +2,8 @@
 
 import os
 
-from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.layout import archive_path
+from turnkeeper.disk import Disk
+from turnkeeper.storage.format.layout import archive_path
 
 UNFINISHED = ".partial"
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from turnkeeper.storage.files.kinds import quoted_text
+from turnkeeper.storage.format.kinds import quoted_text
 
 _MEMBER = re.compile(r'("(?:[^"\\\n]|\\.){1,1024}")\s*:\s*(?=\{)')
 _DECODER = json.JSONDecoder(parse_constant=int)  # Which refuses NaN, as JSON does.

@@ -12,31 +12,31 @@ from msgspec.structs import replace
 
 from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Config
+from turnkeeper.disk import Disk
 from turnkeeper.errors import InvalidRequestError, TranscriptRetiredError, TurnkeeperError
+from turnkeeper.runs.record import RunRecord
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.sessions.listing import Listing, Query
 from turnkeeper.sessions.rows import Row
-from turnkeeper.storage import inbox
-from turnkeeper.storage.files.batches import Lanes
+from turnkeeper.storage.batches import Lanes
 from turnkeeper.storage.files.cleanup import FileSurvey
-from turnkeeper.storage.files.disk import Disk
 from turnkeeper.storage.files.erasure import FileErasure
 from turnkeeper.storage.files.journal import Commit, Journal, Unretired
-from turnkeeper.storage.files.layout import Layout, archive_path
 from turnkeeper.storage.files.lock import Locksmith
 from turnkeeper.storage.files.notes import FileNotes, read_workspace
-from turnkeeper.storage.files.patches import RowPatch
 from turnkeeper.storage.files.recall import RecallIndex
 from turnkeeper.storage.files.store import Store
-from turnkeeper.storage.files.table import RowTable, select_rows
 from turnkeeper.storage.files.transcript import FileTranscript
 from turnkeeper.storage.files.trash import move_to_trash, notes_in_trash
-from turnkeeper.storage.lines import OWNER, RETIRED, Opening, Owner, new_transcript
+from turnkeeper.storage.format.layout import Layout, archive_path
+from turnkeeper.storage.format.lines import OWNER, RETIRED, Opening, Owner, new_transcript
+from turnkeeper.storage.format.patches import RowPatch
+from turnkeeper.storage.format.table import RowTable, select_rows
+from turnkeeper.storage.interface import Retirement, Transcript
 from turnkeeper.storage.ownership import Ownership, SoleOwner
 from turnkeeper.storage.readers import TranscriptReaders
-from turnkeeper.storage.runs import RunRecord
-from turnkeeper.storage.seam import Retirement, Transcript
-from turnkeeper.storage.sql import Sql
+from turnkeeper.storage.sql import inbox
+from turnkeeper.storage.sql.connection import Sql
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.recall import Hit
 

@@ -11,12 +11,12 @@ from functools import partial
 import trio
 
 from turnkeeper.clock import Clock
+from turnkeeper.disk import Disk, Stamp
 from turnkeeper.errors import CorruptStoreError, DiskFullError, StorageError
-from turnkeeper.storage.files.disk import Disk, Stamp
 from turnkeeper.storage.files.edits import merge_edit
-from turnkeeper.storage.files.layout import archive_path
-from turnkeeper.storage.files.patches import RowPatch
-from turnkeeper.storage.files.table import RowTable, parse_store, store_chunks
+from turnkeeper.storage.format.layout import archive_path
+from turnkeeper.storage.format.patches import RowPatch
+from turnkeeper.storage.format.table import RowTable, parse_store, store_chunks
 
 logger = logging.getLogger(__name__)
 

@@ -8,11 +8,17 @@ from functools import partial
 import trio
 
 from turnkeeper.errors import TranscriptRetiredError
-from turnkeeper.storage.files.batches import Lanes
+from turnkeeper.storage.batches import Lanes
 from turnkeeper.storage.files.lock import Locksmith, WriteLock
-from turnkeeper.storage.files.reading import read_tail, report_damage
-from turnkeeper.storage.lines import RETIRED, Opening, appended, may_change_branch, start_of_append
-from turnkeeper.storage.seam import Enough
+from turnkeeper.storage.format.lines import (
+    RETIRED,
+    Opening,
+    appended,
+    may_change_branch,
+    start_of_append,
+)
+from turnkeeper.storage.format.reader import read_tail, report_damage
+from turnkeeper.storage.interface import Enough
 from turnkeeper.transcript.context import Context, covers_context
 from turnkeeper.transcript.entries import Entry
 

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterable, Mapping
 
-from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.layout import Layout, archive_path
+from turnkeeper.disk import Disk
+from turnkeeper.storage.format.layout import Layout, archive_path
 
 
 def trash_folder(layout: Layout, agent_id: str, now_ms: int) -> str:

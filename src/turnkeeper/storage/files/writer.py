@@ -11,12 +11,12 @@ from msgspec.structs import replace
 from turnkeeper.clock import Clock
 from turnkeeper.config.load import write_lock_config
 from turnkeeper.config.schema import WriteLockConfig
+from turnkeeper.disk import Disk
 from turnkeeper.errors import TranscriptRetiredError
-from turnkeeper.storage.files.batches import Lanes, serving
-from turnkeeper.storage.files.disk import Disk
+from turnkeeper.storage.batches import Lanes, serving
 from turnkeeper.storage.files.lock import Locksmith
 from turnkeeper.storage.files.transcript import FileTranscript
-from turnkeeper.storage.waiting import when_unlocked
+from turnkeeper.storage.lock_wait import when_unlocked
 from turnkeeper.tasks import open_services
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import Message, UserMessage

@@ -15,7 +15,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from turnkeeper.errors import ConfigError
-from turnkeeper.storage.sql import Rows
+from turnkeeper.storage.sql.connection import Rows
 
 _DEFAULTS = {
     "connect_timeout": 3,

@@ -10,10 +10,10 @@ from typing import TypeVar
 import psycopg
 import trio
 
+from turnkeeper.disk import Disk
 from turnkeeper.errors import DiskFullError, StorageError, TurnkeeperError, WritesRefusedError
-from turnkeeper.storage.files.disk import Disk
 from turnkeeper.storage.postgres.connection import Connection, name_of, options_of
-from turnkeeper.storage.sql import Sql
+from turnkeeper.storage.sql.connection import Sql
 
 T = TypeVar("T")
 

@@ -9,13 +9,13 @@ import msgspec
 
 from turnkeeper.sessions.inventory import Inventory
 from turnkeeper.sessions.keys import agent_of
-from turnkeeper.storage.files.kinds import read_name
-from turnkeeper.storage.postgres import pieces
+from turnkeeper.storage.erasure import Traces, clean_logs, find_traces
+from turnkeeper.storage.format.kinds import read_name
+from turnkeeper.storage.postgres import chunks
 from turnkeeper.storage.postgres.passages import forget_index
 from turnkeeper.storage.postgres.survey import describe_folder
-from turnkeeper.storage.sql import Sql
-from turnkeeper.storage.tables import columns_by_table
-from turnkeeper.storage.traces import Traces, clean_logs, find_traces
+from turnkeeper.storage.sql.connection import Sql
+from turnkeeper.storage.sql.tables import columns_by_table
 
 if TYPE_CHECKING:
     from turnkeeper.storage.postgres.storage import DatabaseStorage
@@ -76,7 +76,7 @@ class DatabaseErasure:
     def _remove(self, names: dict[str, list[str]], sql: Sql) -> int:
         forget_index(self._key, sql)
         for folder, own in names.items():
-            pieces.remove(sql, self._reader.stored_as(folder), own)
+            chunks.remove(sql, self._reader.stored_as(folder), own)
         digest = os.path.basename(self._layout.private_notes(self._key))
         notes = sql.execute(
             """DELETE FROM notes WHERE folder = ? OR (starts_with(folder, ?) AND folder LIKE ?)

@@ -9,7 +9,7 @@ import trio
 
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.storage.postgres.database import Database
-from turnkeeper.storage.sql import Sql
+from turnkeeper.storage.sql.connection import Sql
 from turnkeeper.tasks import open_services
 
 logger = logging.getLogger(__name__)

@@ -5,15 +5,15 @@ from functools import partial
 
 from turnkeeper.errors import TurnkeeperError, UnavailableError, WritesRefusedError
 from turnkeeper.sessions.keys import agent_of
-from turnkeeper.storage.files.batches import Batcher
+from turnkeeper.storage.batches import Batcher
 from turnkeeper.storage.ownership import Standing
+from turnkeeper.storage.postgres.claims import Seat
 from turnkeeper.storage.postgres.database import Database, UncertainCommitError
 from turnkeeper.storage.postgres.lease import Lease
 from turnkeeper.storage.postgres.peers import Peers
 from turnkeeper.storage.postgres.rows import RowCache
-from turnkeeper.storage.postgres.seats import Seat
-from turnkeeper.storage.postgres.steps import Result, Step, take_steps
-from turnkeeper.storage.sql import for_each_row
+from turnkeeper.storage.postgres.writes import Result, Step, take_steps
+from turnkeeper.storage.sql.connection import for_each_row
 
 
 class Node:

@@ -7,12 +7,12 @@ import trio
 
 from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Config
-from turnkeeper.storage.files.batches import serving
-from turnkeeper.storage.files.disk import Disk
+from turnkeeper.disk import Disk
+from turnkeeper.storage.batches import serving
 from turnkeeper.storage.postgres.database import STATEMENT_SECONDS, Database
 from turnkeeper.storage.postgres.schema import migrate
 from turnkeeper.storage.postgres.storage import DatabaseStorage
-from turnkeeper.storage.postgres.tidying import keep_tidy
+from turnkeeper.storage.postgres.vacuum import keep_tidy
 from turnkeeper.tasks import open_services
 
 

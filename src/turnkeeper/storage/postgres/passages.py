@@ -12,7 +12,7 @@ from turnkeeper import jsontext
 from turnkeeper.storage.files.passages import OutdatedError, PassageIndex, Progress
 from turnkeeper.storage.postgres.reader import PieceReader
 from turnkeeper.storage.postgres.words import SPOTS_A_PLACE, spots_by_word, words_of
-from turnkeeper.storage.sql import Sql
+from turnkeeper.storage.sql.connection import Sql
 from turnkeeper.transcript.ranking import MAX_PLACES
 from turnkeeper.transcript.recall import Hit
 from turnkeeper.transcript.terms import Terms, indexed_words

@@ -12,7 +12,7 @@ import trio
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.storage.postgres.database import Database
 from turnkeeper.storage.postgres.lease import IS_ALIVE, Lease
-from turnkeeper.storage.sql import Sql
+from turnkeeper.storage.sql.connection import Sql
 
 CHANNEL = "turnkeeper"
 POLL_SECONDS = 1

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 
-from turnkeeper.storage.files.disk import Mode, Stamp
-from turnkeeper.storage.files.layout import Layout
+from turnkeeper.disk import Mode, Stamp
+from turnkeeper.storage.format.layout import Layout
 from turnkeeper.storage.postgres.database import Database
-from turnkeeper.storage.sql import Sql
+from turnkeeper.storage.sql.connection import Sql
 
 T = TypeVar("T")
 

@@ -8,10 +8,10 @@ import trio
 from turnkeeper import jsontext
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.sessions.rows import Row
-from turnkeeper.storage.files.family import FolderCache, family_files
-from turnkeeper.storage.files.layout import Layout
-from turnkeeper.storage.files.patches import session_row
 from turnkeeper.storage.files.recall import MAX_THREADS
+from turnkeeper.storage.format.layout import Layout
+from turnkeeper.storage.format.lineage import FolderCache, family_files
+from turnkeeper.storage.format.patches import session_row
 from turnkeeper.storage.postgres.database import Database
 from turnkeeper.storage.postgres.passages import DatabasePassages, forget_index, lock_index
 from turnkeeper.storage.postgres.reader import PieceReader

@@ -10,11 +10,11 @@ import trio
 
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.sessions.keys import agent_of
-from turnkeeper.storage.files.batches import Batcher
-from turnkeeper.storage.files.table import RowTable
+from turnkeeper.storage.batches import Batcher
+from turnkeeper.storage.format.table import RowTable
 from turnkeeper.storage.postgres.database import Database
-from turnkeeper.storage.postgres.tidying import TOMBSTONE_SECONDS
-from turnkeeper.storage.sql import Sql, for_each_row
+from turnkeeper.storage.postgres.vacuum import TOMBSTONE_SECONDS
+from turnkeeper.storage.sql.connection import Sql, for_each_row
 
 _SELECT = "SELECT session_key, agent_id, version, data FROM session_rows"
 _SINCE = f"""{_SELECT} WHERE written_in >= pg_snapshot_xmin(?::pg_snapshot)

@@ -1,8 +1,8 @@
 """The tables, and bringing a database up to date with them."""
 
 from turnkeeper.errors import StorageError
-from turnkeeper.storage.sql import Sql
-from turnkeeper.storage.tables import TABLES
+from turnkeeper.storage.sql.connection import Sql
+from turnkeeper.storage.sql.tables import TABLES
 
 _OWN_TABLES = """
 CREATE TABLE nodes (id TEXT PRIMARY KEY, expires_at TIMESTAMPTZ NOT NULL);

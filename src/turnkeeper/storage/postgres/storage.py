@@ -10,35 +10,35 @@ from msgspec.structs import replace
 
 from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Config
+from turnkeeper.disk import Disk
 from turnkeeper.errors import UnavailableError
 from turnkeeper.jsontext import well_formed
+from turnkeeper.runs.record import RunRecord
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.sessions.listing import Listing, Query
 from turnkeeper.sessions.rows import Row
-from turnkeeper.storage import inbox
-from turnkeeper.storage.files.disk import Disk
-from turnkeeper.storage.files.layout import Layout, archive_path, transcript_name
 from turnkeeper.storage.files.notes import read_workspace
-from turnkeeper.storage.files.patches import RowPatch, session_row
-from turnkeeper.storage.files.table import RowTable, select_rows
 from turnkeeper.storage.files.trash import notes_in_trash
-from turnkeeper.storage.lines import RETIRED, new_transcript
+from turnkeeper.storage.format.layout import Layout, archive_path, transcript_name
+from turnkeeper.storage.format.lines import RETIRED, new_transcript
+from turnkeeper.storage.format.patches import RowPatch, session_row
+from turnkeeper.storage.format.table import RowTable, select_rows
+from turnkeeper.storage.interface import Retirement, Transcript
 from turnkeeper.storage.ownership import Ownership
+from turnkeeper.storage.postgres.chunks import Append, new_transcript_id
 from turnkeeper.storage.postgres.database import Database
 from turnkeeper.storage.postgres.erasure import DatabaseErasure
 from turnkeeper.storage.postgres.node import Node
 from turnkeeper.storage.postgres.notes import WORKSPACE, DatabaseNotes
-from turnkeeper.storage.postgres.pieces import Append, new_transcript_id
 from turnkeeper.storage.postgres.reader import PieceReader
 from turnkeeper.storage.postgres.recall import DatabaseRecall
 from turnkeeper.storage.postgres.rows import RowCache
-from turnkeeper.storage.postgres.steps import Step
 from turnkeeper.storage.postgres.survey import DatabaseSurvey
 from turnkeeper.storage.postgres.transcript import DatabaseTranscript
+from turnkeeper.storage.postgres.writes import Step
 from turnkeeper.storage.readers import TranscriptReaders
-from turnkeeper.storage.runs import RunRecord
-from turnkeeper.storage.seam import Retirement, Transcript
-from turnkeeper.storage.sql import Sql
+from turnkeeper.storage.sql import inbox
+from turnkeeper.storage.sql.connection import Sql
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.recall import Hit
 

@@ -8,9 +8,9 @@ import trio
 
 from turnkeeper.sessions.inventory import StoredFile, StoredRow
 from turnkeeper.storage.files.cleanup import FolderSurvey
-from turnkeeper.storage.files.kinds import OPENING_BYTES, describe
-from turnkeeper.storage.files.table import RowTable
-from turnkeeper.storage.postgres import pieces
+from turnkeeper.storage.format.kinds import OPENING_BYTES, describe
+from turnkeeper.storage.format.table import RowTable
+from turnkeeper.storage.postgres import chunks
 from turnkeeper.storage.postgres.reader import WITH_LAST_PIECE, PieceReader
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class DatabaseSurvey(FolderSurvey):
     async def _remove(self, names: list[str]) -> None:
         for start in range(0, len(names), _SLICE):
             some = names[start : start + _SLICE]
-            remove = partial(pieces.remove, folder=self._stored_folder, names=some)
+            remove = partial(chunks.remove, folder=self._stored_folder, names=some)
             await self._storage.database.run(remove)
 
 

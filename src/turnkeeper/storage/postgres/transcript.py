@@ -4,12 +4,18 @@ from collections.abc import Sequence
 
 from turnkeeper.clock import Clock
 from turnkeeper.errors import SessionBusyError
-from turnkeeper.storage.files.reading import read_tail, report_damage
-from turnkeeper.storage.lines import Lines, Opening, appended, may_change_branch, start_of_append
+from turnkeeper.storage.format.lines import (
+    Lines,
+    Opening,
+    appended,
+    may_change_branch,
+    start_of_append,
+)
+from turnkeeper.storage.format.reader import read_tail, report_damage
+from turnkeeper.storage.postgres.chunks import Append, new_transcript_id
 from turnkeeper.storage.postgres.node import Node
-from turnkeeper.storage.postgres.pieces import Append, new_transcript_id
 from turnkeeper.storage.postgres.reader import PieceReader
-from turnkeeper.storage.postgres.steps import Step
+from turnkeeper.storage.postgres.writes import Step
 from turnkeeper.transcript.context import Context, covers_context
 from turnkeeper.transcript.entries import Entry
 

@@ -7,12 +7,12 @@ from typing import Any, NoReturn, TypeVar
 import trio
 
 from turnkeeper.errors import InvalidRequestError, TurnkeeperError
-from turnkeeper.runtime.events import Event, RunEnded
-from turnkeeper.runtime.run import Run
+from turnkeeper.runs.record import Outcome
+from turnkeeper.runtime.handles.run import Run
+from turnkeeper.runtime.handles.session import Session
 from turnkeeper.runtime.runtime import Runtime
-from turnkeeper.runtime.session import Session
+from turnkeeper.runtime.services.events import Event, RunEnded
 from turnkeeper.sessions.routing import Inbound
-from turnkeeper.storage.runs import Outcome
 from turnkeeper.testing.chaos.checker.ledger import (
     DAY_MS,
     EVERY_SESSION,

@@ -17,8 +17,8 @@ import trio
 
 from turnkeeper.config.load import load_config
 from turnkeeper.errors import RunFailedError
+from turnkeeper.runtime.handles.session import Session
 from turnkeeper.runtime.opening import open_runtime
-from turnkeeper.runtime.session import Session
 from turnkeeper.tasks import open_services
 from turnkeeper.testing.chaos import contender
 from turnkeeper.testing.chaos.checker.stored import check_branch

@@ -7,13 +7,14 @@ from typing import Literal
 
 import trio
 
-from turnkeeper.compaction.plugins import CompactionRequest, ModelCall, Plugins, RefuseCall
 from turnkeeper.compaction.prompts import HEADINGS
 from turnkeeper.errors import ModelError, ModelFault
 from turnkeeper.models.model import Completion, ModelInfo, ModelRequest
+from turnkeeper.plugins.registry import CompactionRequest, ModelCall, Plugins, RefuseCall
 from turnkeeper.testing.chaos.checker.ledger import EVERY_SESSION, UNFIT, Call, Said, Work, tags_in
 from turnkeeper.testing.chaos.checker.verdict import Promise
 from turnkeeper.testing.chaos.stage import InjectedError, Stage
+from turnkeeper.tools.function import ToolContext
 from turnkeeper.transcript.messages import (
     AssistantMessage,
     Message,
@@ -22,7 +23,6 @@ from turnkeeper.transcript.messages import (
     ToolResultMessage,
     Usage,
 )
-from turnkeeper.turn.tools import ToolContext
 
 USE_A_TOOL = "use a tool"
 WINDOW_TOKENS = 3000

@@ -1,0 +1,144 @@
+"""The program's own async functions, run on its own loop: it holds their connection pools."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from copy import copy
+from functools import partial, wraps
+from typing import Any
+
+import trio
+from anyio.from_thread import start_blocking_portal
+from msgspec.structs import replace
+
+from turnkeeper.bridge.loop import finished
+from turnkeeper.models.model import Completion, Model, ModelInfo, ModelRequest
+from turnkeeper.plugins.registry import Plugins
+from turnkeeper.tools.function import AnyTool, Tool, call_function
+
+logger = logging.getLogger(__name__)
+
+CLEAN_UP_SECONDS = 5
+
+
+class Host:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._context = copy_context()
+        """Functions see the context variables of whoever opened the runtime, and no sender's."""
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def adopt_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The options of `open_runtime`, with each function of the program's sent back to it."""
+        models = options.get("models", ())
+        return {
+            **options,
+            "tools": [self._adopt_tool(tool) for tool in options.get("tools", ())],
+            "instructions": self._adopt(options.get("instructions")),
+            "plugins": [self._adopt_plugins, *options.get("plugins", ())],
+            "models": {ref: self._adopt_model(model) for ref, model in models.items()}
+            if isinstance(models, Mapping)
+            else [self._adopt_model(model) for model in models],
+        }
+
+    async def wait_for_clean_up(self) -> None:
+        """An abort does not wait for the `finally` blocks of what it cancels. Closing does."""
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=CLEAN_UP_SECONDS)
+
+    def _adopt(self, function: Any) -> Any:
+        async def adopted(*args: Any, **kwargs: Any) -> Any:
+            call = partial(function, *args, **kwargs)
+            if inspect.iscoroutinefunction(function):
+                return await self._run(call)
+            # In a list, so that an awaitable, as from a lambda, is not awaited on trio.
+            [result] = await call_function(lambda: [self._context.copy().run(call)])
+            return await self._run(lambda: result) if inspect.isawaitable(result) else result
+
+        return wraps(function)(adopted) if callable(function) else function
+
+    def _adopt_tool(self, given: Callable[..., Any]) -> AnyTool:
+        tool = copy(given) if isinstance(given, Tool) else Tool(given)
+        tool._function = self._adopt(tool._function)
+        return tool
+
+    def _adopt_plugins(self, plugins: Plugins) -> None:
+        """The first plugin. It takes in what all the others register, installed ones too."""
+        on, register = plugins.on, plugins.register_compaction_provider
+        vars(plugins).update(
+            on=lambda hook_name, function: on(hook_name, self._adopt(function)),
+            register_compaction_provider=lambda id, provider: register(id, self._adopt(provider)),  # noqa: A006
+        )
+
+    def _adopt_model(self, model: Model) -> Model:
+        if model.complete.__module__.startswith("turnkeeper."):  # Ours are written for trio.
+            return model
+        return _HostedModel(model, self._adopt(model.complete))
+
+    async def _run(self, function: Callable[[], Awaitable[Any]]) -> Any:
+        start = partial(asyncio.run_coroutine_threadsafe, self._await(function), self._loop)
+        future = self._context.copy().run(start)
+        try:
+            await finished(future)
+            if future.cancelled():
+                raise RuntimeError("The program cancelled this call. It may have taken effect.")
+            return future.result()
+        finally:
+            future.cancel()
+
+    async def _await(self, function: Callable[[], Awaitable[Any]]) -> Any:
+        task = asyncio.current_task()
+        assert task
+        self._tasks.add(task)
+        try:
+            return await function()
+        finally:
+            self._tasks.remove(task)
+
+
+@contextmanager
+def open_host() -> Iterator[Host]:
+    """For a program that has no loop: an asyncio one, in a thread of its own."""
+    with start_blocking_portal("asyncio", name="turnkeeper-functions") as portal:
+        host = Host(portal.call(asyncio.get_running_loop))
+        try:
+            yield host
+        finally:
+            portal.call(host.wait_for_clean_up)
+
+
+class _HostedModel:
+    def __init__(self, model: Model, complete: Callable[..., Any]) -> None:
+        self._model, self._complete = model, complete
+
+    @property
+    def info(self) -> ModelInfo:
+        return self._model.info
+
+    @info.setter
+    def info(self, info: ModelInfo) -> None:
+        self._model.info = info
+
+    async def complete(self, request: ModelRequest, on_text: Callable[[str], None]) -> Completion:
+        token, wanted = trio.lowlevel.current_trio_token(), True
+
+        def show(piece: str) -> None:
+            try:
+                if wanted:
+                    on_text(piece)
+            except Exception:  # Raised from here, it would end the loop and every session on it.
+                logger.exception("The model %s streamed what is not text", self.info.ref)
+
+        def pass_over(piece: str) -> None:
+            with suppress(trio.RunFinishedError):
+                token.run_sync_soon(show, piece)
+
+        try:
+            request = replace(request, messages=tuple(request.messages))
+            completion: Completion = await self._complete(request, pass_over)
+        finally:
+            wanted = False
+        return completion

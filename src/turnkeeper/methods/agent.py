@@ -1,0 +1,100 @@
+"""The methods that wait for a run's outcome."""
+
+import uuid
+
+import trio
+
+from turnkeeper.errors import ConfigError, InvalidRequestError, RunFailedError
+from turnkeeper.methods.call import Call
+from turnkeeper.methods.sending import submit
+from turnkeeper.protocol import outcomes
+from turnkeeper.protocol.attachments import images_of
+from turnkeeper.protocol.frames import ADMIN
+from turnkeeper.protocol.messages import Json
+from turnkeeper.protocol.params.chat import Agent, AgentWait
+from turnkeeper.runs.record import Outcome, Request
+from turnkeeper.runtime.handles.session import Session
+from turnkeeper.sessions.listing import Query
+from turnkeeper.sessions.routing import Inbound
+
+_LOOK_AGAIN_SECONDS = 0.25
+
+
+class AgentRunError(RunFailedError):
+    """The one refusal that has a payload."""
+
+    def __init__(self, run_id: str, outcome: Outcome) -> None:
+        super().__init__(outcome.error_kind or "internal", outcome.text)
+        self.payload = {"runId": run_id, **outcomes.repeated(outcome)}
+
+
+async def agent(call: Call, params: Agent) -> Json:
+    """Responds when the run is accepted, and again when it has ended."""
+    route = None
+    if params.to:
+        channel = params.channel or "cli"
+        route = Inbound(
+            channel, params.to, "direct", params.account_id, params.thread_id, params.agent_id
+        )
+    session = await _target(call, params, route)
+    request = Request(
+        text=params.message,
+        images=images_of(params.attachments),
+        route=route if params.deliver else None,
+        model=_model(call, session, params),
+        thinking_level=params.thinking,
+        extra_instructions=params.extra_system_prompt,
+        timeout_seconds=params.timeout or None,
+    )
+    if params.label:
+        await session.patch(label=params.label)
+    run = await submit(call, session, request, params.idempotency_key)
+    if not (run.repeated and run.outcome_nowait()):
+        accepted = {"status": "accepted", "acceptedAt": call.now_ms()}
+        call.respond({"runId": run.id, "sessionKey": session.key, **accepted})
+    outcome = await run.outcome()
+    if outcome.status == "error":
+        raise AgentRunError(run.id, outcome)
+    return {"runId": run.id, **outcomes.agent_result(outcome, call.info(session))}
+
+
+async def agent_wait(call: Call, params: AgentWait) -> Json:
+    run = await call.find_run(params.run_id, params.session_key)
+    with trio.move_on_after(params.timeout_ms / 1000):
+        while run is None:  # Its message may be on its way.
+            await trio.sleep(_LOOK_AGAIN_SECONDS)
+            run = await call.find_run(params.run_id, params.session_key)
+        await run.outcome()
+    if outcome := run and run.outcome_nowait():
+        return {"runId": params.run_id, **outcomes.waited(outcome)}
+    phase = "gateway_draining" if run else "queue"
+    return {"runId": params.run_id, "status": "timeout", "timeoutPhase": phase}
+
+
+async def _target(call: Call, params: Agent, route: Inbound | None) -> Session:
+    if params.session_key:
+        return call.session(params.session_key, params.agent_id)
+    agent_id = call.agent(params.agent_id).id
+    if params.session_id:
+        agent_ids = [agent_id] if params.agent_id else None
+        found = await call.sessions(Query(agent_ids=agent_ids, session_id=params.session_id))
+        if found.sessions:
+            return call.session(found.sessions[0].key)
+        return call.session(f"explicit:{params.session_id}", agent_id)
+    if route:
+        return call.route(route)
+    if params.agent_id:
+        return call.session("main", agent_id)
+    # Named after the key, so that a repeat finds the same run.
+    return call.session(f"explicit:{uuid.uuid5(uuid.NAMESPACE_OID, params.idempotency_key)}")
+
+
+def _model(call: Call, session: Session, params: Agent) -> str | None:
+    if not (params.provider or params.model):
+        return None
+    call.client.grant.require(ADMIN)
+    name = "/".join(filter(None, (params.provider, params.model)))
+    try:
+        return call.runtime.models.resolve(name, call.agent(session.agent_id)).info.ref
+    except ConfigError as error:
+        raise InvalidRequestError(str(error)) from None

@@ -1,0 +1,118 @@
+"""The methods that list, find and follow sessions. None of them changes anything."""
+
+from msgspec.structs import replace
+
+from turnkeeper.errors import InvalidRequestError
+from turnkeeper.methods.call import Call
+from turnkeeper.protocol.messages import Json, one_line, preview_of
+from turnkeeper.protocol.params import Params, sessions
+from turnkeeper.protocol.params.chat import Route
+from turnkeeper.protocol.rows import defaults_of, row_of
+from turnkeeper.runtime.handles.info import SessionInfo
+from turnkeeper.runtime.handles.session import Session
+from turnkeeper.sessions.listing import Query
+from turnkeeper.transcript.history import History
+from turnkeeper.transcript.messages import UserMessage
+
+MAX_ROWS = 10_000
+
+_TITLE_CHARS = 60
+_PREVIEW_CHARS = 240
+_GLANCE = 10  # How many messages are read from an end of a transcript.
+
+
+async def sessions_list(call: Call, params: sessions.List) -> Json:
+    config, now, limit = call.config, call.now_ms(), min(params.limit, MAX_ROWS)
+    agent_ids = [params.agent_id.lower()] if params.agent_id else list(config.agents)
+    query = Query(
+        agent_ids=agent_ids if params.agent_id or params.configured_agents_only else None,
+        archived=params.archived,
+        updated_since=params.active_minutes and now - params.active_minutes * 60_000,
+        label=params.label,
+        spawned_by=params.spawned_by and call.session(params.spawned_by).key,
+        search=params.search.strip() or None,
+        offset=params.offset,
+        limit=limit,
+    )
+    page = await call.sessions(query)
+    end = params.offset + len(page.sessions)
+    agent = config.agents.get(agent_ids[0]) if params.agent_id else None
+    return {
+        "ts": now,
+        "path": call.store_path(agent_ids),
+        "count": len(page.sessions),
+        "totalCount": page.total,
+        "limitApplied": limit,
+        "nextOffset": end if end < page.total else None,
+        "hasMore": end < page.total,
+        "defaults": defaults_of(call.runtime.models.describe(agent or call.agent())),
+        "sessions": [await _described(call, info, params) for info in page.sessions],
+    }
+
+
+async def sessions_describe(call: Call, params: sessions.Describe) -> Json:
+    info = await call.session(params.key, params.agent_id).info()
+    return {"session": info and await _described(call, info, params)}
+
+
+async def sessions_resolve(call: Call, params: sessions.Resolve) -> Json:
+    names = list(filter(None, (params.key, params.session_id, params.label)))
+    if len(names) != 1:
+        raise InvalidRequestError("Give exactly one of key, sessionId and label.")
+    parent = params.spawned_by and call.session(params.spawned_by).key
+    if params.key:
+        info = await call.session(params.key, params.agent_id).info()
+        is_match = info and parent in (None, info.row.spawned_by, info.row.parent_session_key)
+        found = [info.key] if info and is_match else []
+    else:
+        agent_ids = [params.agent_id.lower()] if params.agent_id else None
+        query = Query(
+            agent_ids=agent_ids, label=params.label, session_id=params.session_id, spawned_by=parent
+        )
+        pages = [await call.sessions(replace(query, archived=each)) for each in (False, True)]
+        found = [info.key for page in pages for info in page.sessions]
+    if len(found) > 1:
+        raise InvalidRequestError(f"Multiple sessions found: {', '.join(found)}")
+    if not found and not params.allow_missing:
+        raise InvalidRequestError(f"No session found: {names[0]}")
+    return {"ok": True, "key": found[0]} if found else {"ok": False}
+
+
+async def sessions_route(call: Call, params: Route) -> Json:
+    return {"key": call.route(params.inbound()).key}
+
+
+async def subscribe(call: Call, params: Params) -> Json:
+    call.hub.audience.listers.add(call.client)
+    return {"subscribed": True}
+
+
+async def unsubscribe(call: Call, params: Params) -> Json:
+    call.hub.audience.listers.discard(call.client)
+    return {"subscribed": False}
+
+
+async def _described(call: Call, info: SessionInfo, wanted: sessions.Described) -> Json:
+    view, row = row_of(info), info.row
+    title = row.label or row.display_name or row.subject
+    if wanted.include_last_message or (wanted.include_derived_titles and not title):
+        session = call.session(info.key)
+        end = await session.history(_GLANCE)
+        previews = filter(None, (preview_of(each, _PREVIEW_CHARS) for each in end.entries[::-1]))
+        spoken = next((each for each in previews if each["role"] in ("user", "assistant")), None)
+        if wanted.include_last_message and spoken:
+            view["lastMessagePreview"] = spoken["text"]
+        if wanted.include_derived_titles and not title:
+            title = await _first_words(session, end)
+    if wanted.include_derived_titles and title:
+        view["derivedTitle"] = title
+    return view
+
+
+async def _first_words(session: Session, end: History) -> str:
+    start = end
+    if end.has_more:
+        total = end.total or (await session.history(1, 0)).total or 0
+        start = await session.history(_GLANCE, max(total - _GLANCE, 0))
+    texts = (message.text for message in start.messages if isinstance(message, UserMessage))
+    return one_line(next(texts, ""), _TITLE_CHARS)

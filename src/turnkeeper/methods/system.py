@@ -1,0 +1,151 @@
+"""The methods that say how the gateway is."""
+
+import platform
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from turnkeeper import __version__
+from turnkeeper.config.schema import AgentConfig
+from turnkeeper.errors import StorageError
+from turnkeeper.methods.call import Call
+from turnkeeper.protocol.discovery import log_path
+from turnkeeper.protocol.messages import Json
+from turnkeeper.protocol.params import Params
+from turnkeeper.protocol.params.system import LogsTail, Probe, Status
+from turnkeeper.protocol.rows import defaults_of, row_of
+from turnkeeper.runtime.handles.info import SessionInfo
+from turnkeeper.sessions.listing import Query
+
+_NO_CHANNELS: Json = {"channels": {}, "channelOrder": [], "channelLabels": {}}
+
+
+async def health(call: Call, params: Probe) -> Json:
+    config, now = call.config, call.now_ms()
+    agents: dict[str, Json] = {}
+    for agent in list(config.agents.values()):
+        page = await call.sessions(Query(agent_ids=[agent.id], limit=5))
+        recent = [_age(info, now) for info in page.sessions]
+        agents[agent.id] = {
+            "agentId": agent.id,
+            "isDefault": agent.id == config.default_agent_id,
+            "heartbeat": _heartbeat(agent),
+            "sessions": {
+                "path": call.store_path([agent.id]),
+                "count": page.total,
+                "recent": recent,
+            },
+        }
+    default = agents[config.default_agent_id]
+    return {
+        "ok": True,
+        "ts": now,
+        "durationMs": call.now_ms() - now,
+        **_NO_CHANNELS,
+        "heartbeatSeconds": (default["heartbeat"]["everyMs"] or 0) // 1000,
+        "defaultAgentId": config.default_agent_id,
+        "agents": list(agents.values()),
+        "sessions": default["sessions"],
+    }
+
+
+async def status(call: Call, params: Status) -> Json:
+    config, now = call.config, call.now_ms()
+
+    async def recent(agent_ids: list[str]) -> Json:
+        page = await call.sessions(Query(agent_ids=agent_ids, limit=10))
+        return {"count": page.total, "recent": [_usage(info, now) for info in page.sessions]}
+
+    paths = {agent_id: call.store_path([agent_id]) for agent_id in config.agents}
+    beats = [{"agentId": agent.id, **_heartbeat(agent)} for agent in config.agents.values()]
+    return {
+        "runtimeVersion": __version__,
+        "uptimeMs": now - call.runtime.started_at,
+        "connections": len(call.hub.audience.clients),
+        "heartbeat": {"defaultAgentId": config.default_agent_id, "agents": beats},
+        "channelSummary": [],
+        "queuedSystemEvents": [],
+        "sessions": {
+            "paths": list(paths.values()),
+            "defaults": defaults_of(call.runtime.models.describe(call.agent())),
+            **await recent(list(paths)),
+            "byAgent": [
+                {"agentId": agent_id, "path": path, **await recent([agent_id])}
+                for agent_id, path in paths.items()
+            ],
+        },
+    }
+
+
+async def channels_status(call: Call, params: Probe) -> Json:
+    accounts: Json = {"channelAccounts": {}, "channelDefaultAccountId": {}}
+    looks: Json = {"channelDetailLabels": {}, "channelSystemImages": {}, "channelMeta": []}
+    return {"ts": call.now_ms(), **_NO_CHANNELS, **accounts, **looks}
+
+
+async def questions(call: Call, params: Params) -> Json:
+    """No run waits on a person. OpenClaw 2026.9's terminal shows an error unless it is told so."""
+    return {"questions": []}
+
+
+async def presence(call: Call, params: Params) -> list[Json]:
+    """Only the gateway's own entry: clients are not told of one another."""
+    host = {"host": platform.node(), "platform": platform.system().lower()}
+    own = {"mode": "gateway", "reason": "self", "version": __version__, "ts": call.now_ms()}
+    return [{**host, **own, "text": f"Turnkeeper {__version__}"}]
+
+
+async def logs_tail(call: Call, params: LogsTail) -> Json:
+    path = log_path(call.config)
+    try:
+        return await trio.to_thread.run_sync(partial(_tail, path, params))
+    except FileNotFoundError:  # A program that embeds the gateway keeps its own log.
+        return {"file": str(path), "cursor": 0, "size": 0, "lines": []}
+    except OSError as error:
+        raise StorageError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _tail(path: Path, params: LogsTail) -> Json:
+    """The last whole lines after the cursor. One past the end means that the log was rotated."""
+    with path.open("rb") as file:
+        size = file.seek(0, 2)
+        reset = (params.cursor or 0) > size
+        cursor = 0 if reset else params.cursor or 0
+        start = max(cursor, size - params.max_bytes - 1)
+        file.seek(start)
+        *lines, unfinished = file.read(size - start).split(b"\n")
+    whole = lines[1:] if start > cursor else lines
+    return {
+        "file": str(path),
+        "cursor": size - len(unfinished),
+        "size": size,
+        "lines": [line.decode(errors="replace") for line in whole[-params.limit :]],
+        "truncated": start > cursor or len(whole) > params.limit,
+        "reset": reset,
+    }
+
+
+def _heartbeat(agent: AgentConfig) -> Json:
+    seconds = agent.heartbeat.every
+    every_ms = round(seconds * 1000) if seconds else None
+    timing = {"enabled": bool(seconds), "every": f"{(seconds or 0) / 60:g}m", "everyMs": every_ms}
+    return timing | {"target": agent.heartbeat.target}
+
+
+def _age(info: SessionInfo, now: int) -> Json:
+    updated_at = info.row.updated_at
+    return {"key": info.key, "updatedAt": updated_at, "age": updated_at and now - updated_at}
+
+
+def _usage(info: SessionInfo, now: int) -> Json:
+    view = row_of(info) | _age(info, now)
+    used, window = info.row.total_tokens, view["contextTokens"]
+    known = used is not None and window
+    return view | {
+        "totalTokens": used,
+        "remainingTokens": max(window - used, 0) if known else None,
+        "percentUsed": round(100 * (used or 0) / window) if known else None,
+        "selectedModel": info.model.ref if info.model else None,
+        "flags": [f"id:{info.row.session_id}"],
+    }

@@ -1,0 +1,54 @@
+"""The methods that make, list and revoke end users' tokens."""
+
+import secrets
+from functools import partial
+
+from turnkeeper.errors import InvalidRequestError
+from turnkeeper.methods.call import Call
+from turnkeeper.protocol.messages import Json
+from turnkeeper.protocol.params import Name, Params, Positive
+from turnkeeper.protocol.params.chat import Person
+from turnkeeper.sessions.keys import canonical_key
+from turnkeeper.storage.sql import tokens
+from turnkeeper.transcript.messages import Sender
+
+
+class Create(Params, frozen=True):
+    sessions: Name
+    expires_in_ms: Positive | None = None
+    sender: Person | None = None
+
+
+class Revoke(Params, frozen=True):
+    id: Name
+
+
+async def create(call: Call, params: Create) -> Json:
+    token_id, now, person = secrets.token_hex(6), call.now_ms(), params.sender
+    pattern = canonical_key(params.sessions, call.config)
+    if not set(filter(str.isupper, params.sessions)) <= set(pattern):
+        raise InvalidRequestError(
+            f"Session keys ignore case, so {params.sessions!r} would also reach a user whose id"
+            " differs only in case. Write the pattern in lower case."
+        )
+    token = tokens.Token(
+        token_id,
+        pattern,
+        Sender(person.id, person.name) if person else Sender(f"token:{token_id}"),
+        now,
+        params.expires_in_ms and now + params.expires_in_ms,
+    )
+    secret = await call.runtime.storage.transact(partial(tokens.add, token=token))
+    return {"secret": secret, "token": token}
+
+
+async def every(call: Call, params: Params) -> Json:
+    return {"tokens": await call.runtime.storage.transact(tokens.every)}
+
+
+async def revoke(call: Call, params: Revoke) -> Json:
+    """Its connections are closed: those of this gateway before the answer."""
+    if not await call.runtime.storage.transact(partial(tokens.revoke, token_id=params.id)):
+        raise InvalidRequestError(f"There is no token {params.id!r}.")
+    await call.hub.dismiss_lapsed_guests()
+    return {"ok": True, "id": params.id}

@@ -1,0 +1,1 @@
+"""Users' own code around a turn: summarisers and hooks."""

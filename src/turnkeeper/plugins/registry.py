@@ -1,0 +1,218 @@
+"""Users' own summarisers, and hooks around a compaction or a model call."""
+
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, get_args
+
+import msgspec
+import trio
+
+from turnkeeper import jsontext
+from turnkeeper.compaction.job import Job, Reason, Summary
+from turnkeeper.errors import CompactionError, ConfigError
+from turnkeeper.tools.function import call_function
+from turnkeeper.transcript.messages import Message, Sender, Usage
+
+logger = logging.getLogger(__name__)
+
+ENTRY_POINT_GROUP = "turnkeeper.plugins"
+OBSERVER_TIMEOUT_SECONDS = 30
+
+HookName = Literal[
+    "session_before_compact",
+    "before_compaction",
+    "after_compaction",
+    "before_model_call",
+    "after_model_call",
+]
+Purpose = Literal["reply", "summary", "flush"]
+
+
+class CompactionRequest(msgspec.Struct, frozen=True, kw_only=True):
+    """What providers, `session_before_compact` and `before_compaction` are given."""
+
+    session_key: str
+    reason: Reason
+    messages: Sequence[Message]
+    """All that is about to leave the context, but for `previous_summary`."""
+    previous_summary: str | None
+    instructions: str
+    """What the built-in summariser is told of language, identifiers and focus."""
+    identifier_policy: Literal["strict", "off", "custom"]
+    identifier_instructions: str | None
+    max_tokens: int
+    """How long the summary should be at most."""
+    tokens_before: int
+    first_kept_entry_id: str | None
+
+
+class CompactionResult(msgspec.Struct, frozen=True, kw_only=True):
+    """What `after_compaction` is given, once the summary is stored."""
+
+    session_key: str
+    reason: Reason
+    summary: str
+    tokens_before: int
+    tokens_after: int
+    first_kept_entry_id: str | None
+
+
+class CancelCompaction(msgspec.Struct, frozen=True):
+    """Return this from `session_before_compact` to leave the context as it is."""
+
+    reason: str = "no reason given"
+
+
+class ModelCall(msgspec.Struct, frozen=True, kw_only=True):
+    """What `before_model_call` is given, for each attempt."""
+
+    session_key: str
+    run_id: str
+    sender: Sender | None
+    metadata: Mapping[str, Any]
+    model: str
+    purpose: Purpose
+    estimated_tokens: int
+
+
+class ModelCallResult(ModelCall, frozen=True, kw_only=True):
+    """What `after_model_call` is given, for each attempt that was answered."""
+
+    usage: Usage
+    """Tokens, and their cost at the config's prices."""
+
+
+class RefuseCall(msgspec.Struct, frozen=True):
+    """Return this from `before_model_call`. The next model of the chain is then asked for."""
+
+    reason: str = "no reason given"
+
+
+CompactionProvider = Callable[[CompactionRequest], str | Awaitable[str | None] | None]
+
+
+class Plugins:
+    """What plugins register with. Their functions may be async or not, and may fail."""
+
+    def __init__(self) -> None:
+        self._providers: dict[str, CompactionProvider] = {}
+        self._hooks: dict[str, list[Callable[[Any], Any]]] = {
+            name: [] for name in get_args(HookName)
+        }
+
+    def register_compaction_provider(self, id: str, provider: CompactionProvider) -> None:  # noqa: A002
+        """Offer a summariser, which `compaction.provider` selects by `id`."""
+        if id in self._providers:
+            raise ConfigError(f"Two plugins register the compaction provider {id!r}.")
+        if not callable(provider):
+            raise ConfigError(f"The compaction provider {id!r} must be a function.")
+        self._providers[id] = provider
+
+    def on(self, hook_name: HookName, function: Callable[[Any], Any]) -> None:
+        """Call `function` each time, after those that were registered before it."""
+        if hook_name not in self._hooks:
+            raise ConfigError(f"Unknown hook {hook_name!r}; there are {', '.join(self._hooks)}.")
+        if not callable(function):
+            raise ConfigError(f"The {hook_name} hook must be a function.")
+        self._hooks[hook_name].append(function)
+
+    async def before_compaction(self, job: Job, request: CompactionRequest) -> str | None:
+        """The first summary that a hook supplies. Raises `CompactionError` if one cancels."""
+        summary = None
+        for function in self._hooks["session_before_compact"]:
+            answer = await _call(function, request, job.config.timeout_seconds)
+            if isinstance(answer, CancelCompaction):
+                raise CompactionError(f"A plugin cancelled the compaction: {answer.reason}")
+            summary = summary or _as_summary(answer)
+        await self._notify("before_compaction", request)
+        return summary
+
+    async def ask_provider(self, job: Job, request: CompactionRequest) -> str | None:
+        """The summary of the configured provider, if there is one and it gives one."""
+        if not (name := job.config.provider):
+            return None
+        if name not in self._providers:
+            logger.warning("No plugin registers the compaction provider %r", name)
+            return None
+        return _as_summary(await _call(self._providers[name], request, job.config.timeout_seconds))
+
+    async def after_compaction(self, job: Job, summary: Summary) -> None:
+        result = CompactionResult(
+            session_key=job.session_key,
+            reason=job.reason,
+            summary=summary.text,
+            tokens_before=summary.tokens_before,
+            tokens_after=summary.tokens_after,
+            first_kept_entry_id=summary.first_kept_entry_id,
+        )
+        await self._notify("after_compaction", result)
+
+    @property
+    def watches_model_calls(self) -> bool:
+        return bool(self._hooks["before_model_call"] or self._hooks["after_model_call"])
+
+    async def before_model_call(self, call: ModelCall) -> str | None:
+        """Why the call is refused, if it is. A guard that breaks refuses: it may guard a budget."""
+        broken = RefuseCall("a before_model_call hook failed; see the log")
+        for function in self._hooks["before_model_call"]:
+            answer = await _call(function, call, OBSERVER_TIMEOUT_SECONDS, broken)
+            if isinstance(answer, RefuseCall):
+                return answer.reason or RefuseCall().reason
+        return None
+
+    async def after_model_call(self, result: ModelCallResult) -> None:
+        await self._notify("after_model_call", result)
+
+    async def _notify(
+        self, hook_name: HookName, event: CompactionRequest | CompactionResult | ModelCall
+    ) -> None:
+        for function in self._hooks[hook_name]:
+            await _call(function, event, OBSERVER_TIMEOUT_SECONDS)
+
+
+Plugin = Callable[[Plugins], None]
+
+
+def load_plugins(in_code: Iterable[Plugin] = ()) -> Plugins:
+    """Run the plugins passed in code, then the installed ones, skipping any that break."""
+    from importlib.metadata import entry_points  # Slow to import, and most commands never need it.
+
+    plugins = Plugins()
+    given = list(in_code)
+    for plugin in given:
+        _register(plugin, plugins)
+    for entry_point in entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            if (plugin := entry_point.load()) not in given:
+                _register(plugin, plugins)
+        except Exception:
+            logger.exception("The installed plugin %r could not be loaded", entry_point.name)
+    return plugins
+
+
+def _register(plugin: Plugin, plugins: Plugins) -> None:
+    if not callable(plugin) or inspect.iscoroutinefunction(plugin):
+        raise ConfigError(f"A plugin is a plain function that takes `api`, and {plugin!r} is not.")
+    plugin(plugins)
+
+
+async def _call(
+    function: Callable[[Any], Any],
+    event: CompactionRequest | CompactionResult | ModelCall,
+    timeout_seconds: float,
+    otherwise: object = None,
+) -> object:
+    """The function's answer, or `otherwise` if it fails or is late. An abort passes through."""
+    name = getattr(function, "__qualname__", type(function).__name__)
+    try:
+        with trio.move_on_after(timeout_seconds):
+            return await call_function(function, event)
+        logger.warning("Plugin %s took over %g s in %s", name, timeout_seconds, event.session_key)
+    except Exception:
+        logger.warning("Plugin %s failed in %s", name, event.session_key, exc_info=True)
+    return otherwise
+
+
+def _as_summary(answer: object) -> str | None:
+    return jsontext.well_formed(answer).strip() or None if isinstance(answer, str) else None

@@ -1,0 +1,1 @@
+"""What one session's actor owns, and the requests that change it."""

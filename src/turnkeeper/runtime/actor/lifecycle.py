@@ -1,0 +1,132 @@
+"""Letters that make or remove a session, or take it to another point of its history."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from turnkeeper.errors import InvalidRequestError, UnavailableError
+from turnkeeper.runtime.actor import transcripts
+from turnkeeper.runtime.actor.state import SessionState
+from turnkeeper.runtime.actor.sync import become_owner
+from turnkeeper.runtime.patching import patched_row
+from turnkeeper.sessions import keys
+from turnkeeper.sessions.patch import Changes
+from turnkeeper.sessions.reset import succeeded
+from turnkeeper.sessions.rows import Row, inheriting
+from turnkeeper.storage.interface import Storage
+from turnkeeper.transcript.context import Context, covers_context
+from turnkeeper.transcript.entries import Entry
+
+Source = tuple[Sequence[Entry], str | None]
+"""Entries to start a transcript with, and the `session_file` that they came from."""
+
+
+async def create(
+    state: SessionState,
+    changes: Changes,
+    parent_key: str | None = None,
+    *,
+    fork: bool = False,
+    source: Source = ((), None),
+    parent_is_running: Callable[[], bool] = lambda: False,
+) -> Row:
+    """A session that exists already is left as it is."""
+    if state.row is None:
+        await become_owner(state, aborting=False)
+    if state.row:
+        return state.row
+    if parent_key:
+        await state.storage.refresh_row(parent_key)
+    if fork and not parent_key:
+        raise InvalidRequestError("A fork needs a parent session.")
+    parent = state.storage.row(parent_key) if parent_key else None
+    if parent_key and not parent:
+        raise InvalidRequestError(f"There is no parent session {parent_key!r}.")
+    row = replace(state.row_or_new(), parent_session_key=parent_key)
+    if parent and parent_key:
+        row = inheriting(row, parent)
+        if fork:
+            source = await transcripts.fork_source(state, parent_key, parent)
+            if parent_is_running():
+                raise UnavailableError(f"The parent session {parent_key!r} has an active run.")
+    row = patched_row(state, replace(row, forked_from_parent=bool(source[1]) or None), changes)
+    await transcripts.move(state, row, "create", entries=source[0], parent=source[1])
+    return state.row or row
+
+
+async def delete(
+    state: SessionState, keep_transcript: bool, check: Callable[[Row], None] | None
+) -> bool:
+    """`check` sees the row as it is at that moment, and raises to refuse."""
+    if keys.is_main(state.key, state.services.config):
+        raise InvalidRequestError("An agent's main session cannot be deleted; reset or erase it.")
+    if state.row is None:
+        return False
+    if check:
+        check(state.row)
+    await transcripts.clear(state)
+    await transcripts.move(state, None, "delete", "rotated" if keep_transcript else "deleted")
+    return True
+
+
+async def continue_from(state: SessionState, source: Source, reason: str) -> Row:
+    """Start a transcript with these entries. The one that is left stays on disk."""
+    await transcripts.clear(state)
+    row = succeeded(state.row_or_new(), state.clock.new_id(), state.clock.now_ms())
+    size = Context.of(source[0]).size()
+    row = replace(row, total_tokens=size.tokens, total_tokens_fresh=False)
+    await transcripts.move(state, row, reason, entries=source[0], parent=source[1])
+    return state.row or row
+
+
+async def trim(state: SessionState, max_lines: int) -> int | None:
+    """Keep the last entries, with no summary. Returns how many lines, or `None` if it had fewer."""
+    if (row := state.row) is None:
+        return None
+    await transcripts.clear(state)
+    kept = max(max_lines - 2, 1)  # The header and the entry that names the session are lines too.
+    try:
+        branch = await state.storage.tail(state.key, row, lambda tail: len(tail) > kept + 1)
+    finally:
+        await state.release()
+    if len(branch.entries) <= kept + 1:
+        return None
+    file = state.storage.located(state.key, row).session_file
+    await continue_from(state, (branch.entries[-kept:], file), "compact")
+    return kept + 2
+
+
+async def checkpoint_source(storage: Storage, key: str, checkpoint_id: str, before: bool) -> Source:
+    """The context just after a compaction, or just before it."""
+    row = storage.row(key)
+    checkpoints = (row and row.compaction_checkpoints) or ()
+    checkpoint = next((each for each in checkpoints if each.checkpoint_id == checkpoint_id), None)
+    if checkpoint is None:
+        raise InvalidRequestError(f"Session {key!r} has no checkpoint {checkpoint_id!r}.")
+    pre, post = checkpoint.pre_compaction, checkpoint.post_compaction
+    place, file = post, Row(post.session_id, post.session_file)
+    if before or not (post.entry_id or post.leaf_id):
+        place = pre
+        if pre.session_file:  # A snapshot, as older versions of OpenClaw wrote.
+            file = Row(pre.session_id, pre.session_file)
+        elif pre.session_id != post.session_id:  # OpenClaw names only the successor's file.
+            header = await storage.header(key, file)
+            file = Row(pre.session_id, header.parent_session if header else None)
+    branch = await storage.tail(key, file, covers_context, place.entry_id or place.leaf_id)
+    if not branch.entries:
+        raise InvalidRequestError(f"The transcript of checkpoint {checkpoint_id!r} is gone.")
+    return Context.of(branch.entries).entries, storage.located(key, file).session_file
+
+
+async def add_entry(state: SessionState, entry: Entry) -> Entry:
+    """Raises `SessionBusyError` at once if another process has the transcript."""
+    if entry.type in ("leaf", "branch_summary"):
+        if state.unended:
+            raise UnavailableError("The session has an active run, so it cannot change branch.")
+        state.stop_chore()
+    try:
+        (stored,) = await state.append([entry])
+    finally:
+        await state.release_if_idle()
+    await state.save(replace(state.row_or_new(), updated_at=state.clock.now_ms()), "patch")
+    return stored

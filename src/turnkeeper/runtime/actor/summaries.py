@@ -1,0 +1,114 @@
+"""Letters that store what housekeeping made."""
+
+import logging
+
+from msgspec.structs import replace
+
+from turnkeeper.compaction.job import Job, Summary
+from turnkeeper.errors import CompactionError, TurnkeeperError
+from turnkeeper.runtime.actor import transcripts
+from turnkeeper.runtime.actor.state import SessionState
+from turnkeeper.sessions.rows import Checkpoint, CheckpointPlace, Row
+from turnkeeper.transcript.context import Context
+from turnkeeper.transcript.entries import Entry
+
+logger = logging.getLogger(__name__)
+
+MAX_CHECKPOINTS = 25
+_CHECKPOINT_REASONS = {"manual": "manual", "overflow": "overflow-retry"}
+
+
+async def splice(state: SessionState, job: Job, summary: Summary, entry_id: str) -> Summary | None:
+    """Store a summary of `job`'s snapshot; or return `None` if a model call is under way."""
+    if state.turn and not state.turn.between_calls.is_set():
+        return None
+    try:
+        await state.transcript.lock()
+        context = state.transcript.context
+        if not (context.compaction and context.compaction.id == entry_id):  # As after a full disk.
+            await state.append([_entry(job.context, context, summary, entry_id)])
+        entry = state.transcript.context.compaction
+        assert entry is not None
+        summary = replace(summary, first_kept_entry_id=entry.first_kept_entry_id)
+        await state.save(_compacted_row(state, job, summary, entry), "compact")
+    finally:
+        await state.release_if_idle()
+    state.summary_failed_at = None
+    state.rotation_due = job.config.truncate_after_compaction
+    return summary
+
+
+async def rotate_if_due(state: SessionState) -> None:
+    """Files rotate between turns, so that recovery finds all of a run in one."""
+    if state.rotation_due and not any(run.stored or run.in_doubt for run in state.unended):
+        try:
+            await transcripts.rotate(state)
+        except TurnkeeperError as error:
+            logger.warning("%s keeps its transcript for now: %s", state.key, error)
+
+
+async def record_flush(state: SessionState, succeeded: bool) -> None:
+    if (row := state.row) is None:
+        return
+    if succeeded:
+        row = replace(
+            row,
+            memory_flush_at=state.clock.now_ms(),
+            memory_flush_compaction_count=row.compaction_count or 0,
+            memory_flush_failure_count=None,
+        )
+    else:
+        row = replace(row, memory_flush_failure_count=(row.memory_flush_failure_count or 0) + 1)
+    await state.storage.commit(state.key, row=row)
+
+
+def stored_summary(row: Row | None, entry_id: str | None) -> Summary | None:
+    """As its checkpoint has it."""
+    for made in (row and row.compaction_checkpoints) or ():
+        if entry_id and made.post_compaction.entry_id == entry_id:
+            before, after = made.tokens_before or 0, made.tokens_after or 0
+            return Summary(made.summary or "", made.first_kept_entry_id, before, after, {}, False)
+    return None
+
+
+def _entry(snapshot: Context, now: Context, summary: Summary, entry_id: str) -> Entry:
+    """What came after the snapshot is always kept."""
+    ids = [*(entry.id for entry in now.entries), entry_id]
+    if snapshot.leaf_id not in ids or now.summary != snapshot.summary:
+        raise CompactionError("The conversation left the branch that was being summarised.")
+    return Entry(
+        "compaction",
+        entry_id,
+        summary=summary.text,
+        first_kept_entry_id=summary.first_kept_entry_id or ids[ids.index(snapshot.leaf_id) + 1],
+        tokens_before=summary.tokens_before,
+        details=summary.details,
+        from_hook=summary.from_hook,
+    )
+
+
+def _compacted_row(state: SessionState, job: Job, summary: Summary, entry: Entry) -> Row:
+    row, now = state.storage.located(state.key, state.row_or_new()), state.clock.now_ms()
+    before = entry.parent_id or None
+    checkpoint = Checkpoint(
+        checkpoint_id=state.clock.new_id(),
+        session_key=state.key,
+        session_id=row.session_id,
+        created_at=now,
+        reason=_CHECKPOINT_REASONS.get(job.reason, "auto-threshold"),
+        tokens_before=summary.tokens_before,
+        tokens_after=summary.tokens_after,
+        summary=summary.text,
+        first_kept_entry_id=entry.first_kept_entry_id,
+        pre_compaction=CheckpointPlace(row.session_id, None, before, before),
+        post_compaction=CheckpointPlace(row.session_id, row.session_file, entry.id, entry.id),
+    )
+    return replace(
+        row,
+        updated_at=now,
+        compaction_count=(row.compaction_count or 0) + 1,
+        compaction_checkpoints=(*(row.compaction_checkpoints or ()), checkpoint)[-MAX_CHECKPOINTS:],
+        memory_flush_failure_count=None,
+        total_tokens=state.transcript.context.size(job.overhead_tokens).tokens,
+        total_tokens_fresh=False,
+    )

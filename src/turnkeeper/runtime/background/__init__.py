@@ -1,0 +1,1 @@
+"""Work that no caller asked for just now: cron, heartbeats and maintenance."""

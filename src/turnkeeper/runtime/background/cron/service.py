@@ -1,0 +1,239 @@
+"""The scheduler, and the public handle on its jobs."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Literal
+
+import trio
+from msgspec.structs import replace
+
+from turnkeeper.errors import InvalidRequestError, TurnkeeperError
+from turnkeeper.runtime.background.cron.editing import new_job, patched, validated
+from turnkeeper.runtime.background.cron.firing import NO_ROUTE, claimed, due_run_id, rescheduled
+from turnkeeper.runtime.background.cron.jobs import Job, JobPatch, NewJob
+from turnkeeper.runtime.background.cron.ledger import Change, Ledger, Record
+from turnkeeper.runtime.background.cron.reports import (
+    CronEvent,
+    CronStatus,
+    DeliveryPreview,
+    JobPage,
+    JobQuery,
+    Launch,
+    Removal,
+    RunPage,
+    RunQuery,
+    paging,
+)
+from turnkeeper.runtime.background.cron.retention import retain
+from turnkeeper.runtime.background.cron.running import carry_out, plan_firing, route_of
+from turnkeeper.runtime.background.cron.schedule import At
+from turnkeeper.runtime.supervision.supervisor import Supervisor
+from turnkeeper.storage.sql import cron
+from turnkeeper.tasks import open_services
+
+logger = logging.getLogger(__name__)
+
+POLL_SECONDS = 5
+"""How soon a jump of the wall clock, or another scheduler's change, is noticed."""
+SET_BACK_MS = 60_000
+"""A job that was written this far in the future was scheduled by a clock that was wrong."""
+FAULT_PAUSE_SECONDS = 30
+
+_JOB_ID = re.compile(r"[a-z0-9][a-z0-9_-]{0,127}")
+
+
+class Cron:
+    """Every change is durable when it returns. An unknown id is an `InvalidRequestError`."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor, self._services = supervisor, supervisor.services
+        self._config, self._clock = self._services.config, self._services.clock
+        self._storage = self._services.storage
+        self._ledger = Ledger(self._storage, self._config.cron.run_log.keep_lines, self._changed)
+        self._listeners: dict[object, Callable[[CronEvent], None]] = {}
+        self._on_own_event: Callable[[CronEvent], None] = lambda event: None
+        self._tended: set[str] = set()
+        self._look_again = trio.Event()
+
+    async def add(self, new: NewJob, job_id: str | None = None) -> Job:
+        """A program that gives its own `job_id` cannot add the same job twice."""
+        if job_id is not None and not _JOB_ID.fullmatch(job_id):
+            raise InvalidRequestError("A job's id is up to 128 of a-z, 0-9, _ and -.")
+        clock = self._clock
+        job = new_job(new, job_id or clock.new_id(), self._config, clock.now_ms(), clock.zone)
+        if not await self._ledger.add(Change(Record(job), self._event("added", job))):
+            raise InvalidRequestError(f"There is a job {job.id!r} already.")
+        return job
+
+    async def update(self, job_id: str, patch: JobPatch) -> Job:
+        """A run that has started carries on as it was."""
+
+        def decide(record: Record) -> Change:
+            job = patched(record.job, patch, self._config, self._clock.now_ms(), self._clock.zone)
+            return Change(replace(record, job=job), self._event("updated", job))
+
+        change = await self._ledger.change(job_id, decide)
+        return _found(change and change.record).job
+
+    async def remove(self, job_id: str) -> Removal:
+        """A run that has started carries on, and is not logged."""
+        if not await self._ledger.change(
+            job_id, lambda record: Change(None, self._event("removed", record.job))
+        ):
+            _found(None)
+        return Removal(ok=True, removed=True)
+
+    async def get(self, job_id: str) -> Job:
+        return _found(await self._ledger.find(job_id)).job
+
+    async def list(self, query: JobQuery | None = None) -> JobPage:
+        query = validated(query or JobQuery(), JobQuery)
+        matching = query.select(await self._ledger.jobs(), self._config.default_agent_id)
+        limit = query.limit or max(len(matching), 1)
+        jobs = matching[query.offset : query.offset + limit]
+        previews = {job.id: self._preview(job) for job in jobs}
+        return JobPage(*paging(len(matching), query.offset, limit), jobs, previews)
+
+    async def run(self, job_id: str, mode: Literal["force", "due"] = "force") -> Launch:
+        """Start a run now. `force` runs even a disabled job, and leaves its schedule alone."""
+        forced_id = f"manual:{job_id}:{self._clock.new_id()}" if mode == "force" else None
+        if run_id := await self._claim(job_id, forced_id):
+            return Launch(ok=True, enqueued=True, run_id=run_id)
+        is_running = _found(await self._ledger.find(job_id)).firing or forced_id
+        return Launch(ok=True, ran=False, reason="already-running" if is_running else "not-due")
+
+    async def runs(self, query: RunQuery | None = None) -> RunPage:
+        """The run log, newest first. It outlives its job by 30 days."""
+        return await self._ledger.runs(validated(query or RunQuery(), RunQuery))
+
+    async def status(self) -> CronStatus:
+        enabled, (kind, path) = self._config.cron.enabled, self._storage.tables_at()
+        jobs, due_ms = await self._storage.transact(
+            lambda sql: (cron.count(sql), cron.next_due(sql, 0))
+        )
+        return CronStatus(enabled, path, kind, path, jobs, due_ms if enabled else None)
+
+    @contextmanager
+    def listen(self, listener: Callable[[CronEvent], None]) -> Iterator[None]:
+        """Call `listener` with every event, within a `with` block. It must not block."""
+        self._listeners[token := object()] = listener
+        try:
+            yield
+        finally:
+            del self._listeners[token]
+
+    def _share(self, send: Callable[[CronEvent], None]) -> Callable[[CronEvent], None]:
+        """Give our events to `send`. Returns what takes those of other runtimes."""
+        self._on_own_event = send
+        return self._tell
+
+    async def serve(self) -> None:
+        """Run jobs until cancelled. Start it after the supervisor has recovered its runs."""
+        async with open_services() as nursery:
+            nursery.start_soon(retain, self._supervisor, self._ledger)
+            while not self._services.stopping:
+                self._look_again = trio.Event()
+                try:
+                    pause_seconds = await self._look(nursery)
+                except TurnkeeperError as error:
+                    logger.warning("Could not read the cron jobs: %s", error)
+                    pause_seconds = FAULT_PAUSE_SECONDS
+                with trio.move_on_after(pause_seconds):
+                    await self._look_again.wait()
+            await trio.sleep_forever()  # Runs that end while the runtime drains are still logged.
+
+    async def _look(self, nursery: trio.Nursery) -> float:
+        """Give each job that needs one a task. Returns how long nothing more will."""
+        now_ms = self._clock.now_ms()
+        due_by = now_ms if self._config.cron.enabled else 0
+        job_ids, due_ms = await self._storage.transact(
+            lambda sql: (
+                cron.needing_attention(sql, due_by, now_ms + SET_BACK_MS),
+                cron.next_due(sql, now_ms),
+            )
+        )
+        for job_id in job_ids:
+            if job_id not in self._tended:
+                self._tended.add(job_id)
+                nursery.start_soon(self._tend, job_id)
+        left_ms = due_ms - self._clock.now_ms() if due_ms else POLL_SECONDS * 1000
+        return min(max(left_ms, 1) / 1000, POLL_SECONDS)
+
+    async def _tend(self, job_id: str) -> None:
+        try:
+            await self._ledger.change(job_id, self._after_set_back)
+            if self._config.cron.enabled and not self._services.stopping:
+                await self._claim(job_id, None)
+            await carry_out(self._supervisor, self._ledger, job_id)
+        except Exception as error:  # One job's trouble is its own.
+            unexpected = not isinstance(error, TurnkeeperError)
+            logger.error("Cron job %s is held up: %s", job_id, error, exc_info=unexpected)
+            await trio.sleep(FAULT_PAUSE_SECONDS)
+        finally:
+            self._tended.discard(job_id)
+            self._look_again.set()
+
+    async def _claim(self, job_id: str, forced_id: str | None) -> str | None:
+        """Returns the id of the run, if this call was the one that claimed it."""
+        record = await self._ledger.find(job_id)
+        run_id = record and (forced_id or due_run_id(record.job, self._clock.now_ms()))
+        if not run_id:
+            return None
+        has_run = await self._storage.transact(partial(cron.is_logged, run_id=run_id))
+
+        def decide(record: Record) -> Change | None:
+            now_ms, zone = self._clock.now_ms(), self._clock.zone
+            if record.firing or run_id != (forced_id or due_run_id(record.job, now_ms)):
+                return None
+            if has_run:  # The clock was set back, and this time has come round again.
+                return Change(rescheduled(record, now_ms, zone))
+            return claimed(record, plan_firing(self._services, record, run_id, not forced_id), zone)
+
+        return run_id if await self._ledger.change(job_id, decide) and not has_run else None
+
+    def _after_set_back(self, record: Record) -> Change | None:
+        now_ms = self._clock.now_ms()
+        if record.job.updated_at_ms <= now_ms + SET_BACK_MS:
+            return None
+        if isinstance(record.job.schedule, At):  # Its time did not depend on the clock.
+            return Change(replace(record, job=replace(record.job, updated_at_ms=now_ms)))
+        return Change(rescheduled(record, now_ms, self._clock.zone))
+
+    def _preview(self, job: Job) -> DeliveryPreview:
+        if route := route_of(self._services, job):
+            return DeliveryPreview(f"announce -> {route.channel}:{route.peer}", "routed")
+        if job.delivery and job.delivery.mode == "announce":
+            return DeliveryPreview("announce -> nowhere", NO_ROUTE)
+        return DeliveryPreview("not requested", "not requested")
+
+    def _event(self, action: Literal["added", "updated", "removed"], job: Job) -> CronEvent:
+        now_ms, due_ms = self._clock.now_ms(), job.next_run_at_ms
+        return CronEvent(job_id=job.id, action=action, ts=now_ms, job=job, next_run_at_ms=due_ms)
+
+    def _changed(self, change: Change) -> None:
+        if not (event := change.event):
+            return
+        events = [event]
+        if change.record is None and event.action == "finished" and event.job:
+            events.append(self._event("removed", event.job))
+        for event in events:
+            self._tell(event)
+            self._on_own_event(event)
+
+    def _tell(self, event: CronEvent) -> None:
+        """Of this runtime's doing or another's."""
+        self._look_again.set()
+        for listener in tuple(self._listeners.values()):
+            try:
+                listener(event)
+            except Exception:
+                logger.exception("A listener failed on a cron event")
+
+
+def _found(record: Record | None) -> Record:
+    if record is None:
+        raise InvalidRequestError("id not found")  # Clients look for these words.
+    return record

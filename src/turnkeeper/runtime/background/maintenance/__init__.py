@@ -1,0 +1,1 @@
+"""Keeping each store within its limits."""

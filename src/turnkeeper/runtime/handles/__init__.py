@@ -1,0 +1,1 @@
+"""What users hold: sessions, runs and deliveries."""

@@ -1,0 +1,56 @@
+"""How a channel adapter reads finished replies."""
+
+from collections import deque
+from collections.abc import AsyncIterator
+from functools import partial
+
+import trio
+
+from turnkeeper import jsontext
+from turnkeeper.runtime.services.events import Event, RunEnded
+from turnkeeper.runtime.services.shared import Services
+from turnkeeper.storage.sql import deliveries
+from turnkeeper.storage.sql.deliveries import Delivery
+
+POLL_SECONDS = 5
+
+
+class Deliveries(AsyncIterator[Delivery]):
+    """Each unconfirmed reply, oldest first, and then new ones as they finish.
+
+    Delivery is at least once: what is not confirmed comes again to the next reader, for 7 days.
+    """
+
+    def __init__(self, services: Services, channel: str | None, account: str | None) -> None:
+        self._services = services
+        self._waiting = partial(deliveries.waiting, channel=channel, account=account)
+        self._after = 0
+        self._fetched: deque[Delivery] = deque()
+
+    async def __anext__(self) -> Delivery:
+        await trio.lowlevel.checkpoint()
+        while not self._fetched:
+            await self._fetch_or_wait()
+        return self._fetched.popleft()
+
+    async def confirm(self, delivery: Delivery | str) -> bool:
+        """Say, by it or its id, that it has reached its chat. `False` if that was known."""
+        delivery_id = jsontext.well_formed(delivery) if isinstance(delivery, str) else delivery.id
+        confirm = partial(deliveries.confirm, delivery_id=delivery_id)
+        return await self._services.storage.transact(confirm)
+
+    async def _fetch_or_wait(self) -> None:
+        services, ended = self._services, trio.Event()
+
+        def notice(event: Event) -> None:
+            if isinstance(event, RunEnded):
+                ended.set()
+
+        with services.events.listen(notice):
+            fetch = partial(self._waiting, after=self._after, now_ms=services.clock.now_ms())
+            for number, delivery in await services.storage.transact(fetch):
+                self._after = number
+                self._fetched.append(delivery)
+            if not self._fetched:
+                with trio.move_on_after(POLL_SECONDS):
+                    await ended.wait()

@@ -1,0 +1,170 @@
+"""Looking inside a session and a runtime. Nothing here starts an actor or changes anything."""
+
+import heapq
+import os
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+import trio
+
+from turnkeeper.compaction.budget import Budget
+from turnkeeper.models.model import ModelInfo, ToolSpec
+from turnkeeper.runs.record import Request
+from turnkeeper.runtime.actor.state import SessionState
+from turnkeeper.runtime.handles.run import LiveRun, new_record
+from turnkeeper.runtime.services.shared import Services
+from turnkeeper.runtime.supervision.supervisor import Supervisor
+from turnkeeper.runtime.work import setup
+from turnkeeper.sessions.rows import Checkpoint
+from turnkeeper.transcript.context import Context, Size
+from turnkeeper.transcript.entries import Entry, epoch_ms
+from turnkeeper.transcript.messages import AssistantMessage, Message
+from turnkeeper.turn.prompt import estimate_prompt
+
+PREVIEW_RUN_ID = "preview"
+"""What an `instructions` function is given as the run's id, when nothing is going to run."""
+
+
+class NextRequest(msgspec.Struct, frozen=True, kw_only=True):
+    """What the model would be sent now, ahead of a new message."""
+
+    model: ModelInfo
+    budget: Budget
+    size: Size
+    system: str
+    system_tokens: int
+    tools: Sequence[ToolSpec]
+    tool_tokens: int
+    messages: Sequence[Message]
+    starts_with_summary: bool
+
+
+class TokenCount(msgspec.Struct, frozen=True, rename="camel"):
+    """The provider's count for one model call."""
+
+    at: int
+    prompt_tokens: int
+    output_tokens: int
+
+
+class Compacted(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+    """An old compaction has lost its checkpoint, and with it the last three fields."""
+
+    at: int
+    summary: str
+    tokens_before: int | None
+    tokens_after: int | None = None
+    reason: str | None = None
+    checkpoint_id: str | None = None
+
+
+class TokenHistory(msgspec.Struct, frozen=True, rename="camel"):
+    """Oldest first."""
+
+    calls: Sequence[TokenCount]
+    compactions: Sequence[Compacted]
+
+
+class BusyActor(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+    key: str
+    doing: Literal["waiting for lock", "answering", "housekeeping", "queued"]
+    queued: int
+    run_id: str | None = None
+    running_ms: int | None = None
+    lock_pid: int | None = None
+    """The process that holds its write lock: this one, or the one that it waits for."""
+    lock_ms: int | None = None
+    """How long it has held the lock, or waited for it."""
+
+
+class Activity(msgspec.Struct, frozen=True, rename="camel", kw_only=True):
+    """What this runtime is doing now."""
+
+    actors: int
+    busy: int
+    turns: int
+    """Those that have a slot."""
+    turn_slots: int
+    queued: int
+    """Acknowledged messages whose turn has not begun."""
+    locks_held: int
+    lock_waiters: int
+    busiest: Sequence[BusyActor]
+    """Those that wait for a lock, then the longest queues, then the longest turns."""
+
+
+async def next_request(services: Services, key: str, context: Context) -> NextRequest:
+    state = SessionState(key, services)  # No actor's: it is only read.
+    run = LiveRun(new_record(key, Request(text=""), PREVIEW_RUN_ID, services.clock))
+    turn = await setup.brief(state, run)
+    model = turn.models[0].info
+    budget = setup.budget_for(model, state.agent)
+    overhead, system_tokens = turn.overhead_tokens(model), estimate_prompt(turn.system)
+    return NextRequest(
+        model=model,
+        budget=budget,
+        size=context.size(overhead),
+        system=turn.system,
+        system_tokens=system_tokens,
+        tools=[tool.spec for tool in turn.tools] if model.supports_tools else [],
+        tool_tokens=overhead - system_tokens,
+        messages=setup.messages_for(context, budget, state.agent),
+        starts_with_summary=bool(context.summary),
+    )
+
+
+def token_history(entries: Sequence[Entry], checkpoints: Sequence[Checkpoint]) -> TokenHistory:
+    """Checkpoints outlive a rotation, and entries outlive the cap on checkpoints."""
+    calls: list[TokenCount] = []
+    compactions = [_checkpointed(each) for each in checkpoints]
+    known = {each.post_compaction.entry_id for each in checkpoints}
+    for entry in entries:
+        usage = entry.message.usage if isinstance(entry.message, AssistantMessage) else None
+        at = epoch_ms(entry.timestamp) or 0
+        if usage and usage.prompt_tokens:
+            calls.append(TokenCount(at, usage.prompt_tokens, usage.output))
+        elif entry.type == "compaction" and entry.id not in known:
+            compactions.append(Compacted(at, entry.summary or "", entry.tokens_before))
+    return TokenHistory(calls, sorted(compactions, key=lambda each: each.at))
+
+
+def activity(supervisor: Supervisor, limit: int) -> Activity:
+    services, states = supervisor.services, supervisor.sessions.values()
+    blocked, slots = services.statistics.blocked, services.admission.slots
+    busy = [_busy(each) for each in states if each.queue or each.chore or each.key in blocked]
+    return Activity(
+        actors=len(states),
+        busy=len(busy),
+        turns=slots.borrowed_tokens,
+        turn_slots=int(slots.total_tokens),
+        queued=sum(actor.queued for actor in busy),
+        locks_held=sum(actor.lock_ms is not None and actor.key not in blocked for actor in busy),
+        lock_waiters=len(blocked),
+        busiest=heapq.nlargest(
+            limit, busy, lambda each: (each.key in blocked, each.queued, each.running_ms or 0)
+        ),
+    )
+
+
+def _checkpointed(made: Checkpoint) -> Compacted:
+    sizes = (made.tokens_before, made.tokens_after)
+    return Compacted(made.created_at, made.summary or "", *sizes, made.reason, made.checkpoint_id)
+
+
+def _busy(state: SessionState) -> BusyActor:
+    turn, blocked = state.turn, state.services.statistics.blocked.get(state.key)
+    started_at = turn.started_at if turn else None
+    running = turn.runs if turn and started_at is not None else ()
+    locked_at = state.open[1].locked_at if state.open else None
+    since, pid = blocked or (locked_at, None if locked_at is None else os.getpid())
+    idle: Literal["housekeeping", "queued"] = "housekeeping" if state.chore else "queued"
+    return BusyActor(
+        key=state.key,
+        doing="waiting for lock" if blocked else "answering" if running else idle,
+        queued=sum(run not in running for run in state.unended) if state.is_owner else 0,
+        run_id=running[0].id if running else None,
+        running_ms=None if started_at is None else state.clock.now_ms() - started_at,
+        lock_pid=pid,
+        lock_ms=None if since is None else round((trio.current_time() - since) * 1000),
+    )

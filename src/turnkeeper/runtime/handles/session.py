@@ -1,0 +1,316 @@
+"""The public handle on one session."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar, Unpack
+
+from turnkeeper.compaction.job import Summary
+from turnkeeper.errors import CompactionError, InvalidRequestError, RunFailedError
+from turnkeeper.runs.record import Request
+from turnkeeper.runtime import aborting, commands, inbox, patching
+from turnkeeper.runtime.actor import lifecycle, transcripts
+from turnkeeper.runtime.actor.state import SessionState
+from turnkeeper.runtime.actor.summaries import stored_summary
+from turnkeeper.runtime.actor.sync import ask_owner_to_abort
+from turnkeeper.runtime.erasing import Erased, erase
+from turnkeeper.runtime.handles.info import SessionInfo, describe
+from turnkeeper.runtime.handles.inspection import (
+    NextRequest,
+    TokenHistory,
+    next_request,
+    token_history,
+)
+from turnkeeper.runtime.handles.run import LiveRun, Run, new_record
+from turnkeeper.runtime.handles.validate import as_text, checked, injected_note, storable
+from turnkeeper.runtime.navigating import entry_that_moves
+from turnkeeper.runtime.supervision.supervisor import Supervisor
+from turnkeeper.sessions.keys import agent_of, is_synthetic
+from turnkeeper.sessions.listing import Listed
+from turnkeeper.sessions.patch import Changes
+from turnkeeper.sessions.routing import Inbound
+from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.lock_wait import when_unlocked
+from turnkeeper.transcript.context import Context, covers_context
+from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.history import History
+from turnkeeper.transcript.messages import Image, Sender
+from turnkeeper.transcript.recall import Hit
+
+T = TypeVar("T")
+
+
+class Session:
+    """One conversation. A handle costs nothing, and reading through it changes nothing."""
+
+    def __init__(self, supervisor: Supervisor, key: str, route: Inbound | None = None) -> None:
+        self._supervisor, self._services = supervisor, supervisor.services
+        self._storage = supervisor.services.storage
+        self.key, self.agent_id, self.route = key, agent_of(key), route
+
+    def __repr__(self) -> str:
+        return f"<Session {self.key}>"
+
+    async def send(
+        self,
+        text: str,
+        *,
+        sender: Sender | str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        idempotency_key: str | None = None,
+        images: Sequence[Image] = (),
+        respond: bool = True,
+        authorised: bool | None = None,
+    ) -> Run:
+        """Return once the message is durable. Its run's id is the idempotency key.
+
+        `sender` and `metadata` are stored with it and given to tools. With `respond=False` it is
+        only stored, as context for later. `authorised` says whether its slash commands count; by
+        default they do unless it has a sender or a route.
+        """
+        request = Request(
+            text=text,
+            images=tuple(images),
+            sender=Sender(sender) if isinstance(sender, str) else sender,
+            metadata=None if metadata is None else dict(metadata),
+            route=self.route,
+            respond=respond,
+        )
+        return await self.submit(request, idempotency_key, authorised=authorised)
+
+    async def submit(
+        self,
+        request: Request,
+        idempotency_key: str | None = None,
+        *,
+        authorised: bool | None = None,
+    ) -> Run:
+        """`send`, with every option: a model or a time-out for this run, or another origin."""
+        request = checked(request, idempotency_key)
+        command = commands.parse_command(request.text) if request.respond else None
+        if command and authorised is None:
+            authorised = commands.may_command(request, self._services.config)
+
+        async def step(state: SessionState) -> inbox.Accepted:
+            record = new_record(self.key, request, idempotency_key, state.clock)
+            if command and authorised:
+                return await commands.obey(state, record, *command)
+            return await inbox.accept(state, record)
+
+        is_stop = bool(command and authorised and command[0].name == "stop")
+        return self._handle(*await self._ask(step, urgent=is_stop))
+
+    async def abort(self, run_id: str | None = None) -> Sequence[str]:
+        """End one run, or all of them and any compaction. Returns the ids of those that ended."""
+
+        async def step(state: SessionState) -> list[str] | LiveRun:
+            if state.is_owner:
+                return await aborting.abort(state, run_id)
+            return await ask_owner_to_abort(state, run_id)
+
+        stopped = await self._supervisor.ask(self.key, step, urgent=True)
+        return (
+            stopped
+            if isinstance(stopped, list)
+            else list((await stopped.ended.wait()).stopped or ())
+        )
+
+    async def patch(self, **changes: Unpack[Changes]) -> Row:
+        """Change the row, making it if there is none. Returns once that is durable."""
+        return await self._ask(partial(patching.patch, changes=changes))
+
+    async def reset(self) -> Row:
+        """Abort all runs and start a new transcript. The old one is archived."""
+        return await self._ask(transcripts.reset)
+
+    async def compact(self, focus: str | None = None) -> Summary | None:
+        """Summarise the context, after the messages that wait. `None` if there is nothing to do.
+
+        Raises `CompactionError` if no summary could be made; the context is then as it was.
+        """
+        focus = None if focus is None else as_text(focus, "A focus")
+
+        async def step(state: SessionState) -> inbox.Accepted | None:
+            record = inbox.as_compaction(
+                new_record(self.key, Request(text=""), None, state.clock), focus
+            )
+            return await inbox.accept(state, record) if state.row else None
+
+        if not (accepted := await self._ask(step)):
+            return None
+        try:
+            entry_id = (await self._handle(*accepted).reply()).message_id
+        except RunFailedError as error:
+            if error.kind == CompactionError.kind:
+                raise CompactionError(str(error)) from None
+            raise
+        return stored_summary(await self._row(), entry_id)
+
+    async def create(
+        self, *, parent: "Session | None" = None, fork: bool = False, **changes: Unpack[Changes]
+    ) -> Row:
+        """Make the session, unless it exists. A `fork` starts with its parent's context.
+
+        A parent that is running is refused, unless this is a sub-agent: its tool is that run.
+        """
+
+        def parent_is_running() -> bool:
+            return bool(parent and parent.active_runs()) and not is_synthetic(self.key)
+
+        async def step(state: SessionState) -> Row:
+            await self._supervisor.watch([parent.key] if parent and fork else [])
+            return await lifecycle.create(
+                state,
+                changes,
+                parent.key if parent else None,
+                fork=fork,
+                parent_is_running=parent_is_running,
+            )
+
+        return await self._ask(step)
+
+    async def delete(
+        self, *, keep_transcript: bool = False, check: Callable[[Row], None] | None = None
+    ) -> bool:
+        """Abort its runs, remove its row and rename its transcript. `False` if there was none.
+
+        `check` is given the row at the last moment, and refuses by raising a `TurnkeeperError`.
+        """
+        return await self._ask(lambda state: lifecycle.delete(state, keep_transcript, check))
+
+    async def erase(self) -> Erased:
+        """Abort its runs and remove every trace of it, for good. Its forks are only named."""
+        return await self._supervisor.ask(self.key, erase)
+
+    async def restore(self, checkpoint_id: str, *, before: bool = False) -> Row:
+        """Go back to the context just after a compaction, or just `before` it."""
+
+        async def step(state: SessionState) -> Row:
+            source = await lifecycle.checkpoint_source(
+                self._storage, self.key, checkpoint_id, before
+            )
+            return await lifecycle.continue_from(state, source, "restore")
+
+        return await self._ask(step)
+
+    async def branch(self, checkpoint_id: str, *, before: bool = False) -> "Session":
+        """As `restore`, but in a new session, leaving this one as it is."""
+        await self._existing_row()
+        source = await lifecycle.checkpoint_source(self._storage, self.key, checkpoint_id, before)
+        key = f"agent:{self.agent_id}:dashboard:{self._services.clock.new_id()}"
+        child = Session(self._supervisor, key)
+        await child._ask(lambda state: lifecycle.create(state, {}, self.key, source=source))
+        return child
+
+    async def trim(self, max_lines: int) -> int | None:
+        """Go on with the last lines only, and no summary. Returns how many, if any had to go."""
+        return await self._ask(partial(lifecycle.trim, max_lines=max_lines))
+
+    async def navigate(self, entry_id: str, *, summary: str | bool = True) -> Entry:
+        """Carry on from another entry of the transcript. The branch that is left stays in it.
+
+        The model is told of that branch by `summary`: your text, one written now, or nothing.
+        """
+        row = await self._existing_row()
+        return await self._add(
+            await entry_that_moves(self._services, self.key, row, entry_id, summary)
+        )
+
+    async def inject(self, text: str, label: str | None = None) -> Entry:
+        """Add a note that people see in the history, and that no model is sent."""
+        return await self._add(injected_note(text, label, self._services.clock))
+
+    async def add_state(self, custom_type: str, data: Any) -> Entry:
+        """Keep JSON in the transcript, as a `custom` entry. Neither people nor models see it."""
+        entry_id, data = self._services.clock.new_id(), storable(data)
+        return await self._add(
+            Entry("custom", entry_id, custom_type=as_text(custom_type, "A type"), data=data)
+        )
+
+    async def add_context(self, custom_type: str, text: str, *, display: bool = False) -> Entry:
+        """Tell the model something, as a `custom_message`. People see it only with `display`."""
+        entry = Entry(
+            "custom_message",
+            self._services.clock.new_id(),
+            custom_type=as_text(custom_type, "A type"),
+            content=checked(Request(text=text), None).text,
+            display=display,
+        )
+        return await self._add(entry)
+
+    async def entry(self, entry_id: str) -> Entry | None:
+        """Any entry of the current transcript."""
+        row = await self._row()
+        branch = await self._storage.tail(self.key, row, bool, entry_id) if row else None
+        return branch.entries[-1] if branch and branch.entries else None
+
+    async def info(self) -> SessionInfo | None:
+        """`None` if the session has no row."""
+        await self._supervisor.watch([self.key])
+        row = await self._row()
+        return describe(self._supervisor, Listed(self.key, self.agent_id, row)) if row else None
+
+    async def history(self, limit: int = 200, offset: int | None = None) -> History:
+        """The newest messages, compacted ones too. `offset` counts back from the newest."""
+        if limit < 1 or (offset or 0) < 0:
+            raise InvalidRequestError("A page's limit is at least 1, and its offset at least 0.")
+        await self._supervisor.watch([self.key])
+        row = await self._row()
+        return await self._storage.history(self.key, row, limit, offset) if row else History()
+
+    async def entries_after(self, message_id: str) -> Sequence[Entry]:
+        """The history since that message, across rotations and resets. `""` is the start."""
+        row = await (self._existing_row() if message_id else self._row())
+        return await self._storage.entries_after(self.key, row, message_id) if row else []
+
+    async def search(self, query: str, *, around: str | None = None) -> Sequence[Hit]:
+        """Search this session's whole past, as its model can; or read `around` a message id."""
+        row = await self._row()
+        return await self._storage.search(self.key, row, query, around) if row else []
+
+    async def context(self) -> Context:
+        """What the model still sees."""
+        if (row := await self._row()) is None:
+            return Context()
+        return Context.of((await self._storage.tail(self.key, row, covers_context)).entries)
+
+    async def next_request(self) -> NextRequest:
+        """The context as the model would be sent it now, with the system prompt and the tools."""
+        return await next_request(self._services, self.key, await self.context())
+
+    async def token_history(self, limit: int = 1000) -> TokenHistory:
+        """The size of each model call among the newest `limit` messages, and the compactions."""
+        entries, row = (await self.history(limit)).entries, await self._row()
+        return token_history(entries, (row and row.compaction_checkpoints) or ())
+
+    def active_runs(self) -> list[Run]:
+        """The run in progress, then those that wait. They may be from before a restart."""
+        state = self._supervisor.sessions.get(self.key)
+        return (
+            [self._handle(run, False) for run in state.unended if run.record.kind != "abort"]
+            if state
+            else []
+        )
+
+    async def _add(self, entry: Entry) -> Entry:
+        timeout_ms = self._services.config.session.write_lock.acquire_timeout_ms
+        add = partial(self._ask, partial(lifecycle.add_entry, entry=entry))
+        return await when_unlocked(add, timeout_ms)
+
+    async def _existing_row(self) -> Row:
+        if row := await self._row():
+            return row
+        raise InvalidRequestError(f"There is no session {self.key!r}.")
+
+    async def _row(self) -> Row | None:
+        await self._storage.refresh_row(self.key)
+        row = self._storage.row(self.key)
+        return row and self._storage.located(self.key, row)
+
+    async def _ask(self, step: Callable[[SessionState], Awaitable[T]], urgent: bool = False) -> T:
+        if self.agent_id not in self._services.config.agents:
+            known = ", ".join(self._services.config.agents)
+            raise InvalidRequestError(f"There is no agent {self.agent_id!r}; there is {known}.")
+        return await self._supervisor.ask(self.key, step, urgent=urgent)
+
+    def _handle(self, run: LiveRun, repeated: bool) -> Run:
+        return Run(run, self.abort, repeated)

@@ -1,0 +1,89 @@
+"""Checking what a caller hands over, before it goes to its session's actor."""
+
+from typing import Any
+
+import msgspec
+
+from turnkeeper import jsontext
+from turnkeeper.clock import Clock
+from turnkeeper.errors import InvalidRequestError
+from turnkeeper.runs.record import Request
+from turnkeeper.sessions.patch import THINKING_LEVELS
+from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.messages import GATEWAY_PROVIDER, AssistantMessage, Text, Usage
+
+MAX_MESSAGE_BYTES = 32 * 1024 * 1024
+MAX_METADATA_BYTES = 256 * 1024
+MAX_RUN_ID_CHARS = 512
+
+_REQUEST = msgspec.json.Decoder(Request)
+
+
+def checked(request: Request, run_id: str | None) -> Request:
+    """`request` as it will read after a restart, so that a resumed run sees the same values."""
+    if len(as_text(request.text, "A message")) > MAX_MESSAGE_BYTES:
+        raise _too_large()
+    if not request.text.strip() and not request.images:
+        raise InvalidRequestError("The message is blank: message or attachment required.")
+    route = request.route
+    if "\0" in request.text or (route and "\0" in f"{route.channel}{route.account}"):
+        raise InvalidRequestError("A message must not contain null bytes.")
+    if run_id is not None and not _is_run_id(run_id):
+        raise InvalidRequestError(
+            f"An idempotency key is text of 1 to {MAX_RUN_ID_CHARS} characters."
+        )
+    if request.thinking_level not in (None, *THINKING_LEVELS):
+        raise InvalidRequestError(f"A thinking level is one of {', '.join(THINKING_LEVELS)}.")
+    if request.timeout_seconds is not None and not request.timeout_seconds > 0:
+        raise InvalidRequestError("A run's time-out is more than 0 seconds.")
+    try:
+        if request.metadata and len(jsontext.encode(request.metadata)) > MAX_METADATA_BYTES:
+            raise InvalidRequestError(f"Metadata has at most {MAX_METADATA_BYTES:,} bytes.")
+        if len(encoded := jsontext.encode(request)) > MAX_MESSAGE_BYTES:
+            raise _too_large()
+        return _REQUEST.decode(encoded)
+    except (TypeError, RecursionError, msgspec.MsgspecError) as error:
+        raise InvalidRequestError(f"The message cannot be stored as JSON: {error}") from None
+
+
+def as_text(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        raise InvalidRequestError(f"{what} is text, not {type(value).__name__}.")
+    return jsontext.well_formed(value)
+
+
+def storable(value: Any) -> Any:
+    try:
+        return msgspec.json.decode(jsontext.encode(value))
+    except (TypeError, RecursionError, msgspec.MsgspecError) as error:
+        raise InvalidRequestError(f"The value cannot be stored as JSON: {error}") from None
+
+
+def injected_note(text: str, label: str | None, clock: Clock) -> Entry:
+    """In the form that OpenClaw gives what its gateway, and no model, has written."""
+    text = checked(Request(text=text), None).text
+    message = AssistantMessage(
+        (Text(f"[{label}]\n\n{text}" if label else text),),
+        api="openai-responses",
+        provider=GATEWAY_PROVIDER,
+        model="gateway-injected",
+        usage=Usage(),
+        stop_reason="stop",
+        timestamp=clock.now_ms(),
+    )
+    return Entry("message", clock.new_id(), message=message)
+
+
+def _too_large() -> InvalidRequestError:
+    return InvalidRequestError(
+        f"A message has at most {MAX_MESSAGE_BYTES:,} bytes, images included."
+    )
+
+
+def _is_run_id(run_id: Any) -> bool:
+    return (
+        isinstance(run_id, str)
+        and 0 < len(run_id) <= MAX_RUN_ID_CHARS
+        and run_id == jsontext.well_formed(run_id)
+        and "\0" not in run_id
+    )

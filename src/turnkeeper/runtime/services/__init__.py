@@ -1,0 +1,1 @@
+"""What all the sessions of one runtime share."""

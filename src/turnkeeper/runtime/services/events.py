@@ -1,0 +1,140 @@
+"""What a runtime tells those who listen. Only `RunEnded` and `RowChanged` are promises."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import msgspec
+import trio
+
+from turnkeeper.runs.record import Origin, Outcome
+from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.messages import ToolCall, ToolResultMessage
+
+logger = logging.getLogger(__name__)
+
+_ECHO_SECONDS = 60
+
+
+class _Event(msgspec.Struct, frozen=True, tag=True):
+    session_key: str
+
+
+class RunStarted(_Event, frozen=True):
+    run_id: str
+    session_id: str
+    origin: Origin
+
+
+class TextStreamed(_Event, frozen=True):
+    run_id: str
+    text: str
+    """All of the message so far. After a tool call or a retry, it starts again."""
+
+
+class ToolStarted(_Event, frozen=True):
+    run_id: str
+    call: ToolCall
+
+
+class ToolFinished(_Event, frozen=True):
+    run_id: str
+    result: ToolResultMessage
+
+
+class FellBack(_Event, frozen=True):
+    run_id: str
+    from_model: str
+    kind: str
+    reason: str
+
+
+class RunEnded(_Event, frozen=True):
+    run_id: str
+    outcome: Outcome
+    origin: Origin
+
+
+class EntryStored(_Event, frozen=True):
+    entry: Entry
+
+
+class RowChanged(_Event, frozen=True):
+    reason: str
+    """`create`, `patch`, `reset`, `daily`, `idle`, `compact`, `restore`, `delete` or `edit`."""
+
+
+class CompactionStarted(_Event, frozen=True):
+    run_id: str
+    """The run that waits for it, or after which it began."""
+    reason: str
+
+
+class CompactionEnded(_Event, frozen=True):
+    run_id: str
+    reason: str
+    error: str | None
+    will_retry: bool
+    """Whether that run now asks the model again."""
+
+
+class Notice(_Event, frozen=True):
+    """A line for the people in a chat. It is not part of the conversation."""
+
+    text: str
+
+
+Event = (
+    RunStarted
+    | TextStreamed
+    | ToolStarted
+    | ToolFinished
+    | FellBack
+    | RunEnded
+    | EntryStored
+    | RowChanged
+    | CompactionStarted
+    | CompactionEnded
+    | Notice
+)
+Listener = Callable[[Event], None]
+
+
+class Events:
+    def __init__(self) -> None:
+        self._listeners: tuple[Listener, ...] = ()
+        self.on_own_event: Listener = lambda event: None
+        self._ended_elsewhere: OrderedDict[tuple[str, str], float] = OrderedDict()
+
+    @contextmanager
+    def listen(self, listener: Listener) -> Iterator[None]:
+        self._listeners += (listener,)
+        try:
+            yield
+        finally:
+            at = self._listeners.index(listener)
+            self._listeners = self._listeners[:at] + self._listeners[at + 1 :]
+
+    def publish(self, event: Event) -> None:
+        self._tell(event)
+        self.on_own_event(event)
+
+    def repeat(self, event: Event) -> None:
+        """Pass on another runtime's event. Of a run whose end was told, no more is told."""
+        if isinstance(event, RunStarted | TextStreamed | ToolStarted | ToolFinished | RunEnded):
+            ended, now = self._ended_elsewhere, trio.current_time()
+            while ended and next(iter(ended.values())) < now - _ECHO_SECONDS:
+                ended.popitem(last=False)
+            if (event.session_key, event.run_id) in ended:
+                return
+            if isinstance(event, RunEnded):
+                ended[event.session_key, event.run_id] = now
+        self._tell(event)
+
+    def _tell(self, event: Event) -> None:
+        for listener in self._listeners:
+            try:
+                listener(event)
+            except Exception:
+                logger.exception("A listener failed on %s", type(event).__name__)

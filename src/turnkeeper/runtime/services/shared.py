@@ -1,0 +1,37 @@
+"""What all the sessions of one runtime share."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+
+import msgspec
+
+from turnkeeper.clock import Clock
+from turnkeeper.config.schema import Config
+from turnkeeper.models.catalog import Catalog
+from turnkeeper.plugins.registry import Plugins
+from turnkeeper.runtime.services.admission import Admission
+from turnkeeper.runtime.services.alarms import Alarms
+from turnkeeper.runtime.services.events import Events
+from turnkeeper.runtime.services.statistics import Statistics
+from turnkeeper.storage.interface import Storage
+from turnkeeper.tools.function import AnyTool, ToolContext
+
+Instructions = str | Callable[[ToolContext], str | Awaitable[str]]
+"""A system prompt, or a function that makes one for each run."""
+
+
+class Services(msgspec.Struct, kw_only=True):
+    config: Config
+    clock: Clock
+    storage: Storage
+    catalog: Catalog
+    plugins: Plugins
+    tools: Sequence[AnyTool]
+    instructions: Instructions | None
+    admission: Admission
+    alarms: Alarms = msgspec.field(default_factory=Alarms)
+    events: Events = msgspec.field(default_factory=Events)
+    statistics: Statistics = msgspec.field(default_factory=Statistics)
+    started_at: int = 0
+    stopping: bool = False
+    workspaces: dict[str, tuple[float, Mapping[str, str]]] = msgspec.field(default_factory=dict)
+    """Each agent's prompt files, and until when they count as fresh."""

@@ -1,0 +1,1 @@
+"""The supervisor, and the loop of each session's actor."""

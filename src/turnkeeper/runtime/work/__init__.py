@@ -1,0 +1,1 @@
+"""The child tasks of an actor: the turn and the compactor."""

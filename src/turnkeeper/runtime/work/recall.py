@@ -1,0 +1,37 @@
+"""The built-in tool with which a model searches its session's past."""
+
+from copy import copy
+from datetime import tzinfo
+from functools import cache, partial
+
+from turnkeeper.storage.interface import Storage
+from turnkeeper.tools.function import AnyTool, Tool
+from turnkeeper.transcript.recall import TOOL_NAME, Hit, answer
+
+
+def history_tool(storage: Storage, key: str, zone: tzinfo | None) -> AnyTool:
+    """A tool that reaches the past of `key` and nothing else. It dates its hits in `zone`."""
+    tool = copy(_prototype())  # Every turn needs one, and reading a signature is slow.
+    tool._function = partial(_search, storage, key, zone)
+    return tool
+
+
+@cache
+def _prototype() -> AnyTool:
+    def signature(query: str = "", around: str | int = "") -> None:
+        """Search all earlier messages of this conversation by keywords. To read on around a hit, pass its #number as `around`."""  # noqa: E501
+
+    return Tool(signature, TOOL_NAME)
+
+
+async def _search(
+    storage: Storage, key: str, zone: tzinfo | None, query: str, around: str | int
+) -> str:
+    if not query.strip() and not around:
+        raise ValueError("Give a query, or a hit's number as `around`.")
+    hits: list[Hit] = []
+    if row := storage.row(key):
+        # Some models fill in every parameter, so an `around` that names nothing is passed over.
+        hits += await storage.search(key, row, "", str(around)) if around else ()
+        hits = hits or [*await storage.search(key, row, query)]
+    return answer(hits, zone) or "Nothing was found. Try other words."

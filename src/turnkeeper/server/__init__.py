@@ -1,0 +1,1 @@
+"""The listener: one port, for WebSockets and for HTTP."""

@@ -1,0 +1,92 @@
+"""`/metrics`. This module is imported at the first scrape, since prometheus-client is slow to."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+
+import trio
+from prometheus_client import ProcessCollector, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+
+from turnkeeper import __version__
+from turnkeeper.gateway.hub import Hub
+from turnkeeper.runtime.services.statistics import Durations, Statistics
+from turnkeeper.sessions.listing import Query
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+def exposition(hub: Hub) -> bytes:
+    return generate_latest(_Collector(hub))
+
+
+class _Collector:
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+
+    def collect(self) -> Iterator[Metric]:
+        yield from _counters(self._hub.runtime.statistics)
+        yield from _histograms(self._hub.runtime.statistics)
+        yield from _gauges(self._hub)
+        yield from ProcessCollector(registry=None).collect()
+
+
+def _counters(counted: Statistics) -> Iterator[Metric]:
+    errors = {(kind,): count for kind, count in counted.errors.items()}
+    yield _counter("runs", "Runs that ended.", counted.runs.items(), "origin", "status")
+    yield _counter("run_errors", "Runs that ended in an error.", errors.items(), "kind")
+    yield _counter("tokens", "Tokens of replies' calls.", counted.tokens.items(), "model", "type")
+    yield _counter("compactions", "Compactions.", counted.compactions.items(), "reason", "result")
+    yield _counter("fallbacks", "Models given up on.", counted.fallbacks.items(), "model", "kind")
+
+
+def _histograms(counted: Statistics) -> Iterator[Metric]:
+    yield _histogram("turn", "From a turn's start to its outcome.", counted.turns)
+    yield _histogram("queue_wait", "From a message's arrival to its turn.", counted.queue_waits)
+    yield _histogram("lock_wait", "Waits for a write lock that was taken.", counted.lock_waits)
+    yield _histogram("transcript_sync", "Durable appends to transcripts.", counted.transcript_syncs)
+    yield _histogram("commit", "Durable commits of outcomes.", counted.commits)
+    yield _histogram("loop_lag", "How late the event loop ran a timer.", counted.loop_lag)
+
+
+def _gauges(hub: Hub) -> Iterator[Metric]:
+    now = hub.runtime.activity(0)
+    queries = (Query(archived=archived, limit=0) for archived in (False, True))
+    sessions = sum(hub.runtime.storage.select(query).total for query in queries)
+    for name, meaning, value in (
+        ("sessions", "Sessions in the store.", sessions),
+        ("actors", "Sessions that have an actor.", now.actors),
+        ("busy_actors", "Actors that have work.", now.busy),
+        ("active_turns", "Turns under way.", now.turns),
+        ("turn_slots", "How many turns may run at once.", now.turn_slots),
+        ("queue_depth", "Acknowledged messages whose turn has not begun.", now.queued),
+        ("locks_held", "Write locks that this process holds.", now.locks_held),
+        ("lock_waiters", "Sessions that wait for a write lock.", now.lock_waiters),
+        ("connections", "WebSocket clients.", len(hub.audience.clients)),
+        ("tasks", "Tasks on the event loop.", trio.lowlevel.current_statistics().tasks_living),
+    ):
+        yield GaugeMetricFamily(f"turnkeeper_{name}", meaning, value)
+    build = GaugeMetricFamily("turnkeeper_build_info", "Always 1.", labels=["version"])
+    build.add_metric([__version__], 1)
+    yield build
+
+
+def _counter(
+    name: str, meaning: str, counts: Iterable[tuple[Sequence[str], int]], *labels: str
+) -> Metric:
+    family = CounterMetricFamily(f"turnkeeper_{name}", meaning, labels=labels)
+    for values, count in counts:
+        family.add_metric(values, count)
+    return family
+
+
+def _histogram(name: str, meaning: str, durations: Durations) -> Metric:
+    bounds = [*(str(float(bound)) for bound in durations.bounds), "+Inf"]
+    buckets = list(zip(bounds, accumulate(durations.counts), strict=True))
+    return HistogramMetricFamily(
+        f"turnkeeper_{name}_seconds", meaning, buckets, durations.total_seconds
+    )

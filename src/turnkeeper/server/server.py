@@ -1,0 +1,136 @@
+"""Serving a runtime on a port."""
+
+import logging
+import os
+import resource
+import secrets
+import socket
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from turnkeeper import jsontext
+from turnkeeper.config.schema import Config
+from turnkeeper.disk import Disk
+from turnkeeper.errors import ConfigError, TurnkeeperError
+from turnkeeper.gateway.connections import MAX_CONNECTIONS, Connections
+from turnkeeper.gateway.hub import Hub, open_hub
+from turnkeeper.gateway.wire import GOODBYE_SECONDS
+from turnkeeper.protocol import discovery
+from turnkeeper.protocol.discovery import Credential
+from turnkeeper.runtime.runtime import Runtime
+from turnkeeper.server.listener import listen, url_of
+from turnkeeper.storage.files.replacing import replace_file
+from turnkeeper.tasks import open_services
+
+logger = logging.getLogger(__name__)
+
+_LAST_ANSWERS_SECONDS = 0.25
+_ACCEPT_PAUSE_SECONDS = 0.1
+_TURNS_DESCRIPTORS = 8192
+
+
+class Gateway:
+    """Made by `open_gateway`."""
+
+    def __init__(self, hub: Hub, listener: socket.socket) -> None:
+        self._hub = hub
+        self.port: int = listener.getsockname()[1]
+        self.url = url_of(listener)
+
+    async def drain(self, seconds: float) -> None:
+        """Tell clients of the shutdown, and serve them while the runtime drains."""
+        self._hub.announce_shutdown()
+        await self._hub.runtime.drain(seconds)
+
+
+@asynccontextmanager
+async def open_gateway(
+    runtime: Runtime,
+    *,
+    port: int | None = None,
+    host: str | None = None,
+    listener: socket.socket | None = None,
+) -> AsyncIterator[Gateway]:
+    """Serve `runtime` until the block ends. Port 0 is any free one.
+
+    A `listener` is used in place of `port` and `host`, and is closed at the end.
+    """
+    config, disk = runtime.config, Disk()
+    with listener or listen(config.gateway, port, host) as listener:
+        credential = await disk.run(partial(_credential, disk, config))
+        async with open_hub(runtime, credential) as hub, open_services() as nursery:
+            gateway, connections = Gateway(hub, listener), Connections(hub, _room())
+            nursery.start_soon(runtime.statistics.watch_loop)
+            nursery.start_soon(_accept, listener, connections, nursery)
+            async with _announcing(disk, config, gateway.url):
+                yield gateway
+            hub.announce_shutdown()
+            await _until(lambda: not hub.requests_in_flight, _LAST_ANSWERS_SECONDS)
+            hub.hang_up()
+            await _until(lambda: not connections.count, GOODBYE_SECONDS)
+
+
+async def _accept(listener: socket.socket, connections: Connections, nursery: trio.Nursery) -> None:
+    with trio.socket.from_stdlib_socket(listener) as accepting:
+        failing = False
+        while True:
+            try:
+                accepted, address = await accepting.accept()
+            except OSError as error:  # Such as no descriptor to spare, which passes.
+                if not failing:
+                    logger.warning("Cannot accept connections for now: %s", error)
+                failing = True
+                await trio.sleep(_ACCEPT_PAUSE_SECONDS)
+            else:
+                failing = False
+                nursery.start_soon(connections.serve, trio.SocketStream(accepted), address[0])
+
+
+def _room() -> int:
+    """The runtime's turns keep half of the descriptors, up to what they could need."""
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    unlimited = descriptors == resource.RLIM_INFINITY
+    spare = descriptors - min(descriptors // 2, _TURNS_DESCRIPTORS)
+    return MAX_CONNECTIONS if unlimited else min(spare, MAX_CONNECTIONS)
+
+
+async def _until(condition: Callable[[], bool], seconds: float) -> None:
+    with trio.move_on_after(seconds):
+        while not condition():  # noqa: ASYNC110 (An event would cost every request, for one stop.)
+            await trio.sleep(0.005)
+
+
+def _credential(disk: Disk, config: Config) -> Credential:
+    if credential := discovery.find_credential(config):
+        return credential
+    if config.gateway.auth.mode == "password":
+        raise ConfigError(
+            'gateway.auth.mode is "password", and there is none. '
+            "Set gateway.auth.password or OPENCLAW_GATEWAY_PASSWORD."
+        )
+    token, path = secrets.token_urlsafe(32), discovery.token_path(config)
+    _write(disk, path, f"{token}\n".encode())
+    logger.info("Generated the gateway's token in %s", path)
+    return Credential("token", token)
+
+
+@asynccontextmanager
+async def _announcing(disk: Disk, config: Config, url: str) -> AsyncIterator[None]:
+    path = discovery.announcement_path(config)
+    content = jsontext.encode(discovery.Announcement(os.getpid(), url))
+    await disk.run(partial(_write, disk, path, content))
+    try:
+        yield
+    finally:
+        with suppress(TurnkeeperError):  # What is left names a process that will have gone.
+            await disk.run(partial(disk.remove, str(path)))
+
+
+def _write(disk: Disk, path: Path, content: bytes) -> None:
+    """Privately, and so that a reader sees all of it or none."""
+    disk.make_folder(str(path.parent))
+    replace_file(disk, str(path), content)

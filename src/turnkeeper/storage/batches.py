@@ -1,0 +1,122 @@
+"""Group commit: whatever arrives while one batch is at the disk shares the next."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, Generic, TypeVar, cast
+
+import trio
+
+from turnkeeper.disk import Disk
+from turnkeeper.errors import UnavailableError
+from turnkeeper.tasks import open_services, while_loop_is_busy
+
+J = TypeVar("J")
+T = TypeVar("T")
+
+SYNC_THREADS = 16
+_GATHER_SECONDS = 0.008
+_SECONDS_A_THREAD = 0.0004
+
+
+class Batcher(Generic[J]):
+    """An actor that hands its mail to `handle` in batches. An exception is a result too.
+
+    Each waiting task has one job here, so the number of tasks bounds the mailbox.
+    """
+
+    def __init__(self, handle: Callable[[list[J]], Awaitable[Sequence[object]]]) -> None:
+        self._handle = handle
+        self._jobs: list[J] = []
+        self._tasks: list[trio.lowlevel.Task] = []
+        self._idle = trio.lowlevel.ParkingLot()
+        self._closed = self._was_shared = False
+
+    async def submit(self, job: J) -> Any:
+        """Wait for the job's result. Cancellation waits too: the job is done either way."""
+        if self._closed:
+            raise UnavailableError("The runtime has stopped.")
+        self._jobs.append(job)
+        self._tasks.append(trio.lowlevel.current_task())
+        self._idle.unpark()
+        results: list[object] = []
+        trio.lowlevel.current_task().custom_sleep_data = results
+        await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
+        if isinstance(results[0], Exception):
+            raise results[0]
+        return results[0]
+
+    async def serve(self) -> None:
+        """Until `close`, whatever is cancelled: those who clean up need the disk."""
+        with trio.CancelScope(shield=True):
+            while self._jobs or not self._closed:
+                if not self._jobs:
+                    await self._idle.park()
+                    continue
+                if len(self._jobs) > 1 or self._was_shared:
+                    await while_loop_is_busy(_GATHER_SECONDS)
+                self._was_shared = len(self._jobs) > 1
+                jobs, tasks, self._jobs, self._tasks = self._jobs, self._tasks, [], []
+                try:
+                    results = await self._handle(jobs)
+                except Exception as error:
+                    results = [error] * len(jobs)
+                for task, result in zip(tasks, results, strict=True):
+                    task.custom_sleep_data.append(result)
+                    trio.lowlevel.reschedule(task)
+
+    def close(self) -> None:
+        self._closed = True
+        self._idle.unpark()
+
+
+class Lanes:
+    """Ways to the disk, kept apart so that a quick job never waits behind a slow one."""
+
+    def __init__(self, disk: Disk) -> None:
+        self.disk = disk
+        self._quick = Batcher(self._in_one_thread)
+        self._syncing = Batcher(self._side_by_side)
+        self.batchers: list[Batcher[Any]] = [self._quick, self._syncing]
+
+    async def quick(self, job: Callable[[], T]) -> T:
+        """For a few system calls and no sync."""
+        return cast(T, await self._quick.submit(job))
+
+    async def syncing(self, job: Callable[[], T]) -> T:
+        return cast(T, await self._syncing.submit(job))
+
+    async def _in_one_thread(self, jobs: list[Callable[[], object]]) -> list[object]:
+        return await self.disk.run(lambda: [self._result(job) for job in jobs])
+
+    async def _side_by_side(self, jobs: list[Callable[[], object]]) -> list[object]:
+        """Threads cost more than a fast disk's sync, and far less than a slow one's."""
+        threads = min(len(jobs), SYNC_THREADS, int(self.disk.sync_seconds / _SECONDS_A_THREAD))
+        if threads < 2:
+            return await self._in_one_thread(jobs)
+        results: list[object] = [None] * len(jobs)
+
+        async def run_share(first: int) -> None:
+            results[first::threads] = await self._in_one_thread(jobs[first::threads])
+
+        async with trio.open_nursery() as nursery:
+            for first in range(threads):
+                nursery.start_soon(run_share, first)
+        return results
+
+    def _result(self, job: Callable[[], object]) -> object:
+        try:
+            return self.disk.attempt(job)
+        except Exception as error:
+            return error
+
+
+@asynccontextmanager
+async def serving(*batchers: Batcher[Any]) -> AsyncIterator[None]:
+    async with open_services() as nursery:
+        for batcher in batchers:
+            nursery.start_soon(batcher.serve)
+        try:
+            yield
+        finally:
+            for batcher in batchers:
+                batcher.close()

@@ -1,0 +1,62 @@
+"""One runtime to a state directory, and none beside OpenClaw's gateway. All of this blocks."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+
+import msgspec
+
+from turnkeeper.config.schema import Config
+from turnkeeper.disk import Disk
+from turnkeeper.errors import StateDirInUseError
+from turnkeeper.storage.files.lock import is_running
+from turnkeeper.storage.format.layout import Layout
+
+
+class _GatewayLock(msgspec.Struct, rename="camel"):
+    pid: int
+    start_time: int | None = None
+
+
+def claim_state_dir(disk: Disk, layout: Layout) -> int:
+    """Returns a descriptor. The directory is ours until that is closed or the process ends."""
+    disk.make_folder(layout.own)
+    fd = disk.open(layout.runtime_lock, "append-or-create")
+    try:
+        if not disk.try_lock(fd):
+            pid = disk.read_at(fd, 0, 20).decode(errors="replace").strip()
+            raise StateDirInUseError(
+                f"Another Turnkeeper runtime (process {pid or 'unknown'}) is already using "
+                f"{layout.state_dir}. Stop it, or choose another state directory."
+            )
+        disk.truncate(fd, 0)
+        disk.write(fd, b"%d\n" % disk.pid)
+    except BaseException:
+        disk.close(fd)
+        raise
+    return fd
+
+
+def refuse_beside_openclaw(disk: Disk, config: Config) -> None:
+    """OpenClaw takes no lock on `sessions.json`, and removes other programs' transcript locks."""
+    folders = {_temporary_folder(config.environ), "/tmp"}
+    for config_path in {str(config.path), f"{config.state_dir}/openclaw.json"}:
+        digest = hashlib.sha256(os.fsencode(config_path)).hexdigest()[:8]
+        for folder in folders:
+            try:
+                found = disk.read(f"{folder}/openclaw-{os.getuid()}/gateway.{digest}.lock")
+                lock = msgspec.json.decode(found[0], type=_GatewayLock) if found else None
+            except (msgspec.DecodeError, OSError):
+                continue
+            if lock and is_running(disk, lock.pid, lock.start_time):
+                raise StateDirInUseError(
+                    f"OpenClaw's gateway (process {lock.pid}) is using {config.state_dir}. "
+                    "Stop it, or try Turnkeeper on a copy: turnkeeper import DIR."
+                )
+
+
+def _temporary_folder(environ: Mapping[str, str]) -> str:
+    """The one that Node.js picks."""
+    return (environ.get("TMPDIR") or environ.get("TMP") or environ.get("TEMP") or "/tmp").rstrip(
+        "/"
+    )

@@ -1,0 +1,225 @@
+"""What the runtime needs of a place to keep things. Each method is durable when it returns."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Literal, Protocol, TypeVar
+
+from turnkeeper.clock import Clock
+from turnkeeper.config.schema import Config
+from turnkeeper.disk import Disk
+from turnkeeper.runs.record import RunRecord
+from turnkeeper.sessions.inventory import StoredFile, StoredRow
+from turnkeeper.sessions.listing import Listing, Query
+from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.format.table import RowTable
+from turnkeeper.storage.ownership import Ownership
+from turnkeeper.storage.sql.connection import Sql
+from turnkeeper.transcript.context import Context
+from turnkeeper.transcript.entries import Entry, Header
+from turnkeeper.transcript.history import History
+from turnkeeper.transcript.recall import Hit
+from turnkeeper.transcript.tree import Branch
+
+T = TypeVar("T")
+
+Enough = Callable[[Sequence[Entry]], bool]
+"""Says whether the end of a branch is all that a reader needs."""
+
+Retirement = Literal["reset", "rotated", "deleted"]
+
+
+class Transcript(Protocol):
+    """One writer's hold on one transcript. Only one task at a time may use it.
+
+    Whatever needs the write lock takes it, or raises `SessionBusyError` without waiting.
+    """
+
+    @property
+    def context(self) -> Context:
+        """As of the last `lock` or `append`."""
+
+    @property
+    def size_bytes(self) -> int: ...
+
+    @property
+    def locked_at(self) -> float | None:
+        """When the lock was taken, by trio's clock; `None` if it is not held."""
+
+    async def lock(self) -> None:
+        """Take the lock, and read what others have appended."""
+
+    async def append(
+        self, entries: Sequence[Entry], *, sync: bool = True, release: bool = False
+    ) -> Sequence[Entry]:
+        """Add entries after the leaf, and return them as stored. A failed append can be repeated.
+
+        With `sync`, they and all earlier ones are durable on return.
+        """
+
+    async def release(self) -> None: ...
+
+
+class Notes(Protocol):
+    """The memory notes that one session may use. A name is a date, such as `2027-01-02`."""
+
+    async def append(self, name: str, text: str) -> None:
+        """Add `text`, on a line of its own. Nothing is ever overwritten."""
+
+    async def read(self) -> Mapping[str, str]:
+        """Every note by name, oldest first."""
+
+
+class Survey(Protocol):
+    """What maintenance needs to know of one agent's storage. None of it holds up the loop."""
+
+    @property
+    def location(self) -> str: ...
+
+    async def off_loop(self, job: Callable[[], T]) -> T: ...
+
+    async def rows(self, wanted: Callable[[str], bool] = ...) -> Sequence[StoredRow]:
+        """All of them, or those whose keys are `wanted`."""
+
+    async def files(self) -> Sequence[StoredFile]: ...
+
+    async def lent(self) -> Sequence[str]:
+        """The transcripts that other agents' sessions were forked from."""
+
+    async def has_transcript(self, row: StoredRow) -> bool: ...
+
+    async def used_bytes(self) -> int:
+        """The size of `files`, without reading them."""
+
+    async def oldest_archive(self) -> int | None:
+        """When it was archived."""
+
+    async def remove(self, files: Sequence[StoredFile], retired: Collection[str]) -> None:
+        """The `retired` transcripts have become archives since they were surveyed."""
+
+
+class Erasure(Protocol):
+    """Call `find`, remove the row, and then call `finish`. A second one finishes the first."""
+
+    @property
+    def forks(self) -> Collection[str]: ...
+
+    @property
+    def unattributed(self) -> Sequence[str]: ...
+
+    async def find(self) -> None: ...
+
+    async def finish(self) -> int:
+        """Returns how many files were removed."""
+
+
+class Storage(Protocol):
+    """Rows, runs, transcripts and notes. A key's writes all come from its one actor."""
+
+    config: Config
+    clock: Clock
+    disk: Disk
+    """This machine's, where the config and the workspaces are."""
+    ownership: Ownership
+    on_edited: Callable[[Collection[str]], None]
+    """Is told the keys of rows that were changed or deleted from outside."""
+
+    async def refresh(self, agent_id: str | None = None) -> None:
+        """Notice changes that were made from outside."""
+
+    async def refresh_row(self, key: str) -> None: ...
+
+    def row(self, key: str) -> Row | None: ...
+
+    def own_row(self, key: str) -> Row | None:
+        """The row as its actor knows it. A row that is saved is compared with this one."""
+
+    def table(self, agent_id: str) -> RowTable:
+        """An agent's rows, only to be read."""
+
+    def row_json(self, key: str) -> bytes | None:
+        """The row with the fields that we do not know."""
+
+    def select(self, query: Query) -> Listing: ...
+
+    def label_owner(self, agent_id: str, label: str) -> str | None:
+        """The key that has this label, or is about to."""
+
+    def located(self, key: str, row: Row) -> Row:
+        """`row` with `session_file` saying where its transcript is here."""
+
+    def location(self, agent_id: str) -> str:
+        """Where an agent's rows are kept, for people to read."""
+
+    def tables_at(self) -> tuple[str, str]:
+        """The kind of database that `transact` reaches, and where it is, for people to read."""
+
+    async def accept(self, run: RunRecord, row: Row | None = None) -> RunRecord | None:
+        """Commit a new run with its row; or change nothing, and return the run that has its id."""
+
+    async def commit(
+        self, key: str, runs: Sequence[RunRecord] = (), row: Row | None = None
+    ) -> None:
+        """Save runs and a row, all or none."""
+
+    async def find_run(self, key: str | None, run_id: str) -> RunRecord | None:
+        """With no key, the latest run of that id in any session."""
+
+    async def unfinished_runs(self) -> Sequence[RunRecord]:
+        """Each session's in order of arrival."""
+
+    async def abandoned_runs(self) -> Sequence[RunRecord]:
+        """The unfinished runs that are a starting runtime's to take up, without being told."""
+
+    async def transact(self, statements: Callable[[Sql], T]) -> T:
+        """Run `statements` off the loop. Others share the transaction, so they must not raise."""
+
+    def transcript(self, key: str, row: Row) -> Transcript: ...
+
+    async def move(
+        self,
+        key: str,
+        row: Row | None,
+        entries: Sequence[Entry] = (),
+        *,
+        old: Transcript | None = None,
+        retirement: Retirement = "rotated",
+        parent: str | None = None,
+        runs: Sequence[RunRecord] = (),
+    ) -> None:
+        """Give the session a new transcript that holds `entries`, and retire the `old` one.
+
+        With no `row`, the session is deleted. A crash leaves exactly one current transcript.
+        `parent` is the `session_file` that the entries came from.
+        """
+
+    async def tail(self, key: str, row: Row, enough: Enough, leaf_id: str | None = None) -> Branch:
+        """Read the active branch, or that of `leaf_id`, backwards until it is `enough`."""
+
+    async def history(self, key: str, row: Row, limit: int, offset: int | None = None) -> History:
+        """The newest page; or, with an offset, a page that far back and the total."""
+
+    async def entries_after(self, key: str, row: Row, entry_id: str) -> Sequence[Entry]:
+        """The shown entries since that one, or since the first, across rotations and resets."""
+
+    async def header(self, key: str, row: Row) -> Header | None: ...
+
+    async def search(
+        self, key: str, row: Row, query: str, around: str | None = None
+    ) -> Sequence[Hit]:
+        """The session's own past that best matches `query`, or that lies `around` a hit."""
+
+    async def prepare_search(self, key: str, row: Row) -> None:
+        """Do now the indexing that the next search would have to wait for."""
+
+    def survey(self, agent_id: str) -> Survey: ...
+
+    def erasure(self, key: str) -> Erasure: ...
+
+    async def close_agent(self, agent_id: str, keys: Collection[str], trash: str | None) -> None:
+        """Its sessions, `keys`, have been deleted. Their archives and notes go to any `trash`."""
+
+    def notes(self, key: str, workspace: Path | None) -> Notes:
+        """The workspace's notes, or without one the session's private notes."""
+
+    async def workspace_files(self, workspace: Path, names: Sequence[str]) -> Mapping[str, str]:
+        """The text of those that exist."""

@@ -1,0 +1,256 @@
+"""One transaction for the writes of many sessions, each under its session's lock and fence."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from turnkeeper.errors import (
+    InvalidRequestError,
+    SessionBusyError,
+    TurnkeeperError,
+    UnavailableError,
+)
+from turnkeeper.jsontext import well_formed
+from turnkeeper.runs.record import RunRecord
+from turnkeeper.sessions.keys import agent_of
+from turnkeeper.storage.format.patches import RowPatch, read_facts
+from turnkeeper.storage.postgres import chunks
+from turnkeeper.storage.postgres.lease import IS_ALIVE
+from turnkeeper.storage.postgres.peers import CHANNEL, News, notification
+from turnkeeper.storage.postgres.schema import DELIVERING, LABELLING
+from turnkeeper.storage.sql import inbox
+from turnkeeper.storage.sql.connection import Sql, for_each_row
+
+_LINE = "owner, epoch, runs_version, row_version, transcript_version, has_row"
+_LOCK = f"""INSERT INTO sessions (session_key) VALUES {{}}
+ON CONFLICT (session_key) DO UPDATE SET touched_at = now()
+RETURNING session_key, {_LINE}, owner IS NOT NULL AND {IS_ALIVE},
+(date_part('epoch', now()) * 1000000)::bigint"""
+_SAVE = f"""INSERT INTO sessions VALUES {{}} ON CONFLICT (session_key)
+DO UPDATE SET ({_LINE}) = (excluded.{_LINE.replace(", ", ", excluded.")})"""
+SAVE_ROWS = """INSERT INTO session_rows (session_key, agent_id, version, label, data) VALUES {}
+ON CONFLICT (session_key, agent_id) DO UPDATE SET (version, label, data, written_in)
+= (excluded.version, excluded.label, excluded.data, pg_current_xact_id())"""
+_IDENTITY = ("sessionId", "sessionFile", "sessionStartedAt", "compactionCount")
+
+
+class Belief(NamedTuple):
+    """What a node last knew of a session."""
+
+    epoch: int | None = None
+    """`None` unless it is the owner."""
+    runs_version: int = -1
+    transcript_version: int = -1
+    row_version: int = -1
+    row: bytes | None = None
+
+
+class Step(msgspec.Struct, kw_only=True):
+    """What one session's actor asks for. A batch has one step of a session at most."""
+
+    key: str
+    entering: bool = False
+    leaves: Literal["if idle", "anyhow"] | None = None
+    moves: bool = False
+    sync: bool = True
+    """If one without it is lost in a crash, the fence notices at the next."""
+    new_run: RunRecord | None = None
+    runs: Sequence[RunRecord] = ()
+    patch: RowPatch | None = None
+    appends: Sequence[chunks.Append] = ()
+    rename: tuple[str, str, str] | None = None
+    # The node fills these in.
+    belief: Belief = Belief()
+    may_claim: bool = False
+    may_inherit: bool = False
+
+    @property
+    def needs_ownership(self) -> bool:
+        return self.moves or bool(self.appends) or any(r.kind != "command" for r in self.runs)
+
+
+class Result(msgspec.Struct):
+    """The session's line as the step left it, and what the node has to be told."""
+
+    key: str
+    owner: str | None
+    epoch: int
+    runs_version: int
+    row_version: int
+    transcript_version: int
+    has_row: bool
+    owner_is_alive: bool
+    now_us: int
+    row: bytes | None = None
+    is_mine: bool = False
+    claimed: bool = False
+    inherited: bool = False
+    missed_runs: bool = False
+    """Another node changed its runs since we last looked."""
+    missed_row: bool = False
+    runs: list[RunRecord] = []
+    earlier: RunRecord | None = None
+    error: TurnkeeperError | None = None
+
+    def line(self) -> tuple[object, ...]:
+        return msgspec.structs.astuple(self)[:7]
+
+    def after(self, version: int) -> int:
+        """By the clock, so that none comes round again after a deletion or a fail-over."""
+        return max(version + 1, self.now_us)
+
+
+_Pairs = Sequence[tuple[Step, Result]]
+
+
+def take_steps(node: str, steps: Sequence[Step], sql: Sql) -> list[Result]:
+    """Sessions are locked in one order on every node, so that no two batches deadlock."""
+    locked = for_each_row(sql, _LOCK, sorted((step.key,) for step in steps))
+    lines = {line[0]: line for line in locked}
+    pairs = [(step, Result(*lines[step.key])) for step in steps]
+    _read_changed_rows(sql, pairs)
+    for step, result in pairs:
+        _settle_ownership(node, step, result)
+        result.error = _conflict(step, result)
+    _check_labels(sql, pairs)
+
+    allowed = [(step, result) for step, result in pairs if not result.error]
+    earlier = inbox.add(sql, [step.new_run for step, _ in allowed if step.new_run])
+    for step, result in allowed:
+        result.earlier = earlier.get(step.key)
+    writes = [(step, result) for step, result in allowed if not result.earlier]
+    _write_runs(sql, writes)
+    _write_rows(sql, writes)
+    _write_transcripts(sql, writes)
+    _read_runs(sql, pairs)
+    for_each_row(sql, _SAVE, [r.line() for _, r in pairs if r.line() != lines[r.key][:7]])
+    if news := [notification(node, kind, s.key) for s, r in writes if (kind := _news_of(s, r))]:
+        sql.execute("SELECT pg_notify(?, news) FROM unnest(?::text[]) AS news", (CHANNEL, news))
+    return [result for _, result in pairs]
+
+
+def row_columns(key: str, agent_id: str, version: int, row: bytes | None) -> tuple[object, ...]:
+    label = read_facts(row).label if row else None
+    return key, agent_id, version, label.encode() if label else None, row
+
+
+def _read_changed_rows(sql: Sql, pairs: _Pairs) -> None:
+    for step, result in pairs:
+        result.missed_row = step.belief.row_version != result.row_version
+    statement = "SELECT session_key, agent_id, data FROM session_rows WHERE session_key IN ({})"
+    stale = [(result.key,) for _, result in pairs if result.missed_row and result.has_row]
+    found = for_each_row(sql, statement, stale)
+    rows = {key: data for key, agent_id, data in found if agent_id == agent_of(key)}
+    for step, result in pairs:
+        result.row = rows.get(step.key) if result.missed_row else step.belief.row
+
+
+def _settle_ownership(node: str, step: Step, result: Result) -> None:
+    belief = step.belief
+    result.missed_runs = result.runs_version != belief.runs_version
+    # Only a crash or a fail-over of the server can take an owner's own writes back.
+    is_intact = result.transcript_version == belief.transcript_version
+    is_intact &= result.runs_version >= belief.runs_version
+    result.is_mine = result.owner == node and result.epoch == belief.epoch and is_intact
+    if result.is_mine:
+        if step.leaves == "anyhow" or (step.leaves and not result.missed_runs):
+            result.owner, result.is_mine = None, False
+    elif step.entering and step.may_claim:
+        is_free = result.owner in (None, node)
+        if is_free or (step.may_inherit and not result.owner_is_alive):
+            result.owner, result.epoch = node, result.after(result.epoch)
+            result.is_mine, result.claimed, result.inherited = True, True, not is_free
+
+
+def _conflict(step: Step, result: Result) -> TurnkeeperError | None:
+    """The fence; and the two ways in which a message and a deletion can cross."""
+    if step.entering or step.leaves:
+        return None
+    if not result.is_mine and (step.needs_ownership or step.belief.epoch is not None):
+        return SessionBusyError("The session is busy: another gateway is at work on it.", None)
+    if step.patch and step.patch.fields is None and (result.missed_runs or result.missed_row):
+        return SessionBusyError("The session is busy: another gateway has just used it.", None)
+    if step.belief.row and not result.row:
+        return UnavailableError("Another gateway has just deleted the session. Try again.")
+    return None
+
+
+def _check_labels(sql: Sql, pairs: _Pairs) -> None:
+    wanted = [
+        (agent_of(step.key), well_formed(label), result)
+        for step, result in pairs
+        if step.patch and step.patch.fields and (label := step.patch.fields.get("label"))
+        if not result.error
+    ]
+    if not wanted:
+        return
+    sql.execute("SELECT pg_advisory_xact_lock(?)", (LABELLING,))
+    statement = "SELECT agent_id, label, session_key FROM session_rows WHERE label IN ({})"
+    found = for_each_row(sql, statement, [(label.encode(),) for _, label, _ in wanted])
+    owners = {(agent_id, label.decode()): key for agent_id, label, key in found}
+    for agent_id, label, result in wanted:
+        if owners.setdefault((agent_id, label), result.key) != result.key:
+            result.error = InvalidRequestError(f"The label {label!r} is already in use.")
+
+
+def _write_runs(sql: Sql, pairs: _Pairs) -> None:
+    runs = [run for step, _ in pairs for run in step.runs]
+    if any(run.reply_to and run.outcome for run in runs):
+        # Readers go through deliveries by number, so those must commit in that order.
+        sql.execute("SELECT pg_advisory_xact_lock(?)", (DELIVERING,))
+    inbox.save(sql, runs)
+    for step, result in pairs:
+        if step.new_run or step.runs:
+            result.runs_version = result.after(result.runs_version)
+
+
+def _write_rows(sql: Sql, pairs: _Pairs) -> None:
+    rows = []
+    for step, result in pairs:
+        if step.patch:
+            patch = (
+                _rebased(step.patch, result.row, step.moves) if result.missed_row else step.patch
+            )
+            result.row = patch.applied_to(result.row)
+            result.row_version, result.has_row = result.after(result.row_version), bool(result.row)
+            rows.append(row_columns(step.key, agent_of(step.key), result.row_version, result.row))
+    for_each_row(sql, SAVE_ROWS, rows)
+
+
+def _rebased(patch: RowPatch, row: bytes | None, moves: bool) -> RowPatch:
+    """If another node has just made or reset the session, the patch still is for its key.
+
+    Only a move, which is the owner's, says which transcript the row names.
+    """
+    session_id = read_facts(row).session_id if row else None
+    if not session_id or session_id == patch.session_id or patch.fields is None:
+        return patch
+    fields = {name: new for name, new in patch.fields.items() if moves or name not in _IDENTITY}
+    return RowPatch(patch.key, session_id, fields)
+
+
+def _write_transcripts(sql: Sql, pairs: _Pairs) -> None:
+    for step, result in pairs:
+        if step.rename:
+            chunks.rename(sql, *step.rename)
+        if step.appends or step.rename:
+            result.transcript_version = result.after(result.transcript_version)
+    chunks.write(sql, [append for step, _ in pairs for append in step.appends])
+
+
+def _read_runs(sql: Sql, pairs: _Pairs) -> None:
+    asking = {s.key: r for s, r in pairs if s.entering and r.missed_runs and r.runs_version}
+    for run in inbox.unfinished(sql, list(asking)):
+        asking[run.session_key].runs.append(run)
+
+
+def _news_of(step: Step, result: Result) -> News | None:
+    """A notification takes a global lock, so the owner's ordinary turns send none."""
+    if result.owner is None:
+        has_work = step.leaves == "anyhow" or (step.new_run and not step.may_claim)
+        return "unowned" if has_work else None
+    if not result.is_mine:
+        return "for owner" if step.new_run or step.patch else None
+    # No event tells of the end of these.
+    return "for watchers" if any(run.kind in ("abort", "compact") for run in step.runs) else None

@@ -1,0 +1,1 @@
+"""The tables that both backends have, and the SQL for each."""

@@ -1,0 +1,126 @@
+"""Replies that wait for a channel adapter to confirm them, in SQL."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import msgspec
+
+from turnkeeper import jsontext
+from turnkeeper.runs.record import Origin, RunRecord
+from turnkeeper.sessions.routing import Inbound
+from turnkeeper.storage.sql.connection import Sql, for_each_row
+
+KEPT_MS = 7 * 24 * 3600 * 1000
+
+TABLES = """
+CREATE TABLE deliveries (
+    number SERIAL_KEY,
+    entry_id TEXT NOT NULL UNIQUE,
+    session_key TEXT NOT NULL,
+    channel TEXT NOT NULL,
+    account TEXT NOT NULL,
+    created_at BIGINT NOT NULL,
+    delivery BYTEA NOT NULL
+);
+CREATE INDEX deliveries_by_age ON deliveries (created_at);
+"""
+
+_BUSY = "Sorry, I am too busy to answer right now. Please try again in a moment."
+_APOLOGIES = {
+    "rate_limit": _BUSY,
+    "overloaded": _BUSY,
+    "busy": _BUSY,
+    "timeout": "Sorry, that took too long. Please try again.",
+    "overflow": "Sorry, that was too much for me to read at once. Please try a shorter message.",
+}
+_APOLOGY = "Sorry, something went wrong and I could not answer. Please try again."
+
+
+class Delivery(msgspec.Struct, frozen=True, rename="camel", kw_only=True):
+    """A finished reply, and where it goes."""
+
+    id: str
+    session_key: str
+    run_id: str
+    route: Inbound
+    status: Literal["reply", "error"]
+    text: str
+    """Safe to show a customer. For an error it is an apology, and holds none of the cause."""
+    error_kind: str | None = None
+    origin: Origin = "person"
+    metadata: dict[str, Any] | None = None
+    """That of the message which it answers."""
+    created_at: int
+
+
+_DELIVERY = msgspec.json.Decoder(Delivery)
+
+
+def apology(error_kind: str | None) -> str:
+    """What a customer is told of an error."""
+    return _APOLOGIES.get(error_kind or "", _APOLOGY)
+
+
+def delivery_of(run: RunRecord) -> Delivery | None:
+    """Only routed runs are delivered; not silence, an abort, or a heartbeat's failure."""
+    outcome, address = run.outcome, run.reply_to
+    if not outcome or not address or outcome.answered_by:
+        return None
+    status = outcome.status
+    if status != "reply" and (status != "error" or address.origin == "heartbeat"):
+        return None
+    is_own_text = status == "reply" or run.kind == "command"
+    return Delivery(
+        id=run.entry_id,
+        session_key=run.session_key,
+        run_id=run.run_id,
+        route=address.route,
+        status=status,
+        text=outcome.text if is_own_text else apology(outcome.error_kind),
+        error_kind=outcome.error_kind,
+        origin=address.origin,
+        metadata=address.metadata,
+        created_at=outcome.ended_at,
+    )
+
+
+def add(sql: Sql, finished: Sequence[Delivery]) -> None:
+    """Call it in the transaction that saves the runs' outcomes."""
+    for_each_row(
+        sql,
+        """INSERT INTO deliveries (entry_id, session_key, channel, account, created_at, delivery)
+        VALUES {} ON CONFLICT DO NOTHING""",
+        [
+            (
+                delivery.id,
+                delivery.session_key,
+                delivery.route.channel.strip().lower(),
+                delivery.route.account or "",
+                delivery.created_at,
+                jsontext.encode(delivery),
+            )
+            for delivery in finished
+        ],
+    )
+
+
+def forget_expired(sql: Sql, now_ms: int) -> None:
+    sql.execute("DELETE FROM deliveries WHERE created_at < ?", (now_ms - KEPT_MS,))
+
+
+def waiting(
+    sql: Sql, *, after: int, channel: str | None, account: str | None, now_ms: int
+) -> list[tuple[int, Delivery]]:
+    """The next few that are unconfirmed, oldest first, each with the number to go on after."""
+    rows = sql.execute(
+        """SELECT number, delivery FROM deliveries
+        WHERE number > ? AND created_at + ? >= ?
+        AND channel = coalesce(?, channel) AND account = coalesce(?, account)
+        ORDER BY number LIMIT 100""",
+        (after, KEPT_MS, now_ms, channel and channel.strip().lower(), account),
+    ).fetchall()
+    return [(number, _DELIVERY.decode(delivery)) for number, delivery in rows]
+
+
+def confirm(sql: Sql, delivery_id: str) -> bool:
+    return sql.execute("DELETE FROM deliveries WHERE entry_id = ?", (delivery_id,)).rowcount > 0

@@ -1,0 +1,83 @@
+"""Runs, in SQL: the inbox while they are unfinished, and the idempotency keys for a day after."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from turnkeeper import jsontext
+from turnkeeper.runs.record import IDEMPOTENCY_MS, RunRecord
+from turnkeeper.storage.sql import deliveries
+from turnkeeper.storage.sql.connection import Sql, for_each_row
+
+TABLES = """
+CREATE TABLE runs (
+    number SERIAL_KEY,
+    run_id TEXT NOT NULL,
+    session_key TEXT NOT NULL,
+    expires_at BIGINT,  -- NULL while there is work left
+    record BYTEA NOT NULL,
+    UNIQUE (run_id, session_key)
+);
+CREATE INDEX runs_by_expiry ON runs (expires_at) WHERE expires_at IS NOT NULL;
+CREATE INDEX runs_unfinished ON runs (session_key, number) WHERE expires_at IS NULL;
+"""
+_INSERT = "INSERT INTO runs (run_id, session_key, expires_at, record) VALUES {} "
+_RUN = msgspec.json.Decoder(RunRecord)
+
+
+def add(sql: Sql, runs: Sequence[RunRecord]) -> dict[str, RunRecord]:
+    """Add at most one run a session. Returns, by session, the earlier runs that have their ids."""
+    statement = _INSERT + "ON CONFLICT DO NOTHING RETURNING session_key"
+    added = {key for (key,) in for_each_row(sql, statement, list(map(_columns, runs)))}
+    earlier = {}
+    for run in (run for run in runs if run.session_key not in added):
+        if known := find(sql, run.session_key, run.run_id, run.accepted_at):
+            earlier[run.session_key] = known
+        else:  # It had expired.
+            statement = "DELETE FROM runs WHERE run_id = ? AND session_key = ?"
+            sql.execute(statement, (run.run_id, run.session_key))
+            add(sql, [run])
+    return earlier
+
+
+def save(sql: Sql, runs: Sequence[RunRecord]) -> None:
+    """With the deliveries that their outcomes call for."""
+    update = "SET expires_at = excluded.expires_at, record = excluded.record"
+    statement = f"{_INSERT} ON CONFLICT (run_id, session_key) DO UPDATE {update}"
+    for_each_row(sql, statement, list(map(_columns, runs)))
+    deliveries.add(sql, list(filter(None, map(deliveries.delivery_of, runs))))
+
+
+def find(sql: Sql, key: str | None, run_id: str, now_ms: int) -> RunRecord | None:
+    found = sql.execute(
+        """SELECT record FROM runs WHERE run_id = ? AND session_key = coalesce(?, session_key)
+        AND (expires_at IS NULL OR expires_at >= ?) ORDER BY number DESC LIMIT 1""",
+        (run_id, key, now_ms),
+    ).fetchone()
+    return _RUN.decode(found[0]) if found else None
+
+
+def unfinished(sql: Sql, keys: Sequence[str] | None = None) -> list[RunRecord]:
+    """Of these sessions or of all, each session's in order of arrival."""
+    select, order = (
+        "SELECT record FROM runs WHERE expires_at IS NULL",
+        "ORDER BY session_key, number",
+    )
+    if keys is None:
+        rows = sql.execute(f"{select} {order}").fetchall()
+    else:
+        statement = f"{select} AND session_key IN ({{}}) {order}"
+        rows = for_each_row(sql, statement, [(key,) for key in keys])
+    return [_RUN.decode(record) for (record,) in rows]
+
+
+def forget_expired(sql: Sql, now_ms: int) -> None:
+    """A bounded share of them, so call it often."""
+    expired = "SELECT number FROM runs WHERE expires_at < ? LIMIT 5000"
+    sql.execute(f"DELETE FROM runs WHERE number IN ({expired})", (now_ms,))
+    deliveries.forget_expired(sql, now_ms)
+
+
+def _columns(run: RunRecord) -> tuple[str, str, int | None, bytes]:
+    expires_at = run.outcome.ended_at + IDEMPOTENCY_MS if run.outcome and not run.request else None
+    return run.run_id, run.session_key, expires_at, jsontext.encode(run)
