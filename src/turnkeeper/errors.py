@@ -115,6 +115,7 @@ class ModelError(TurnkeeperError):
         limit_tokens: int | None = None,
         input_tokens: int | None = None,
         output_tokens: int | None = None,
+        filtered: bool = False,
     ) -> None:
         super().__init__(message)
         self.kind = kind
@@ -124,6 +125,8 @@ class ModelError(TurnkeeperError):
         self.limit_tokens = limit_tokens
         self.input_tokens = input_tokens
         self.output_tokens = output_tokens
+        self.filtered = filtered
+        """Whether a content filter, or the model itself, refused what the messages say."""
 
 
 class CompactionError(TurnkeeperError):

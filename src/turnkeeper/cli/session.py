@@ -25,7 +25,14 @@ from turnkeeper.errors import CompactionError, InvalidRequestError
 from turnkeeper.sessions.keys import agent_of, canonical_key
 from turnkeeper.sessions.listing import Listed
 from turnkeeper.transcript.entries import Entry, epoch_ms
-from turnkeeper.transcript.messages import AssistantMessage, Image, Text, ToolCall, UserMessage
+from turnkeeper.transcript.messages import (
+    AssistantMessage,
+    Document,
+    Image,
+    Text,
+    ToolCall,
+    UserMessage,
+)
 
 
 @click.command("show")
@@ -168,7 +175,7 @@ def _spoken(entry: Entry) -> tuple[str, str]:
         match block:
             case Text():
                 parts.append(block.text)
-            case Image():
+            case Image() | Document():
                 parts.append(f"[{block.mime_type}]")
             case ToolCall():
                 parts.append(

@@ -11,7 +11,7 @@ from turnkeeper.protocol.messages import MAX_TEXT_CHARS, Json
 from turnkeeper.protocol.params import Params
 from turnkeeper.protocol.params.sessions import OfSession
 from turnkeeper.runtime.handles.inspection import TokenHistory
-from turnkeeper.transcript.messages import Block, Image, Message, Text, Thinking, ToolCall
+from turnkeeper.transcript.messages import Block, Document, Image, Message, Text, Thinking, ToolCall
 
 
 class Context(OfSession, frozen=True, kw_only=True):
@@ -85,7 +85,7 @@ def _as_text(block: Block) -> str:
             return block.text
         case Thinking():
             return f"[thinking] {block.thinking}"
-        case Image():
+        case Image() | Document():
             return f"[{block.mime_type}]"
         case ToolCall():
             return f"{block.name}({jsontext.encode(block.arguments).decode()})"

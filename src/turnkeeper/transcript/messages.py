@@ -1,5 +1,7 @@
 """Messages as transcripts store them. Models are sent these same values."""
 
+import base64
+import re
 from typing import Any
 
 import msgspec
@@ -10,6 +12,11 @@ from turnkeeper.transcript.tokens import IMAGE_TOKENS, MESSAGE_TOKENS, estimate_
 
 GATEWAY_PROVIDER = "openclaw"
 """The provider of assistant messages that a gateway wrote, and no model."""
+PDF = "application/pdf"
+
+_PAGE_TOKENS = 2500  # Providers count each page's text and a picture of it.
+_PAGE_BYTES = 100_000
+_PAGE = re.compile(rb"/Type\s*/Page\b")
 
 
 class _Block(msgspec.Struct, frozen=True, tag_field="type", rename="camel", omit_defaults=True):
@@ -17,21 +24,53 @@ class _Block(msgspec.Struct, frozen=True, tag_field="type", rename="camel", omit
 
 
 class Text(_Block, frozen=True, gc=False, tag="text"):
+    """Text that the person sees."""
+
     text: str
+    text_signature: str | None = None
+    """Opaque state that the provider wants back with this text."""
 
 
 class Thinking(_Block, frozen=True, tag="thinking"):
+    """A model's reasoning. It is sent back only to the model that wrote it."""
+
     thinking: str
     thinking_signature: str | None = None
+    """Opaque state that the provider wants back: a signature, or the reasoning encrypted."""
+    bound_to: int | None = None
+    """A checksum of the prompt, tools and messages that the signature is valid after."""
 
 
 class Image(_Block, frozen=True, tag="image"):
+    """A picture, in a user's message or a tool's result."""
+
     data: str
     """Base64."""
     mime_type: str
 
 
+class Document(_Block, frozen=True, tag="document"):
+    """A PDF or a text file, in a user's message or a tool's result."""
+
+    data: str
+    """Base64. Any type but `application/pdf` is read as UTF-8 text."""
+    mime_type: str
+    name: str = ""
+
+    @property
+    def is_pdf(self) -> bool:
+        """Whether it needs a model that reads PDFs. Every model can read the other kinds."""
+        return self.mime_type == PDF
+
+    @property
+    def as_text(self) -> str:
+        """The content of a text file."""
+        return base64.b64decode(self.data).decode("utf-8-sig", errors="replace")
+
+
 class ToolCall(_Block, frozen=True, tag="toolCall"):
+    """A model's request to run a tool."""
+
     id: str
     name: str
     arguments: dict[str, Any]
@@ -39,7 +78,7 @@ class ToolCall(_Block, frozen=True, tag="toolCall"):
     """What the model wrote, when that was not a JSON object."""
 
 
-Block = Text | Thinking | Image | ToolCall
+Block = Text | Thinking | Image | Document | ToolCall
 
 
 class Cost(msgspec.Struct, frozen=True, gc=False, rename="camel"):
@@ -107,7 +146,7 @@ class AssistantMessage(_Message, frozen=True, tag="assistant", omit_defaults=Tru
     model: str = ""
     usage: Usage | None = None
     stop_reason: str = ""
-    """`stop`, `length`, `toolUse`, `error` or `aborted`."""
+    """A model's `StopReason`, or `error` or `aborted`."""
     timestamp: int = 0
     response_id: str | None = None
     error_message: str | None = None
@@ -140,6 +179,12 @@ def _block_tokens(block: Block) -> int:
             return estimate_tokens(block.thinking)
         case Image():
             return IMAGE_TOKENS
+        case Document() if block.is_pdf:
+            data = base64.b64decode(block.data)
+            # A PDF may compress its list of pages, and then only its size is left to go by.
+            return _PAGE_TOKENS * (len(_PAGE.findall(data)) or 1 + len(data) // _PAGE_BYTES)
+        case Document():
+            return MESSAGE_TOKENS + estimate_tokens(block.as_text)
         case ToolCall():
             arguments = jsontext.encode(block.arguments).decode()
             return MESSAGE_TOKENS + estimate_tokens(f"{block.name} {arguments}")
