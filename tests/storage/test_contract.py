@@ -262,3 +262,15 @@ async def test_an_erasure_takes_every_transcript_note_and_run_of_one_session(wor
         assert (erased.had_row, erased.removed_files, len(await names(storage))) == (True, 3, 1)
         assert await storage.notes(OTHER, None).read() == {}
         assert (await storage.find_run(None, "k")).session_key == MAIN
+
+
+async def test_an_address_has_answered_only_once_that_is_noted_and_then_for_good(world):
+    address = "http://user:secret@127.0.0.1:9/v1"
+    async with owning(world) as storage:
+        assert not await storage.has_answered(address)
+        await storage.note_answered(address)
+        assert await storage.has_answered(address)
+    async with owning(world) as storage:
+        assert await storage.has_answered(address)
+        assert not await storage.has_answered(AWKWARD)
+        await storage.note_answered(address)

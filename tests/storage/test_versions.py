@@ -2,18 +2,8 @@
 
 import hashlib
 
-from turnkeeper.storage.files import journal
-from turnkeeper.storage.postgres.schema import MIGRATIONS
-from turnkeeper.storage.sql.tables import TABLES
+from turnkeeper.storage.sql.migrations import MIGRATIONS
 
 
-def digest(*scripts):
-    return hashlib.sha256("".join(scripts).encode()).hexdigest()[:16]
-
-
-def test_no_migration_of_postgresql_is_edited():
-    assert list(map(digest, MIGRATIONS)) == ["bba73e2f07aeb3ec"]
-
-
-def test_the_journals_tables_change_only_with_its_version():
-    assert (journal.SCHEMA_VERSION, digest(journal._SCHEMA, *TABLES)) == (1, "7e0d4f0cbd02f9d8")
+def test_no_released_migration_is_edited():
+    assert hashlib.sha256("".join(MIGRATIONS[0]).encode()).hexdigest()[:16] == "022c97d9ae4b76ad"

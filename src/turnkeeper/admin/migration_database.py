@@ -8,7 +8,7 @@ from turnkeeper.storage.postgres import chunks
 from turnkeeper.storage.postgres.notes import add_note, read_notes
 from turnkeeper.storage.postgres.writes import SAVE_ROWS, row_columns
 from turnkeeper.storage.sql.connection import Sql, for_each_row
-from turnkeeper.storage.sql.tables import columns_by_table
+from turnkeeper.storage.sql.migrations import columns_by_table
 
 _ROWS_AT_ONCE = 128
 _PARTS = """SELECT 'file', folder, name FROM transcripts

@@ -15,7 +15,7 @@ from turnkeeper.storage.format.kinds import read_name
 from turnkeeper.storage.format.layout import Layout
 from turnkeeper.storage.format.table import parse_store, store_chunks
 from turnkeeper.storage.postgres.notes import WORKSPACE
-from turnkeeper.storage.sql.tables import columns_by_table
+from turnkeeper.storage.sql.migrations import columns_by_table
 
 _CHUNK_BYTES = 1024 * 1024
 _SESSIONS = ("agents/*/sessions", "turnkeeper/trash/*/agent/sessions")

@@ -173,6 +173,12 @@ class Storage(Protocol):
     async def transact(self, statements: Callable[[Sql], T]) -> T:
         """Run `statements` off the loop. Others share the transaction, so they must not raise."""
 
+    async def has_answered(self, address: str) -> bool:
+        """Whether a model at `address` has ever answered. Assumed for data from version 1."""
+
+    async def note_answered(self, address: str) -> None:
+        """Remember that a model at `address` has answered. A repeat costs no write."""
+
     def transcript(self, key: str, row: Row) -> Transcript: ...
 
     async def move(

@@ -18,7 +18,7 @@ from turnkeeper.errors import WritesRefusedError
 from turnkeeper.storage.postgres import lease, opening, peers, rows, vacuum
 from turnkeeper.storage.postgres.connection import Connection
 from turnkeeper.storage.postgres.schema import migrate
-from turnkeeper.storage.sql.tables import TABLES
+from turnkeeper.storage.sql.migrations import MIGRATIONS
 from turnkeeper.testing import InlineDisk
 
 _kept = {}
@@ -149,7 +149,8 @@ class DatabaseWorld(World):
     def _copy(self, config, *, to_database):
         with connected(self.url) as raw, closing(sqlite3.connect(":memory:")) as journal:
             journal.executescript(
-                "\n".join(self._journal if to_database else ()) or "".join(TABLES)
+                "\n".join(self._journal if to_database else ())
+                or "".join(m.shared for m in MIGRATIONS)
             )
             with raw.transaction():
                 source = DatabaseSide("the database", Connection(raw))

@@ -52,8 +52,8 @@ async def test_nodes_that_start_together_make_the_tables_once(database_server, t
         async with trio.open_nursery() as nursery:
             for name in "abcd":
                 nursery.start_soon(start, name)
-        assert ask(url, "SELECT version FROM turnkeeper_versions") == [(1,)]
-        ask(url, "INSERT INTO turnkeeper_versions VALUES (2)")
+        assert ask(url, "SELECT version FROM turnkeeper_versions") == [(1,), (2,)]
+        ask(url, "INSERT INTO turnkeeper_versions VALUES (3)")
         with pytest.raises(StorageError, match="newer Turnkeeper"):
             await start("e")
 
@@ -137,7 +137,7 @@ async def test_a_frozen_nodes_locks_are_freed_even_in_the_middle_of_a_statement(
         open_database(database, Disk()) as lapsed,
         trio.open_nursery() as tidier,
     ):
-        ask(database, "INSERT INTO nodes VALUES (%s, now())", lapsed.node_id)
+        ask(database, "INSERT INTO nodes VALUES (%s, now(), 2)", lapsed.node_id)
         tidier.start_soon(vacuum.keep_tidy, living, turnkeeper.clock.Clock())
         async with trio.open_nursery() as nursery:
             nursery.start_soon(frozen, living, 0)

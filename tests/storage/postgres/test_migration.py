@@ -20,7 +20,7 @@ from turnkeeper.config.load import load_config
 from turnkeeper.runtime.background.cron.jobs import AgentTurn, NewJob
 from turnkeeper.runtime.background.cron.schedule import Every
 from turnkeeper.storage.sql import tokens
-from turnkeeper.storage.sql.tables import columns_by_table
+from turnkeeper.storage.sql.migrations import columns_by_table
 from turnkeeper.transcript.messages import Sender
 
 pytestmark = pytest.mark.postgres

@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
 from typing import TypeVar, cast
 
@@ -14,22 +15,11 @@ from turnkeeper.runs.record import RunRecord
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.storage.batches import Batcher
 from turnkeeper.storage.format.patches import RowPatch
-from turnkeeper.storage.sql import inbox
+from turnkeeper.storage.sql import inbox, migrations
 from turnkeeper.storage.sql.connection import for_each_row
-from turnkeeper.storage.sql.tables import TABLES
 
 T = TypeVar("T")
 
-SCHEMA_VERSION = 1
-_SCHEMA = """
-CREATE TABLE patches (number INTEGER PRIMARY KEY, agent_id TEXT NOT NULL, patch BLOB NOT NULL);
-CREATE TABLE retirements (
-    agent_id TEXT NOT NULL,
-    file_name TEXT NOT NULL,
-    reason TEXT NOT NULL,
-    PRIMARY KEY (agent_id, file_name)
-);
-"""
 _FORGET_EVERY_MS = 1000
 
 _PATCH = msgspec.json.Decoder(RowPatch)
@@ -52,6 +42,35 @@ class Commit(msgspec.Struct, frozen=True):
     """What cannot run in a transaction. It must not raise."""
 
 
+def connect(disk: Disk, path: str, *, read_only: bool = False) -> sqlite3.Connection:
+    """Open the journal at `path`, with the current version's tables. Blocks.
+
+    A writer must hold the state directory's lock, and migrates the file. A reader never changes
+    the file: it gets a migrated copy in memory if the journal is older, or absent.
+    """
+    is_absent = read_only and not disk.stamp(path)
+    database = _in_memory() if is_absent else disk.connect(path, read_only=read_only)
+    try:
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        if version > migrations.VERSION:
+            raise StorageError(f"{path} was written by a newer Turnkeeper. Upgrade this one.")
+        if version < migrations.VERSION:
+            if read_only:
+                with closing(database) as original:
+                    original.backup(database := _in_memory())
+            script = migrations.script("sqlite", version)
+            stamp = f"PRAGMA user_version = {migrations.VERSION};"
+            database.executescript(f"BEGIN; {script} {stamp} COMMIT;")
+    except BaseException:
+        database.close()
+        raise
+    return database
+
+
+def _in_memory() -> sqlite3.Connection:
+    return sqlite3.connect(":memory:", check_same_thread=False)
+
+
 class Journal:
     def __init__(self, path: str, disk: Disk, on_patch: Callable[[int, RowPatch], None]) -> None:
         """`on_patch` gets each patch once it is durable, in order, before anyone else knows."""
@@ -63,16 +82,7 @@ class Journal:
 
     def open(self, *, read_only: bool = False) -> list[tuple[int, RowPatch]]:
         """Blocks. Returns the patches that may not have reached their store's file."""
-        self._database = database = self._disk.connect(self._path, read_only=read_only)
-        (version,) = database.execute("PRAGMA user_version").fetchone()
-        if version > SCHEMA_VERSION:
-            raise StorageError(f"{self._path} was written by a newer Turnkeeper. Upgrade this one.")
-        if not version:
-            if read_only:
-                return []
-            shared = "".join(TABLES).replace("SERIAL_KEY", "INTEGER PRIMARY KEY AUTOINCREMENT")
-            versioned = f"PRAGMA user_version = {SCHEMA_VERSION};"
-            database.executescript(f"BEGIN; {_SCHEMA} {shared} {versioned} COMMIT;")
+        self._database = database = connect(self._disk, self._path, read_only=read_only)
         found = database.execute("SELECT number, patch FROM patches ORDER BY number").fetchall()
         self._last_patch = found[-1][0] if found else 0
         return [(number, _PATCH.decode(patch)) for number, patch in found]

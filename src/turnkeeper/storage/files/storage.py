@@ -37,6 +37,7 @@ from turnkeeper.storage.ownership import Ownership, SoleOwner
 from turnkeeper.storage.readers import TranscriptReaders
 from turnkeeper.storage.sql import inbox
 from turnkeeper.storage.sql.connection import Sql
+from turnkeeper.storage.sql.tables import SharedTables
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.recall import Hit
 
@@ -45,14 +46,15 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class FileStorage(TranscriptReaders):
+class FileStorage(TranscriptReaders, SharedTables):
     """See `Storage` for what each method promises, and `open_files` for how to get one."""
 
     def __init__(self, config: Config, clock: Clock, disk: Disk) -> None:
         self.config, self.clock, self.disk = config, clock, disk
-        super().__init__(Layout(config.state_dir), disk)
+        TranscriptReaders.__init__(self, Layout(config.state_dir), disk)
         self.lanes = Lanes(disk)
         self.journal = Journal(self.layout.journal, disk, self._apply)
+        SharedTables.__init__(self, self.journal.execute)
         self.stores: dict[str, Store] = {}
         self.on_edited: Callable[[Collection[str]], None] = lambda keys: None
         self.ownership: Ownership = SoleOwner(self.refresh_row)

@@ -15,7 +15,7 @@ from turnkeeper.storage.postgres import chunks
 from turnkeeper.storage.postgres.passages import forget_index
 from turnkeeper.storage.postgres.survey import describe_folder
 from turnkeeper.storage.sql.connection import Sql
-from turnkeeper.storage.sql.tables import columns_by_table
+from turnkeeper.storage.sql.migrations import columns_by_table
 
 if TYPE_CHECKING:
     from turnkeeper.storage.postgres.storage import DatabaseStorage

@@ -10,6 +10,7 @@ import trio
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.storage.postgres.database import Database
 from turnkeeper.storage.sql.connection import Sql
+from turnkeeper.storage.sql.migrations import VERSION
 from turnkeeper.tasks import open_services
 
 logger = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ _REFUSAL_SECONDS = 1.5  # A server that is there, but full, says so sooner.
 _GRACE_SECONDS = 4
 
 IS_ALIVE = "EXISTS (SELECT FROM nodes WHERE id = sessions.owner AND expires_at > now())"
-_RENEW = f"""INSERT INTO nodes VALUES (?, now() + interval '{LEASE_SECONDS} seconds')
+_RENEW = f"""INSERT INTO nodes VALUES (?, now() + interval '{LEASE_SECONDS} seconds', {VERSION})
 ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at
 RETURNING (SELECT count(*) FROM nodes AS peer WHERE peer.id <> ? AND peer.expires_at > now()),
 pg_postmaster_start_time()::text"""

@@ -39,19 +39,21 @@ from turnkeeper.storage.postgres.writes import Step
 from turnkeeper.storage.readers import TranscriptReaders
 from turnkeeper.storage.sql import inbox
 from turnkeeper.storage.sql.connection import Sql
+from turnkeeper.storage.sql.tables import SharedTables
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.recall import Hit
 
 T = TypeVar("T")
 
 
-class DatabaseStorage(TranscriptReaders):
+class DatabaseStorage(TranscriptReaders, SharedTables):
     """See `Storage`. Only the config and the workspace's prompts come from this node's disk."""
 
     def __init__(self, config: Config, clock: Clock, disk: Disk, database: Database) -> None:
         self.config, self.clock, self.disk, self.database = config, clock, disk, database
         self.reader = PieceReader(database, layout := Layout(config.state_dir))
-        super().__init__(layout, self.reader)
+        TranscriptReaders.__init__(self, layout, self.reader)
+        SharedTables.__init__(self, database.transact)
         self.rows = RowCache(database)
         self.node = Node(database, self.rows)
         self.ownership: Ownership = self.node

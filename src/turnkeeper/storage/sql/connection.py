@@ -1,8 +1,10 @@
 """SQL that every backend speaks, for the tables that are Turnkeeper's own."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
 
 _ROWS_A_STATEMENT = 128
 
@@ -27,6 +29,16 @@ class Sql(Protocol):
     """
 
     def execute(self, statement: str, parameters: Sequence[Any] = ..., /) -> Rows: ...
+
+
+class Transact(Protocol):
+    """Runs `statements` in a transaction, off the loop, and is durable on return.
+
+    If `statements` raises, its writes are undone and only its caller gets the error. It may be
+    called more than once, so it must have no effect outside the database.
+    """
+
+    def __call__(self, statements: Callable[[Sql], T], /) -> Awaitable[T]: ...
 
 
 def for_each_row(sql: Sql, statement: str, rows: Sequence[Sequence[Any]]) -> list[Any]:

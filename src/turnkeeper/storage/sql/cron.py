@@ -8,32 +8,6 @@ from typing import NamedTuple
 
 from turnkeeper.storage.sql.connection import Sql
 
-TABLES = """
-CREATE TABLE cron_jobs (
-    id TEXT PRIMARY KEY,
-    revision BIGINT NOT NULL,
-    due_at BIGINT,
-    firing_at BIGINT,
-    updated_at BIGINT NOT NULL,
-    record BYTEA NOT NULL
-);
-CREATE INDEX cron_jobs_by_due ON cron_jobs (due_at);
-CREATE INDEX cron_jobs_by_firing ON cron_jobs (firing_at);
-CREATE INDEX cron_jobs_by_update ON cron_jobs (updated_at);
-CREATE TABLE cron_runs (
-    number SERIAL_KEY,
-    job_id TEXT NOT NULL,
-    run_id TEXT NOT NULL UNIQUE,
-    session_key TEXT NOT NULL,
-    ended_at BIGINT NOT NULL,
-    status TEXT NOT NULL,
-    delivery_status TEXT NOT NULL,
-    words TEXT NOT NULL,
-    entry BYTEA NOT NULL
-);
-CREATE INDEX cron_runs_by_job ON cron_runs (job_id, number);
-"""
-
 
 class JobColumns(NamedTuple):
     due_at: int | None

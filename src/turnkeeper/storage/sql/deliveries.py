@@ -12,19 +12,6 @@ from turnkeeper.storage.sql.connection import Sql, for_each_row
 
 KEPT_MS = 7 * 24 * 3600 * 1000
 
-TABLES = """
-CREATE TABLE deliveries (
-    number SERIAL_KEY,
-    entry_id TEXT NOT NULL UNIQUE,
-    session_key TEXT NOT NULL,
-    channel TEXT NOT NULL,
-    account TEXT NOT NULL,
-    created_at BIGINT NOT NULL,
-    delivery BYTEA NOT NULL
-);
-CREATE INDEX deliveries_by_age ON deliveries (created_at);
-"""
-
 _BUSY = "Sorry, I am too busy to answer right now. Please try again in a moment."
 _APOLOGIES = {
     "rate_limit": _BUSY,

@@ -9,18 +9,6 @@ from turnkeeper.runs.record import IDEMPOTENCY_MS, RunRecord
 from turnkeeper.storage.sql import deliveries
 from turnkeeper.storage.sql.connection import Sql, for_each_row
 
-TABLES = """
-CREATE TABLE runs (
-    number SERIAL_KEY,
-    run_id TEXT NOT NULL,
-    session_key TEXT NOT NULL,
-    expires_at BIGINT,  -- NULL while there is work left
-    record BYTEA NOT NULL,
-    UNIQUE (run_id, session_key)
-);
-CREATE INDEX runs_by_expiry ON runs (expires_at) WHERE expires_at IS NOT NULL;
-CREATE INDEX runs_unfinished ON runs (session_key, number) WHERE expires_at IS NULL;
-"""
 _INSERT = "INSERT INTO runs (run_id, session_key, expires_at, record) VALUES {} "
 _RUN = msgspec.json.Decoder(RunRecord)
 

@@ -1,23 +1,31 @@
-"""The tables that every backend has. Each module that is named here owns its own."""
+"""The roles of `Storage` that are plain SQL, and so the same on every backend."""
 
-import sqlite3
-from contextlib import closing
-from functools import cache
+import hashlib
 
-from turnkeeper.storage.sql import cron, deliveries, inbox, tokens
-
-TABLES = (inbox.TABLES, cron.TABLES, deliveries.TABLES, tokens.TABLES)
+from turnkeeper.storage.sql.connection import Transact
 
 
-@cache
-def columns_by_table() -> dict[str, dict[str, str]]:
-    """Each column's type as it is declared, for code that treats all the tables alike."""
-    statement = """SELECT t.name, c.name, c.type
-    FROM sqlite_master AS t, pragma_table_info(t.name) AS c
-    WHERE t.type = 'table' ORDER BY t.rowid, c.cid"""
-    tables: dict[str, dict[str, str]] = {}
-    with closing(sqlite3.connect(":memory:")) as database:
-        database.executescript("".join(TABLES))
-        for table, column, declared in database.execute(statement):
-            tables.setdefault(table, {})[column] = declared
-    return tables
+class SharedTables:
+    """A base class of every backend. See `Storage` for what each method promises."""
+
+    def __init__(self, transact: Transact) -> None:
+        self._transact = transact
+        self._answered: set[str] = set()
+
+    async def has_answered(self, address: str) -> bool:
+        if address in self._answered:
+            return True
+        statement = "SELECT 1 FROM answered_addresses WHERE digest IN (?, '*')"
+        digest = _digest(address)
+        return bool(await self._transact(lambda sql: sql.execute(statement, (digest,)).fetchall()))
+
+    async def note_answered(self, address: str) -> None:
+        if address not in self._answered:
+            statement = "INSERT INTO answered_addresses VALUES (?) ON CONFLICT DO NOTHING"
+            await self._transact(lambda sql: sql.execute(statement, (_digest(address),)).rowcount)
+            self._answered.add(address)
+
+
+def _digest(address: str) -> str:
+    """An address may hold a credential, so the address itself is not stored."""
+    return hashlib.sha256(address.encode(errors="replace")).hexdigest()

@@ -11,10 +11,6 @@ from turnkeeper.transcript.messages import Sender
 
 PREFIX = "tk_"
 
-TABLES = """
-CREATE TABLE tokens (id TEXT PRIMARY KEY, digest TEXT NOT NULL UNIQUE, token BYTEA NOT NULL);
-"""
-
 
 class Token(msgspec.Struct, frozen=True, rename="camel"):
     id: str
