@@ -22,6 +22,7 @@ from turnkeeper.transcript.messages import (
 from turnkeeper.transcript.silence import TOKEN
 from turnkeeper.transcript.tokens import shorten
 from turnkeeper.turn.loop import Turn, TurnHost, run_turn
+from turnkeeper.turn.progress import Progress
 
 MAX_FAILURES = 3
 """In one compaction cycle."""
@@ -101,7 +102,7 @@ async def run_flush(
 async def _run_until_it_fits(turn: Turn, host: "_Scratch") -> None:
     for overflows in range(MAX_OVERFLOWS + 1):
         try:
-            await run_turn(turn, host)
+            await run_turn(turn, host, Progress())
             return
         except ModelError as error:
             if error.kind != "overflow" or overflows == MAX_OVERFLOWS:

@@ -26,6 +26,7 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     model: str | None = None
     """The `provider/model` that answered; `None` for a command."""
     stop_reason: str | None = None
+    """Why the model stopped. Only `stop` means that a reply is whole."""
     usage: Usage | None = None
     """Summed over the run's model calls."""
     answered_by: str | None = None
@@ -34,6 +35,8 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     """The runs that a `/stop` aborted."""
     started_at: int | None = None
     ended_at: int = 0
+    left_out: tuple[str, ...] = ()
+    """What the provider refused, so that the model answered without it."""
 
 
 class Request(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):

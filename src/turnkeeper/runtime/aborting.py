@@ -28,9 +28,13 @@ async def abort_runs(state: SessionState, runs: Sequence[LiveRun]) -> list[str]:
     now = state.clock.now_ms()
     outcomes = {run: Outcome("aborted", ended_at=now) for run in runs}
     if turn and turn.run in outcomes:
-        outcome = Outcome("aborted", turn.run.text, started_at=turn.started_at, ended_at=now)
+        run, progress = turn.run, turn.progress
+        outcome = Outcome(
+            "aborted", run.text, usage=progress.usage, started_at=turn.started_at, ended_at=now
+        )
         outcomes[turn.run] = outcome
-        closing = closing_message(outcome, state.row) if outcome.text else None
+        if run.record.kind == "message" and run.request.respond:  # It marks the request as stopped.
+            closing = closing_message(outcome, state.row, progress.draft if run.text else "")
         row = state.row and row_after(state.row, turn.runs[-1].record, outcome)
     if outcomes:
         await end_runs(state, outcomes, closing, row)

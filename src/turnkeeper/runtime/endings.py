@@ -175,4 +175,6 @@ def _entry_of(run: LiveRun) -> Entry:
         metadata=request.metadata,
         in_group=route.chat_type != "direct" if route else keys.is_group(record.session_key),
     )
-    return Entry("message", record.entry_id, run_id=run.id, message=message)
+    # A run that was aborted while it waited has no closing message to say so.
+    stopped = bool(request.respond and record.outcome and record.outcome.status == "aborted")
+    return Entry("message", record.entry_id, run_id=run.id, message=message, stopped=stopped)

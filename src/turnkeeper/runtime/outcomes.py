@@ -9,29 +9,35 @@ from turnkeeper.errors import TurnkeeperError
 from turnkeeper.runs.record import Outcome, RunRecord
 from turnkeeper.sessions.rows import Row
 from turnkeeper.transcript.entries import Entry
-from turnkeeper.transcript.messages import AssistantMessage, Cost, Text, Usage
-from turnkeeper.transcript.silence import deliverable
+from turnkeeper.transcript.messages import AssistantMessage, Text, Usage
+from turnkeeper.turn.progress import Progress
 
 _ROW_STATUS = {"reply": "done", "silence": "done", "error": "failed", "aborted": "killed"}
 
 
-def outcome_of(
-    message: AssistantMessage, entry_id: str, calls: Sequence[Usage], background: bool
-) -> Outcome:
-    """The outcome that a run's last message stands for, in a live turn and in recovery alike."""
+def outcome_of(progress: Progress, entry_id: str, background: bool) -> Outcome:
+    """The outcome of a run that has its last message, in a live turn and in recovery alike."""
+    message, usage = progress.messages[-1], progress.usage
     if message.stop_reason == "aborted":
-        return Outcome("aborted", message.text, message_id=entry_id)
+        return Outcome("aborted", progress.text, message_id=entry_id, usage=usage)
     if message.stop_reason == "error":
-        return Outcome("error", message.error_message or "", message.error_type, entry_id)
-    text = deliverable(message.text, background=background)
+        text = message.error_message or ""
+        return Outcome("error", text, message.error_type, entry_id, usage=usage)
+    text = progress.reply(background=background)
     return Outcome(
-        "reply" if text.strip() else "silence",
+        "reply" if text else "silence",
         text,
         message_id=entry_id,
         model=f"{message.provider}/{message.model}",
         stop_reason=message.stop_reason,
-        usage=_summed(calls),
+        usage=usage or Usage(),
+        left_out=progress.left_out,
     )
+
+
+def stored_progress(tail: Sequence[Entry], record: RunRecord) -> Progress:
+    """What a run's model had said and used before a crash, for the run to carry on from."""
+    return Progress(message for _, message in _stored_messages(tail, record))
 
 
 def stored_outcome(tail: Sequence[Entry], record: RunRecord, background: bool) -> Outcome | None:
@@ -39,26 +45,32 @@ def stored_outcome(tail: Sequence[Entry], record: RunRecord, background: bool) -
 
     That may be the reply of a run that it had joined, and that was given up before it told of it.
     """
+    said = _stored_messages(tail, record)
+    if not said or said[-1][1].tool_calls:
+        return None
+    return outcome_of(stored_progress(tail, record), said[-1][0], background)
+
+
+def _stored_messages(
+    tail: Sequence[Entry], record: RunRecord
+) -> list[tuple[str, AssistantMessage]]:
+    """The model's messages since the run's own, each after the id of its entry."""
     start = next((at for at, entry in enumerate(tail) if entry.id == record.entry_id), len(tail))
-    said = [
+    return [
         (entry.id, entry.message)
         for entry in tail[start:]
         if entry.run_id
         and isinstance(entry.message, AssistantMessage)
         and (entry.run_id == record.run_id or not entry.message.failed)
     ]
-    if not said or said[-1][1].tool_calls:
-        return None
-    calls = [message.usage for _, message in said if message.usage]
-    return outcome_of(said[-1][1], said[-1][0], calls, background)
 
 
-def failure(error: Exception) -> Outcome:
+def failure(error: Exception, usage: Usage | None = None) -> Outcome:
+    """The outcome of a run that raised `error`, after model calls that used `usage`."""
     if isinstance(error, TurnkeeperError):
-        return Outcome("error", str(error), error.kind)
-    return Outcome(
-        "error", f"The turn failed with {type(error).__name__}; see the log.", "internal"
-    )
+        return Outcome("error", str(error), error.kind, usage=usage)
+    text = f"The turn failed with {type(error).__name__}; see the log."
+    return Outcome("error", text, "internal", usage=usage)
 
 
 def stop_outcome(stopped: Sequence[str]) -> Outcome:
@@ -66,11 +78,14 @@ def stop_outcome(stopped: Sequence[str]) -> Outcome:
     return Outcome("reply", text, stopped=tuple(stopped))
 
 
-def closing_message(outcome: Outcome, row: Row | None) -> AssistantMessage:
-    """What the transcript records of a turn that failed or was aborted. No model is sent it."""
+def closing_message(outcome: Outcome, row: Row | None, draft: str = "") -> AssistantMessage:
+    """What the transcript records of a turn that failed or was aborted.
+
+    `draft` is what had been shown of the unfinished message. No model is sent it.
+    """
     aborted = outcome.status == "aborted"
     return AssistantMessage(
-        (Text(outcome.text),) if aborted and outcome.text else (),
+        (Text(draft),) if draft else (),
         api="openai-completions",
         provider=(row and row.model_provider) or "unknown",
         model=(row and row.model) or "unknown",
@@ -104,18 +119,6 @@ def row_after(row: Row, record: RunRecord, outcome: Outcome, **measured: Any) ->
             "cache_write": usage.cache_write,
             "estimated_cost_usd": usage.cost.total,
         }
-        if origin in ("person", "cron"):
+        if origin in ("person", "cron") and outcome.status in ("reply", "silence"):
             fields["last_activity_at"] = outcome.ended_at
     return replace(row, **fields)
-
-
-def _summed(calls: Sequence[Usage]) -> Usage:
-    if len(calls) == 1:
-        return calls[0]
-
-    def total(parts: Sequence[Usage | Cost], name: str) -> Any:
-        return sum(getattr(part, name) for part in parts)
-
-    costs = [call.cost for call in calls]
-    counts = {name: total(calls, name) for name in Usage.__struct_fields__ if name != "cost"}
-    return Usage(**counts, cost=Cost(*(total(costs, name) for name in Cost.__struct_fields__)))

@@ -64,6 +64,11 @@ def succeeded(row: Row, session_id: str, now_ms: int) -> Row:
     )
 
 
+def gone_back(row: Row, now_ms: int) -> Row:
+    """Going back counts as a fresh start. Otherwise a reset at the next message could undo it."""
+    return replace(row, session_started_at=now_ms, updated_at=now_ms)
+
+
 def reset_row(row: Row, session_id: str, now_ms: int) -> Row:
     """Names, pins, toggles, routing and the user's choice of model stay. Counters start again."""
     return replace(

@@ -64,6 +64,8 @@ class Entry(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_default
     target_id: str | None = None
     append_parent_id: str | UnsetType | None = UNSET
     append_mode: str | None = None
+    stopped: bool = False
+    """On a user's message: its run was aborted before it began."""
 
     @cached_property
     def line(self) -> bytes:

@@ -25,6 +25,8 @@ class History(msgspec.Struct, frozen=True):
 
 def is_shown(entry: Entry) -> bool:
     if isinstance(message := entry.message, AssistantMessage):
+        if message.stop_reason == "aborted" and not message.content:
+            return False
         return bool(message.tool_calls) or not is_silence(message.text)
     if entry.type == "custom_message":
         return bool(entry.display)

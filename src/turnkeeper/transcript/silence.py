@@ -36,8 +36,8 @@ def deliverable(text: str, *, background: bool = False) -> str:
     return "" if background else rest
 
 
-def is_silence(text: str) -> bool:
-    return bool(text) and not deliverable(text)
+def is_silence(text: str, *, background: bool = False) -> bool:
+    return bool(text) and not deliverable(text, background=background)
 
 
 def streamable(text: str) -> str:

@@ -22,6 +22,7 @@ from turnkeeper.transcript.messages import (
     ToolResultMessage,
     Usage,
 )
+from turnkeeper.turn.progress import Progress
 from turnkeeper.turn.prompt import estimate_prompt
 
 MAX_MODEL_CALLS = 200
@@ -61,14 +62,14 @@ class TurnHost(ABC):
         return
 
     def on_text(self, text: str) -> None:
-        """All the text of the current attempt. It starts again from `""` with each attempt."""
+        """All that may be shown of the run so far. A retry takes back the failed attempt's text."""
         return
 
     def on_fallback(self, model: Model, error: ModelError) -> None:
         return
 
 
-async def run_turn(turn: Turn, host: TurnHost) -> AssistantMessage:
+async def run_turn(turn: Turn, host: TurnHost, progress: Progress) -> AssistantMessage:
     """Return the final message, which is the caller's to store. Overflow is raised to it too."""
     models = turn.models
 
@@ -78,9 +79,10 @@ async def run_turn(turn: Turn, host: TurnHost) -> AssistantMessage:
         def on_text(piece: str) -> None:
             nonlocal text
             text += jsontext.well_formed(piece)
-            host.on_text(text)
+            progress.write(text)
+            host.on_text(progress.text)
 
-        host.on_text(text)
+        on_text(text)
         request = ModelRequest(
             turn.system,
             host.messages(model.info),
@@ -95,9 +97,11 @@ async def run_turn(turn: Turn, host: TurnHost) -> AssistantMessage:
         model, completion = await call_with_fallback(models, attempt, on_fallback=host.on_fallback)
         models = models[models.index(model) :]  # What has failed in this turn is not asked again.
         message = _as_message(completion, model.info, turn.clock.now_ms())
+        progress.add(message)
         if not message.tool_calls:
             return message
         await host.store(message)
+        host.on_text(progress.text)
         for call in message.tool_calls:
             await host.store(await _answer(call, turn))
     raise RunFailedError(

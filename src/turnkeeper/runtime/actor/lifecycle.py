@@ -11,7 +11,7 @@ from turnkeeper.runtime.actor.sync import become_owner
 from turnkeeper.runtime.patching import patched_row
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.patch import Changes
-from turnkeeper.sessions.reset import succeeded
+from turnkeeper.sessions.reset import gone_back, succeeded
 from turnkeeper.sessions.rows import Row, inheriting
 from turnkeeper.storage.interface import Storage
 from turnkeeper.transcript.context import Context, covers_context
@@ -75,6 +75,8 @@ async def continue_from(state: SessionState, source: Source, reason: str) -> Row
     row = succeeded(state.row_or_new(), state.clock.new_id(), state.clock.now_ms())
     size = Context.of(source[0]).size()
     row = replace(row, total_tokens=size.tokens, total_tokens_fresh=False)
+    if reason == "restore":
+        row = gone_back(row, state.clock.now_ms())
     await transcripts.move(state, row, reason, entries=source[0], parent=source[1])
     return state.row or row
 
@@ -120,7 +122,7 @@ async def checkpoint_source(storage: Storage, key: str, checkpoint_id: str, befo
 
 async def add_entry(state: SessionState, entry: Entry) -> Entry:
     """Raises `SessionBusyError` at once if another process has the transcript."""
-    if entry.type in ("leaf", "branch_summary"):
+    if goes_back := entry.type in ("leaf", "branch_summary"):
         if state.unended:
             raise UnavailableError("The session has an active run, so it cannot change branch.")
         state.stop_chore()
@@ -128,5 +130,6 @@ async def add_entry(state: SessionState, entry: Entry) -> Entry:
         (stored,) = await state.append([entry])
     finally:
         await state.release_if_idle()
-    await state.save(replace(state.row_or_new(), updated_at=state.clock.now_ms()), "patch")
+    row, now = state.row_or_new(), state.clock.now_ms()
+    await state.save(gone_back(row, now) if goes_back else replace(row, updated_at=now), "patch")
     return stored

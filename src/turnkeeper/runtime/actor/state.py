@@ -18,6 +18,7 @@ from turnkeeper.sessions.rows import Row, new_row
 from turnkeeper.storage.interface import Transcript
 from turnkeeper.storage.lock_wait import when_unlocked
 from turnkeeper.transcript.entries import Entry
+from turnkeeper.turn.progress import Progress
 
 T = TypeVar("T")
 
@@ -43,6 +44,7 @@ class ActiveTurn(Child):
         self.runs = [run]
         """With those that it answers as well."""
         self.started_at: int | None = None
+        self.progress = Progress()
         self.between_calls = trio.Event()
         self.between_calls.set()
         self.closed = False
@@ -77,6 +79,8 @@ class SessionState:
         """The size of the context, and the time."""
         self.open: tuple[Row, Transcript] | None = None
         """The transcript, and the row that named it."""
+        self.notes_found: tuple[object, bool] | None = None
+        """When `setup` last looked for private notes, and whether there were any."""
         self.is_warm = False
         """It knows more than its row, so it is worth keeping while idle."""
 

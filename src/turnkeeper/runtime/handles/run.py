@@ -13,6 +13,7 @@ from turnkeeper.runs.queue_policy import Waiting
 from turnkeeper.runs.record import Outcome, ReplyTo, Request, RunRecord
 from turnkeeper.tasks import Answer
 from turnkeeper.transcript.messages import Usage
+from turnkeeper.turn.progress import continuation
 
 
 def new_record(key: str, request: Request, run_id: str | None, clock: Clock) -> RunRecord:
@@ -74,13 +75,19 @@ class LiveRun:
 
 
 class Reply(msgspec.Struct, frozen=True):
+    """What a run answered."""
+
     text: str
-    """Empty when the model chose silence."""
+    """All that the model said in the run, around its tool calls too. Empty for silence."""
     silent: bool
     model: str | None
     """The `provider/model` that answered."""
     usage: Usage | None
     message_id: str | None
+    stop_reason: str | None = None
+    """`stop` for a whole reply, and otherwise why it is not whole. `None` for a command."""
+    left_out: tuple[str, ...] = ()
+    """What the provider refused, so that the model answered without it."""
 
 
 class Run:
@@ -100,7 +107,7 @@ class Run:
 
     @property
     def text(self) -> str:
-        """What has been streamed of the current message."""
+        """What has been streamed of the reply so far."""
         return self._live.text
 
     def outcome_nowait(self) -> Outcome | None:
@@ -118,12 +125,21 @@ class Run:
         if outcome.status == "error":
             raise RunFailedError(outcome.error_kind or "internal", outcome.text)
         silent = outcome.status == "silence"
-        return Reply(outcome.text, silent, outcome.model, outcome.usage, outcome.message_id)
+        return Reply(
+            outcome.text,
+            silent,
+            outcome.model,
+            outcome.usage,
+            outcome.message_id,
+            outcome.stop_reason,
+            outcome.left_out,
+        )
 
     def stream(self) -> AsyncIterator[str]:
         """Pieces of text as they come, ending or raising as `reply` does.
 
-        This is a preview: what came before a tool call or a retry is followed by a blank line.
+        The pieces add up to the reply, unless a model call is retried or the run ends in silence.
+        A retry's text follows that of the failed attempt after a blank line.
         """
         return _Pieces(self, self._live)
 
@@ -144,4 +160,4 @@ class _Pieces(AsyncIterator[str]):
         if not text or text == self._told:
             raise StopAsyncIteration
         told, self._told = self._told, text
-        return text[len(told) :] if text.startswith(told) else f"\n\n{text}"
+        return continuation(told, text)

@@ -23,8 +23,7 @@ from turnkeeper.runtime.services.events import (
 from turnkeeper.runtime.work import setup
 from turnkeeper.runtime.work.compactor import Housekeeper
 from turnkeeper.transcript.entries import Entry
-from turnkeeper.transcript.messages import AssistantMessage, Message, ToolResultMessage, Usage
-from turnkeeper.transcript.silence import streamable
+from turnkeeper.transcript.messages import AssistantMessage, Message, ToolResultMessage
 from turnkeeper.turn.loop import Turn, TurnHost, run_turn
 
 MAX_OVERFLOW_RECOVERIES = 3
@@ -37,7 +36,6 @@ class Answerer(TurnHost):
         self._state, self._active, self._turn = state, active, turn
         self._run = active.run
         self.housekeeper = Housekeeper(state, active.run, turn)
-        self.calls: list[Usage] = []
         self.model = turn.models[0].info
         """The one that was asked last."""
         self._after_tools = False
@@ -48,7 +46,7 @@ class Answerer(TurnHost):
         recoveries = 0
         while True:
             try:
-                message = await run_turn(self._turn, self)
+                return await run_turn(self._turn, self, self._active.progress)
             except ModelError as error:
                 if error.kind == "bad_request" and self._state.row_or_new().status == "failed":
                     raise RunFailedError(error.kind, f"{error} {_MAY_BE_THE_HISTORY}") from error
@@ -58,9 +56,6 @@ class Answerer(TurnHost):
                 if (recoveries := recoveries + 1) > MAX_OVERFLOW_RECOVERIES:
                     raise _guidance(error) from error
                 await self._recover(error)
-            else:
-                self.calls += filter(None, [message.usage])
-                return message
 
     async def before_call(self, model: ModelInfo) -> None:
         state = self._state
@@ -99,14 +94,12 @@ class Answerer(TurnHost):
         if isinstance(message, ToolResultMessage):
             state.publish(ToolFinished(state.key, run_id, message))
             return
-        self.calls += filter(None, [message.usage])
-        self._run.show("")
         for call in message.tool_calls:
             state.publish(ToolStarted(state.key, run_id, call))
 
     def on_text(self, text: str) -> None:
         # A background turn may yet end with the token that silences all of it.
-        shown = streamable(text) if text and self._run.request.origin == "person" else ""
+        shown = text if self._run.request.origin == "person" else ""
         if shown != self._run.text and not self._active.scope.cancel_called:
             self._run.show(shown)
             if shown:

@@ -33,6 +33,7 @@ from turnkeeper.runtime.outcomes import (
     outcome_of,
     row_after,
     stored_outcome,
+    stored_progress,
 )
 from turnkeeper.runtime.services.events import RunStarted
 from turnkeeper.runtime.subjects import work_for
@@ -71,7 +72,8 @@ async def _take_turn(state: SessionState, turn: ActiveTurn) -> None:
                 logger.exception("A turn of %s failed", state.key)
             elif not turn.dismissed:
                 logger.info("Run %r of %s failed: %s", turn.run.id, state.key, error)
-            await _insist(state, turn, partial(_finish, state, turn, _Result(failure(error))))
+            failed = _Result(failure(error, turn.progress.usage))
+            await _insist(state, turn, partial(_finish, state, turn, failed))
     await _insist(state, turn, partial(abort_runs, state, turn.runs))
 
 
@@ -148,7 +150,7 @@ async def _work(state: SessionState, turn: ActiveTurn) -> _Result:
     reply = await answerer.answer()
     background = run.request.origin != "person"
     return _Result(
-        outcome_of(reply, state.clock.new_id(), answerer.calls, background),
+        outcome_of(turn.progress, state.clock.new_id(), background),
         reply,
         answerer,
         answerer.housekeeper,
@@ -181,6 +183,7 @@ async def _begin(state: SessionState, turn: ActiveTurn) -> Outcome | None:
         if outcome := stored_outcome(tail, run.record, run.request.origin != "person"):
             turn.closed = True
             return outcome
+        turn.progress = stored_progress(tail, run.record)
     if run.record.given_up:
         turn.closed = True
         for joined in turn.runs[1:]:  # They are not to blame, and get a turn of their own.
@@ -212,7 +215,7 @@ async def _finish(state: SessionState, turn: ActiveTurn, result: _Result) -> Non
     outcomes = {run: outcome}
     for joined in turn.runs[1:]:
         covered = Outcome("silence", answered_by=run.id, ended_at=now)
-        shared = replace(outcome, answered_by=run.id)
+        shared = replace(outcome, answered_by=run.id, usage=None)
         outcomes[joined] = covered if outcome.status in ("reply", "silence") else shared
     closing = result.reply
     if outcome.status == "error" and run.record.kind == "message":
