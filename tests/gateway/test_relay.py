@@ -70,13 +70,17 @@ async def test_text_that_the_throttle_held_comes_while_the_model_pauses(world):
         assert page["inFlightRun"] == {"runId": "r", "text": "One two"}
 
 
-async def test_text_starts_again_after_a_tool_call_even_if_it_begins_alike(world):
+async def test_text_carries_on_after_a_tool_call(world):
     world.model.script += [looking("Let me look at it."), "Let me look at it. Done."]
     async with connected(world, tools=[look]) as peer:
         await peer.turn("hi")
         *deltas, final = await peer.events("chat")
         appended = "".join(event["data"].get("delta", "") for event in await peer.events("agent"))
-    assert rebuilt(deltas) == text_of(final["message"]) == "Let me look at it. Done."
+    assert (
+        rebuilt(deltas)
+        == text_of(final["message"])
+        == "Let me look at it.\n\nLet me look at it. Done."
+    )
     assert appended == "Let me look at it.\n\nLet me look at it. Done."
 
 
