@@ -21,6 +21,20 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """Spread the whole default suite over the cores. A chosen part of it runs in one process."""
+    option = config.option
+    is_whole_suite = (
+        config.args_source != config.ArgsSource.ARGS
+        and option.markexpr.startswith("not ")
+        and not (option.keyword or option.usepdb or option.backend == "postgres")
+    )
+    may_spread = config.pluginmanager.hasplugin("xdist") and not hasattr(config, "workerinput")
+    if is_whole_suite and may_spread and option.numprocesses is None:
+        option.numprocesses, option.maxprocesses, option.dist = "logical", 4, "worksteal"
+
+
 def pytest_collection_modifyitems(config, items):
     if config.getoption("backend") == "postgres":
         others = {
