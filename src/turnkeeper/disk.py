@@ -39,7 +39,7 @@ class Stamp(NamedTuple):
     modified_ns: int
 
 
-class Reader(Protocol):
+class FileReader(Protocol):
     """The part of `Disk` that reading transcripts needs. A database can play it too."""
 
     async def run(self, job: Callable[[], T]) -> T: ...

@@ -7,7 +7,7 @@ from tests.world import hang, until
 from turnkeeper.admin.cleanup import cleanup_store, preview_cleanup
 from turnkeeper.config.load import load_config
 from turnkeeper.errors import CorruptStoreError, InvalidRequestError, StateDirInUseError
-from turnkeeper.storage.files.opening import read_files
+from turnkeeper.storage.files.lifecycle import read_files
 from turnkeeper.testing import InlineDisk
 
 

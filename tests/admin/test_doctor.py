@@ -8,7 +8,7 @@ import turnkeeper
 from tests.stores import add_row, holding, limits, put_rows, snapshot, write_file
 from tests.world import MAIN, entry, exchange, hang, lines, path_of, say, texts, until
 from turnkeeper.admin.doctor import examine
-from turnkeeper.admin.rows import whole_rows
+from turnkeeper.admin.row_repairs import whole_rows
 from turnkeeper.errors import StateDirInUseError, StorageError
 from turnkeeper.storage.files.transcript import FileTranscript
 from turnkeeper.testing import InlineDisk

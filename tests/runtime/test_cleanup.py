@@ -8,7 +8,7 @@ import turnkeeper
 from tests.stores import add_row, archived, limits, put_rows, snapshot, write_file
 from tests.world import hang, say, until
 from turnkeeper.runtime.background.maintenance.service import Maintenance
-from turnkeeper.storage.files.cleanup import FileSurvey
+from turnkeeper.storage.files.survey import FileSurvey
 
 UUID = "123e4567-e89b-12d3-a456-426614174000"
 

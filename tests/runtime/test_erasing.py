@@ -29,7 +29,8 @@ async def plant(world, runtime):
     await runtime.storage.notes(KEY, None).append("2027-01-02", SECRET)
     assert await runtime.storage.search(KEY, runtime.storage.row(KEY), SECRET)
     run = cron.RunColumns("job", "run", KEY, 0, "ok", "", SECRET, SECRET.encode())
-    await runtime.storage.transact(lambda sql: cron.log(sql, run, 10))
+    await runtime.storage.cron.add("job", cron.JobColumns(None, None, 0, b""))
+    await runtime.storage.cron.swap("job", 0, None, run, 10)
     await say(runtime.session(f"{KEY}2"), "a neighbour")
     await trio.sleep(2)
     data = world.store.read_bytes()
@@ -59,7 +60,9 @@ async def test_a_planted_string_is_in_no_file_afterwards(world):
 @pytest.mark.files
 async def test_free_pages_are_cleared_where_sqlite_does_not_do_it_itself(world):
     async with world.open() as runtime:
-        await runtime.storage.transact(lambda sql: sql.execute("PRAGMA secure_delete=0").close())
+        await runtime.storage.journal.execute(
+            lambda sql: sql.execute("PRAGMA secure_delete=0").close()
+        )
         await (await plant(world, runtime)).erase()
         assert holding(world.state, SECRET) == []
 

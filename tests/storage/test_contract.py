@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from tests.world import MAIN, exchange, say
 from turnkeeper import Entry, Inbound, InvalidRequestError, Outcome, Query, Request, Row
 from turnkeeper.runs.record import ReplyTo, RunRecord
-from turnkeeper.storage.sql import deliveries
 from turnkeeper.transcript.messages import UserMessage
 
 pytestmark = pytest.mark.parametrize(
@@ -100,9 +99,7 @@ async def test_an_outcome_and_its_delivery_are_one_commit(world):
     async with owning(world) as storage:
         await storage.accept(run, ROW)
         await storage.commit(MAIN, [ended(world, run)])
-        waiting = await storage.transact(
-            lambda sql: deliveries.waiting(sql, after=0, channel="SMS", account=None, now_ms=0)
-        )
+        waiting = await storage.deliveries.waiting(after=0, channel="SMS", account=None, now_ms=0)
     assert [(each.run_id, each.text) for _, each in waiting] == [("k", "ok")]
 
 

@@ -24,11 +24,11 @@ from turnkeeper.runtime.background.maintenance.sweep import (
 from turnkeeper.sessions.inventory import StoredRow
 from turnkeeper.sessions.limits import Limits
 from turnkeeper.sessions.maintenance import Occasion
-from turnkeeper.storage.files.cleanup import FileSurvey
-from turnkeeper.storage.files.lock import Locksmith
-from turnkeeper.storage.files.opening import open_files, read_files
+from turnkeeper.storage.files.lifecycle import open_files, read_files
+from turnkeeper.storage.files.lock import LockFactory
 from turnkeeper.storage.files.state_lock import refuse_beside_openclaw
 from turnkeeper.storage.files.store import Store
+from turnkeeper.storage.files.survey import FileSurvey
 from turnkeeper.storage.format.layout import Layout, archive_path
 from turnkeeper.storage.format.patches import RowPatch
 from turnkeeper.storage.interface import Storage
@@ -79,7 +79,9 @@ async def cleanup_store(
         sweep = Sweep(agent_id, survey, _limits(config))
         await sweep.prepare(Occasion(now_ms=clock.now_ms(), busy=busy, fix_missing=fix_missing))
         if apply:
-            await sweep.carry_out(_Direct(store, Locksmith(disk, clock, config.session.write_lock)))
+            await sweep.carry_out(
+                _Direct(store, LockFactory(disk, clock, config.session.write_lock))
+            )
         return sweep.report(mode, dry_run=dry_run)
 
 
@@ -127,8 +129,8 @@ def _home_of(path: Path, config: Config, disk: Disk) -> tuple[Path, str] | None:
 class _Direct:
     """See `RowWriter`. Nothing else has the store, so its file is written directly."""
 
-    def __init__(self, store: Store, smith: Locksmith) -> None:
-        self._store, self._smith, self._disk = store, smith, smith.disk
+    def __init__(self, store: Store, locks: LockFactory) -> None:
+        self._store, self._locks, self._disk = store, locks, locks.disk
         self._folder = os.path.dirname(store.path)
 
     async def remove(self, rows: Sequence[StoredRow], shared: Container[str]) -> Collection[str]:
@@ -158,7 +160,7 @@ class _Direct:
 
     def _is_locked(self, row: StoredRow) -> bool:
         try:
-            self._smith.refuse_if_held(f"{self._folder}/{row.transcript}.lock")
+            self._locks.refuse_if_held(f"{self._folder}/{row.transcript}.lock")
         except SessionBusyError as error:
             logger.warning("Maintenance passed over %s: %s", row.key, error)
             return True
@@ -167,7 +169,7 @@ class _Direct:
     def _archive(self, rows: Sequence[StoredRow]) -> None:
         for row in rows:
             if self._disk.stamp(path := f"{self._folder}/{row.transcript}"):
-                self._disk.rename(path, archive_path(path, "deleted", self._smith.clock.now_ms()))
+                self._disk.rename(path, archive_path(path, "deleted", self._locks.clock.now_ms()))
         if rows:
             self._disk.sync_folder(self._folder)
 

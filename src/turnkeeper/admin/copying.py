@@ -7,9 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from turnkeeper.admin.rows import repointed
+from turnkeeper.admin.row_repairs import repointed
 from turnkeeper.disk import Disk
-from turnkeeper.storage.files.replacing import UNFINISHED
+from turnkeeper.storage.backups import UNFINISHED
 from turnkeeper.storage.format.kinds import read_name
 
 _LONGEST_HEADER = 64 * 1024

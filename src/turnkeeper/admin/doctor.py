@@ -6,18 +6,18 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
-from turnkeeper.admin import going_back, offline
+from turnkeeper.admin import offline, openclaw_return
+from turnkeeper.admin.file_repairs import Repairs
 from turnkeeper.admin.findings import Finding, Status
-from turnkeeper.admin.repairs import Repairs
-from turnkeeper.admin.rows import modern_key, put_row, repointed
+from turnkeeper.admin.row_repairs import modern_key, put_row, repointed
 from turnkeeper.clock import Clock
 from turnkeeper.config.load import load_config, resolve_state_dir
 from turnkeeper.config.schema import Config
 from turnkeeper.disk import Disk
 from turnkeeper.errors import ConfigError, InvalidRequestError
 from turnkeeper.sessions.keys import name_of
-from turnkeeper.storage.files.opening import open_files, read_files
-from turnkeeper.storage.files.replacing import back_up
+from turnkeeper.storage.backups import back_up
+from turnkeeper.storage.files.lifecycle import open_files, read_files
 from turnkeeper.storage.files.storage import FileStorage
 from turnkeeper.storage.files.store import Store
 from turnkeeper.storage.format.kinds import last_part
@@ -165,8 +165,8 @@ def _moved(rows: Mapping[str, bytes], folder: str) -> dict[str, bytes]:
 
 
 def _before_going_back(storage: FileStorage) -> Iterator[Finding]:
-    yield from going_back.unanswered(offline.unfinished_runs(storage.disk, storage.layout))
-    limits, now_ms = going_back.openclaws_maintenance(storage.config), storage.clock.now_ms()
+    yield from openclaw_return.unanswered(offline.unfinished_runs(storage.disk, storage.layout))
+    limits, now_ms = openclaw_return.openclaws_maintenance(storage.config), storage.clock.now_ms()
     for agent_id, store in storage.stores.items():
         rows = {key: read_row(data) for key, data in store.table.rows.items()}
-        yield from going_back.pruned_by_openclaw(agent_id, rows, limits, now_ms)
+        yield from openclaw_return.pruned_by_openclaw(agent_id, rows, limits, now_ms)

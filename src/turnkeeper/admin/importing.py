@@ -13,7 +13,7 @@ from turnkeeper.admin.adapting import adapt, workspaces_of
 from turnkeeper.admin.copying import Copier
 from turnkeeper.admin.cronjobs import import_jobs
 from turnkeeper.admin.leftovers import not_running_here
-from turnkeeper.admin.rows import put_row, repointed, whole_rows
+from turnkeeper.admin.row_repairs import put_row, repointed, whole_rows
 from turnkeeper.clock import Clock
 from turnkeeper.config.files import absolute_path, read_settings
 from turnkeeper.config.load import load_config, resolve_state_dir
@@ -22,8 +22,8 @@ from turnkeeper.config.tree import Node
 from turnkeeper.disk import Disk
 from turnkeeper.errors import ConfigError, CorruptStoreError, InvalidRequestError
 from turnkeeper.sessions.keys import name_of
-from turnkeeper.storage.files.opening import open_files
-from turnkeeper.storage.files.replacing import replace_file
+from turnkeeper.storage.backups import replace_file
+from turnkeeper.storage.files.lifecycle import open_files
 from turnkeeper.storage.files.store import Store
 from turnkeeper.storage.format.kinds import read_name
 from turnkeeper.storage.format.layout import transcript_name

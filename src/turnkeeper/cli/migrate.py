@@ -28,7 +28,7 @@ def command(to_url: str | None, from_url: str | None, state_dir: str | None, as_
     if not (url := to_url or from_url) or (to_url and from_url):
         raise click.UsageError("Give one of --to URL and --from URL.")
     require_postgres()
-    from turnkeeper.admin.migration import migrate_state
+    from turnkeeper.admin.migration.command import migrate_state
 
     config, console, bars = load_config(state_dir), Console(stderr=True), dict[str, TaskID]()
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())

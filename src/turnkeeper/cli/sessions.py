@@ -19,7 +19,7 @@ from turnkeeper.config.load import load_config
 from turnkeeper.config.schema import Config
 from turnkeeper.disk import Disk
 from turnkeeper.errors import InvalidRequestError
-from turnkeeper.storage.files.opening import read_files
+from turnkeeper.storage.files.lifecycle import read_files
 from turnkeeper.storage.format.layout import Layout
 from turnkeeper.storage.format.table import RowTable, parse_store
 

@@ -82,7 +82,7 @@ async def shake_hands(
 async def _end_users_token(hub: Hub, secret: str) -> tokens.Token | None:
     if not secret.startswith(tokens.PREFIX):
         return None
-    token = await hub.runtime.storage.transact(lambda sql: tokens.find(sql, secret))
+    token = await hub.runtime.storage.tokens.find(secret)
     return token if token and token.is_valid(hub.runtime.clock.now_ms()) else None
 
 

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 
 import trio
 
@@ -16,7 +15,6 @@ from turnkeeper.gateway.wire import Code
 from turnkeeper.protocol.discovery import Credential
 from turnkeeper.protocol.frames import TICK_SECONDS
 from turnkeeper.runtime.runtime import Runtime
-from turnkeeper.storage.sql import tokens
 from turnkeeper.tasks import open_services
 
 logger = logging.getLogger(__name__)
@@ -88,7 +86,7 @@ class Hub:
         ids = sorted({token.id for _, token in guests})
         existing = set(ids)
         with suppress(TurnkeeperError):
-            existing = await self.runtime.storage.transact(partial(tokens.existing, ids=ids))
+            existing = await self.runtime.storage.tokens.existing(ids)
         for client, token in guests:
             if token.id not in existing or not token.is_valid(self.runtime.clock.now_ms()):
                 client.wire.close(Code.POLICY, "unauthorized: the token has expired or was revoked")

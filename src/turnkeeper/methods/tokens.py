@@ -1,7 +1,6 @@
 """The methods that make, list and revoke end users' tokens."""
 
 import secrets
-from functools import partial
 
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.methods.call import Call
@@ -38,17 +37,17 @@ async def create(call: Call, params: Create) -> Json:
         now,
         params.expires_in_ms and now + params.expires_in_ms,
     )
-    secret = await call.runtime.storage.transact(partial(tokens.add, token=token))
+    secret = await call.runtime.storage.tokens.add(token)
     return {"secret": secret, "token": token}
 
 
 async def every(call: Call, params: Params) -> Json:
-    return {"tokens": await call.runtime.storage.transact(tokens.every)}
+    return {"tokens": await call.runtime.storage.tokens.every()}
 
 
 async def revoke(call: Call, params: Revoke) -> Json:
     """Its connections are closed: those of this gateway before the answer."""
-    if not await call.runtime.storage.transact(partial(tokens.revoke, token_id=params.id)):
+    if not await call.runtime.storage.tokens.revoke(params.id):
         raise InvalidRequestError(f"There is no token {params.id!r}.")
     await call.hub.dismiss_lapsed_guests()
     return {"ok": True, "id": params.id}

@@ -18,8 +18,7 @@ from turnkeeper.errors import InvalidRequestError, TurnkeeperError
 from turnkeeper.runtime.actor import transcripts
 from turnkeeper.runtime.actor.state import SessionState
 from turnkeeper.runtime.supervision.supervisor import Supervisor
-from turnkeeper.storage.files.replacing import back_up, replace_file
-from turnkeeper.storage.files.trash import move_to_trash, trash_folder
+from turnkeeper.storage.backups import back_up_file, move_to_trash, replace_file, trash_folder
 from turnkeeper.storage.format.layout import Layout
 
 _SESSIONS_AT_ONCE = 32
@@ -109,7 +108,7 @@ def _rewrite_config(
     backups = []
     for path, data in without([*entries, *reversed(bindings)]).items():
         real = path.resolve()
-        backups.append(back_up(disk, str(real), real.read_bytes(), now_ms))
+        backups.append(back_up_file(disk, str(real), now_ms))
         replace_file(disk, str(real), data)
     return len(bindings), tuple(backups)
 

@@ -23,7 +23,7 @@ from turnkeeper.protocol import discovery
 from turnkeeper.protocol.discovery import Credential
 from turnkeeper.runtime.runtime import Runtime
 from turnkeeper.server.listener import listen, url_of
-from turnkeeper.storage.files.replacing import replace_file
+from turnkeeper.storage.backups import replace_file
 from turnkeeper.tasks import open_services
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ async def open_gateway(
 
     A `listener` is used in place of `port` and `host`, and is closed at the end.
     """
-    config, disk = runtime.config, Disk()
+    config, disk = runtime.config, runtime.storage.disk
     with listener or listen(config.gateway, port, host) as listener:
         credential = await disk.run(partial(_credential, disk, config))
         async with open_hub(runtime, credential) as hub, open_services() as nursery:

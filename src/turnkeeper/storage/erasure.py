@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from turnkeeper.disk import Disk, Reader
+from turnkeeper.disk import Disk, FileReader
 from turnkeeper.sessions.inventory import Inventory
 from turnkeeper.sessions.listing import Facts
 from turnkeeper.sessions.ownership import forks_of, own_transcripts, unattributed
@@ -36,7 +36,7 @@ class Traces(msgspec.Struct, frozen=True):
 
 
 def find_traces(
-    disk: Reader,
+    disk: FileReader,
     layout: Layout,
     key: str,
     row: Row | None,

@@ -1,4 +1,10 @@
-"""What the runtime needs of a place to keep things. Each method is durable when it returns."""
+"""What the runtime needs of a backend, split by role. `Storage` joins the roles.
+
+- A write is durable when its method returns, unless the method says otherwise.
+- All writes for one session key come from that session's actor, one at a time.
+- An error in one caller's request fails only that request, even where requests share a commit.
+- A backend raises `UnavailableError` where a retry may succeed, and `StorageError` otherwise.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
@@ -11,9 +17,13 @@ from turnkeeper.runs.record import RunRecord
 from turnkeeper.sessions.inventory import StoredFile, StoredRow
 from turnkeeper.sessions.listing import Listing, Query
 from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.format.reader import Enough
 from turnkeeper.storage.format.table import RowTable
 from turnkeeper.storage.ownership import Ownership
 from turnkeeper.storage.sql.connection import Sql
+from turnkeeper.storage.sql.cron import CronTables
+from turnkeeper.storage.sql.deliveries import Outbox
+from turnkeeper.storage.sql.tokens import Tokens
 from turnkeeper.transcript.context import Context
 from turnkeeper.transcript.entries import Entry, Header
 from turnkeeper.transcript.history import History
@@ -21,9 +31,6 @@ from turnkeeper.transcript.recall import Hit
 from turnkeeper.transcript.tree import Branch
 
 T = TypeVar("T")
-
-Enough = Callable[[Sequence[Entry]], bool]
-"""Says whether the end of a branch is all that a reader needs."""
 
 Retirement = Literal["reset", "rotated", "deleted"]
 
@@ -112,14 +119,9 @@ class Erasure(Protocol):
         """Returns how many files were removed."""
 
 
-class Storage(Protocol):
-    """Rows, runs, transcripts and notes. A key's writes all come from its one actor."""
+class Rows(Protocol):
+    """Sessions' rows. They are read from memory, and written by `Runs` and `Transcripts.move`."""
 
-    config: Config
-    clock: Clock
-    disk: Disk
-    """This machine's, where the config and the workspaces are."""
-    ownership: Ownership
     on_edited: Callable[[Collection[str]], None]
     """Is told the keys of rows that were changed or deleted from outside."""
 
@@ -150,8 +152,9 @@ class Storage(Protocol):
     def location(self, agent_id: str) -> str:
         """Where an agent's rows are kept, for people to read."""
 
-    def tables_at(self) -> tuple[str, str]:
-        """The kind of database that `transact` reaches, and where it is, for people to read."""
+
+class Runs(Protocol):
+    """Runs, from acceptance until their idempotency keys expire."""
 
     async def accept(self, run: RunRecord, row: Row | None = None) -> RunRecord | None:
         """Commit a new run with its row; or change nothing, and return the run that has its id."""
@@ -170,14 +173,9 @@ class Storage(Protocol):
     async def abandoned_runs(self) -> Sequence[RunRecord]:
         """The unfinished runs that are a starting runtime's to take up, without being told."""
 
-    async def transact(self, statements: Callable[[Sql], T]) -> T:
-        """Run `statements` off the loop. Others share the transaction, so they must not raise."""
 
-    async def has_answered(self, address: str) -> bool:
-        """Whether a model at `address` has ever answered. Assumed for data from version 1."""
-
-    async def note_answered(self, address: str) -> None:
-        """Remember that a model at `address` has answered. A repeat costs no write."""
+class Transcripts(Protocol):
+    """Writing, replacing, reading and searching sessions' transcripts."""
 
     def transcript(self, key: str, row: Row) -> Transcript: ...
 
@@ -217,6 +215,20 @@ class Storage(Protocol):
     async def prepare_search(self, key: str, row: Row) -> None:
         """Do now the indexing that the next search would have to wait for."""
 
+
+class Workspaces(Protocol):
+    """What a turn reads besides its transcript: memory notes and prompt files."""
+
+    def notes(self, key: str, workspace: Path | None) -> Notes:
+        """The workspace's notes, or without one the session's private notes."""
+
+    async def workspace_files(self, workspace: Path, names: Sequence[str]) -> Mapping[str, str]:
+        """The text of those that exist."""
+
+
+class Upkeep(Protocol):
+    """Removing things: maintenance, erasure, and the deletion of an agent."""
+
     def survey(self, agent_id: str) -> Survey: ...
 
     def erasure(self, key: str) -> Erasure: ...
@@ -224,8 +236,31 @@ class Storage(Protocol):
     async def close_agent(self, agent_id: str, keys: Collection[str], trash: str | None) -> None:
         """Its sessions, `keys`, have been deleted. Their archives and notes go to any `trash`."""
 
-    def notes(self, key: str, workspace: Path | None) -> Notes:
-        """The workspace's notes, or without one the session's private notes."""
 
-    async def workspace_files(self, workspace: Path, names: Sequence[str]) -> Mapping[str, str]:
-        """The text of those that exist."""
+class Addresses(Protocol):
+    """Which model addresses have ever answered. That tells an outage from a wrong address."""
+
+    async def has_answered(self, address: str) -> bool:
+        """Whether a model at `address` has ever answered. Assumed for data from version 1."""
+
+    async def note_answered(self, address: str) -> None:
+        """Remember that a model at `address` has answered. A repeat costs no write."""
+
+
+class Storage(Rows, Runs, Transcripts, Workspaces, Upkeep, Addresses, Protocol):
+    """Every role, on the one object that a runtime holds."""
+
+    config: Config
+    clock: Clock
+    disk: Disk
+    """This machine's, where the config and the workspaces are."""
+    ownership: Ownership
+    cron: CronTables
+    deliveries: Outbox
+    tokens: Tokens
+
+    def tables_at(self) -> tuple[str, str]:
+        """The kind of database that holds runs and jobs, and where it is, for people to read."""
+
+    async def transact(self, statements: Callable[[Sql], T]) -> T:
+        """Run `statements` off the loop. Others share the transaction, so they must not raise."""

@@ -7,7 +7,7 @@ from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Config
 from turnkeeper.disk import Disk
 from turnkeeper.errors import ConfigError
-from turnkeeper.storage.files.opening import open_files, read_files
+from turnkeeper.storage.files.lifecycle import open_files, read_files
 from turnkeeper.storage.interface import Storage
 
 
@@ -15,7 +15,7 @@ def open_storage(config: Config, clock: Clock, disk: Disk) -> AbstractAsyncConte
     if not config.storage.url:
         return open_files(config, clock, disk)
     require_postgres()
-    from turnkeeper.storage.postgres.opening import open_postgres
+    from turnkeeper.storage.postgres.lifecycle import open_postgres
 
     return open_postgres(config.storage.url, config, clock, disk)
 
@@ -25,7 +25,7 @@ def read_storage(config: Config, clock: Clock, disk: Disk) -> AbstractAsyncConte
     if not config.storage.url:
         return read_files(config, clock, disk)
     require_postgres()
-    from turnkeeper.storage.postgres.opening import read_postgres
+    from turnkeeper.storage.postgres.lifecycle import read_postgres
 
     return read_postgres(config.storage.url, config, clock, disk)
 

@@ -3,20 +3,19 @@
 from collections.abc import Sequence
 from functools import partial
 
-from turnkeeper.disk import Reader
+from turnkeeper.disk import FileReader
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.format.history import entries_after
 from turnkeeper.storage.format.index import TranscriptIndex
 from turnkeeper.storage.format.layout import Layout
-from turnkeeper.storage.format.reader import read_header, read_newest, read_tail_of
-from turnkeeper.storage.interface import Enough
+from turnkeeper.storage.format.reader import Enough, read_header, read_newest, read_tail_of
 from turnkeeper.transcript.entries import Entry, Header
 from turnkeeper.transcript.history import History
 from turnkeeper.transcript.tree import Branch
 
 
 class TranscriptReaders:
-    def __init__(self, layout: Layout, reader: Reader) -> None:
+    def __init__(self, layout: Layout, reader: FileReader) -> None:
         self.layout, self._reader = layout, reader
         self._index = TranscriptIndex(reader)
 

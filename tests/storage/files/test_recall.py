@@ -9,7 +9,6 @@ import pytest
 import trio
 
 from turnkeeper.sessions.rows import Row
-from turnkeeper.storage.files import passages
 from turnkeeper.storage.files.recall import RecallIndex
 from turnkeeper.storage.format.layout import Layout
 from turnkeeper.testing import InlineDisk
@@ -175,7 +174,7 @@ async def test_no_session_finds_anothers_text_nor_that_of_its_deleted_namesake(p
 
 
 async def test_forgetting_leaves_no_trace_and_stops_indexing_under_way(past, monkeypatch):
-    monkeypatch.setattr(passages, "SLICE_BYTES", 100)
+    monkeypatch.setattr("turnkeeper.storage.passages.SLICE_BYTES", 100)
     past.write_lines("zanzibar", *chatter(500))
     async with trio.open_nursery() as nursery:
         nursery.start_soon(past.index.update, "agent:main:a", Row("a"))
@@ -194,7 +193,7 @@ async def test_a_late_update_does_not_index_a_deleted_sessions_older_files(past)
 
 
 async def test_slices_add_up_to_the_whole(past, monkeypatch):
-    monkeypatch.setattr(passages, "SLICE_BYTES", 500)
+    monkeypatch.setattr("turnkeeper.storage.passages.SLICE_BYTES", 500)
     past.write_lines(*(texts := chatter(40)))
     assert await past.find("", around="#1") == texts
 

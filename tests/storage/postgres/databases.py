@@ -11,11 +11,11 @@ import psycopg
 
 from tests.stores import snapshot
 from tests.world import World
-from turnkeeper.admin.migration_database import DatabaseSide
-from turnkeeper.admin.migration_files import FileSide
+from turnkeeper.admin.migration.database import DatabaseSide
+from turnkeeper.admin.migration.files import FileSide
 from turnkeeper.config.load import load_config
 from turnkeeper.errors import WritesRefusedError
-from turnkeeper.storage.postgres import lease, opening, peers, rows, vacuum
+from turnkeeper.storage.postgres import lease, lifecycle, peers, row_cache, vacuum
 from turnkeeper.storage.postgres.connection import Connection
 from turnkeeper.storage.postgres.schema import migrate
 from turnkeeper.storage.sql.migrations import MIGRATIONS
@@ -97,8 +97,8 @@ def poll_seldom(monkeypatch):
         (lease, "RENEW_SECONDS"),
         (peers, "POLL_SECONDS"),
         (vacuum, "PAUSE_SECONDS"),
-        (opening, "STATEMENT_SECONDS"),
-        (rows, "TOMBSTONE_SECONDS"),
+        (lifecycle, "STATEMENT_SECONDS"),
+        (row_cache, "TOMBSTONE_SECONDS"),
     ]:
         monkeypatch.setattr(module, name, day)
     monkeypatch.setattr(lease, "_STALE_SECONDS", 2 * day)

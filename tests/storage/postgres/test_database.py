@@ -13,7 +13,7 @@ from turnkeeper.disk import Disk
 from turnkeeper.errors import WritesRefusedError
 from turnkeeper.storage.postgres import vacuum
 from turnkeeper.storage.postgres.lease import Lease
-from turnkeeper.storage.postgres.opening import open_database
+from turnkeeper.storage.postgres.lifecycle import open_database
 from turnkeeper.testing import ScriptedModel
 
 SECRET = "hunter2"
@@ -138,7 +138,7 @@ async def test_a_frozen_nodes_locks_are_freed_even_in_the_middle_of_a_statement(
         trio.open_nursery() as tidier,
     ):
         ask(database, "INSERT INTO nodes VALUES (%s, now(), 2)", lapsed.node_id)
-        tidier.start_soon(vacuum.keep_tidy, living, turnkeeper.clock.Clock())
+        tidier.start_soon(vacuum.keep_vacuumed, living, turnkeeper.clock.Clock())
         async with trio.open_nursery() as nursery:
             nursery.start_soon(frozen, living, 0)
             nursery.start_soon(frozen, lapsed, 1)

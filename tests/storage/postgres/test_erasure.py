@@ -24,7 +24,8 @@ async def test_a_planted_string_is_in_no_table_afterwards_and_then_nor_is_the_ke
         await runtime.storage.notes(KEY, None).append("2027-01-02", SECRET)
         assert await session.search(SECRET)
         run = cron.RunColumns("job", "run", KEY, 0, "ok", "", SECRET, SECRET.encode())
-        await runtime.storage.transact(lambda sql: cron.log(sql, run, 10))
+        await runtime.storage.cron.add("job", cron.JobColumns(None, None, 0, b""))
+        await runtime.storage.cron.swap("job", 0, None, run, 10)
         await say(runtime.session("neighbour"), "hello")
         (log := world.state / "turnkeeper/gateway.log").parent.mkdir(parents=True, exist_ok=True)
         log.write_text(f"1 failed in {KEY}\n2 is well\n")
@@ -33,7 +34,9 @@ async def test_a_planted_string_is_in_no_table_afterwards_and_then_nor_is_the_ke
         assert (tables_holding(world.url, SECRET), log.read_text()) == ([], "2 is well\n")
 
         monkeypatch.setattr(vacuum, "TOMBSTONE_SECONDS", 0)
-        await runtime.storage.transact(lambda sql: vacuum._tidy(world.clock.now_ms(), sql))
+        await runtime.storage.database.transact(
+            lambda sql: vacuum._vacuum(world.clock.now_ms(), sql)
+        )
         assert tables_holding(world.url, "5550100") == []
         assert await texts(runtime.session("neighbour")) == ["hello", "re: hello"]
         assert await say(session, "anew") == "re: anew"

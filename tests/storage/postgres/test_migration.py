@@ -13,8 +13,8 @@ from tests.storage.postgres.databases import ask, poll_seldom, tables_holding
 from tests.stores import put_rows, snapshot
 from tests.world import MAIN, World, hang, say, texts, until
 from turnkeeper import Inbound, open_runtime
-from turnkeeper.admin import migration_database
-from turnkeeper.admin.migration import migrate_state
+from turnkeeper.admin.migration import database as migration_database
+from turnkeeper.admin.migration.command import migrate_state
 from turnkeeper.cli import main
 from turnkeeper.config.load import load_config
 from turnkeeper.runtime.background.cron.jobs import AgentTurn, NewJob
@@ -67,7 +67,7 @@ def used(tmp_path):
             await runtime.cron.run(job.id)
             await trio.sleep(1)
             token = tokens.Token("t", "*", Sender("ann"), 0, None)
-            await storage.transact(lambda sql: tokens.add(sql, token))
+            await storage.tokens.add(token)
             world.model.otherwise = hang
             for text in ("two", "three"):
                 await runtime.session().send(text, idempotency_key=text)
@@ -80,7 +80,18 @@ def used(tmp_path):
     return world.state
 
 
+def fill_empty_tables(state):
+    """So that a table which a later migration adds is put to the test too."""
+    samples = {"TEXT": "字 ' ?", "BIGINT": 2**40, "BYTEA": b"\0\xff", "SERIAL_KEY": 7}
+    with closing(sqlite3.connect(state / "turnkeeper/journal.sqlite")) as journal, journal:
+        for table, columns in columns_by_table().items():
+            if not journal.execute(f"SELECT 1 FROM {table}").fetchone():
+                row = [samples[declared] for declared in columns.values()]
+                journal.execute(f"INSERT INTO {table} VALUES ({','.join('?' * len(row))})", row)
+
+
 def test_there_and_back_gives_the_same_bytes_rows_and_records(used, database, tmp_path):
+    fill_empty_tables(used)
     assert "Copied and verified 4 sessions, 6 transcripts, 2 notes" in command(
         used, "migrate", "--to", database
     )

@@ -5,7 +5,6 @@ import pytest
 import turnkeeper
 from tests.storage.postgres.databases import ask
 from tests.world import entry
-from turnkeeper.storage.files import passages
 from turnkeeper.testing import InlineDisk
 from turnkeeper.transcript import ranking
 
@@ -20,7 +19,7 @@ WORDS = (
 
 
 async def test_the_hits_are_those_of_the_index_in_files(world, monkeypatch):
-    monkeypatch.setattr(passages, "SLICE_BYTES", 20_000)
+    monkeypatch.setattr("turnkeeper.storage.passages.SLICE_BYTES", 20_000)
     chance = random.Random(1)
 
     def text(most):

@@ -12,11 +12,10 @@ from turnkeeper.sessions.inventory import Inventory, StoredFile
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.sessions.listing import Facts
 from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.backups import UNFINISHED, replace_file, trashed
 from turnkeeper.storage.erasure import Traces, clean_logs, find_traces
-from turnkeeper.storage.files.cleanup import FileSurvey
-from turnkeeper.storage.files.replacing import UNFINISHED, replace_file
 from turnkeeper.storage.files.salvage import pieces
-from turnkeeper.storage.files.trash import trashed
+from turnkeeper.storage.files.survey import FileSurvey
 from turnkeeper.storage.format.kinds import describe, read_name
 from turnkeeper.storage.format.patches import read_facts
 from turnkeeper.storage.format.table import parse_store, store_chunks

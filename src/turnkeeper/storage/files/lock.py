@@ -35,7 +35,7 @@ class Claim(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
 _CLAIM = msgspec.json.Decoder(Claim, strict=False)
 
 
-class Locksmith:
+class LockFactory:
     """What all the write locks of one process have in common."""
 
     def __init__(self, disk: Disk, clock: Clock, config: WriteLockConfig) -> None:
@@ -84,9 +84,9 @@ def is_running(disk: Disk, pid: int, start: int | None) -> bool:
 class WriteLock:
     """One writer's lock on one transcript, and its descriptor for writing to it."""
 
-    def __init__(self, path: str, smith: Locksmith, *, create: bool) -> None:
+    def __init__(self, path: str, locks: LockFactory, *, create: bool) -> None:
         self.path, self._lock_path = path, f"{path}.lock"
-        self._smith, self._disk, self._create = smith, smith.disk, create
+        self._locks, self._disk, self._create = locks, locks.disk, create
         self.fd = -1
         self._inode = 0
         self._lock_fd = -1
@@ -103,7 +103,7 @@ class WriteLock:
         Nothing that can be slow, such as a sync, may come before `leave`.
         """
         if not self.held and self._disk.stamp(self._lock_path):
-            self._smith.refuse_if_held(self._lock_path)  # Waiters keep off the holder's fence.
+            self._locks.refuse_if_held(self._lock_path)  # Waiters keep off the holder's fence.
         try:
             stamp = self._fence()
             try:
@@ -155,7 +155,7 @@ class WriteLock:
         if self.held and self._disk.stamp(self._lock_path) != self._lock_stamp:
             self._forget_lock()
         if not self.held:
-            self._smith.refuse_if_held(self._lock_path)  # To name the holder, if there is one.
+            self._locks.refuse_if_held(self._lock_path)  # To name the holder, if there is one.
 
     def _open_transcript(self) -> None:
         try:
@@ -176,12 +176,12 @@ class WriteLock:
         try:
             fd = self._disk.open(self._lock_path, "create")
         except FileExistsError:
-            self._smith.refuse_if_held(self._lock_path)
+            self._locks.refuse_if_held(self._lock_path)
             self._disk.remove(self._lock_path)
             fd = self._disk.open(self._lock_path, "create")
         try:
             self._disk.try_lock(fd)  # Nobody tests the flock of a file that is still empty.
-            self._disk.write(fd, self._smith.claim())
+            self._disk.write(fd, self._locks.claim())
         except Exception:
             self._disk.close(fd)
             self._disk.remove(self._lock_path)

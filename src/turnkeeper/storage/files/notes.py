@@ -1,14 +1,10 @@
-"""Markdown files: memory notes, and the workspace's prompts."""
+"""Memory notes, as Markdown files."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 
 from turnkeeper.disk import Disk
-from turnkeeper.errors import InvalidRequestError
-
-_NAME = re.compile(r"\w[\w.-]{0,99}")
+from turnkeeper.storage.workspace import note_line
 
 
 class FileNotes:
@@ -44,15 +40,3 @@ class FileNotes:
             if found:
                 notes[name.removesuffix(".md")] = found[0].decode("utf-8-sig", "replace")
         return notes
-
-
-def note_line(name: str, text: str) -> bytes:
-    if not _NAME.fullmatch(name):
-        raise InvalidRequestError(f"{name!r} cannot be the name of a note.")
-    return text.rstrip("\n").encode(errors="replace") + b"\n"
-
-
-def read_workspace(disk: Disk, workspace: Path, names: Sequence[str]) -> dict[str, str]:
-    """Blocks. The operator's own files may be links."""
-    files = {name: disk.read(f"{workspace}/{name}", "read-link") for name in names}
-    return {name: file[0].decode("utf-8-sig", "replace") for name, file in files.items() if file}

@@ -1,25 +1,16 @@
-"""One session's recall index: filling it from transcripts, and asking it. All of this blocks."""
+"""One session's recall index, in a SQLite file. All of this blocks."""
 
-import re
 import sqlite3
-import zlib
-from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from contextlib import suppress
-from typing import NamedTuple, cast
+from typing import cast
 
-from msgspec.structs import replace
-
-from turnkeeper.disk import Reader, Stamp
-from turnkeeper.storage.format.lineage import unarchived_name
-from turnkeeper.storage.format.reader import scan
+from turnkeeper.disk import FileReader
+from turnkeeper.storage.passages import TOKENIZER, OutdatedError, PassageIndex, Progress
 from turnkeeper.transcript import ranking
-from turnkeeper.transcript.recall import Hit, packed, packed_around, passages
-from turnkeeper.transcript.terms import Terms, indexed_words, terms_of
+from turnkeeper.transcript.recall import Hit
+from turnkeeper.transcript.terms import Terms, indexed_words
 
 VERSION = 1
-SLICE_BYTES = 1024 * 1024
-TOKENIZER = "porter unicode61 remove_diacritics 2"
 
 _SCHEMA = f"""BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS files (
@@ -34,105 +25,12 @@ CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5 (
 );
 PRAGMA user_version = {VERSION};
 COMMIT;"""
-_CHECKED_BYTES = 4096
-_AROUND_PLACES = 150
-_PLACE = re.compile(r"#?([0-9]{1,15})")
-
-
-class OutdatedError(Exception):
-    """The database holds what the transcripts do not, or is of another version."""
-
-
-class Progress(NamedTuple):
-    """How far one transcript has been read."""
-
-    stamp: str = ""
-    position: int = 0
-    entries: int = 0
-    checksum: int = 0
-
-
-class PassageIndex(ABC):
-    """What is indexed and what is found, wherever the index is kept."""
-
-    def __init__(self, disk: Reader) -> None:
-        self._disk = disk
-
-    def search(self, query: str) -> list[Hit]:
-        terms = terms_of(query)
-        scored = ranking.scores(*self._places_of(terms), self._count())
-        return packed(ranking.ranked(self._hits(scored), terms, scored))
-
-    def around(self, reference: str) -> list[Hit]:
-        """`reference` is a message's id, or a hit's place."""
-        place = self._first_place(reference)
-        if place is None and (number := _PLACE.fullmatch(reference)):
-            place = int(number[1])
-        if place is None or not self._hits([place]):
-            return []
-        return packed_around(
-            self._hits(range(place - _AROUND_PLACES, place + _AROUND_PLACES)), place
-        )
-
-    @abstractmethod
-    def _places_of(self, terms: Terms) -> tuple[list[list[int]], list[list[int]]]:
-        """The newest `MAX_PLACES` of each phrase, and of each prefix, newest first."""
-
-    @abstractmethod
-    def _count(self) -> int: ...
-
-    @abstractmethod
-    def _first_place(self, message_id: str) -> int | None: ...
-
-    @abstractmethod
-    def _hits(self, places: Collection[int]) -> list[Hit]: ...
-
-    @abstractmethod
-    def _add(self, hits: list[Hit]) -> None:
-        """One message's passages; unless one with its id and its time is there already."""
-
-    def _advance(self, known: dict[str, Progress], paths: Sequence[str]) -> bool:
-        """Index one slice, and bring `known` up to it. Returns whether that was all."""
-        named = {unarchived_name(path): path for path in paths}
-        if known.keys() - named.keys():
-            raise OutdatedError
-        for name, path in named.items():
-            progress = known.get(name, Progress())
-            if (stamp := self._disk.stamp(path)) and _as_text(stamp) != progress.stamp:
-                with suppress(FileNotFoundError), self._disk.opened(path, "read") as fd:
-                    progress = self._read_slice(fd, stamp, progress)
-                known[name] = progress
-                if progress.stamp != _as_text(stamp):
-                    return False
-        return True
-
-    def _read_slice(self, fd: int, stamp: Stamp, progress: Progress) -> Progress:
-        start = position = progress.position
-        if start and (
-            not progress.stamp.startswith(f"{stamp.inode} ")
-            or progress.checksum != self._checksum(fd, start)
-        ):
-            raise OutdatedError  # It was not only appended to.
-        entries, reached = progress.entries, _as_text(stamp)
-        for offset, length, entry in scan(self._disk, fd, start, stamp.size):
-            # Version 1 has no ids: an entry is named by its position, as `numbered` does it.
-            if hits := [*passages(entry if entry.id else replace(entry, id=f"{entries:08x}"))]:
-                self._add(hits)
-            position, entries = offset + length, entries + 1
-            if position - start >= SLICE_BYTES:
-                reached = f"{stamp.inode} in part"
-                break
-        return Progress(reached, position, entries, self._checksum(fd, position))
-
-    def _checksum(self, fd: int, end: int) -> int:
-        start = max(end - _CHECKED_BYTES, 0)
-        return zlib.crc32(self._disk.read_at(fd, start, end - start))
 
 
 class Passages(PassageIndex):
     """In a SQLite file of its own."""
 
-    def __init__(self, disk: Reader, database: sqlite3.Connection) -> None:
+    def __init__(self, disk: FileReader, database: sqlite3.Connection) -> None:
         super().__init__(disk)
         self._database = database
         database.execute("PRAGMA synchronous=NORMAL")  # What a power cut takes is read again.
@@ -191,7 +89,3 @@ class Passages(PassageIndex):
 
 def _quoted(text: str) -> str:
     return '"' + text.replace('"', '""') + '"'
-
-
-def _as_text(stamp: Stamp) -> str:
-    return " ".join(map(str, stamp))

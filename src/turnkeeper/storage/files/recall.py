@@ -19,17 +19,16 @@ from turnkeeper import jsontext
 from turnkeeper.disk import Disk
 from turnkeeper.errors import StorageError
 from turnkeeper.sessions.rows import Row
-from turnkeeper.storage.files.passages import OutdatedError, Passages
+from turnkeeper.storage.files.passages import Passages
 from turnkeeper.storage.format.layout import Layout
 from turnkeeper.storage.format.lineage import FolderCache, family_files
+from turnkeeper.storage.passages import MAX_THREADS, OutdatedError
 from turnkeeper.transcript.recall import Hit
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-MAX_THREADS = 2
-"""Recall leaves the disk's other threads, and most of the interpreter, to the turns."""
 
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 

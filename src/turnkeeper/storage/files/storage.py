@@ -18,16 +18,16 @@ from turnkeeper.runs.record import RunRecord
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.sessions.listing import Listing, Query
 from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.backups import move_to_trash, notes_in_trash
 from turnkeeper.storage.batches import Lanes
-from turnkeeper.storage.files.cleanup import FileSurvey
 from turnkeeper.storage.files.erasure import FileErasure
 from turnkeeper.storage.files.journal import Commit, Journal, Unretired
-from turnkeeper.storage.files.lock import Locksmith
-from turnkeeper.storage.files.notes import FileNotes, read_workspace
+from turnkeeper.storage.files.lock import LockFactory
+from turnkeeper.storage.files.notes import FileNotes
 from turnkeeper.storage.files.recall import RecallIndex
 from turnkeeper.storage.files.store import Store
+from turnkeeper.storage.files.survey import FileSurvey
 from turnkeeper.storage.files.transcript import FileTranscript
-from turnkeeper.storage.files.trash import move_to_trash, notes_in_trash
 from turnkeeper.storage.format.layout import Layout, archive_path
 from turnkeeper.storage.format.lines import OWNER, RETIRED, Opening, Owner, new_transcript
 from turnkeeper.storage.format.patches import RowPatch
@@ -38,6 +38,7 @@ from turnkeeper.storage.readers import TranscriptReaders
 from turnkeeper.storage.sql import inbox
 from turnkeeper.storage.sql.connection import Sql
 from turnkeeper.storage.sql.tables import SharedTables
+from turnkeeper.storage.workspace import read_workspace
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.recall import Hit
 
@@ -58,7 +59,7 @@ class FileStorage(TranscriptReaders, SharedTables):
         self.stores: dict[str, Store] = {}
         self.on_edited: Callable[[Collection[str]], None] = lambda keys: None
         self.ownership: Ownership = SoleOwner(self.refresh_row)
-        self._smith = Locksmith(disk, clock, config.session.write_lock)
+        self._locks = LockFactory(disk, clock, config.session.write_lock)
         self.recall = RecallIndex(self.layout, disk)
         self._claimed_labels: dict[tuple[str, str], str] = {}
 
@@ -139,7 +140,7 @@ class FileStorage(TranscriptReaders, SharedTables):
 
     def transcript(self, key: str, row: Row) -> Transcript:
         opening = partial(new_transcript, self.config, self.clock, key, row)
-        return FileTranscript(self.layout.transcript(key, row), self.lanes, self._smith, opening)
+        return FileTranscript(self.layout.transcript(key, row), self.lanes, self._locks, opening)
 
     async def move(
         self,
@@ -175,7 +176,7 @@ class FileStorage(TranscriptReaders, SharedTables):
         """Close a transcript that its row has left. If this fails, the next start tries again."""
         agent_id, name, reason = what
         path = f"{self.layout.sessions(agent_id)}/{name}"
-        old = held or FileTranscript(path, self.lanes, self._smith, None)
+        old = held or FileTranscript(path, self.lanes, self._locks, None)
         try:
             try:
                 if reason == "rotated":

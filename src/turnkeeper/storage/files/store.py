@@ -8,14 +8,14 @@ import os
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from functools import partial
 
+import msgspec
 import trio
 
 from turnkeeper.clock import Clock
 from turnkeeper.disk import Disk, Stamp
 from turnkeeper.errors import CorruptStoreError, DiskFullError, StorageError
-from turnkeeper.storage.files.edits import merge_edit
 from turnkeeper.storage.format.layout import archive_path
-from turnkeeper.storage.format.patches import RowPatch
+from turnkeeper.storage.format.patches import RowPatch, read_facts
 from turnkeeper.storage.format.table import RowTable, parse_store, store_chunks
 
 logger = logging.getLogger(__name__)
@@ -25,6 +25,35 @@ REWRITE_SHARE = 0.05
 """The most of its time that a large store spends being rewritten."""
 _EDITOR_SECONDS = 0.1  # How long a file that does not parse may be half saved.
 _KEPT_EDITS = 10
+
+
+class Merge(msgspec.Struct, frozen=True):
+    rows: dict[str, bytes | None]
+    """What each row that the editor touched is now; `None` where it is deleted."""
+    stale: list[str]
+    """Rows that the editor saved an older copy of. Ours stand."""
+
+
+def merge_edit(
+    written: Mapping[str, bytes], edited: Mapping[str, bytes], unwritten: Iterable[RowPatch]
+) -> Merge:
+    """The editor's rows, with the patches since our last write on top."""
+    rows: dict[str, bytes | None] = dict.fromkeys(key for key in written if key not in edited)
+    stale: list[str] = []
+    for key, theirs in edited.items():
+        ours = written.get(key)
+        if ours is None:
+            rows[key] = theirs
+        elif theirs == ours or msgspec.json.decode(theirs) == msgspec.json.decode(ours):
+            continue
+        elif 0 < (read_facts(theirs).updated_at or 0) < (read_facts(ours).updated_at or 0):
+            stale.append(key)
+        else:
+            rows[key] = theirs
+    for patch in unwritten:
+        if patch.key in rows:
+            rows[patch.key] = patch.applied_to(rows[patch.key])
+    return Merge(rows, stale)
 
 
 class Store:

@@ -9,7 +9,7 @@ import trio
 
 from turnkeeper.errors import TranscriptRetiredError
 from turnkeeper.storage.batches import Lanes
-from turnkeeper.storage.files.lock import Locksmith, WriteLock
+from turnkeeper.storage.files.lock import LockFactory, WriteLock
 from turnkeeper.storage.format.lines import (
     RETIRED,
     Opening,
@@ -17,8 +17,7 @@ from turnkeeper.storage.format.lines import (
     may_change_branch,
     start_of_append,
 )
-from turnkeeper.storage.format.reader import read_tail, report_damage
-from turnkeeper.storage.interface import Enough
+from turnkeeper.storage.format.reader import Enough, read_tail, report_damage
 from turnkeeper.transcript.context import Context, covers_context
 from turnkeeper.transcript.entries import Entry
 
@@ -34,7 +33,7 @@ class FileTranscript:
         self,
         path: str,
         lanes: Lanes,
-        smith: Locksmith,
+        locks: LockFactory,
         opening: Opening | None,
         enough: Enough = covers_context,
     ) -> None:
@@ -42,8 +41,8 @@ class FileTranscript:
         self.context = Context()
         self.size_bytes = 0
         self.locked_at: float | None = None
-        self._lanes, self._disk, self._clock = lanes, lanes.disk, smith.clock
-        self._lock = WriteLock(path, smith, create=opening is not None)
+        self._lanes, self._disk, self._clock = lanes, lanes.disk, locks.clock
+        self._lock = WriteLock(path, locks, create=opening is not None)
         self._opening, self._enough = opening, enough
         self._inode: int | None = None
         self._ends_mid_line = False

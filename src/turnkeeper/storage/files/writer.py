@@ -14,7 +14,7 @@ from turnkeeper.config.schema import WriteLockConfig
 from turnkeeper.disk import Disk
 from turnkeeper.errors import TranscriptRetiredError
 from turnkeeper.storage.batches import Lanes, serving
-from turnkeeper.storage.files.lock import Locksmith
+from turnkeeper.storage.files.lock import LockFactory
 from turnkeeper.storage.files.transcript import FileTranscript
 from turnkeeper.storage.lock_wait import when_unlocked
 from turnkeeper.tasks import open_services
@@ -82,8 +82,8 @@ async def lock_transcript(
         max_hold_ms or defaults.max_hold_ms,
     )
     clock, lanes = clock or Clock(), Lanes(disk or Disk())
-    smith = Locksmith(lanes.disk, clock, config)
-    transcript = FileTranscript(os.path.abspath(path), lanes, smith, None, _reaches_the_leaf)  # noqa: ASYNC240
+    locks = LockFactory(lanes.disk, clock, config)
+    transcript = FileTranscript(os.path.abspath(path), lanes, locks, None, _reaches_the_leaf)  # noqa: ASYNC240
     writer = TranscriptWriter(transcript, clock, config)
     async with serving(*lanes.batchers), open_services() as nursery:
         try:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from turnkeeper.disk import Reader
+from turnkeeper.disk import FileReader
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.format.layout import Layout
@@ -14,7 +14,9 @@ from turnkeeper.transcript.history import is_shown
 MAX_ENTRIES = 20_000
 
 
-def entries_after(reader: Reader, layout: Layout, key: str, row: Row, after: str) -> list[Entry]:
+def entries_after(
+    reader: FileReader, layout: Layout, key: str, row: Row, after: str
+) -> list[Entry]:
     """Each shown entry once, in order. `after` is an entry's id, a session id, or "" for all."""
 
     def enough(tail: Sequence[Entry]) -> bool:
@@ -50,7 +52,7 @@ def entries_after(reader: Reader, layout: Layout, key: str, row: Row, after: str
     return list(filter(is_shown, later[ids.index(after) + 1 if after else 0 :]))
 
 
-def _newest_first(reader: Reader, layout: Layout, key: str, row: Row) -> Iterator[str]:
+def _newest_first(reader: FileReader, layout: Layout, key: str, row: Row) -> Iterator[str]:
     """Most callers need only the current transcript, so the others are looked for late."""
     yield (current := layout.transcript(key, row))
     yield from (

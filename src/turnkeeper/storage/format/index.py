@@ -9,7 +9,7 @@ from typing import NamedTuple
 import trio
 from msgspec.structs import replace
 
-from turnkeeper.disk import Reader, Stamp
+from turnkeeper.disk import FileReader, Stamp
 from turnkeeper.storage.format.reader import scan
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.history import History, is_shown
@@ -35,7 +35,7 @@ class _Outline:
 
 
 class TranscriptIndex:
-    def __init__(self, disk: Reader) -> None:
+    def __init__(self, disk: FileReader) -> None:
         self._disk = disk
         self._outlines: OrderedDict[str, _Outline] = OrderedDict()
 

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from turnkeeper import jsontext
-from turnkeeper.disk import Reader
+from turnkeeper.disk import FileReader
 from turnkeeper.sessions.inventory import FileKind, StoredFile
 from turnkeeper.storage.format.lines import OWNER, Owner
 from turnkeeper.transcript.entries import Entry, Header, epoch_ms
@@ -47,7 +47,7 @@ def read_name(name: str) -> Named:
     return Named("transcript" if name.endswith(".jsonl") else "other", name)
 
 
-def describe(disk: Reader, folder: str, name: str) -> StoredFile | None:
+def describe(disk: FileReader, folder: str, name: str) -> StoredFile | None:
     """`None` if it is gone. A link, a folder or a file that cannot be read is `other`."""
     path, (kind, transcript, archived_at) = f"{folder}/{name}", read_name(name)
     if (stamp := disk.stamp(path)) is None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from turnkeeper import jsontext
-from turnkeeper.disk import Reader
+from turnkeeper.disk import FileReader
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.format.layout import Layout, transcript_name
@@ -37,7 +37,7 @@ class FolderCache:
         """By folder. One string, because a folder can hold a million archives."""
         self._absent: set[str] = set()
 
-    def find(self, disk: Reader, folder: str, name: str, listed: set[str]) -> list[str]:
+    def find(self, disk: FileReader, folder: str, name: str, listed: set[str]) -> list[str]:
         """What has become of the transcript that was, or would plainly be, called `name`.
 
         `listed` holds the folders that this caller has had listed already.
@@ -65,7 +65,7 @@ class FolderCache:
 
 
 def family_files(
-    disk: Reader, layout: Layout, key: str, row: Row, cache: FolderCache | None = None
+    disk: FileReader, layout: Layout, key: str, row: Row, cache: FolderCache | None = None
 ) -> list[str]:
     """The paths of a session's reset archives, rotated files and current transcript, oldest first.
 
@@ -124,7 +124,7 @@ def _names_of(session_id: str, names: str) -> Iterator[str]:
             yield name
 
 
-def read_opening(disk: Reader, path: str) -> FirstLines | None:
+def read_opening(disk: FileReader, path: str) -> FirstLines | None:
     try:
         with disk.opened(path, "read") as fd:
             first, _, rest = disk.read_at(fd, 0, _OPENING_BYTES).partition(b"\n")

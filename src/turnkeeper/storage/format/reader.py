@@ -2,18 +2,21 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 
-from turnkeeper.disk import Reader
-from turnkeeper.storage.interface import Enough
+from turnkeeper.disk import FileReader
 from turnkeeper.transcript.entries import MAX_LINE_BYTES, Entry, Header
 from turnkeeper.transcript.history import History, is_shown
 from turnkeeper.transcript.parse import numbered, parse_entry, parse_header
 from turnkeeper.transcript.tree import Branch, active_branch
 
 logger = logging.getLogger(__name__)
+
+Enough = Callable[[Sequence[Entry]], bool]
+"""Says whether the end of a branch is all that a reader needs."""
+
 
 FIRST_READ_BYTES = 32 * 1024
 SCAN_BYTES = 1024 * 1024
@@ -22,7 +25,7 @@ _LINES_BETWEEN_PAUSES, _PAUSE_SECONDS = 200, 0.0005
 
 
 def read_tail(
-    disk: Reader, fd: int, size: int, enough: Enough, leaf_id: str | None = None
+    disk: FileReader, fd: int, size: int, enough: Enough, leaf_id: str | None = None
 ) -> tuple[Branch, list[int]]:
     """The end of a branch, and the offsets of the lines on the way that cannot be read."""
     entries: list[Entry] = []
@@ -51,7 +54,7 @@ def read_tail(
     return active_branch(numbered(entries), whole=True, leaf_id=leaf_id), damaged
 
 
-def read_tail_of(disk: Reader, path: str, enough: Enough, leaf_id: str | None = None) -> Branch:
+def read_tail_of(disk: FileReader, path: str, enough: Enough, leaf_id: str | None = None) -> Branch:
     """For readers, who take no lock: a last line that is still being written is passed over."""
     with suppress(FileNotFoundError), disk.opened(path, "read") as fd:
         if stamp := disk.stamp(fd):
@@ -62,13 +65,13 @@ def read_tail_of(disk: Reader, path: str, enough: Enough, leaf_id: str | None = 
     return Branch()
 
 
-def read_newest(disk: Reader, path: str, limit: int) -> History:
+def read_newest(disk: FileReader, path: str, limit: int) -> History:
     branch = read_tail_of(disk, path, lambda tail: sum(map(is_shown, tail)) > limit)
     shown = list(filter(is_shown, branch.entries))
     return History(shown[-limit:], len(shown) > limit, len(shown) if branch.reaches_root else None)
 
 
-def scan(disk: Reader, fd: int, start: int, end: int) -> Iterator[tuple[int, int, Entry]]:
+def scan(disk: FileReader, fd: int, start: int, end: int) -> Iterator[tuple[int, int, Entry]]:
     """Each entry between two offsets, with its line's offset and length, in bounded memory."""
     offset, unfinished = start, list[bytes]()
     for position in range(start, end, SCAN_BYTES):
@@ -83,7 +86,7 @@ def scan(disk: Reader, fd: int, start: int, end: int) -> Iterator[tuple[int, int
             unfinished.append(rest)
 
 
-def read_header(disk: Reader, path: str) -> Header | None:
+def read_header(disk: FileReader, path: str) -> Header | None:
     with suppress(FileNotFoundError), disk.opened(path, "read") as fd:
         return parse_header(disk.read_at(fd, 0, FIRST_READ_BYTES).lstrip().partition(b"\n")[0])
     return None

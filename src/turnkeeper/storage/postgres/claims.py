@@ -1,12 +1,12 @@
-"""What a node believes of one session that has an actor there, and how each step changes that."""
+"""What a node believes of one session that has an actor there, and how each write changes that."""
 
 from turnkeeper.storage.format.patches import read_facts
-from turnkeeper.storage.postgres.writes import Belief, Result, Step
+from turnkeeper.storage.postgres.writes import KnownVersions, SessionWrite, WriteResult
 
 
-class Seat:
+class SessionClaim:
     def __init__(self) -> None:
-        self.belief = Belief()
+        self.known = KnownVersions()
         self.behind = False
         """There is news that only `enter` can give the actor."""
         self.watching = False
@@ -14,36 +14,36 @@ class Seat:
 
     @property
     def owned(self) -> bool:
-        return self.belief.epoch is not None
+        return self.known.epoch is not None
 
-    def entered(self, result: Result) -> None:
-        self.belief = _as_stored(result)
+    def entered(self, result: WriteResult) -> None:
+        self.known = _as_stored(result)
         self.watching = bool(result.runs) if result.missed_runs else self.watching
 
-    def stepped(self, step: Step, result: Result) -> None:
+    def wrote(self, write: SessionWrite, result: WriteResult) -> None:
         """Others' changes wait for `enter`, so that nothing shifts under a letter.
 
         A letter that read the row before such a change would take it back with its next write.
         """
-        before, belief = self.belief, _as_stored(result)
-        was_deposed = self.owned and not result.is_mine and not step.leaves
+        before, known = self.known, _as_stored(result)
+        was_deposed = self.owned and not result.is_mine and not write.leaves
         if result.missed_runs or was_deposed:
-            belief = belief._replace(runs_version=-1)
+            known = known._replace(runs_version=-1)
         if result.missed_row and _is_same_session(before.row, result.row):
-            is_applied = step.patch and not (result.error or result.earlier)
-            row = step.patch.applied_to(before.row) if step.patch and is_applied else before.row
-            belief = belief._replace(row_version=-1, row=row)
-        self.belief = belief
+            is_applied = write.patch and not (result.error or result.earlier)
+            row = write.patch.applied_to(before.row) if write.patch and is_applied else before.row
+            known = known._replace(row_version=-1, row=row)
+        self.known = known
         # The owner may have left between our look and our message.
-        is_orphan = bool(step.new_run) and result.owner is None
-        self.behind |= belief.runs_version < 0 or is_orphan or (self.owned and result.missed_row)
-        self.watching = (self.watching or bool(step.new_run)) and step.leaves != "if idle"
+        is_orphan = bool(write.new_run) and result.owner is None
+        self.behind |= known.runs_version < 0 or is_orphan or (self.owned and result.missed_row)
+        self.watching = (self.watching or bool(write.new_run)) and write.leaves != "if idle"
 
 
-def _as_stored(result: Result) -> Belief:
+def _as_stored(result: WriteResult) -> KnownVersions:
     epoch = result.epoch if result.is_mine else None
     versions = result.runs_version, result.transcript_version, result.row_version
-    return Belief(epoch, *versions, result.row)
+    return KnownVersions(epoch, *versions, result.row)
 
 
 def _is_same_session(row: bytes | None, other: bytes | None) -> bool:

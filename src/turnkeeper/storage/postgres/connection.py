@@ -15,7 +15,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from turnkeeper.errors import ConfigError
-from turnkeeper.storage.sql.connection import Rows
+from turnkeeper.storage.sql.connection import Cursor
 
 _DEFAULTS = {
     "connect_timeout": 3,
@@ -44,7 +44,7 @@ class Connection:
     def is_idle(self) -> bool:
         return self.raw.pgconn.transaction_status == psycopg.pq.TransactionStatus.IDLE
 
-    def execute(self, statement: str, parameters: Sequence[Any] = (), /) -> Rows:
+    def execute(self, statement: str, parameters: Sequence[Any] = (), /) -> Cursor:
         self.asked_at = time.monotonic()
         try:
             cursor = psycopg.RawCursor(self.raw)

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from functools import partial
 
-from turnkeeper.storage.files.notes import note_line
 from turnkeeper.storage.postgres.database import Database
 from turnkeeper.storage.sql.connection import Sql
+from turnkeeper.storage.workspace import note_line
 
 WORKSPACE = "workspace:"
 """With an agent's id, the folder of its workspace's notes. Any other is as in a state directory."""

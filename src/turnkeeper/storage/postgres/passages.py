@@ -9,8 +9,8 @@ import msgspec
 from msgspec.structs import replace
 
 from turnkeeper import jsontext
-from turnkeeper.storage.files.passages import OutdatedError, PassageIndex, Progress
-from turnkeeper.storage.postgres.reader import PieceReader
+from turnkeeper.storage.passages import OutdatedError, PassageIndex, Progress
+from turnkeeper.storage.postgres.reader import ChunkReader
 from turnkeeper.storage.postgres.words import SPOTS_A_PLACE, spots_by_word, words_of
 from turnkeeper.storage.sql.connection import Sql
 from turnkeeper.transcript.ranking import MAX_PLACES
@@ -34,7 +34,7 @@ _Range = tuple[bytes, bytes]
 class DatabasePassages(PassageIndex):
     """For one transaction, which begins with `lock_index` and `catch_up`."""
 
-    def __init__(self, reader: PieceReader, key: str) -> None:
+    def __init__(self, reader: ChunkReader, key: str) -> None:
         super().__init__(reader)
         self._sql, self._key, self._id = reader.sql, key, 0
         self._messages: list[list[Hit]] = []

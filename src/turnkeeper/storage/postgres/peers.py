@@ -33,7 +33,7 @@ _SEND = """WITH sent AS (INSERT INTO broadcasts (node, number, message) VALUES (
 SELECT pg_notify(?, ?), set_config('synchronous_commit', 'off', true)"""
 
 
-class Hearer(Protocol):
+class PeerListener(Protocol):
     def notified(self, key: str, news: str) -> None: ...
 
     def polled(self, unowned: list[str], own: dict[str, int]) -> None: ...
@@ -81,25 +81,27 @@ class Peers:
         self._unsent = message
         self._has_unsent.set()
 
-    async def serve(self, hearer: Hearer, on_broadcast: Callable[[bytes], Awaitable[None]]) -> None:
+    async def serve(
+        self, listener: PeerListener, on_broadcast: Callable[[bytes], Awaitable[None]]
+    ) -> None:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(_for_ever, partial(self._listen, hearer))
-            nursery.start_soon(_for_ever, partial(self._poll, hearer))
+            nursery.start_soon(_for_ever, partial(self._listen, listener))
+            nursery.start_soon(_for_ever, partial(self._poll, listener))
             nursery.start_soon(_for_ever, partial(self._read_broadcasts, on_broadcast))
             nursery.start_soon(_for_ever, self._send_broadcasts)
 
     def _notify(self, news: str, sql: Sql) -> None:
         sql.execute("SELECT pg_notify(?, ?)", (CHANNEL, notification(self._id, news)))
 
-    async def _poll(self, hearer: Hearer) -> None:
+    async def _poll(self, listener: PeerListener) -> None:
         self._look_now = trio.Event()
-        hearer.polled(*await self.at_work())
+        listener.polled(*await self.at_work())
         if self._lease.peers:
             self._has_unread.set()
         with trio.move_on_after(POLL_SECONDS):
             await self._look_now.wait()
 
-    async def _listen(self, hearer: Hearer) -> None:
+    async def _listen(self, listener: PeerListener) -> None:
         connection = await self._database.disk.run(self._database.connect)
         wire = connection.raw.pgconn
         try:
@@ -110,18 +112,18 @@ class Peers:
                 while not wire.is_busy() and wire.get_result():
                     pass
                 while heard := wire.notifies():
-                    self._hear(heard.extra.decode(), hearer)
+                    self._hear(heard.extra.decode(), listener)
         except psycopg.Error:
             await trio.sleep(POLL_SECONDS)
         finally:
             connection.raw.close()
 
-    def _hear(self, text: str, hearer: Hearer) -> None:
+    def _hear(self, text: str, listener: PeerListener) -> None:
         node, news, key = [*text.split("\t", 2), "", ""][:3]
         if node == self._id:
             return
         if key:
-            hearer.notified(key, news)
+            listener.notified(key, news)
         elif news == "broadcast":
             self._has_unread.set()
         elif news == "joined":

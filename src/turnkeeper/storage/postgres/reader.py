@@ -31,8 +31,8 @@ class _Job(threading.local):
     openings: dict[int, bytes]
 
 
-class PieceReader:
-    """See `Reader`. A path is one of the `Layout`, and a descriptor is a transcript's id."""
+class ChunkReader:
+    """See `FileReader`. A path is one of the `Layout`, and a descriptor is a transcript's id."""
 
     def __init__(self, database: Database, layout: Layout) -> None:
         self._database, self._root = database, f"{layout.state_dir}/"

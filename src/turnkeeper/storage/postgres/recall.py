@@ -8,13 +8,13 @@ import trio
 from turnkeeper import jsontext
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.sessions.rows import Row
-from turnkeeper.storage.files.recall import MAX_THREADS
 from turnkeeper.storage.format.layout import Layout
 from turnkeeper.storage.format.lineage import FolderCache, family_files
 from turnkeeper.storage.format.patches import session_row
+from turnkeeper.storage.passages import MAX_THREADS
 from turnkeeper.storage.postgres.database import Database
 from turnkeeper.storage.postgres.passages import DatabasePassages, forget_index, lock_index
-from turnkeeper.storage.postgres.reader import PieceReader
+from turnkeeper.storage.postgres.reader import ChunkReader
 from turnkeeper.transcript.recall import Hit
 
 # Cutting a slice into words takes a while, and holds only this session's index.
@@ -25,7 +25,7 @@ set_config('synchronous_commit', 'off', true)"""
 class DatabaseRecall:
     """As `RecallIndex`."""
 
-    def __init__(self, layout: Layout, reader: PieceReader, database: Database) -> None:
+    def __init__(self, layout: Layout, reader: ChunkReader, database: Database) -> None:
         self._layout, self._reader, self._database = layout, reader, database
         self._names = FolderCache()
         self._threads = trio.CapacityLimiter(MAX_THREADS)

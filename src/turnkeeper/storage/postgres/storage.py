@@ -17,8 +17,7 @@ from turnkeeper.runs.record import RunRecord
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.sessions.listing import Listing, Query
 from turnkeeper.sessions.rows import Row
-from turnkeeper.storage.files.notes import read_workspace
-from turnkeeper.storage.files.trash import notes_in_trash
+from turnkeeper.storage.backups import notes_in_trash
 from turnkeeper.storage.format.layout import Layout, archive_path, transcript_name
 from turnkeeper.storage.format.lines import RETIRED, new_transcript
 from turnkeeper.storage.format.patches import RowPatch, session_row
@@ -28,18 +27,19 @@ from turnkeeper.storage.ownership import Ownership
 from turnkeeper.storage.postgres.chunks import Append, new_transcript_id
 from turnkeeper.storage.postgres.database import Database
 from turnkeeper.storage.postgres.erasure import DatabaseErasure
-from turnkeeper.storage.postgres.node import Node
+from turnkeeper.storage.postgres.node import ClusterNode
 from turnkeeper.storage.postgres.notes import WORKSPACE, DatabaseNotes
-from turnkeeper.storage.postgres.reader import PieceReader
+from turnkeeper.storage.postgres.reader import ChunkReader
 from turnkeeper.storage.postgres.recall import DatabaseRecall
-from turnkeeper.storage.postgres.rows import RowCache
+from turnkeeper.storage.postgres.row_cache import RowCache
 from turnkeeper.storage.postgres.survey import DatabaseSurvey
 from turnkeeper.storage.postgres.transcript import DatabaseTranscript
-from turnkeeper.storage.postgres.writes import Step
+from turnkeeper.storage.postgres.writes import SessionWrite
 from turnkeeper.storage.readers import TranscriptReaders
 from turnkeeper.storage.sql import inbox
 from turnkeeper.storage.sql.connection import Sql
 from turnkeeper.storage.sql.tables import SharedTables
+from turnkeeper.storage.workspace import read_workspace
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.recall import Hit
 
@@ -51,11 +51,11 @@ class DatabaseStorage(TranscriptReaders, SharedTables):
 
     def __init__(self, config: Config, clock: Clock, disk: Disk, database: Database) -> None:
         self.config, self.clock, self.disk, self.database = config, clock, disk, database
-        self.reader = PieceReader(database, layout := Layout(config.state_dir))
+        self.reader = ChunkReader(database, layout := Layout(config.state_dir))
         TranscriptReaders.__init__(self, layout, self.reader)
         SharedTables.__init__(self, database.transact)
         self.rows = RowCache(database)
-        self.node = Node(database, self.rows)
+        self.node = ClusterNode(database, self.rows)
         self.ownership: Ownership = self.node
         self.recall = DatabaseRecall(self.layout, self.reader, database)
         self.on_edited: Callable[[Collection[str]], None] = lambda keys: None
@@ -101,13 +101,13 @@ class DatabaseStorage(TranscriptReaders, SharedTables):
     async def accept(self, run: RunRecord, row: Row | None = None) -> RunRecord | None:
         key = run.session_key
         return (
-            await self.node.take(Step(key=key, new_run=run, patch=self._patch(key, row)))
+            await self.node.commit(SessionWrite(key=key, new_run=run, patch=self._patch(key, row)))
         ).earlier
 
     async def commit(
         self, key: str, runs: Sequence[RunRecord] = (), row: Row | None = None
     ) -> None:
-        await self.node.take(Step(key=key, runs=runs, patch=self._patch(key, row)))
+        await self.node.commit(SessionWrite(key=key, runs=runs, patch=self._patch(key, row)))
 
     async def find_run(self, key: str | None, run_id: str) -> RunRecord | None:
         if "\0" in run_id or run_id != well_formed(run_id):
@@ -159,8 +159,10 @@ class DatabaseStorage(TranscriptReaders, SharedTables):
         elif old:
             rename = (old.folder, old.name, archive_path(old.name, retirement, now))
         patch = RowPatch.between(key, self.own_row(key), row)
-        await self.node.take(
-            Step(key=key, moves=True, runs=runs, patch=patch, appends=appends, rename=rename)
+        await self.node.commit(
+            SessionWrite(
+                key=key, moves=True, runs=runs, patch=patch, appends=appends, rename=rename
+            )
         )
         if row is None:
             with suppress(UnavailableError):  # It is deleted. An erasure removes the index too.

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import trio
 
 from turnkeeper.sessions.inventory import StoredFile, StoredRow
-from turnkeeper.storage.files.cleanup import FolderSurvey
 from turnkeeper.storage.format.kinds import OPENING_BYTES, describe
 from turnkeeper.storage.format.table import RowTable
 from turnkeeper.storage.postgres import chunks
-from turnkeeper.storage.postgres.reader import WITH_LAST_PIECE, PieceReader
+from turnkeeper.storage.postgres.reader import WITH_LAST_PIECE, ChunkReader
+from turnkeeper.storage.survey import FolderSurvey
 
 if TYPE_CHECKING:
     from turnkeeper.storage.postgres.storage import DatabaseStorage
@@ -69,7 +69,7 @@ class DatabaseSurvey(FolderSurvey):
             await self._storage.database.run(remove)
 
 
-async def describe_folder(reader: PieceReader, folder: str) -> list[StoredFile]:
+async def describe_folder(reader: ChunkReader, folder: str) -> list[StoredFile]:
     def describe_all(some: Sequence[str]) -> list[StoredFile]:
         reader.read_ahead(folder, some, OPENING_BYTES)
         return [file for name in some if (file := describe(reader, folder, name))]

@@ -13,9 +13,9 @@ from turnkeeper.storage.format.lines import (
 )
 from turnkeeper.storage.format.reader import read_tail, report_damage
 from turnkeeper.storage.postgres.chunks import Append, new_transcript_id
-from turnkeeper.storage.postgres.node import Node
-from turnkeeper.storage.postgres.reader import PieceReader
-from turnkeeper.storage.postgres.writes import Step
+from turnkeeper.storage.postgres.node import ClusterNode
+from turnkeeper.storage.postgres.reader import ChunkReader
+from turnkeeper.storage.postgres.writes import SessionWrite
 from turnkeeper.transcript.context import Context, covers_context
 from turnkeeper.transcript.entries import Entry
 
@@ -26,7 +26,13 @@ class DatabaseTranscript:
     locked_at = None  # A lease is renewed, so it needs no watchdog.
 
     def __init__(
-        self, key: str, path: str, node: Node, reader: PieceReader, clock: Clock, opening: Opening
+        self,
+        key: str,
+        path: str,
+        node: ClusterNode,
+        reader: ChunkReader,
+        clock: Clock,
+        opening: Opening,
     ) -> None:
         self._key, self._path = key, path
         self.folder, _, self.name = reader.stored_as(path).rpartition("/")
@@ -51,12 +57,12 @@ class DatabaseTranscript:
         await self.lock()
         if not entries:
             if sync and self._is_unsynced:
-                await self._node.take(Step(key=self._key))
+                await self._node.commit(SessionWrite(key=self._key))
                 self._is_unsynced = False
             return ()
         lines, self._version = self._lines(entries), None
-        step = Step(key=self._key, appends=[self._append_of(lines)], sync=sync)
-        result = await self._node.take(step)
+        write = SessionWrite(key=self._key, appends=[self._append_of(lines)], sync=sync)
+        result = await self._node.commit(write)
         self.context = self.context.extended(lines.entries)
         self.size_bytes += len(lines.data)
         self._ends_mid_line, self._is_unsynced = False, not sync

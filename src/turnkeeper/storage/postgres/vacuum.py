@@ -9,7 +9,7 @@ from turnkeeper.clock import Clock
 from turnkeeper.errors import TurnkeeperError, UnavailableError
 from turnkeeper.storage.postgres.database import FROZEN_SECONDS, Database
 from turnkeeper.storage.postgres.lease import IS_ALIVE
-from turnkeeper.storage.postgres.schema import TIDYING
+from turnkeeper.storage.postgres.schema import VACUUMING
 from turnkeeper.storage.sql import inbox
 from turnkeeper.storage.sql.connection import Sql
 
@@ -34,20 +34,20 @@ _FORGET_DELETED = f"""WITH spare AS (
 DELETE FROM session_rows WHERE session_key IN (TABLE spare) AND data IS NULL"""
 
 
-async def keep_tidy(database: Database, clock: Clock) -> None:
+async def keep_vacuumed(database: Database, clock: Clock) -> None:
     while True:
         await trio.sleep(PAUSE_SECONDS)
         try:
-            await database.transact(partial(_tidy, clock.now_ms()), urgent=True)
+            await database.transact(partial(_vacuum, clock.now_ms()), urgent=True)
         except UnavailableError:
             pass  # The lease says so in the log.
         except TurnkeeperError as error:
             logger.warning("Could not tidy the database. %s", error)
 
 
-def _tidy(now_ms: int, sql: Sql) -> None:
+def _vacuum(now_ms: int, sql: Sql) -> None:
     sql.execute(_END_FROZEN)
-    if sql.execute("SELECT pg_try_advisory_xact_lock(?)", (TIDYING,)).fetchone()[0]:
+    if sql.execute("SELECT pg_try_advisory_xact_lock(?)", (VACUUMING,)).fetchone()[0]:
         sql.execute("DELETE FROM broadcasts WHERE sent_at < now() - interval '10 seconds'")
         sql.execute("DELETE FROM nodes WHERE expires_at < now() - interval '1 day'")
         inbox.forget_expired(sql, now_ms)

@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Sequence
 from contextlib import closing
 
-from turnkeeper.storage.files.passages import TOKENIZER
+from turnkeeper.storage.passages import TOKENIZER
 
 SPOTS_A_PLACE = 1 << 16
 """A spot is a text's place times this, plus how many words come before in it."""

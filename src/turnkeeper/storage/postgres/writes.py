@@ -35,7 +35,7 @@ ON CONFLICT (session_key, agent_id) DO UPDATE SET (version, label, data, written
 _IDENTITY = ("sessionId", "sessionFile", "sessionStartedAt", "compactionCount")
 
 
-class Belief(NamedTuple):
+class KnownVersions(NamedTuple):
     """What a node last knew of a session."""
 
     epoch: int | None = None
@@ -46,8 +46,8 @@ class Belief(NamedTuple):
     row: bytes | None = None
 
 
-class Step(msgspec.Struct, kw_only=True):
-    """What one session's actor asks for. A batch has one step of a session at most."""
+class SessionWrite(msgspec.Struct, kw_only=True):
+    """What one session's actor asks for. A batch has one write of a session at most."""
 
     key: str
     entering: bool = False
@@ -61,7 +61,7 @@ class Step(msgspec.Struct, kw_only=True):
     appends: Sequence[chunks.Append] = ()
     rename: tuple[str, str, str] | None = None
     # The node fills these in.
-    belief: Belief = Belief()
+    known: KnownVersions = KnownVersions()
     may_claim: bool = False
     may_inherit: bool = False
 
@@ -70,8 +70,8 @@ class Step(msgspec.Struct, kw_only=True):
         return self.moves or bool(self.appends) or any(r.kind != "command" for r in self.runs)
 
 
-class Result(msgspec.Struct):
-    """The session's line as the step left it, and what the node has to be told."""
+class WriteResult(msgspec.Struct):
+    """The session's line as the write left it, and what the node has to be told."""
 
     key: str
     owner: str | None
@@ -101,31 +101,31 @@ class Result(msgspec.Struct):
         return max(version + 1, self.now_us)
 
 
-_Pairs = Sequence[tuple[Step, Result]]
+_Pairs = Sequence[tuple[SessionWrite, WriteResult]]
 
 
-def take_steps(node: str, steps: Sequence[Step], sql: Sql) -> list[Result]:
+def apply_writes(node: str, writes: Sequence[SessionWrite], sql: Sql) -> list[WriteResult]:
     """Sessions are locked in one order on every node, so that no two batches deadlock."""
-    locked = for_each_row(sql, _LOCK, sorted((step.key,) for step in steps))
+    locked = for_each_row(sql, _LOCK, sorted((write.key,) for write in writes))
     lines = {line[0]: line for line in locked}
-    pairs = [(step, Result(*lines[step.key])) for step in steps]
+    pairs = [(write, WriteResult(*lines[write.key])) for write in writes]
     _read_changed_rows(sql, pairs)
-    for step, result in pairs:
-        _settle_ownership(node, step, result)
-        result.error = _conflict(step, result)
+    for write, result in pairs:
+        _settle_ownership(node, write, result)
+        result.error = _conflict(write, result)
     _check_labels(sql, pairs)
 
-    allowed = [(step, result) for step, result in pairs if not result.error]
-    earlier = inbox.add(sql, [step.new_run for step, _ in allowed if step.new_run])
-    for step, result in allowed:
-        result.earlier = earlier.get(step.key)
-    writes = [(step, result) for step, result in allowed if not result.earlier]
-    _write_runs(sql, writes)
-    _write_rows(sql, writes)
-    _write_transcripts(sql, writes)
+    allowed = [(write, result) for write, result in pairs if not result.error]
+    earlier = inbox.add(sql, [write.new_run for write, _ in allowed if write.new_run])
+    for write, result in allowed:
+        result.earlier = earlier.get(write.key)
+    applied = [(write, result) for write, result in allowed if not result.earlier]
+    _write_runs(sql, applied)
+    _write_rows(sql, applied)
+    _write_transcripts(sql, applied)
     _read_runs(sql, pairs)
     for_each_row(sql, _SAVE, [r.line() for _, r in pairs if r.line() != lines[r.key][:7]])
-    if news := [notification(node, kind, s.key) for s, r in writes if (kind := _news_of(s, r))]:
+    if news := [notification(node, kind, s.key) for s, r in applied if (kind := _news_of(s, r))]:
         sql.execute("SELECT pg_notify(?, news) FROM unnest(?::text[]) AS news", (CHANNEL, news))
     return [result for _, result in pairs]
 
@@ -136,51 +136,51 @@ def row_columns(key: str, agent_id: str, version: int, row: bytes | None) -> tup
 
 
 def _read_changed_rows(sql: Sql, pairs: _Pairs) -> None:
-    for step, result in pairs:
-        result.missed_row = step.belief.row_version != result.row_version
+    for write, result in pairs:
+        result.missed_row = write.known.row_version != result.row_version
     statement = "SELECT session_key, agent_id, data FROM session_rows WHERE session_key IN ({})"
     stale = [(result.key,) for _, result in pairs if result.missed_row and result.has_row]
     found = for_each_row(sql, statement, stale)
     rows = {key: data for key, agent_id, data in found if agent_id == agent_of(key)}
-    for step, result in pairs:
-        result.row = rows.get(step.key) if result.missed_row else step.belief.row
+    for write, result in pairs:
+        result.row = rows.get(write.key) if result.missed_row else write.known.row
 
 
-def _settle_ownership(node: str, step: Step, result: Result) -> None:
-    belief = step.belief
-    result.missed_runs = result.runs_version != belief.runs_version
+def _settle_ownership(node: str, write: SessionWrite, result: WriteResult) -> None:
+    known = write.known
+    result.missed_runs = result.runs_version != known.runs_version
     # Only a crash or a fail-over of the server can take an owner's own writes back.
-    is_intact = result.transcript_version == belief.transcript_version
-    is_intact &= result.runs_version >= belief.runs_version
-    result.is_mine = result.owner == node and result.epoch == belief.epoch and is_intact
+    is_intact = result.transcript_version == known.transcript_version
+    is_intact &= result.runs_version >= known.runs_version
+    result.is_mine = result.owner == node and result.epoch == known.epoch and is_intact
     if result.is_mine:
-        if step.leaves == "anyhow" or (step.leaves and not result.missed_runs):
+        if write.leaves == "anyhow" or (write.leaves and not result.missed_runs):
             result.owner, result.is_mine = None, False
-    elif step.entering and step.may_claim:
+    elif write.entering and write.may_claim:
         is_free = result.owner in (None, node)
-        if is_free or (step.may_inherit and not result.owner_is_alive):
+        if is_free or (write.may_inherit and not result.owner_is_alive):
             result.owner, result.epoch = node, result.after(result.epoch)
             result.is_mine, result.claimed, result.inherited = True, True, not is_free
 
 
-def _conflict(step: Step, result: Result) -> TurnkeeperError | None:
+def _conflict(write: SessionWrite, result: WriteResult) -> TurnkeeperError | None:
     """The fence; and the two ways in which a message and a deletion can cross."""
-    if step.entering or step.leaves:
+    if write.entering or write.leaves:
         return None
-    if not result.is_mine and (step.needs_ownership or step.belief.epoch is not None):
+    if not result.is_mine and (write.needs_ownership or write.known.epoch is not None):
         return SessionBusyError("The session is busy: another gateway is at work on it.", None)
-    if step.patch and step.patch.fields is None and (result.missed_runs or result.missed_row):
+    if write.patch and write.patch.fields is None and (result.missed_runs or result.missed_row):
         return SessionBusyError("The session is busy: another gateway has just used it.", None)
-    if step.belief.row and not result.row:
+    if write.known.row and not result.row:
         return UnavailableError("Another gateway has just deleted the session. Try again.")
     return None
 
 
 def _check_labels(sql: Sql, pairs: _Pairs) -> None:
     wanted = [
-        (agent_of(step.key), well_formed(label), result)
-        for step, result in pairs
-        if step.patch and step.patch.fields and (label := step.patch.fields.get("label"))
+        (agent_of(write.key), well_formed(label), result)
+        for write, result in pairs
+        if write.patch and write.patch.fields and (label := write.patch.fields.get("label"))
         if not result.error
     ]
     if not wanted:
@@ -195,26 +195,26 @@ def _check_labels(sql: Sql, pairs: _Pairs) -> None:
 
 
 def _write_runs(sql: Sql, pairs: _Pairs) -> None:
-    runs = [run for step, _ in pairs for run in step.runs]
+    runs = [run for write, _ in pairs for run in write.runs]
     if any(run.reply_to and run.outcome for run in runs):
         # Readers go through deliveries by number, so those must commit in that order.
         sql.execute("SELECT pg_advisory_xact_lock(?)", (DELIVERING,))
     inbox.save(sql, runs)
-    for step, result in pairs:
-        if step.new_run or step.runs:
+    for write, result in pairs:
+        if write.new_run or write.runs:
             result.runs_version = result.after(result.runs_version)
 
 
 def _write_rows(sql: Sql, pairs: _Pairs) -> None:
     rows = []
-    for step, result in pairs:
-        if step.patch:
+    for write, result in pairs:
+        if write.patch:
             patch = (
-                _rebased(step.patch, result.row, step.moves) if result.missed_row else step.patch
+                _rebased(write.patch, result.row, write.moves) if result.missed_row else write.patch
             )
             result.row = patch.applied_to(result.row)
             result.row_version, result.has_row = result.after(result.row_version), bool(result.row)
-            rows.append(row_columns(step.key, agent_of(step.key), result.row_version, result.row))
+            rows.append(row_columns(write.key, agent_of(write.key), result.row_version, result.row))
     for_each_row(sql, SAVE_ROWS, rows)
 
 
@@ -231,12 +231,12 @@ def _rebased(patch: RowPatch, row: bytes | None, moves: bool) -> RowPatch:
 
 
 def _write_transcripts(sql: Sql, pairs: _Pairs) -> None:
-    for step, result in pairs:
-        if step.rename:
-            chunks.rename(sql, *step.rename)
-        if step.appends or step.rename:
+    for write, result in pairs:
+        if write.rename:
+            chunks.rename(sql, *write.rename)
+        if write.appends or write.rename:
             result.transcript_version = result.after(result.transcript_version)
-    chunks.write(sql, [append for step, _ in pairs for append in step.appends])
+    chunks.write(sql, [append for write, _ in pairs for append in write.appends])
 
 
 def _read_runs(sql: Sql, pairs: _Pairs) -> None:
@@ -245,12 +245,12 @@ def _read_runs(sql: Sql, pairs: _Pairs) -> None:
         asking[run.session_key].runs.append(run)
 
 
-def _news_of(step: Step, result: Result) -> News | None:
+def _news_of(write: SessionWrite, result: WriteResult) -> News | None:
     """A notification takes a global lock, so the owner's ordinary turns send none."""
     if result.owner is None:
-        has_work = step.leaves == "anyhow" or (step.new_run and not step.may_claim)
+        has_work = write.leaves == "anyhow" or (write.new_run and not write.may_claim)
         return "unowned" if has_work else None
     if not result.is_mine:
-        return "for owner" if step.new_run or step.patch else None
+        return "for owner" if write.new_run or write.patch else None
     # No event tells of the end of these.
-    return "for watchers" if any(run.kind in ("abort", "compact") for run in step.runs) else None
+    return "for watchers" if any(run.kind in ("abort", "compact") for run in write.runs) else None

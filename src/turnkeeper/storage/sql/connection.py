@@ -4,12 +4,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from itertools import chain
 from typing import Any, Protocol, TypeVar
 
+from turnkeeper.jsontext import well_formed
+
 T = TypeVar("T")
 
 _ROWS_A_STATEMENT = 128
 
 
-class Rows(Protocol):
+class Cursor(Protocol):
     @property
     def rowcount(self) -> int: ...
 
@@ -28,7 +30,7 @@ class Sql(Protocol):
     `BIGINT` and `BYTEA`; `SERIAL_KEY` stands for an integer key that only ever grows.
     """
 
-    def execute(self, statement: str, parameters: Sequence[Any] = ..., /) -> Rows: ...
+    def execute(self, statement: str, parameters: Sequence[Any] = ..., /) -> Cursor: ...
 
 
 class Transact(Protocol):
@@ -39,6 +41,21 @@ class Transact(Protocol):
     """
 
     def __call__(self, statements: Callable[[Sql], T], /) -> Awaitable[T]: ...
+
+
+async def query(transact: Transact, statement: str, *parameters: object) -> list[Any]:
+    """Run one statement, and return its rows."""
+    return await transact(lambda sql: sql.execute(statement, parameters).fetchall())
+
+
+async def write(transact: Transact, statement: str, *parameters: object) -> int:
+    """Run one statement, and return how many rows it changed."""
+    return await transact(lambda sql: sql.execute(statement, parameters).rowcount)
+
+
+def storable(text: str) -> str:
+    """`text` without NUL, which PostgreSQL refuses, or lone surrogates, which both refuse."""
+    return well_formed(text).replace("\0", "\ufffd")
 
 
 def for_each_row(sql: Sql, statement: str, rows: Sequence[Sequence[Any]]) -> list[Any]:

@@ -4,9 +4,10 @@ A job is only written over the revision that was read, so any number of schedule
 """
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
-from turnkeeper.storage.sql.connection import Sql
+from turnkeeper.storage.sql.connection import Sql, Transact, query, storable, write
 
 
 class JobColumns(NamedTuple):
@@ -28,105 +29,126 @@ class RunColumns(NamedTuple):
     entry: bytes
 
 
-def add(sql: Sql, job_id: str, columns: JobColumns) -> bool:
-    statement = "INSERT INTO cron_jobs VALUES (?, 0, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
-    return sql.execute(statement, (job_id, *columns)).rowcount > 0
+class CronTables:
+    """`Storage.cron`. A job's record and a run's entry are bytes that only the scheduler reads."""
 
+    def __init__(self, transact: Transact) -> None:
+        self._transact = transact
 
-def find(sql: Sql, job_id: str) -> tuple[int, bytes] | None:
-    """The revision and the record."""
-    found = sql.execute("SELECT revision, record FROM cron_jobs WHERE id = ?", (job_id,)).fetchone()
-    return (found[0], found[1]) if found else None
+    async def add(self, job_id: str, columns: JobColumns) -> bool:
+        """Returns `False`, and changes nothing, if there is a job with this id."""
+        statement = "INSERT INTO cron_jobs VALUES (?, 0, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+        return await write(self._transact, statement, job_id, *columns) > 0
 
+    async def find(self, job_id: str) -> tuple[int, bytes] | None:
+        """The job's revision and its record."""
+        statement = "SELECT revision, record FROM cron_jobs WHERE id = ?"
+        found = await query(self._transact, statement, storable(job_id))
+        return found[0] if found else None
 
-def records(sql: Sql) -> list[bytes]:
-    return [record for (record,) in sql.execute("SELECT record FROM cron_jobs").fetchall()]
+    async def records(self) -> list[bytes]:
+        """Every job's record."""
+        return [each for (each,) in await query(self._transact, "SELECT record FROM cron_jobs")]
 
+    async def swap(
+        self,
+        job_id: str,
+        revision: int,
+        columns: JobColumns | None,
+        run: RunColumns | None,
+        keep_lines: int,
+    ) -> bool:
+        """Replace the job, or with no `columns` remove it, and log `run` in the same transaction.
 
-def swap(sql: Sql, job_id: str, revision: int, columns: JobColumns | None) -> bool:
-    """Replace the job, or with no `columns` remove it, unless someone else has changed it."""
-    change = (
-        """UPDATE cron_jobs
-        SET revision = revision + 1, due_at = ?, firing_at = ?, updated_at = ?, record = ?"""
-        if columns
-        else "DELETE FROM cron_jobs"
-    )
-    values = (*(columns or ()), job_id, revision)
-    return sql.execute(f"{change} WHERE id = ? AND revision = ?", values).rowcount > 0
+        Returns `False`, and changes nothing, if the job is no longer at `revision`.
+        """
+        change = (
+            """UPDATE cron_jobs
+            SET revision = revision + 1, due_at = ?, firing_at = ?, updated_at = ?, record = ?"""
+            if columns
+            else "DELETE FROM cron_jobs"
+        )
 
+        def swap(sql: Sql) -> bool:
+            values = (*(columns or ()), job_id, revision)
+            swapped = sql.execute(f"{change} WHERE id = ? AND revision = ?", values).rowcount > 0
+            if swapped and run:
+                _log(sql, run, keep_lines)
+            return swapped
 
-def needing_attention(sql: Sql, due_by: int, updated_after: int) -> list[str]:
-    found = sql.execute(
-        """SELECT id FROM cron_jobs WHERE firing_at >= 0
+        return await self._transact(swap)
+
+    async def needing_attention(self, due_by: int, updated_after: int) -> list[str]:
+        """The ids of the jobs that are firing, are due, or were updated after the given time."""
+        statement = """SELECT id FROM cron_jobs WHERE firing_at >= 0
         UNION ALL SELECT id FROM cron_jobs WHERE due_at <= ?
-        UNION ALL SELECT id FROM cron_jobs WHERE updated_at > ?""",
-        (due_by, updated_after),
-    )
-    return [job_id for (job_id,) in found.fetchall()]
+        UNION ALL SELECT id FROM cron_jobs WHERE updated_at > ?"""
+        return [each for (each,) in await query(self._transact, statement, due_by, updated_after)]
+
+    async def next_due(self, after: int) -> int | None:
+        """The first time after `after` at which any job is due."""
+        statement = "SELECT min(due_at) FROM cron_jobs WHERE due_at > ?"
+        [(due_at,)] = await query(self._transact, statement, after)
+        return None if due_at is None else int(due_at)
+
+    async def count(self) -> int:
+        """How many jobs there are."""
+        [(count,)] = await query(self._transact, "SELECT count(*) FROM cron_jobs")
+        return int(count)
+
+    async def is_logged(self, run_id: str) -> bool:
+        """Whether the run log has this run."""
+        return bool(await query(self._transact, "SELECT 1 FROM cron_runs WHERE run_id = ?", run_id))
+
+    async def runs(
+        self,
+        *,
+        job_ids: Sequence[str],
+        run_ids: Sequence[str],
+        statuses: Sequence[str],
+        delivery_statuses: Sequence[str],
+        words: str,
+        newest_first: bool,
+        offset: int,
+        limit: int,
+    ) -> tuple[list[bytes], int]:
+        """A page of the log's entries, and how many match in all. An empty filter admits all."""
+        among = {
+            "job_id": job_ids,
+            "run_id": run_ids,
+            "status": statuses,
+            "delivery_status": delivery_statuses,
+        }
+        tests = [f"{column} IN ({_marks(values)})" for column, values in among.items() if values]
+        matching = "FROM cron_runs WHERE " + " AND ".join([*tests, "words LIKE ? ESCAPE '!'"])
+        literal = words.replace("!", "!!").replace("%", "!%").replace("_", "!_")
+        values = [*map(storable, [*chain(*among.values()), f"%{literal}%"])]
+        page = f"ORDER BY number {'DESC' if newest_first else 'ASC'} LIMIT ? OFFSET ?"
+
+        def read(sql: Sql) -> tuple[list[bytes], int]:
+            found = sql.execute(f"SELECT entry {matching} {page}", (*values, limit, offset))
+            entries = [entry for (entry,) in found.fetchall()]
+            return entries, sql.execute(f"SELECT count(*) {matching}", values).fetchone()[0]
+
+        return await self._transact(read)
+
+    async def forget_removed_jobs(self, ended_before: int) -> None:
+        """Delete the logged runs that ended before that time, and whose job is gone."""
+        statement = """DELETE FROM cron_runs
+        WHERE job_id NOT IN (SELECT id FROM cron_jobs) AND ended_at < ?"""
+        await write(self._transact, statement, ended_before)
 
 
-def next_due(sql: Sql, after: int) -> int | None:
-    found = sql.execute("SELECT min(due_at) FROM cron_jobs WHERE due_at > ?", (after,)).fetchone()
-    return None if found[0] is None else int(found[0])
-
-
-def count(sql: Sql) -> int:
-    return int(sql.execute("SELECT count(*) FROM cron_jobs").fetchone()[0])
-
-
-def log(sql: Sql, run: RunColumns, keep_lines: int) -> None:
+def _log(sql: Sql, run: RunColumns, keep_lines: int) -> None:
     sql.execute(
         f"""INSERT INTO cron_runs ({", ".join(run._fields)}) VALUES ({_marks(run)})
         ON CONFLICT DO NOTHING""",
-        run,
+        run._replace(words=storable(run.words)),
     )
     sql.execute(
         """DELETE FROM cron_runs WHERE job_id = ? AND number <=
         (SELECT number FROM cron_runs WHERE job_id = ? ORDER BY number DESC LIMIT 1 OFFSET ?)""",
         (run.job_id, run.job_id, min(keep_lines, 2**62)),
-    )
-
-
-def is_logged(sql: Sql, run_id: str) -> bool:
-    return bool(sql.execute("SELECT 1 FROM cron_runs WHERE run_id = ?", (run_id,)).fetchone())
-
-
-def runs(
-    sql: Sql,
-    *,
-    job_ids: Sequence[str],
-    run_ids: Sequence[str],
-    statuses: Sequence[str],
-    delivery_statuses: Sequence[str],
-    words: str,
-    newest_first: bool,
-    offset: int,
-    limit: int,
-) -> tuple[list[bytes], int]:
-    """A page of entries, and how many there are on all pages. An empty filter admits all."""
-    among = {
-        "job_id": job_ids,
-        "run_id": run_ids,
-        "status": statuses,
-        "delivery_status": delivery_statuses,
-    }
-    tests = [f"{column} IN ({_marks(values)})" for column, values in among.items() if values]
-    matching = "FROM cron_runs WHERE " + " AND ".join([*tests, "words LIKE ? ESCAPE '!'"])
-    literal = words.replace("!", "!!").replace("%", "!%").replace("_", "!_")
-    values = [*(value for values in among.values() for value in values), f"%{literal}%"]
-    order = "DESC" if newest_first else "ASC"
-    page = sql.execute(
-        f"SELECT entry {matching} ORDER BY number {order} LIMIT ? OFFSET ?",
-        (*values, limit, offset),
-    ).fetchall()
-    (total,) = sql.execute(f"SELECT count(*) {matching}", values).fetchone()
-    return [entry for (entry,) in page], total
-
-
-def forget_removed_jobs(sql: Sql, ended_before: int) -> None:
-    sql.execute(
-        "DELETE FROM cron_runs WHERE job_id NOT IN (SELECT id FROM cron_jobs) AND ended_at < ?",
-        (ended_before,),
     )
 
 

@@ -8,7 +8,7 @@ import msgspec
 from turnkeeper import jsontext
 from turnkeeper.runs.record import Origin, RunRecord
 from turnkeeper.sessions.routing import Inbound
-from turnkeeper.storage.sql.connection import Sql, for_each_row
+from turnkeeper.storage.sql.connection import Sql, Transact, for_each_row, storable
 
 KEPT_MS = 7 * 24 * 3600 * 1000
 
@@ -111,3 +111,22 @@ def waiting(
 
 def confirm(sql: Sql, delivery_id: str) -> bool:
     return sql.execute("DELETE FROM deliveries WHERE entry_id = ?", (delivery_id,)).rowcount > 0
+
+
+class Outbox:
+    """`Storage.deliveries`. A delivery is added by the commit of its run's outcome."""
+
+    def __init__(self, transact: Transact) -> None:
+        self._transact = transact
+
+    async def waiting(
+        self, *, after: int, channel: str | None, account: str | None, now_ms: int
+    ) -> list[tuple[int, Delivery]]:
+        """The next few that are unconfirmed, oldest first, each with the number to go on after."""
+        return await self._transact(
+            lambda sql: waiting(sql, after=after, channel=channel, account=account, now_ms=now_ms)
+        )
+
+    async def confirm(self, delivery_id: str) -> bool:
+        """Delete the delivery. Returns `False` if there is none with this id."""
+        return await self._transact(lambda sql: confirm(sql, storable(delivery_id)))

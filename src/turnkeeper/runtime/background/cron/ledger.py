@@ -1,7 +1,6 @@
 """Jobs and their run log as they are stored."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -14,7 +13,6 @@ from turnkeeper.sessions.routing import Inbound
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.interface import Storage
 from turnkeeper.storage.sql import cron
-from turnkeeper.storage.sql.connection import Sql
 
 
 class Firing(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -52,12 +50,12 @@ _ENTRY = msgspec.json.Decoder(CronEvent)
 
 class Ledger:
     def __init__(self, storage: Storage, keep_lines: int, on_change: Callable[[Change], None]):
-        self._transact, self._keep_lines, self._on_change = storage.transact, keep_lines, on_change
+        self._tables, self._keep_lines, self._on_change = storage.cron, keep_lines, on_change
 
     async def add(self, change: Change) -> bool:
         assert change.record is not None
         job_id, columns = change.record.job.id, _job_columns(change.record)
-        if added := await self._transact(lambda sql: cron.add(sql, job_id, columns)):
+        if added := await self._tables.add(job_id, columns):
             self._on_change(change)
         return added
 
@@ -66,7 +64,7 @@ class Ledger:
         return found[1] if found else None
 
     async def jobs(self) -> list[Job]:
-        return [_RECORD.decode(record).job for record in await self._transact(cron.records)]
+        return [_RECORD.decode(record).job for record in await self._tables.records()]
 
     async def change(self, job_id: str, decide: Callable[[Record], Change | None]) -> Change | None:
         """Store what `decide` makes of the job, asking again if someone else wrote first.
@@ -77,7 +75,7 @@ class Ledger:
             columns = _job_columns(change.record) if change.record else None
             event = change.event
             run = _run_columns(event) if event and event.action == "finished" else None
-            if await self._transact(partial(self._swap, job_id, found[0], columns, run)):
+            if await self._tables.swap(job_id, found[0], columns, run, self._keep_lines):
                 self._on_change(change)
                 return change
         return None
@@ -85,36 +83,21 @@ class Ledger:
     async def runs(self, query: RunQuery) -> RunPage:
         job_id = None if query.scope == "all" else query.id or query.job_id
         status = None if query.status == "all" else query.status
-        entries, total = await self._transact(
-            partial(
-                cron.runs,
-                job_ids=_given(job_id),
-                run_ids=_given(query.run_id),
-                statuses=[*query.statuses] or _given(status),
-                delivery_statuses=[*query.delivery_statuses] or _given(query.delivery_status),
-                words=_storable(query.query.casefold()),
-                newest_first=query.sort_dir == "desc",
-                offset=query.offset,
-                limit=query.limit,
-            )
+        entries, total = await self._tables.runs(
+            job_ids=_given(job_id),
+            run_ids=_given(query.run_id),
+            statuses=[*query.statuses] or _given(status),
+            delivery_statuses=[*query.delivery_statuses] or _given(query.delivery_status),
+            words=query.query.casefold(),
+            newest_first=query.sort_dir == "desc",
+            offset=query.offset,
+            limit=query.limit,
         )
         return RunPage(*paging(total, query.offset, query.limit), [*map(_ENTRY.decode, entries)])
 
     async def _find(self, job_id: str) -> tuple[int, Record] | None:
-        found = await self._transact(partial(cron.find, job_id=_storable(job_id)))
+        found = await self._tables.find(job_id)
         return (found[0], _RECORD.decode(found[1])) if found else None
-
-    def _swap(
-        self,
-        job_id: str,
-        revision: int,
-        columns: cron.JobColumns | None,
-        run: cron.RunColumns | None,
-        sql: Sql,
-    ) -> bool:
-        if (swapped := cron.swap(sql, job_id, revision, columns)) and run:
-            cron.log(sql, run, self._keep_lines)
-        return swapped
 
 
 def _job_columns(record: Record) -> cron.JobColumns:
@@ -134,15 +117,10 @@ def _run_columns(event: CronEvent) -> cron.RunColumns:
         event.ts,
         event.status or "",
         event.delivery_status or "",
-        _storable(words.casefold()),
+        words.casefold(),
         jsontext.encode(replace(event, job=None)),
     )
 
 
 def _given(value: str | None) -> list[str]:
-    return [_storable(value)] if value else []
-
-
-def _storable(text: str) -> str:
-    """A statement that raised would fail a transaction that others share."""
-    return jsontext.well_formed(text).replace("\0", "\ufffd")
+    return [value] if value else []

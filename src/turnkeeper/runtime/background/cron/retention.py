@@ -16,7 +16,6 @@ from turnkeeper.runtime.supervision.supervisor import Supervisor
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.listing import Query
 from turnkeeper.sessions.rows import Row
-from turnkeeper.storage.sql import cron
 
 logger = logging.getLogger(__name__)
 
@@ -39,10 +38,7 @@ async def _sweep(supervisor: Supervisor, ledger: Ledger) -> float:
     retention, now_ms = services.config.cron.session_retention, services.clock.now_ms()
     soonest: float = retention
     try:
-        ended_before = now_ms - REMOVED_JOBS_LOG_MS
-        await services.storage.transact(
-            partial(cron.forget_removed_jobs, ended_before=ended_before)
-        )
+        await services.storage.cron.forget_removed_jobs(now_ms - REMOVED_JOBS_LOG_MS)
     except TurnkeeperError as error:
         logger.warning("The run logs of removed jobs are kept for now: %s", error)
     if retention == math.inf:

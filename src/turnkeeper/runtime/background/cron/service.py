@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Literal
 
 import trio
@@ -31,7 +30,6 @@ from turnkeeper.runtime.background.cron.retention import retain
 from turnkeeper.runtime.background.cron.running import carry_out, plan_firing, route_of
 from turnkeeper.runtime.background.cron.schedule import At
 from turnkeeper.runtime.supervision.supervisor import Supervisor
-from turnkeeper.storage.sql import cron
 from turnkeeper.tasks import open_services
 
 logger = logging.getLogger(__name__)
@@ -111,9 +109,7 @@ class Cron:
 
     async def status(self) -> CronStatus:
         enabled, (kind, path) = self._config.cron.enabled, self._storage.tables_at()
-        jobs, due_ms = await self._storage.transact(
-            lambda sql: (cron.count(sql), cron.next_due(sql, 0))
-        )
+        jobs, due_ms = await self._storage.cron.count(), await self._storage.cron.next_due(0)
         return CronStatus(enabled, path, kind, path, jobs, due_ms if enabled else None)
 
     @contextmanager
@@ -138,8 +134,9 @@ class Cron:
                 self._look_again = trio.Event()
                 try:
                     pause_seconds = await self._look(nursery)
-                except TurnkeeperError as error:
-                    logger.warning("Could not read the cron jobs: %s", error)
+                except Exception as error:  # An error that left this task would stop the runtime.
+                    unexpected = not isinstance(error, TurnkeeperError)
+                    logger.warning("Could not read the cron jobs: %s", error, exc_info=unexpected)
                     pause_seconds = FAULT_PAUSE_SECONDS
                 with trio.move_on_after(pause_seconds):
                     await self._look_again.wait()
@@ -149,13 +146,8 @@ class Cron:
         """Give each job that needs one a task. Returns how long nothing more will."""
         now_ms = self._clock.now_ms()
         due_by = now_ms if self._config.cron.enabled else 0
-        job_ids, due_ms = await self._storage.transact(
-            lambda sql: (
-                cron.needing_attention(sql, due_by, now_ms + SET_BACK_MS),
-                cron.next_due(sql, now_ms),
-            )
-        )
-        for job_id in job_ids:
+        due_ms = await self._storage.cron.next_due(now_ms)
+        for job_id in await self._storage.cron.needing_attention(due_by, now_ms + SET_BACK_MS):
             if job_id not in self._tended:
                 self._tended.add(job_id)
                 nursery.start_soon(self._tend, job_id)
@@ -182,7 +174,7 @@ class Cron:
         run_id = record and (forced_id or due_run_id(record.job, self._clock.now_ms()))
         if not run_id:
             return None
-        has_run = await self._storage.transact(partial(cron.is_logged, run_id=run_id))
+        has_run = await self._storage.cron.is_logged(run_id)
 
         def decide(record: Record) -> Change | None:
             now_ms, zone = self._clock.now_ms(), self._clock.zone

@@ -7,15 +7,15 @@ from functools import partial
 import psycopg
 import trio
 
-from turnkeeper.admin.migrating import Migrated, OnProgress, copy_all
-from turnkeeper.admin.migration_database import DatabaseSide
-from turnkeeper.admin.migration_files import FileSide
+from turnkeeper.admin.migration.database import DatabaseSide
+from turnkeeper.admin.migration.files import FileSide
+from turnkeeper.admin.migration.parts import Migrated, OnProgress, copy_all
 from turnkeeper.admin.offline import sole_use
 from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Config
 from turnkeeper.disk import Disk
 from turnkeeper.errors import InvalidRequestError, StateDirInUseError
-from turnkeeper.storage.files.opening import open_files
+from turnkeeper.storage.files.lifecycle import open_files
 from turnkeeper.storage.format.layout import Layout
 from turnkeeper.storage.postgres.database import Database
 from turnkeeper.storage.postgres.lease import LEASE_SECONDS

@@ -4,11 +4,11 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import trio
 
-from turnkeeper.disk import Disk, Reader
+from turnkeeper.disk import FileReader
 from turnkeeper.sessions.inventory import StoredFile, StoredRow
 from turnkeeper.sessions.limits import is_protected
 from turnkeeper.storage.format.kinds import (
@@ -22,16 +22,13 @@ from turnkeeper.storage.format.layout import transcript_name
 from turnkeeper.storage.format.patches import read_row
 from turnkeeper.storage.format.table import RowTable
 
-if TYPE_CHECKING:
-    from turnkeeper.storage.files.storage import FileStorage
-
 A = TypeVar("A")
 T = TypeVar("T")
 
 _SLICE = 250
 
 
-class Rows(Protocol):
+class StoreView(Protocol):
     """A store, whose transcripts are beside its path."""
 
     @property
@@ -46,11 +43,11 @@ class FolderSurvey(ABC):
 
     def __init__(
         self,
-        disk: Reader,
-        store: Rows,
+        disk: FileReader,
+        store: StoreView,
         main_key: str,
         key_prefix: str = "agent:",
-        others: Sequence[Rows] = (),
+        others: Sequence[StoreView] = (),
     ) -> None:
         """A key without the prefix is in a form that no actor answers to, so its row is kept."""
         self._disk, self._store, self._others = disk, store, others
@@ -132,7 +129,7 @@ class FolderSurvey(ABC):
             row.usage_family_session_ids or (),
         )
 
-    def _borrowed(self, store: Rows, rows: dict[str, bytes], key: str) -> str | None:
+    def _borrowed(self, store: StoreView, rows: dict[str, bytes], key: str) -> str | None:
         facts = store.table.facts.get(key)
         parent_key = facts and (facts.parent_session_key or facts.spawned_by)
         if not (parent_key and parent_key.startswith(self._key_prefix)):
@@ -144,20 +141,6 @@ class FolderSurvey(ABC):
     def _size(self, name: str) -> int:
         stamp = self._disk.stamp(f"{self.folder}/{name}")
         return stamp.size if stamp else 0
-
-
-class FileSurvey(FolderSurvey):
-    _disk: Disk
-
-    @classmethod
-    def of(cls, storage: "FileStorage", agent_id: str) -> "FileSurvey":
-        others = [store for name, store in storage.stores.items() if name != agent_id]
-        main_key = storage.config.session.main_key
-        return cls(storage.disk, storage.stores[agent_id], main_key, f"agent:{agent_id}:", others)
-
-    async def _remove(self, names: list[str]) -> None:
-        await self._each(names, lambda name: self._disk.remove(f"{self.folder}/{name}"))
-        await self._disk.run(partial(self._disk.sync_folder, self.folder))
 
 
 def _if_deleted(transcripts: Collection[str], name: str) -> str | None:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from turnkeeper.admin.migrating import Part, Record
+from turnkeeper.admin.migration.parts import Part, Record
 from turnkeeper.storage.postgres import chunks
 from turnkeeper.storage.postgres.notes import add_note, read_notes
 from turnkeeper.storage.postgres.writes import SAVE_ROWS, row_columns

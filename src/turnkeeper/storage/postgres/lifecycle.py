@@ -12,7 +12,7 @@ from turnkeeper.storage.batches import serving
 from turnkeeper.storage.postgres.database import STATEMENT_SECONDS, Database
 from turnkeeper.storage.postgres.schema import migrate
 from turnkeeper.storage.postgres.storage import DatabaseStorage
-from turnkeeper.storage.postgres.vacuum import keep_tidy
+from turnkeeper.storage.postgres.vacuum import keep_vacuumed
 from turnkeeper.tasks import open_services
 
 
@@ -59,7 +59,7 @@ async def open_postgres(
             async with open_services() as nursery:
                 nursery.start_soon(storage.node.lease.keep)
                 nursery.start_soon(storage.rows.keep_up)
-                nursery.start_soon(keep_tidy, storage.database, clock)
+                nursery.start_soon(keep_vacuumed, storage.database, clock)
                 yield storage
         finally:
             await storage.node.peers.depart()

@@ -8,16 +8,16 @@ from functools import partial
 from msgspec.structs import replace
 
 from turnkeeper.admin.findings import Finding, Kind
-from turnkeeper.admin.rows import rebuilt_rows, whole_rows
-from turnkeeper.admin.transcripts import mend, with_a_reply
+from turnkeeper.admin.row_repairs import rebuilt_rows, whole_rows
+from turnkeeper.admin.transcript_repairs import mend, with_a_reply
 from turnkeeper.clock import Clock
 from turnkeeper.config.cutting import settings_files, without
 from turnkeeper.config.schema import Config
 from turnkeeper.disk import Disk
 from turnkeeper.errors import CorruptStoreError, SessionBusyError, StorageError
 from turnkeeper.runtime.handles.validate import injected_note
-from turnkeeper.storage.files.lock import Locksmith, WriteLock
-from turnkeeper.storage.files.replacing import back_up, replace_file
+from turnkeeper.storage.backups import back_up, replace_file
+from turnkeeper.storage.files.lock import LockFactory, WriteLock
 from turnkeeper.storage.format.kinds import describe, read_name
 from turnkeeper.storage.format.layout import Layout
 from turnkeeper.storage.format.table import parse_store, store_chunks
@@ -29,7 +29,7 @@ class Repairs:
     def __init__(self, config: Config, clock: Clock, disk: Disk, *, fix: bool) -> None:
         self._config, self._clock, self._disk, self._fix = config, clock, disk, fix
         self._layout = Layout(config.state_dir)
-        self._smith = Locksmith(disk, clock, config.session.write_lock)
+        self._locks = LockFactory(disk, clock, config.session.write_lock)
 
     def settings(self) -> Iterator[Finding]:
         sessions = [root["session"] for root in settings_files(self._config.path)]
@@ -79,7 +79,7 @@ class Repairs:
 
     def _lock(self, path: str) -> list[Finding]:
         before = self._disk.stamp(path)
-        self._smith.refuse_if_held(path)
+        self._locks.refuse_if_held(path)
         if before is None or self._disk.stamp(path) != before:
             return []
         if self._fix and self._disk.stamp(transcript := path.removesuffix(".lock")):
@@ -90,7 +90,7 @@ class Repairs:
         return [Finding("stale-lock", "fixed" if self._fix else "fixable", f"{path} is stale.")]
 
     def _transcript(self, path: str) -> list[Finding]:
-        self._smith.refuse_if_held(f"{path}.lock")
+        self._locks.refuse_if_held(f"{path}.lock")
         if not (found := self._disk.read(path)):
             return []
         data, stamp = found
@@ -125,7 +125,7 @@ class Repairs:
 
     @contextmanager
     def _locked(self, path: str) -> Iterator[None]:
-        lock = WriteLock(path, self._smith, create=False)
+        lock = WriteLock(path, self._locks, create=False)
         lock.enter()
         lock.leave()
         try:

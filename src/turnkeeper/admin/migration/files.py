@@ -6,11 +6,11 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from turnkeeper.admin.migrating import Part, Record
+from turnkeeper.admin.migration.parts import Part, Record
 from turnkeeper.config.schema import Config
 from turnkeeper.disk import Disk
 from turnkeeper.errors import StorageError
-from turnkeeper.storage.files.replacing import UNFINISHED, replace_file
+from turnkeeper.storage.backups import UNFINISHED, replace_file
 from turnkeeper.storage.format.kinds import read_name
 from turnkeeper.storage.format.layout import Layout
 from turnkeeper.storage.format.table import parse_store, store_chunks

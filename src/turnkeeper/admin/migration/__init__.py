@@ -1,0 +1,1 @@
+"""`turnkeeper migrate`: copying everything between a state directory and a database."""
