@@ -80,10 +80,9 @@ def _capped(messages: Sequence[Message], max_tokens: int) -> Sequence[Message]:
 
 
 def _shortened(message: Message, max_tokens: int) -> Message:
-    # Remembered on the message, as its encodings are: every later request asks again.
-    memo = vars(message)
-    if memo.get("shortened_to") != max_tokens:
-        whole = memo.get("whole_text", message.text)  # So that the marker counts all that is gone.
+    memo = message.memo  # Every later request asks again.
+    if memo.shortened is None or memo.shortened[0] != max_tokens:
+        whole = memo.whole_text or message.text  # So that the marker counts all that is gone.
         images = [block for block in message.blocks if isinstance(block, Image)]
         shown = images[: max_tokens // 2 // IMAGE_TOKENS]
         text = whole
@@ -91,7 +90,6 @@ def _shortened(message: Message, max_tokens: int) -> Message:
             text += f"\n[truncated: {len(images) - len(shown)} images left out]"
         text = shorten(text, max_tokens - MESSAGE_TOKENS - len(shown) * IMAGE_TOKENS)
         shortened = replace(message, content=(Text(text), *shown))
-        vars(shortened)["whole_text"] = whole
-        memo.update(shortened_to=max_tokens, shortened=shortened)
-    remembered: Message = memo["shortened"]
-    return remembered
+        shortened.memo.whole_text = whole
+        memo.shortened = (max_tokens, shortened)
+    return memo.shortened[1]

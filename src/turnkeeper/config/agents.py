@@ -41,8 +41,20 @@ def read_agents(reader: Reader, node: Node, state_dir: Path) -> tuple[dict[str, 
         else:
             workspace = home / name if home else state_dir / f"workspace-{name}"
         workspace = reader.optional(Path, entry["workspace"], workspace)
-        agents[name] = _read_agent(reader, merge(inherited, entry), name, workspace)
+        settings = _with_params_on_top(merge(inherited, entry), entry["params"])
+        agents[name] = _read_agent(reader, settings, name, workspace)
     return agents, default_id
+
+
+def _with_params_on_top(agent: Node, params: Node) -> Node:
+    """An agent's own `params` win over each model's, while those of the defaults do not."""
+    if not params.is_set:
+        return agent
+    models = {
+        ref: model.updated(params=merge(model["params"], params))
+        for ref, model in agent["models"].members.items()
+    }
+    return agent.updated(models=agent["models"].holding(models))
 
 
 def _read_id(reader: Reader, node: Node) -> str:

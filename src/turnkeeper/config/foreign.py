@@ -14,7 +14,7 @@ _KEYS: dict[type[schema.Section], str] = {
         description elevatedDefault embeddedAgent envelopeElapsed envelopeTimestamp
         envelopeTimezone experimental fastModeDefault groupChat humanDelay identity
         imageGenerationModel imageMaxDimensionPx imageModel imageQuality
-        mediaGenerationAutoProviderFallback mediaMaxMb memorySearch musicGenerationModel params
+        mediaGenerationAutoProviderFallback mediaMaxMb memorySearch musicGenerationModel
         pdfMaxBytesMb pdfMaxPages pdfModel promptOverlays reasoningDefault repoRoot runRetries
         runtime silentReply skills skillsLimits skipBootstrap skipOptionalBootstrapFiles
         startupContext subagents thinkingDefault timeFormat toolProgressDetail tts
@@ -26,22 +26,19 @@ _KEYS: dict[type[schema.Section], str] = {
         timeoutSeconds""",
     schema.SandboxConfig: """
         backend browser docker mode prune scope sessionToolsVisibility ssh workspaceRoot""",
-    schema.ModelOptions: "agentRuntime params streaming",
+    schema.ModelOptions: "agentRuntime streaming",
+    schema.Params: """
+        anthropicBeta cacheControlTtl cachedContent context1m fastMode frequencyPenalty keep_alive
+        num_ctx openaiWsWarmup parallel_tool_calls parallelToolCalls presencePenalty
+        responsesCompactThreshold responsesServerCompaction seed service_tier serviceTier stop
+        streaming textVerbosity tool_stream top_k transport""",
     schema.ModelsConfig: "catalogRefresh mode pricing",
-    schema.ProviderConfig: """
-        agentRuntime authHeader injectNumCtxForOpenAICompat localService params region
-        request""",
-    schema.ModelConfig: """
-        agentRuntime baseUrl headers mediaInput metadataSource params thinkingLevelMap""",
+    schema.ProviderConfig: "agentRuntime injectNumCtxForOpenAICompat localService region request",
+    schema.ModelConfig: "agentRuntime baseUrl headers mediaInput metadataSource thinkingLevelMap",
     schema.Prices: "tieredPricing",
     schema.Compat: """
-        nativeWebSearchTool reasoningEffortMap requiresAssistantAfterToolResult
-        requiresMistralToolIds requiresOpenAiAnthropicToolPayload
-        requiresReasoningContentOnAssistantMessages requiresStringContent requiresThinkingAsText
-        requiresToolResultName strictMessageKeys supportedReasoningEfforts supportsDeveloperRole
-        supportsPromptCacheKey supportsReasoningEffort supportsStore supportsStrictMode
-        supportsTemperature thinkingFormat toolCallArgumentsEncoding toolSchemaProfile
-        unsupportedToolSchemaKeywords visibleReasoningDetailTypes""",
+        nativeWebSearchTool requiresOpenAiAnthropicToolPayload supportsInstructions
+        toolCallArgumentsEncoding visibleReasoningDetailTypes""",
     schema.SessionConfig: """
         agentToAgent parentForkMaxTokens resetTriggers threadBindings typingIntervalSeconds
         typingMode""",

@@ -40,6 +40,8 @@ class Reader:
     ) -> S:
         """Read an object. The caller has dealt with the `handled` keys and the `given` fields."""
         fields = _fields(kind)
+        if kind.spellings:
+            node = node.holding({kind.spellings.get(k, k): v for k, v in node.members.items()})
         self.note_leftovers(node, [*fields, *handled], foreign_keys(kind))
         values = dict(given)
         for key, field in fields.items():
@@ -58,6 +60,8 @@ class Reader:
     def read(self, hint: Any, node: Node) -> Any:
         hint = _plain(hint)
         origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+        if hint is Any:
+            return self._json(node)
         if _is(hint, Section):
             return self.section(hint, node)
         if origin is tuple:
@@ -88,6 +92,13 @@ class Reader:
 
     def warn(self, node: Node, message: str) -> None:
         self.warnings[f"{node.place}: {message}"] = None
+
+    def _json(self, node: Node) -> Any:
+        if isinstance(node.value, dict):
+            return {key: self._json(member) for key, member in node.members.items()}
+        if isinstance(node.value, list):
+            return [self._json(element) for element in node.elements]
+        return substitute(node, self.environ) if isinstance(node.value, str) else node.value
 
     def _scalar(self, hint: Any, node: Node) -> Any:
         value = substitute(node, self.environ) if isinstance(node.value, str) else node.value

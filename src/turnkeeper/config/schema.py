@@ -1,7 +1,7 @@
 """The settings that Turnkeeper acts on, under OpenClaw's names, with their defaults."""
 
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta, field
@@ -22,6 +22,8 @@ class Section(msgspec.Struct, frozen=True, rename="camel"):
 
     derived: ClassVar[tuple[str, ...]] = ()
     """Fields that the loader works out, and that a file cannot set."""
+    spellings: ClassVar[dict[str, str]] = {}
+    """Other keys that a file may use, and the key that each stands for."""
 
 
 class Prices(Section, frozen=True):
@@ -34,11 +36,54 @@ class Prices(Section, frozen=True):
 
 
 class Compat(Section, frozen=True):
-    """Where a server departs from the API that it imitates."""
+    """Where a server departs from the API that it imitates. `None` leaves it to `models.rules`."""
 
-    supports_usage_in_streaming: bool = True
     supports_tools: bool = True
+    supports_developer_role: bool | None = None
+    supports_json_schema_response_format: bool | None = None
+    supports_prompt_cache_key: bool | None = None
+    supports_reasoning_effort: bool | None = None
+    supports_store: bool | None = None
+    supports_strict_mode: bool | None = None
+    supports_temperature: bool | None = None
+    supports_usage_in_streaming: bool | None = None
+    requires_assistant_after_tool_result: bool | None = None
+    requires_mistral_tool_ids: bool | None = None
+    requires_reasoning_content_on_assistant_messages: bool | None = None
+    requires_string_content: bool | None = None
+    requires_thinking_as_text: bool | None = None
+    requires_tool_result_name: bool | None = None
+    strict_message_keys: bool | None = None
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] | None = None
+    supported_reasoning_efforts: tuple[str, ...] | None = None
+    reasoning_effort_map: dict[str, str] | None = None
+    thinking_format: str | None = None
+    tool_schema_profile: str | None = None
+    unsupported_tool_schema_keywords: tuple[str, ...] | None = None
+    cache_control_format: str | None = None
+
+
+class Params(Section, frozen=True, omit_defaults=True):
+    """Settings for every request to a model. A run's own settings win over them."""
+
+    spellings: ClassVar[dict[str, str]] = {
+        "top_p": "topP",
+        "max_tokens": "maxTokens",
+        "extra_body": "extraBody",
+        "chat_template_kwargs": "chatTemplateKwargs",
+    }
+
+    temperature: Annotated[float, Meta(ge=0)] | None = None
+    top_p: Ratio | None = None
+    max_tokens: Positive | None = None
+    thinking: Any = None
+    """A thinking level, or a boolean."""
+    cache_retention: Literal["none", "short", "long"] | None = None
+    provider: dict[str, Any] | None = None
+    """OpenRouter's routing."""
+    chat_template_kwargs: dict[str, Any] | None = None
+    extra_body: dict[str, Any] | None = None
+    """Fields that replace, or are added to, those of the request."""
 
 
 class ModelConfig(Section, frozen=True):
@@ -51,6 +96,7 @@ class ModelConfig(Section, frozen=True):
     input: tuple[str, ...] | None = None
     cost: Prices = Prices()
     compat: Compat = Compat()
+    params: Params = Params()
 
 
 class ProviderConfig(Section, frozen=True):
@@ -59,7 +105,10 @@ class ProviderConfig(Section, frozen=True):
     base_url: str | None = None
     api_key: Secret | None = None
     auth: str | None = None
+    auth_header: bool = False
+    """Whether the key goes in `Authorization: Bearer`, whatever the API's own header is."""
     api: str | None = None
+    params: Params = Params()
     headers: dict[str, Secret] = field(default_factory=dict)
     timeout_seconds: Positive | None = None
     models: tuple[ModelConfig, ...] = ()
@@ -83,6 +132,7 @@ class ModelChoice(Section, frozen=True):
 
 class ModelOptions(Section, frozen=True):
     alias: str | None = None
+    params: Params = Params()
 
 
 class QualityGuard(Section, frozen=True):
@@ -180,6 +230,8 @@ class AgentConfig(Section, frozen=True):
     instructions: str | None = None
     model: ModelChoice = ModelChoice()
     models: dict[str, ModelOptions] = field(default_factory=dict)
+    params: Params = Params()
+    """For every model. Those in `models` are laid over them."""
     context_tokens: Positive | None = None
     timeout_seconds: Positive = 3600
     user_timezone: str | None = None

@@ -2,7 +2,8 @@
 
 import base64
 import re
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeGuard
 
 import msgspec
 
@@ -76,6 +77,8 @@ class ToolCall(_Block, frozen=True, tag="toolCall"):
     arguments: dict[str, Any]
     malformed_arguments: str | None = None
     """What the model wrote, when that was not a JSON object."""
+    thought_signature: str | None = None
+    """Opaque state that the provider wants back with this call."""
 
 
 Block = Text | Thinking | Image | Document | ToolCall
@@ -113,6 +116,18 @@ class Sender(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str | None = None
 
 
+@dataclass(slots=True)
+class Memo:
+    """Work on one message that is kept for the next request. Losing it costs only time."""
+
+    history: object = None
+    """On a request's first message: all its messages, as `models.history` last encoded them."""
+    shortened: "tuple[int, Message] | None" = None
+    """A limit in tokens, and this tool result cut to it."""
+    whole_text: str | None = None
+    """On a result that was cut: its text before that."""
+
+
 class _Message(msgspec.Struct, frozen=True, dict=True, tag_field="role", rename="camel"):
     content: str | tuple[Block, ...]
 
@@ -130,6 +145,16 @@ class _Message(msgspec.Struct, frozen=True, dict=True, tag_field="role", rename=
     def tokens(self) -> int:
         """An estimate."""
         return MESSAGE_TOKENS + sum(map(_block_tokens, self.blocks))
+
+    @cached_property
+    def has_media(self) -> bool:
+        """Whether it holds a picture or a PDF."""
+        return any(map(is_media, self.blocks))
+
+    @cached_property
+    def memo(self) -> Memo:
+        """The one mutable part of a message. It is never stored, compared or copied."""
+        return Memo()
 
 
 class UserMessage(_Message, frozen=True, tag="user", omit_defaults=True):
@@ -169,6 +194,11 @@ class ToolResultMessage(_Message, frozen=True, tag="toolResult"):
 
 
 Message = UserMessage | AssistantMessage | ToolResultMessage
+
+
+def is_media(block: Block) -> TypeGuard[Image | Document]:
+    """Whether a block is a picture or a PDF, which not every model can read."""
+    return type(block) is Image or (type(block) is Document and block.is_pdf)
 
 
 def _block_tokens(block: Block) -> int:

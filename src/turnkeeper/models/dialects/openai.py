@@ -112,7 +112,7 @@ class OpenAICompletions(Dialect):
             "model": self.settings.id,
             "stream": True,
             "stream_options": {"include_usage": True}
-            if compat.supports_usage_in_streaming
+            if compat.supports_usage_in_streaming is not False
             else None,
             compat.max_tokens_field or self._usual_budget_field(): request.max_output_tokens,
             "reasoning_effort": _EFFORTS.get(request.thinking_level or ""),
