@@ -13,14 +13,18 @@ from turnkeeper.runtime.handles.session import Session
 from turnkeeper.runtime.runtime import Runtime
 from turnkeeper.runtime.services.events import Event, RunEnded
 from turnkeeper.sessions.routing import Inbound
+from turnkeeper.testing.chaos.checker.erasure import check_erased
 from turnkeeper.testing.chaos.checker.ledger import (
+    CALLERS_SUMMARY,
     DAY_MS,
     EVERY_SESSION,
     NEVER,
+    SUMMARISED_NAVIGATION,
     Call,
     Ending,
     Message,
 )
+from turnkeeper.testing.chaos.checker.rewinds import check_navigation, check_restore, check_trim
 from turnkeeper.testing.chaos.checker.verdict import Promise
 from turnkeeper.testing.chaos.stage import InjectedError, Stage
 
@@ -88,7 +92,7 @@ class Clients:
         return message
 
     async def resend(self, message: Message) -> None:
-        if self._is_forgettable(message):
+        if message.sends and self._is_forgettable(message):
             return
         ledger, session = self._ledger, message.session
         effect = None
@@ -144,13 +148,58 @@ class Clients:
     async def delete(self, session: str) -> None:
         await self._do("delete", session, None, self._session(session).delete())
 
+    async def erase(self, session: str) -> None:
+        stage = self._stage
+        call, _ = await self._call("erase", session, None, self._session(session).erase())
+        for is_durable in (False, True):
+            files = stage.files.under("/", durable=is_durable)
+            check_erased(self._ledger, stage.verdict, call, files)
+
+    async def navigate(self, session: str, summary: str) -> None:
+        """To an entry of the history, or to a leaf that an earlier navigation left.
+
+        The `summary` is "written" by the runtime, "given" by the client, or "none".
+        """
+        handle, stage = self._session(session), self._stage
+        history = await self._do("history", session, None, handle.history())
+        ids = [entry.id for entry in history.entries]
+        if not ids:
+            return
+        stage.leaves[session].append(ids[-1])
+        target = self._random.choice(self._random.choice((ids, ids[-4:], stage.leaves[session])))
+        kind = SUMMARISED_NAVIGATION if summary == "written" else "navigate"
+        text = CALLERS_SUMMARY if summary == "given" else summary == "written"
+        call, entry = await self._call(kind, session, target, handle.navigate(target, summary=text))
+        if not self._ledger.may_be_erased(session, call.asked):
+            check_navigation(stage.verdict, stage.witness.transcripts(), call, entry.id)
+
+    async def trim(self, session: str, max_lines: int) -> None:
+        stage, trimming = self._stage, self._session(session).trim(max_lines)
+        call, lines = await self._call("trim", session, str(max_lines), trimming, lambda n: n)
+        if lines is not None and not self._ledger.may_be_erased(session, call.asked):
+            check_trim(stage.verdict, stage.witness.transcripts(), call, max_lines)
+
+    async def restore(self, session: str, *, before: bool) -> None:
+        handle, stage = self._session(session), self._stage
+        info = await self._do("info", session, None, handle.info())
+        if not (info and info.row.compaction_checkpoints):
+            return
+        checkpoint = self._random.choice(info.row.compaction_checkpoints)
+        restoring = handle.restore(checkpoint.checkpoint_id, before=before)
+        entry_id = checkpoint.post_compaction.entry_id
+        call, row = await self._call("restore", session, entry_id, restoring)
+        if not self._ledger.may_be_erased(session, call.asked):
+            transcripts = stage.witness.transcripts()
+            check_restore(stage.verdict, transcripts, call, row.session_id, before=before)
+
     async def fork(self, session: str, parent: str) -> None:
         self._ledger.parents[session] = parent
         forking = self._session(session).create(parent=self._session(parent), fork=True)
         await self._do("fork", session, parent, forking)
 
     async def compact(self, session: str) -> None:
-        if summary := await self._do("compact", session, None, self._session(session).compact()):
+        call, summary = await self._call("compact", session, None, self._session(session).compact())
+        if summary and not self._ledger.may_be_erased(session, call.asked):
             self._stage.witness.summarised(summary.text)
 
     async def clean_up(self) -> None:
@@ -177,7 +226,8 @@ class Clients:
             self.sending -= 1
 
     def _is_forgettable(self, message: Message) -> bool:
-        return self._runtime.clock.now_ms() - message.first_sent_ms > DAY_MS
+        is_old = self._runtime.clock.now_ms() - message.first_sent_ms > DAY_MS
+        return is_old or self._ledger.may_be_erased(message.session, message.earliest)
 
     def _may_interrupt(self, session: str) -> bool:
         chosen = [call.value for call in self._ledger.find(session, "queue mode")]
@@ -191,10 +241,20 @@ class Clients:
         answer: Awaitable[T],
         told: Callable[[T], Any] = lambda result: None,
     ) -> T:
+        return (await self._call(kind, session, value, answer, told))[1]
+
+    async def _call(
+        self,
+        kind: str,
+        session: str,
+        value: str | None,
+        answer: Awaitable[T],
+        told: Callable[[T], Any] = lambda result: None,
+    ) -> tuple[Call, T]:
         call = self._ledger.ask(kind, session, value)
         result = await self._heard(call, answer)
         self._ledger.tell(call, told(result))
-        return result
+        return call, result
 
     async def _heard(self, call: Call, answer: Awaitable[T]) -> T:
         try:
@@ -206,6 +266,8 @@ class Clients:
                 is_wrong = call.kind == "send" and isinstance(error, InvalidRequestError)
                 self._stage.require(Promise.OWN_TROUBLE, not is_wrong, f"{call.value}: {error}")
             raise UnheardError from None
+        finally:
+            call.over = len(self._ledger.trace) + 1
         if not self._stage.is_up:
             raise UnheardError
         return result

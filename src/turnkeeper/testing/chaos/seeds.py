@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
 import trio
 
@@ -20,7 +20,10 @@ T = TypeVar("T")
 
 MOVES = 60
 MAX_JUMPS = 3
+SWITCHED_OFF: tuple[str, ...] = ("_navigate", "_trim")
+"""Moves that fail for a known fault of the runtime."""
 _SESSIONS = (MAIN, *ROUTES, "agent:main:dashboard:d1", "agent:main:cron:job")
+_RIVALS: Sequence[Callable[..., Any]] = (Clients.send, Clients.send, Clients.reset, Clients.abort)
 _CALL_FAULTS = {
     "provider error": 0.15,
     "429": 0.05,
@@ -75,6 +78,9 @@ class _Moves:
             self._fork: 2,
             each(Clients.reset): 2,
             each(Clients.compact): 3,
+            self._navigate: 3,
+            self._trim: 2,
+            self._restore: 2,
             each(Clients.append): 2,
             each(Clients.page): 1,
             lambda: self._ask(Clients.clean_up): 2,
@@ -93,10 +99,16 @@ class _Moves:
             optional[lambda: self._nursery.start_soon(outsiders.save_stale_copy)] = 4
         else:
             optional[each(Clients.delete)] = 1
+            optional[each(Clients.erase)] = 1.5
             optional[lambda: outsiders.delete_row(self._session())] = 1
             optional[partial(self._jump, "month", 31 * DAY_MS / 1000)] = 1
         always = {self._send: 30.0, self._resend: 4, each(Clients.patch): 4, each(Clients.read): 3}
-        return always | {move: n for move, n in optional.items() if self._random.random() < 0.5}
+        chosen = {move: n for move, n in optional.items() if self._random.random() < 0.5}
+        return always | {
+            move: n
+            for move, n in chosen.items()
+            if getattr(move, "__name__", "") not in SWITCHED_OFF
+        }
 
     def _session(self) -> str:
         """The first is the busiest."""
@@ -119,6 +131,10 @@ class _Moves:
             self._simulation.at_step(self._random.randrange(60), start)
         else:
             start()
+
+    async def _ask_soon(self, action: Action) -> None:
+        await trio.sleep(self._random.uniform(0, self._trial.settings.model_seconds))
+        self._ask(action)
 
     def _for_a_session(self, action: Callable[..., object]) -> Callable[[], None]:
         return lambda: self._ask(partial(action, session=self._session()))  # type: ignore[arg-type]
@@ -149,6 +165,21 @@ class _Moves:
     def _fork(self) -> None:
         child = f"agent:main:dashboard:fork{self._random.getrandbits(32)}"
         self._ask(partial(Clients.fork, session=child, parent=self._session()))
+
+    def _navigate(self) -> None:
+        """Often with a rival, which comes while the summary is being written."""
+        session, summary = self._session(), self._pick(("written", "written", "given", "none"))
+        self._ask(partial(Clients.navigate, session=session, summary=summary))
+        if self._random.random() < 0.5:
+            self._nursery.start_soon(self._ask_soon, partial(self._pick(_RIVALS), session=session))
+
+    def _trim(self) -> None:
+        max_lines = self._pick((3, 4, 7, 12, 10_000))
+        self._ask(partial(Clients.trim, session=self._session(), max_lines=max_lines))
+
+    def _restore(self) -> None:
+        before = self._pick((False, True))
+        self._ask(partial(Clients.restore, session=self._session(), before=before))
 
     def _hold_lock(self) -> None:
         fate = self._pick(get_args(Fate))

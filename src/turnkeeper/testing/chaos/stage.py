@@ -1,5 +1,6 @@
 """What all the players of one trial share."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -63,6 +64,8 @@ class Stage:
         self.witness = Witness(
             self.ledger, self.verdict, self.files, simulation.clock.now_ms, STALE_MS
         )
+        self.leaves = defaultdict[str, list[str]](list)
+        """For each session, the entries that clients have navigated away from."""
         self.is_calm = False
         """No more faults are injected."""
         self.is_starting = True

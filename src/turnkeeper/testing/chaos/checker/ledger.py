@@ -8,7 +8,7 @@ capitals the tags that its writer was shown.
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -17,6 +17,14 @@ EVERY_SESSION = "*"
 DAY_MS = 86_400_000
 UNFIT = "unfit-to-store"
 """In each summary that was cut off, or is too long."""
+
+CALLERS_SUMMARY = "That branch led nowhere."
+REWINDS = ("navigate", "trim", "restore")
+"""The calls that take text out of the context, and go on with the rest."""
+SUMMARISED_NAVIGATION = "navigate with a summary"
+"""Unlike a rewind, it must leave out nothing."""
+CLEARS = ("reset", "delete", "erase", "trim", "restore")
+"""The calls that abort every run."""
 
 _TAG = re.compile(r"\[([a-zA-Z]\d+)\]")
 _CHANGED_NOTHING = ("invalid_request", "disk_full")
@@ -37,12 +45,25 @@ class Call:
     told: float = NEVER
     """When the client heard that it was done."""
     told_seconds: float = NEVER
+    over: float = NEVER
+    """When the client stopped waiting: it was told or refused, or its runtime died."""
     refusal: str | None = None
     result: Any = None
+    kept: set[str] | None = None
+    """The tags that a rewind left in the context."""
+
+    def __str__(self) -> str:
+        return f"the {self.kind} of {self.session} at {self.asked}"
 
     @property
     def changed_nothing(self) -> bool:
         return self.refusal in _CHANGED_NOTHING
+
+    @property
+    def was_needless(self) -> bool:
+        """It was invalid, or a trim with nothing to cut. Such a call may not even abort a run."""
+        is_idle_trim = self.kind == "trim" and self.told < NEVER and self.result is None
+        return is_idle_trim or self.refusal == "invalid_request"
 
 
 class Ending(NamedTuple):
@@ -80,6 +101,9 @@ class Message:
     @property
     def acknowledged(self) -> float:
         return min(send.told for send in self.sends)
+
+    def is_answered_by(self, tick: float) -> bool:
+        return self.ending_told < tick and self.ending is not None and self.ending.status == "reply"
 
     @property
     def is_awaited(self) -> bool:
@@ -122,8 +146,10 @@ class Ledger:
         self.messages: dict[tuple[str, str], Message] = {}
         """By session and idempotency key."""
         self.work: list[Work] = []
+        self._found: dict[str, dict[tuple[str, ...], list[Call]]] = {}
         self.owners: dict[str, str] = {}
         """The session of each tag."""
+        self.tagged_at: dict[str, int] = {}
         self.parents: dict[str, str] = {}
         self.peers: dict[str, str] = {}
         """Where the replies of routed sessions must go."""
@@ -136,27 +162,31 @@ class Ledger:
 
     def new_tag(self, letter: str, session: str) -> str:
         self.owners[tag := f"{letter}{len(self.owners) + 1}"] = session
+        self.tagged_at[tag] = len(self.trace)
         return tag
 
     def ask(self, kind: str, session: str, value: str | None = None) -> Call:
         self.calls.append(
             call := Call(kind, session, value, self.note(f"{kind} {session} {value}"))
         )
+        self._found.clear()
         return call
 
     def tell(self, call: Call, result: Any = None) -> None:
         call.told = self.note(f"told {call.kind} {call.session} {call.value}: {result}")
-        call.told_seconds, call.result = self.seconds(), result
+        call.told_seconds, call.over, call.result = self.seconds(), call.told, result
 
     def fault(self, kind: str, session: str = EVERY_SESSION, value: str | None = None) -> Call:
         self.faults[kind] += 1
         return self.ask(kind, session, value)
 
-    def find(self, session: str, *kinds: str) -> Iterator[Call]:
+    def find(self, session: str, *kinds: str) -> Sequence[Call]:
         """The calls of these kinds that bear on `session`, in order."""
-        for call in self.calls:
-            if call.kind in kinds and call.session in (session, EVERY_SESSION):
-                yield call
+        found = self._found.setdefault(session, {})
+        if kinds not in found:
+            sessions = (session, EVERY_SESSION)
+            found[kinds] = [c for c in self.calls if c.kind in kinds and c.session in sessions]
+        return found[kinds]
 
     def messages_of(self, session: str) -> list[Message]:
         return [message for message in self.messages.values() if message.session == session]
@@ -168,6 +198,19 @@ class Ledger:
             if session in self.parents
             else [session]
         )
+
+    def may_be_erased(self, session: str, tick: float) -> bool:
+        """Whether an erasure may have taken what the session was given at `tick`."""
+        return any(tick < erase.over for erase in self.find(session, "erase"))
+
+    def erased_by(self, erase: Call) -> set[str]:
+        """The tags that the session surely held before `erase`, if it ever held them."""
+        late = {c.value for c in self.find(erase.session, "append") if c.told > erase.asked}
+        return {
+            tag
+            for tag, tick in self.tagged_at.items()
+            if tick < erase.asked and self.owners[tag] == erase.session and tag not in late
+        }
 
     def may_be_cleaned_up(self, session: str, tick: float) -> bool:
         """By default only a program's session goes, and only after 30 days."""

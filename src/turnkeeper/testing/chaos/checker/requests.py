@@ -2,10 +2,20 @@
 
 from collections.abc import Sequence
 
-from turnkeeper.testing.chaos.checker.ledger import NEVER, Ledger, Message, Said, Work, tags_in
+from turnkeeper.testing.chaos.checker.ledger import (
+    NEVER,
+    REWINDS,
+    SUMMARISED_NAVIGATION,
+    Call,
+    Ledger,
+    Message,
+    Said,
+    Work,
+    tags_in,
+)
 from turnkeeper.testing.chaos.checker.verdict import Promise, Verdict
 
-ENDS_A_CONVERSATION = ("reset", "delete", "row deleted")
+ENDS_A_CONVERSATION = ("reset", "delete", "erase", "row deleted")
 
 
 def check_requests(ledger: Ledger, verdict: Verdict) -> None:
@@ -19,6 +29,9 @@ def check_requests(ledger: Ledger, verdict: Verdict) -> None:
         tags = {tag.lower() for said in work.request for tag in tags_in(said.text)}
         leaked = sorted(tag for tag in tags if ledger.owners[tag] not in lineage)
         verdict.require(Promise.NO_LOSS_OR_LEAK, not leaked, f"{where} holds others' {leaked}")
+        for erase in ledger.find(work.session, "erase"):
+            back = sorted(tags & ledger.erased_by(erase)) if erase.told < work.began else []
+            verdict.require(Promise.NO_LOSS_OR_LEAK, not back, f"{where} holds erased {back}")
         if work.kind == "turn":
             _check_context(ledger, verdict, work, where)
 
@@ -54,18 +67,41 @@ def _check_context(ledger: Ledger, verdict: Verdict, work: Work, where: str) -> 
     due = {message.tag, *_remembered(ledger, session, message.earliest, work.began)}
     for fork in ledger.find(session, "fork"):
         if fork.told < message.earliest and _fresh_since(ledger, session, work.began) < fork.asked:
-            first = next(ledger.find(session, "fork")).asked
+            first = ledger.find(session, "fork")[0].asked
             due |= _remembered(ledger, ledger.parents[session], first, fork.told, ended=True)
+    rewind = _last_rewind(ledger, session, work.began)
+    kept = rewind.kept if rewind else None
+    due |= kept or set()
     require(Promise.DURABLE, due <= shown, f"{where} lacks {sorted(due - shown)}")
 
     commands = [text for text in spoken if text.startswith("/") or "memory_append" in text]
     require(Promise.NO_LOSS_OR_LEAK, not commands, f"{where} holds a command or a flush")
+    has_navigated = any(c.asked < work.began for c in ledger.find(session, SUMMARISED_NAVIGATION))
     if any(call.asked < work.began for call in ledger.find(session, "search")):
-        shown = {tag for text in spoken for tag in tags_in(text)}  # Summaries quote what it found.
+        # Summaries quote what a search found, and that of a short branch does not use capitals.
+        shown = set() if has_navigated else {tag for text in spoken for tag in tags_in(text)}
+    if rewind and kept is not None and not has_navigated:
+        past = {m.tag for m in ledger.messages_of(session) if m.is_answered_by(rewind.asked)}
+        back = sorted(past & shown - kept)
+        require(Promise.DURABLE, not back, f"{where} holds {back}, which {rewind} left out")
     resets = [call.asked for call in ledger.find(session, "reset") if call.told < work.began]
     last_reset = max(resets, default=0)
     old = [m.tag for m in ledger.messages_of(session) if m.latest < last_reset and m.tag in shown]
     require(Promise.DURABLE, not old, f"{where} holds {old}, from before a reset")
+
+
+def _rewinds(ledger: Ledger, session: str, now: float) -> list[Call]:
+    return [c for c in ledger.find(session, *REWINDS) if c.asked < now and not c.was_needless]
+
+
+def _last_rewind(ledger: Ledger, session: str, now: float) -> Call | None:
+    """The rewind that the context goes on from, unless something else may have come after it."""
+    if not (rewinds := _rewinds(ledger, session, now)):
+        return None
+    *earlier, last = rewinds
+    if last.told > now or any(call.over > last.asked for call in earlier):
+        return None
+    return last if _last_start(ledger, session, now) < last.asked else None
 
 
 def _remembered(
@@ -75,8 +111,7 @@ def _remembered(
     since = _fresh_since(ledger, session, now)
 
     def is_due(message: Message) -> bool:
-        answered = message.ending_told < arrived_by and message.ending is not None
-        if ended and not (answered and message.ending and message.ending.status == "reply"):
+        if ended and not message.is_answered_by(arrived_by):
             return False
         return not message.is_command and since <= message.earliest and message.latest < arrived_by
 
@@ -89,7 +124,13 @@ def _remembered(
 
 
 def _fresh_since(ledger: Ledger, session: str, now: float) -> float:
-    """A message that arrived since this tick is surely part of the current conversation."""
+    """A message that arrived since this tick is surely part of the current context."""
+    rewinds = [call.over for call in _rewinds(ledger, session, now)]
+    return max([_last_start(ledger, session, now), *rewinds])
+
+
+def _last_start(ledger: Ledger, session: str, now: float) -> float:
+    """The latest tick at which the session may have started afresh."""
     ends: list[float] = [
         call.asked for call in ledger.find(session, *ENDS_A_CONVERSATION) if call.asked < now
     ]

@@ -42,5 +42,5 @@ def _check_category(ledger: Ledger, verdict: Verdict, read: Call) -> None:
 
 
 def _deletions(ledger: Ledger, session: str) -> list[int]:
-    kinds = ["delete", "row deleted", *["month"] * ledger.may_be_cleaned_up(session, 0)]
+    kinds = ["delete", "erase", "row deleted", *["month"] * ledger.may_be_cleaned_up(session, 0)]
     return [call.asked for call in ledger.find(session, *kinds)]

@@ -3,7 +3,9 @@
 from collections import Counter
 
 from turnkeeper.testing.chaos.checker.ledger import (
+    CLEARS,
     NEVER,
+    SUMMARISED_NAVIGATION,
     Call,
     Ending,
     Ledger,
@@ -38,7 +40,7 @@ def check_runs(ledger: Ledger, verdict: Verdict) -> None:
             _check_delivery(ledger, verdict, message, message.ending)
     _check_work(ledger, verdict)
     for call in ledger.calls:
-        if call.kind in ("abort", "reset", "delete") and call.told < NEVER:
+        if call.kind in ("abort", *CLEARS) and call.told < NEVER and not call.was_needless:
             _check_abort(ledger, verdict, call)
 
 
@@ -62,8 +64,11 @@ def _check_ending(ledger: Ledger, verdict: Verdict, message: Message, ending: En
     key = ending.answered_by or message.key
     calls = [w for w in ledger.work if (w.kind, w.session, w.key) == ("turn", session, key)]
     if ending.status == "aborted":
-        causes = ledger.find(session, "abort", "reset", "delete", "row deleted", "interrupting")
-        asked = any(message.earliest < cause.asked < message.ending_told for cause in causes)
+        causes = ledger.find(session, "abort", *CLEARS, "row deleted", "interrupting")
+        asked = any(
+            message.earliest < cause.asked < message.ending_told and not cause.was_needless
+            for cause in causes
+        )
         require(Promise.OWN_TROUBLE, asked, f"{tag} was aborted, and nobody had asked for that")
     elif ending.status == "error":
         is_own = any(call.fault == ending.error_kind for call in calls)
@@ -124,7 +129,8 @@ def _check_delivery(ledger: Ledger, verdict: Verdict, message: Message, ending: 
         require(Promise.NO_LOSS_OR_LEAK, not found, f"{tag} was delivered, and should not be")
         return
     too_old = any(jump.asked > message.earliest for jump in ledger.find(session, "month"))
-    require(Promise.DURABLE, found or too_old, f"the outcome of {tag} was never delivered")
+    is_gone = too_old or ledger.may_be_erased(session, message.earliest)
+    require(Promise.DURABLE, found or is_gone, f"the outcome of {tag} was never delivered")
     confirmations = (call.told for call in ledger.find(session, "confirm") if call.value == tag)
     confirmed = min(confirmations, default=NEVER)
     for call in found:
@@ -178,10 +184,10 @@ def _check_abort(ledger: Ledger, verdict: Verdict, abort: Call) -> None:
             require(Promise.ABORT_WINS, status == "aborted", f"{message.tag} ended as {status}")
     later = (
         call.asked
-        for call in ledger.find(session, "send", "compact")
+        for call in ledger.find(session, "send", "compact", SUMMARISED_NAVIGATION)
         if call.asked > abort.asked or call.told > abort.told
     )
-    resumed = min(later, default=NEVER) if abort.value is None else 0
+    resumed = max(min(later, default=NEVER), abort.asked) if abort.value is None else 0
     for work in ledger.work:
         is_stopped = work.key in stopped if work.kind in ("turn", "tool") else work.began < resumed
         if work.session == session and is_stopped:

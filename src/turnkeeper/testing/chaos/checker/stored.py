@@ -1,10 +1,20 @@
 """Checks of the files that a trial leaves."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
-from turnkeeper.testing.chaos.checker.ledger import NEVER, UNFIT, Ledger, Message, tags_in
+from turnkeeper.testing.chaos.checker.erasure import check_erased
+from turnkeeper.testing.chaos.checker.ledger import (
+    CALLERS_SUMMARY,
+    NEVER,
+    SUMMARISED_NAVIGATION,
+    UNFIT,
+    Ledger,
+    Message,
+    tags_in,
+)
 from turnkeeper.testing.chaos.checker.transcripts import (
+    RETIRED,
     Json,
     Transcript,
     context_of,
@@ -12,6 +22,7 @@ from turnkeeper.testing.chaos.checker.transcripts import (
     role_of,
     tag_of,
     text_of,
+    visible_tags,
 )
 from turnkeeper.testing.chaos.checker.verdict import Promise, Verdict
 
@@ -19,14 +30,15 @@ from turnkeeper.testing.chaos.checker.verdict import Promise, Verdict
 def check_stored(ledger: Ledger, verdict: Verdict, files: Mapping[str, bytes]) -> None:
     require = verdict.require
     messages = {message.tag: message for message in ledger.messages.values()}
-    ids: dict[str, set[str]] = defaultdict(
-        set
-    )  # A fork or a successor copies entries, ids and all.
+    # A fork or a successor copies entries, ids and all.
+    ids: dict[str, set[str]] = defaultdict(set)
     for transcript in read_transcripts(files):
-        check_branch(verdict, transcript)
+        asked = ledger.find(transcript.session or "", "navigate", SUMMARISED_NAVIGATION)
+        check_branch(verdict, transcript, {c.value for c in asked if not c.was_needless})
+        _check_branch_summaries(verdict, transcript)
         _check_order(verdict, transcript, messages)
         _check_compactions(verdict, transcript)
-        for entry in transcript.branch:
+        for entry in transcript.entries:
             if tag := tag_of(entry):
                 ids[tag].add(entry["id"])
     for tag, found in ids.items():
@@ -34,6 +46,7 @@ def check_stored(ledger: Ledger, verdict: Verdict, files: Mapping[str, bytes]) -
 
     def require_kept(tag: str, session: str, tick: float) -> None:
         is_kept = tag in ids or ledger.may_be_cleaned_up(session, tick)
+        is_kept = is_kept or ledger.may_be_erased(session, tick)
         cleaned = any(tick < call.asked for call in ledger.find(session, "month"))
         require(Promise.NO_LOSS_OR_LEAK if cleaned else Promise.DURABLE, is_kept, f"{tag} is lost")
 
@@ -49,22 +62,31 @@ def check_stored(ledger: Ledger, verdict: Verdict, files: Mapping[str, bytes]) -
     for call in ledger.calls:
         if call.kind == "append" and call.told < NEVER:
             require_kept(str(call.value), call.session, call.asked)
+        elif call.kind == "erase" and call.told < NEVER:
+            check_erased(ledger, verdict, call, files)
         elif call.kind == "memory note" and call.told < NEVER:
             is_kept = f"[{call.value}]".encode() in notes
+            is_kept = is_kept or ledger.may_be_erased(call.session, call.asked)
             require(Promise.DURABLE, is_kept, f"the memory note {call.value} is lost")
 
 
-def check_branch(verdict: Verdict, transcript: Transcript) -> None:
-    """Nobody changes branch in a trial, so a second branch is the work of a second writer."""
+def check_branch(
+    verdict: Verdict, transcript: Transcript, targets: Collection[str | None] = ()
+) -> None:
+    """A branch may start only at one of `targets`. Any other is the work of a second writer."""
     path, require = transcript.path, verdict.require
-    astray = len(transcript.entries) - len(transcript.branch)
-    require(Promise.ONE_WRITER, not astray, f"{astray} entries of {path} are off its branch")
+    astray = [
+        move.entry["id"]
+        for move in transcript.moves
+        if move.entry["type"] not in ("leaf", "branch_summary") or move.target not in targets
+    ]
+    require(Promise.ONE_WRITER, not astray, f"{path} branches at {astray}, and nobody asked")
     require(Promise.ONE_WRITER, not transcript.breaks, f"{path} breaks at {transcript.breaks}")
     ids = Counter(entry["id"] for entry in transcript.entries)
     doubled = [entry_id for entry_id, count in ids.items() if count > 1]
     require(Promise.ONCE_IN_ORDER, not doubled, f"{path} holds {doubled} more than once")
     kinds = [entry.get("customType") for entry in transcript.entries]
-    last = kinds.index("turnkeeper:retired") if "turnkeeper:retired" in kinds else len(kinds)
+    last = kinds.index(RETIRED) if RETIRED in kinds else len(kinds)
     require(Promise.ONE_WRITER, len(kinds) <= last + 1, f"{path} was written to once retired")
 
 
@@ -72,7 +94,7 @@ def _check_order(verdict: Verdict, transcript: Transcript, messages: Mapping[str
     require = verdict.require
     newest: dict[str, Message] = {}
     replies: dict[str, int] = {}
-    for entry in transcript.branch:
+    for entry in transcript.entries:
         role, key = role_of(entry), entry.get("runId", "")
         if role == "user" and (message := messages.get(tag_of(entry) or "")):
             tag, last = message.tag, newest.setdefault(message.session, message)
@@ -91,14 +113,25 @@ def _check_order(verdict: Verdict, transcript: Transcript, messages: Mapping[str
             require(Promise.ONCE_IN_ORDER, is_first, f"{transcript.path}: run {key} replied twice")
 
 
+def _check_branch_summaries(verdict: Verdict, transcript: Transcript) -> None:
+    for entry, left, _ in transcript.moves:
+        if entry["type"] == "branch_summary" and entry["summary"] != CALLERS_SUMMARY:
+            before = visible_tags(transcript.branch_to(left))
+            missing = sorted(before - visible_tags(transcript.branch_to(entry["id"])))
+            where = f"branch summary {entry['id']} in {transcript.path}"
+            verdict.require(Promise.REAL_SUMMARY, not missing, f"{where} leaves out {missing}")
+            is_real = UNFIT not in entry["summary"]
+            verdict.require(Promise.REAL_SUMMARY, is_real, f"{where} is cut off or too long")
+
+
 def _check_compactions(verdict: Verdict, transcript: Transcript) -> None:
-    ids = {entry["id"] for entry in transcript.branch}
-    found = [(at, e) for at, e in enumerate(transcript.branch) if e["type"] == "compaction"]
-    for at, entry in found:
-        if at != found[-1][0] and entry["firstKeptEntryId"] not in ids:
-            continue  # A fork copies one that is superseded, but not all that it kept.
-        previous, before = context_of(transcript.branch[:at])
-        summary, after = context_of(transcript.branch[: at + 1])
+    """A copy may lack what its compaction kept, so each is checked where it was written."""
+    for entry in transcript.entries:
+        if entry["type"] != "compaction" or not transcript.wrote(entry["id"]):
+            continue
+        branch = transcript.branch_to(entry["id"])
+        previous, before = context_of(branch[:-1])
+        summary, after = context_of(branch)
         removed = {tag for tag in tags_in(previous) if tag.isupper()}
         removed |= {tag.upper() for tag in _tags(before) - _tags(after)}
         missing = sorted(removed - set(tags_in(summary)))
@@ -112,4 +145,5 @@ def _tags(entries: Sequence[Json]) -> set[str]:
     calls = {entry["id"] for entry in entries if role_of(entry) == "call"}
     results = [e for e in entries if role_of(e) == "toolResult" and e.get("parentId") in calls]
     own = {tag for entry in results for tag in tags_in(text_of(entry))[:1] if tag[0] == "t"}
-    return own | set(filter(None, map(tag_of, entries)))
+    moves = [entry["summary"] for entry in entries if entry["type"] == "branch_summary"]
+    return own | set(tags_in(" ".join(moves).lower())) | set(filter(None, map(tag_of, entries)))

@@ -6,9 +6,11 @@ from datetime import datetime
 from turnkeeper.testing.chaos.checker.ledger import Ending, Ledger, Message
 from turnkeeper.testing.chaos.checker.transcripts import (
     Json,
+    Transcript,
     call_ids,
     is_transcript,
     parse,
+    read_transcripts,
     role_of,
     tag_of,
     text_of,
@@ -49,7 +51,7 @@ class Witness:
         if message.is_command or ending.status not in ("reply", "silence"):
             return
         self.stored(message.tag)
-        if ending.status == "reply":
+        if ending.status == "reply" and not self._may_be_erased(message.tag):
             entries = self._durable(str(ending.message_id))
             self._require(
                 Promise.DURABLE,
@@ -60,7 +62,7 @@ class Witness:
     def stored(self, tag: str) -> None:
         self._require(
             Promise.DURABLE,
-            any(tag_of(entry) == tag for entry in self._durable(f"[{tag}]")),
+            any(tag_of(e) == tag for e in self._durable(f"[{tag}]")) or self._may_be_erased(tag),
             f"{tag} was said to be stored before it was durable",
         )
 
@@ -109,6 +111,12 @@ class Witness:
                     f"durable bytes of {path} were changed",
                 )
                 self.kept[name] = data
+
+    def transcripts(self) -> list[Transcript]:
+        return read_transcripts(self._files.under("/", durable=True))
+
+    def _may_be_erased(self, tag: str) -> bool:
+        return self._ledger.may_be_erased(self._ledger.owners[tag], self._ledger.tagged_at[tag])
 
     def _claim(self, path: str) -> Json:
         return parse(self._files.read(path) or b"") or {}
