@@ -1,7 +1,9 @@
+import json
 from pathlib import Path
 
 import pytest
 
+from turnkeeper.config.load import load_config
 from turnkeeper.config.schema import HeartbeatConfig, ModelChoice
 
 
@@ -106,3 +108,23 @@ def test_a_heartbeat_of_zero_is_off(load):
 def test_audit_retries_are_capped(load):
     config = load(agents(compaction={"qualityGuard": {"maxRetries": 9}}))
     assert config.agents["main"].compaction.quality_guard.max_retries == 3
+
+
+def test_agents_may_be_written_as_entries_and_overlaid_in_either_form(tmp_path):
+    defaults = {"systemAgent": {"agentId": "work"}, "heartbeat": {"every": "1h", "agentId": "home"}}
+    entries = {"home": {"name": "Home"}, "work": {"model": "a/b"}}
+    agents = {"ownership": "explicit", "defaults": defaults, "entries": entries}
+    (tmp_path / "clawdbot.json").write_text(json.dumps({"agents": agents}))
+    over = {"agents": {"list": [{"id": "home", "instructions": "Be brief."}]}}
+    config = load_config(tmp_path, over, environ={})
+    home, work = config.agents.values()
+    assert (config.default_agent_id, work.model.primary) == ("work", "a/b")
+    assert (home.name, home.instructions) == ("Home", "Be brief.")
+    assert (home.heartbeat.every, work.heartbeat.every) == (3600, None)
+
+
+def test_openclaws_keys_under_messages_are_no_typos(tmp_path, caplog):
+    messages = {"ackReactionScope": "all", "queue": {"drop": "old"}, "qeue": {}}
+    config = load_config(tmp_path, {"messages": messages}, environ={})
+    assert config.ignored == ("messages.ackReactionScope", "messages.queue.drop")
+    assert ["messages.qeue" in each for each in caplog.messages if "unknown" in each] == [True]

@@ -18,6 +18,7 @@ from turnkeeper.errors import ConfigError, InvalidRequestError
 from turnkeeper.sessions.keys import name_of
 from turnkeeper.storage.backups import back_up
 from turnkeeper.storage.files.lifecycle import open_files, read_files
+from turnkeeper.storage.files.state_lock import refuse_openclaw_databases
 from turnkeeper.storage.files.storage import FileStorage
 from turnkeeper.storage.files.store import Store
 from turnkeeper.storage.format.kinds import last_part
@@ -44,6 +45,10 @@ async def examine(
     if not disk.stamp(str(config.state_dir)):
         return findings
     repairs, layout = Repairs(config, clock, disk, fix=fix), Layout(config.state_dir)
+    try:
+        await disk.run(partial(refuse_openclaw_databases, disk, layout))
+    except ConfigError as error:
+        return [*findings, Finding("openclaw-database", "problem", str(error))]
 
     def before_opening() -> list[Finding]:
         with offline.sole_use(disk, config) if fix else nullcontext():

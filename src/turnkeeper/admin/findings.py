@@ -15,6 +15,7 @@ Kind = Literal[
     "stale-lock",
     "damaged-transcript",
     "unanswered",
+    "openclaw-database",
     "openclaw-empties",
     "openclaw-prunes",
 ]

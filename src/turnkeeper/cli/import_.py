@@ -6,7 +6,7 @@ import click
 import msgspec
 import trio
 
-from turnkeeper.admin.importing import import_state
+from turnkeeper.admin.openclaw.importer import import_state
 from turnkeeper.cli.options import json_option, state_dir_option
 from turnkeeper.cli.terminal import one_line, say
 

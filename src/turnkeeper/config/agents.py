@@ -1,6 +1,7 @@
 """Reads `agents`: each entry of the list, laid over the defaults."""
 
 import re
+from collections.abc import Container
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -13,9 +14,29 @@ from turnkeeper.config.tree import Node, as_model_choice, merge
 _MAX_AUDIT_RETRIES = 3
 
 
+def agent_list(agents: Node) -> Node:
+    """The agents as a list. OpenClaw 2026.9 writes `entries`, an object whose keys are the ids."""
+    entries = agents["entries"]
+    if not entries.is_set:
+        return agents["list"]
+    if agents["list"].is_set:
+        raise entries.error("write the agents either here or in agents.list, not in both")
+    return entries.holding(
+        [entry.updated(id=entry.holding(name)) for name, entry in entries.members.items()]
+    )
+
+
+def with_agent_list(root: Node) -> Node:
+    """One file's settings with its agents under `agents.list`, so that files can be merged."""
+    agents = root["agents"]
+    if not agents["entries"].is_set:
+        return root
+    return root.updated(agents=agents.without("entries").updated(list=agent_list(agents)))
+
+
 def read_agents(reader: Reader, node: Node, state_dir: Path) -> tuple[dict[str, AgentConfig], str]:
     """The agents by id, and the id of the default one."""
-    reader.note_leftovers(node, ["defaults", "list"])
+    reader.note_leftovers(node, ["defaults", "list"], ["ownership"])
     defaults = node["defaults"].without("maxConcurrent")
     home = reader.optional(Path, defaults["workspace"])
     # A wrong default is an error even while every agent overrides it.
@@ -28,9 +49,11 @@ def read_agents(reader: Reader, node: Node, state_dir: Path) -> tuple[dict[str, 
         return {"main": main}, "main"
 
     marked = [name for name, entry in entries.items() if reader.optional(bool, entry["default"])]
+    marked += _named(reader, defaults["systemAgent"]["agentId"], entries)
     default_id = (marked or list(entries))[0]
     # Heartbeats cost money, so the defaults alone give one to the default agent only.
-    beating = [name for name, entry in entries.items() if entry["heartbeat"].is_set] or [default_id]
+    beating = [name for name, entry in entries.items() if entry["heartbeat"].is_set]
+    beating = beating or _named(reader, defaults["heartbeat"]["agentId"], entries) or [default_id]
     agents = {}
     for name, entry in entries.items():
         inherited = defaults if name in beating else defaults.without("heartbeat")
@@ -55,6 +78,11 @@ def _with_params_on_top(agent: Node, params: Node) -> Node:
         for ref, model in agent["models"].members.items()
     }
     return agent.updated(models=agent["models"].holding(models))
+
+
+def _named(reader: Reader, node: Node, agent_ids: Container[str]) -> list[str]:
+    """The agent that this setting names, if it is set and there is such an agent."""
+    return [name] if node.is_set and (name := _read_id(reader, node)) in agent_ids else []
 
 
 def _read_id(reader: Reader, node: Node) -> str:

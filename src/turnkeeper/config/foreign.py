@@ -4,29 +4,31 @@ from turnkeeper.config import schema
 
 _KEYS: dict[type[schema.Section], str] = {
     schema.Config: """
-        accessGroups acp approvals audio audit auth bindings broadcast browser canvasHost channels
-        cli commitments crestodian diagnostics discovery hooks logging marketplaces mcp media
-        messages nodeHost plugins proxy security skills surfaces talk telemetry transcripts tui ui
-        update web""",
+        accessGroups acp approvals attachments audio audit auth bindings broadcast browser
+        canvasHost channels cli cloudWorkers commitments crestodian desktop diagnostics
+        discovery hooks logging marketplaces mcp media nodeHost plugins proxy security skills
+        surfaces talk telemetry transcripts tts tui ui update web worktreeAcceleration
+        worktreeRoot""",
     schema.AgentConfig: """
-        agentDir blockStreamingBreak blockStreamingChunk blockStreamingCoalesce
-        blockStreamingDefault bootstrapPromptTruncationWarning cliBackends contextLimits
-        description elevatedDefault embeddedAgent envelopeElapsed envelopeTimestamp
-        envelopeTimezone experimental fastModeDefault groupChat humanDelay identity
-        imageGenerationModel imageMaxDimensionPx imageModel imageQuality
-        mediaGenerationAutoProviderFallback mediaMaxMb memorySearch musicGenerationModel
-        pdfMaxBytesMb pdfMaxPages pdfModel promptOverlays reasoningDefault repoRoot runRetries
-        runtime silentReply skills skillsLimits skipBootstrap skipOptionalBootstrapFiles
-        startupContext subagents thinkingDefault timeFormat toolProgressDetail tts
+        agentDir authInheritance blockStreamingBreak blockStreamingChunk blockStreamingCoalesce
+        blockStreamingDefault bootstrapPromptTruncationWarning cliBackends contextLimits cwd
+        decisionModel description elevatedDefault embeddedAgent envelopeElapsed
+        envelopeTimestamp envelopeTimezone experimental fastModeDefault groupChat humanDelay
+        identity imageGenerationModel imageMaxDimensionPx imageModel imageQuality
+        mediaGenerationAutoProviderFallback mediaMaxMb mediaModels memory memorySearch
+        modelPolicy modelSelectionScope musicGenerationModel pdfMaxBytesMb pdfMaxMb pdfMaxPages
+        pdfModel promptOverlays reasoningDefault repoRoot runRetries runtime sessionStore
+        silentReply skills skillsLimits skipBootstrap skipOptionalBootstrapFiles startupContext
+        subagents systemAgent thinkingDefault timeFormat toolProgressDetail tts
         typingIntervalSeconds typingMode utilityModel videoGenerationModel voiceModel""",
-    schema.CompactionConfig: "postIndexSync",
+    schema.CompactionConfig: "postIndexSync thinkingLevel",
     schema.HeartbeatConfig: """
-        ackMaxChars activeHours directPolicy includeReasoning includeSystemPromptSection
+        ackMaxChars activeHours agentId directPolicy includeReasoning includeSystemPromptSection
         isolatedSession lightContext session skipWhenBusy suppressToolErrorWarnings
         timeoutSeconds""",
     schema.SandboxConfig: """
         backend browser docker mode prune scope sessionToolsVisibility ssh workspaceRoot""",
-    schema.ModelOptions: "agentRuntime streaming",
+    schema.ModelOptions: "agentRuntime codeMode pickerRuntimes streaming",
     schema.Params: """
         anthropicBeta cacheControlTtl cachedContent context1m fastMode frequencyPenalty keep_alive
         num_ctx openaiWsWarmup parallel_tool_calls parallelToolCalls presencePenalty
@@ -37,30 +39,40 @@ _KEYS: dict[type[schema.Section], str] = {
     schema.ModelConfig: "agentRuntime baseUrl headers mediaInput metadataSource thinkingLevelMap",
     schema.Prices: "tieredPricing",
     schema.Compat: """
-        nativeWebSearchTool requiresOpenAiAnthropicToolPayload supportsInstructions
-        toolCallArgumentsEncoding visibleReasoningDetailTypes""",
+        codeMode nativeWebSearchTool openRouterRouting requiresOpenAiAnthropicToolPayload
+        sendSessionAffinityHeaders sendSessionIdHeader supportsEagerToolInputStreaming
+        supportsInstructions supportsLongCacheRetention supportsResponsesContinuation
+        toolCallArgumentsEncoding vercelGatewayRouting visibleReasoningDetailTypes zaiToolStream""",
     schema.SessionConfig: """
-        agentToAgent parentForkMaxTokens resetTriggers threadBindings typingIntervalSeconds
-        typingMode""",
-    schema.MaintenanceConfig: "rotateBytes",
+        agentToAgent groupScope notifyOnCreate parentForkMaxTokens resetTriggers sharing
+        threadBindings typingIntervalSeconds typingMode""",
+    schema.MaintenanceConfig: "archiveDashboardAfter coldStorage preserveRecent rotateBytes",
     schema.GatewayConfig: """
         allowRealIpFallback channelHealthCheckMinutes channelMaxRestartsPerHour
-        channelStaleEventThresholdMinutes handshakeTimeoutMs http mode nodes push reload remote
-        tailscale terminal tls tools""",
-    schema.GatewayAuth: "allowTailscale trustedProxy",
+        channelStaleEventThresholdMinutes cliAgents handshakeTimeoutMs http mode nodes portals
+        publicOrigin push reload remote roles tailscale terminal tls tools""",
+    schema.GatewayAuth: "allowTailscale identityScopes trustedProxy",
     schema.ControlUi: """
-        allowExternalEmbedUrls allowInsecureAuth basePath chatMessageMaxWidth
-        dangerouslyAllowHostHeaderOriginFallback dangerouslyDisableDeviceAuth embedSandbox root""",
+        allowExternalEmbedUrls allowInsecureAuth automaticallyFetchFavicons basePath
+        chatMessageMaxWidth communityInvite dangerouslyAllowHostHeaderOriginFallback
+        dangerouslyDisableDeviceAuth embedSandbox environment experimental github root
+        sessionObserver""",
     schema.ToolPolicy: """
-        agentToAgent byProvider codeMode elevated exec experimental fs links loopDetection media
-        message profile sandbox sessions sessions_spawn subagents toolSearch toolsBySender web""",
-    schema.MemoryConfig: "backend citations qmd",
+        agentToAgent byProvider codeMode elevated exec experimental fs github links
+        loopDetection media message profile sandbox sessions sessions_spawn subagents swarm
+        toolsBySender toolSearch updatePlan web""",
+    schema.MemoryConfig: "backend citations qmd search",
     schema.CommandsConfig: """
         bash bashForegroundMs config debug mcp native nativeSkills ownerAllowFrom ownerDisplay
         ownerDisplaySecret plugins restart useAccessGroups""",
+    schema.MessagesConfig: """
+        ackReaction ackReactionScope groupChat inbound messagePrefix removeAckAfterReply
+        responsePrefix responseUsage statusReactions suppressToolErrors tts usageTemplate
+        visibleReplies""",
+    schema.QueueConfig: "debounceMsByChannel drop",
     schema.CronConfig: """
-        failureAlert failureDestination maxConcurrentRuns retry store triggers webhook
-        webhookToken""",
+        failureAlert failureDestination maxConcurrentRuns retry skipMissedJobs store triggers
+        webhook webhookSsrfPolicy webhookToken""",
 }
 
 

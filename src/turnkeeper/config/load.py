@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from turnkeeper.config.agents import read_agents
+from turnkeeper.config.agents import read_agents, with_agent_list
 from turnkeeper.config.files import absolute_path, read_settings
 from turnkeeper.config.gateway import read_gateway
 from turnkeeper.config.providers import read_models
@@ -27,11 +27,20 @@ from turnkeeper.config.variables import combine_environment
 
 logger = logging.getLogger(__name__)
 
+_CONFIG_NAMES = ("openclaw.json", "clawdbot.json", "moltbot.json")
+"""OpenClaw's config file under each name that the program has had, newest first."""
+
 
 def resolve_state_dir(state_dir: str | os.PathLike[str] | None, environ: Mapping[str, str]) -> Path:
     """`state_dir`, else `OPENCLAW_STATE_DIR`, else `~/.turnkeeper`, as an absolute path."""
     chosen = state_dir or environ.get("OPENCLAW_STATE_DIR", "").strip() or "~/.turnkeeper"
     return absolute_path(chosen, environ)
+
+
+def config_file(state_dir: Path) -> Path:
+    """The directory's `openclaw.json`, unless it has that file only under an older name."""
+    paths = [state_dir / name for name in _CONFIG_NAMES]
+    return next(filter(os.path.lexists, paths), paths[0])
 
 
 def load_config(
@@ -48,7 +57,7 @@ def load_config(
     process = os.environ if environ is None else environ
     state_dir = resolve_state_dir(state_dir, process)
     named = path or process.get("OPENCLAW_CONFIG_PATH", "").strip()
-    path = absolute_path(named, process) if named else state_dir / "openclaw.json"
+    path = absolute_path(named, process) if named else config_file(state_dir)
 
     files = dict.fromkeys([path, path.with_name("turnkeeper.json")] if path.name else [path])
     layers = [
@@ -58,7 +67,7 @@ def load_config(
     for layer in [*layers, build(overrides or {}, "config overrides")]:
         if not isinstance(layer.value, dict):
             raise layer.error("expected an object")
-        root = merge(root, layer)
+        root = merge(root, with_agent_list(layer))
 
     variables = combine_environment(process, state_dir / ".env", root["env"])
     reader = Reader(variables, path.parent, root["secrets"])

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 import trio
 
-from turnkeeper.config.agents import read_agents
+from turnkeeper.config.agents import agent_list, read_agents
 from turnkeeper.config.cutting import settings_files, without
 from turnkeeper.config.reader import Reader
 from turnkeeper.config.schema import Config
@@ -100,7 +100,7 @@ def _rewrite_config(
 ) -> tuple[int, tuple[str, ...]]:
     entries, bindings = list[Node](), list[Node]()
     for root in settings_files(config.path):
-        listed = root["agents"]["list"]
+        listed = agent_list(root["agents"])
         own = list(_naming(agent_id, listed, "id", config))
         # An empty list in `turnkeeper.json` would replace the list below it.
         entries += [listed] if own and len(own) == len(listed.elements) else own

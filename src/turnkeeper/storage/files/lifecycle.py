@@ -14,7 +14,11 @@ from turnkeeper.errors import CorruptStoreError, TurnkeeperError
 from turnkeeper.runs.record import RunRecord
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.storage.batches import serving
-from turnkeeper.storage.files.state_lock import claim_state_dir, refuse_beside_openclaw
+from turnkeeper.storage.files.state_lock import (
+    claim_state_dir,
+    refuse_beside_openclaw,
+    refuse_openclaw_databases,
+)
 from turnkeeper.storage.files.storage import FileStorage
 from turnkeeper.storage.format.patches import RowPatch
 from turnkeeper.storage.sql import inbox
@@ -44,6 +48,7 @@ async def open_files(config: Config, clock: Clock, disk: Disk) -> AsyncIterator[
     with ExitStack() as held:
 
         def claim() -> list[tuple[int, RowPatch]]:
+            refuse_openclaw_databases(disk, storage.layout)
             refuse_beside_openclaw(disk, config)
             held.callback(disk.close, claim_state_dir(disk, storage.layout))
             held.callback(storage.journal.close)
@@ -73,6 +78,7 @@ async def read_files(config: Config, clock: Clock, disk: Disk) -> AsyncIterator[
     storage = _ReadOnly(config, clock, disk)
 
     def unwritten() -> list[tuple[int, RowPatch]]:
+        refuse_openclaw_databases(disk, storage.layout)
         try:
             exists = disk.stamp(storage.layout.journal)
             return storage.journal.open(read_only=True) if exists else []

@@ -1,14 +1,20 @@
-"""One runtime to a state directory, and none beside OpenClaw's gateway. All of this blocks."""
+"""Whether a runtime may use a state directory. All of this blocks.
+
+A directory has one runtime. It has none while OpenClaw's gateway uses it, and none if OpenClaw
+keeps its sessions in SQLite.
+"""
 
 import hashlib
 import os
+import sqlite3
 from collections.abc import Mapping
+from contextlib import closing
 
 import msgspec
 
 from turnkeeper.config.schema import Config
 from turnkeeper.disk import Disk
-from turnkeeper.errors import StateDirInUseError
+from turnkeeper.errors import ConfigError, StateDirInUseError
 from turnkeeper.storage.files.lock import is_running
 from turnkeeper.storage.format.layout import Layout
 
@@ -53,6 +59,31 @@ def refuse_beside_openclaw(disk: Disk, config: Config) -> None:
                     f"OpenClaw's gateway (process {lock.pid}) is using {config.state_dir}. "
                     "Stop it, or try Turnkeeper on a copy: turnkeeper import DIR."
                 )
+
+
+def refuse_openclaw_databases(disk: Disk, layout: Layout) -> None:
+    """Raises `ConfigError` on a directory of OpenClaw 2026.9, whose sessions would seem gone."""
+    for agent_id in disk.names(layout.agents):
+        if holds_sessions(disk, path := layout.openclaw_database(agent_id)):
+            raise ConfigError(
+                f"OpenClaw keeps the sessions of {layout.state_dir} in SQLite ({path}), which "
+                "Turnkeeper does not run on. Copy them to a new directory: turnkeeper import "
+                f"{layout.state_dir} --state-dir NEW_DIR"
+            )
+
+
+def holds_sessions(disk: Disk, path: str) -> bool:
+    """Whether an agent's database is of an OpenClaw that keeps sessions there. 2026.7 does not.
+
+    One that cannot be read may hold them, so it counts.
+    """
+    if not disk.stamp(path):
+        return False
+    try:
+        with closing(disk.connect(path, read_only=True)) as database:
+            return bool(database.execute("PRAGMA table_info(transcript_events)").fetchall())
+    except sqlite3.Error:
+        return True
 
 
 def _temporary_folder(environ: Mapping[str, str]) -> str:

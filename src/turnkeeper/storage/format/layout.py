@@ -29,6 +29,9 @@ class Layout:
     def store(self, agent_id: str) -> str:
         return f"{self.sessions(agent_id)}/sessions.json"
 
+    def openclaw_database(self, agent_id: str) -> str:
+        return f"{self.agents}/{agent_id}/agent/openclaw-agent.sqlite"
+
     def transcript(self, key: str, row: Row) -> str:
         return f"{self.sessions(keys.agent_of(key))}/{transcript_name(key, row)}"
 

@@ -35,12 +35,11 @@ class Adapted(NamedTuple):
 def workspaces_of(
     root: Node, source: Path, environ: Mapping[str, str]
 ) -> tuple[dict[str, Path], str]:
-    """And the default agent's id. Only these keys are read, so no other can be in the way."""
+    """Each agent's workspace, and the default agent's id. A mistake in another key is no bar."""
 
     def only(node: Node) -> Node:
-        return node.holding(
-            {key: node[key] for key in ("id", "default", "workspace") if node[key].is_set}
-        )
+        kept = ("id", "default", "workspace", "systemAgent")
+        return node.holding({key: node[key] for key in kept if node[key].is_set})
 
     agents, reader = root["agents"], Reader(environ, source, Node(None, ""))
     listed = agents["list"].holding([only(entry) for entry in agents["list"].elements])

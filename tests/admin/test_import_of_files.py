@@ -6,7 +6,7 @@ import pytest
 
 from tests.stores import add_row, holding, snapshot
 from tests.world import say, texts
-from turnkeeper.admin.importing import import_state
+from turnkeeper.admin.openclaw.importer import import_state
 from turnkeeper.config.load import load_config
 from turnkeeper.errors import InvalidRequestError, StateDirInUseError
 from turnkeeper.runtime.background.cron.ledger import Ledger

@@ -9,10 +9,10 @@ from pathlib import Path
 import msgspec
 
 from turnkeeper.admin import offline
-from turnkeeper.admin.adapting import adapt, workspaces_of
-from turnkeeper.admin.copying import Copier
-from turnkeeper.admin.cronjobs import import_jobs
-from turnkeeper.admin.leftovers import not_running_here
+from turnkeeper.admin.openclaw.copier import Copier
+from turnkeeper.admin.openclaw.jobs import import_jobs
+from turnkeeper.admin.openclaw.leftovers import not_running_here
+from turnkeeper.admin.openclaw.settings import adapt, workspaces_of
 from turnkeeper.admin.row_repairs import put_row, repointed, whole_rows
 from turnkeeper.clock import Clock
 from turnkeeper.config.files import absolute_path, read_settings

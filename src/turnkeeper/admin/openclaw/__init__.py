@@ -1,0 +1,1 @@
+"""Moving from OpenClaw: `turnkeeper import`, and what to know before going back."""
