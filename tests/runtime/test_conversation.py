@@ -93,7 +93,7 @@ async def test_the_operators_files_reach_only_the_main_session(world):
 async def test_instructions_may_depend_on_the_run(world):
     async with world.open(instructions=lambda run: f"Serve {run.sender.id}.") as runtime:
         await say(runtime.session(), "hi", sender="u1")
-    assert world.model.requests[0].system == "Serve u1."
+    assert world.model.requests[0].system == "Serve u1.\n\nToday is Saturday, 2027-01-02."
 
 
 async def test_a_denied_tool_is_neither_offered_nor_run(world):

@@ -13,9 +13,12 @@ def models(world):
     return [world.model, ScriptedModel(ref="test/b")]
 
 
+DAILY = {"session": {"reset": {"mode": "daily"}}}
+
+
 async def test_the_first_message_after_four_starts_a_new_session_and_says_why(world):
     world.clock.set("2027-01-02T03:58:00Z")
-    async with world.open() as runtime:
+    async with world.open(DAILY) as runtime:
         await say(runtime.session(), "late")
         await trio.sleep(180)
         await say(runtime.session(), "early")
@@ -41,7 +44,7 @@ async def test_heartbeats_do_not_keep_a_session_fresh_and_the_choice_of_model_st
 
 
 async def test_a_reconnecting_ui_keeps_its_session_for_one_send(world):
-    async with world.open() as runtime:
+    async with world.open(DAILY) as runtime:
         session = runtime.session()
         await say(session, "one")
         shown = (await row_of(session)).session_id
@@ -54,7 +57,7 @@ async def test_a_reconnecting_ui_keeps_its_session_for_one_send(world):
 async def test_an_old_row_takes_its_start_from_the_header(world):
     world.seed(exchange(2))
     world.clock.set("2027-01-03T05:00:00Z")
-    async with world.open() as runtime:
+    async with world.open(DAILY) as runtime:
         await runtime.session().patch(label="touched just now")
         await say(runtime.session(), "hi")
     assert world.sent() == ["hi"]

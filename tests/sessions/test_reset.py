@@ -47,7 +47,11 @@ BY_TYPE = {
 @pytest.mark.parametrize(
     ("session", "name", "policy"),
     [
-        ({}, "main", ("daily", 4, None)),
+        ({}, "main", ("off", None, None)),
+        ({"reset": {"mode": "daily"}}, "main", ("daily", 4, None)),
+        ({"resetByType": {"group": {"mode": "daily"}}}, "main", ("off", None, None)),
+        ({"resetByChannel": {"slack": {"atHour": 1}}}, "main", ("off", None, None)),
+        ({"resetByChannel": {"slack": {"atHour": 1}}}, "slack:direct:u", ("daily", 1, None)),
         ({"idleMinutes": 30}, "main", ("idle", 4, 30)),
         ({"idleMinutes": 30, "reset": {"atHour": 0}}, "main", ("daily", 0, 30)),
         (BY_TYPE, "slack:channel:c", ("idle", 6, 5)),

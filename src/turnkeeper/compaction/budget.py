@@ -8,7 +8,10 @@ from turnkeeper.config.schema import CompactionConfig
 from turnkeeper.transcript.messages import Message
 
 DEFAULT_RESERVE_TOKENS = 16_384
+DEFAULT_RESERVE_FLOOR_TOKENS = 20_000
 DEFAULT_KEEP_TOKENS = 20_000
+DEFAULT_MAX_TRIGGER_TOKENS = 272_000
+"""Past this, one message on a cold cache costs dollars, and some providers raise their prices."""
 MAX_SCALE = 4  # No tokenizer is denser. A higher count is made up, or has another cause.
 
 
@@ -20,23 +23,38 @@ class Budget(msgspec.Struct, frozen=True):
     """Left free for the next message and its reply."""
     keep_tokens: int
     """How much of the newest history a compaction leaves as it is."""
+    max_trigger_tokens: int | None = None
 
     @classmethod
-    def of(cls, window_tokens: int, config: CompactionConfig) -> "Budget":
-        """The caps keep a small model from compacting at its first message."""
+    def of(
+        cls, window_tokens: int, config: CompactionConfig, *, is_chosen: bool = True
+    ) -> "Budget":
+        """Divide a window. The caps keep a small model from compacting at its first message.
+
+        `is_chosen` says that the config names the window. If it names neither that nor a reserve,
+        a very large window is compacted long before it is full.
+        """
+        floor = config.reserve_tokens_floor
+        is_chosen = is_chosen or config.reserve_tokens is not None or floor is not None
+        if floor is None:
+            floor = DEFAULT_RESERVE_FLOOR_TOKENS
         if config.reserve_tokens is None:
             asked = min(DEFAULT_RESERVE_TOKENS, window_tokens // 4)
         else:
             asked = min(config.reserve_tokens, window_tokens // 2)
-        reserve = max(asked, min(config.reserve_tokens_floor, window_tokens // 4))
+        reserve = max(asked, min(floor, window_tokens // 4))
         keep = config.keep_recent_tokens
         if keep is None:
             keep = DEFAULT_KEEP_TOKENS
-        return cls(window_tokens, reserve, min(keep, (window_tokens - reserve) // 2))
+        cap = None if is_chosen else DEFAULT_MAX_TRIGGER_TOKENS
+        trigger = min(window_tokens - reserve, cap or window_tokens)
+        return cls(window_tokens, reserve, min(keep, trigger // 2), cap)
 
     @property
     def trigger_tokens(self) -> int:
-        return self.window_tokens - self.reserve_tokens
+        """The size of context past which a session is compacted."""
+        room = self.window_tokens - self.reserve_tokens
+        return min(room, self.max_trigger_tokens or room)
 
     def needs_compaction(self, context_tokens: int) -> bool:
         return context_tokens > self.trigger_tokens

@@ -86,6 +86,8 @@ async def run_flush(
         models=models,
         system=f"{persona}\n\nToday is {today}. {rules}",
         tools=memory_tools(notes, today, writable=True),
+        withheld=tuple,
+        needs_tools=True,
         max_model_calls=MAX_MODEL_CALLS,
     )
     prompt = UserMessage((flush.prompt or _PROMPT).replace(_DATE, today), turn.clock.now_ms())

@@ -159,7 +159,7 @@ class CompactionConfig(Section, frozen=True):
     provider: str | None = None
     model: str | None = None
     reserve_tokens: Count | None = None
-    reserve_tokens_floor: Count = 20_000
+    reserve_tokens_floor: Count | None = None
     keep_recent_tokens: Count | None = None
     max_history_share: Annotated[float, Meta(ge=0.1, le=0.9)] = 0.5
     custom_instructions: str | None = None
@@ -235,6 +235,7 @@ class AgentConfig(Section, frozen=True):
     context_tokens: Positive | None = None
     timeout_seconds: Positive = 3600
     user_timezone: str | None = None
+    date_in_prompt: bool = True
     verbose_default: Literal["off", "on", "full"] = "off"
     context_injection: Literal["always", "continuation-skip", "never"] = "always"
     bootstrap_max_chars: Positive = 20_000

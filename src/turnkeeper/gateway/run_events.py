@@ -12,6 +12,7 @@ from turnkeeper.protocol.messages import MAX_TEXT_CHARS, Json, said, said_by_gat
 from turnkeeper.runs.record import Outcome
 from turnkeeper.runtime.services import events
 from turnkeeper.sessions.keys import agent_of
+from turnkeeper.turn.progress import continuation
 
 DELTA_SECONDS = 0.15
 _LONG_CHARS = 100_000
@@ -21,7 +22,7 @@ _GRAIN_SECONDS = 0.01  # Deltas that fall due this close together share a wake-u
 class _Telling:
     """What clients have been told of one run."""
 
-    __slots__ = ("ids", "is_due", "quiet_until", "restarts", "run", "seq", "text", "told")
+    __slots__ = ("ids", "is_due", "quiet_until", "run", "seq", "text", "told")
 
     def __init__(self, key: str, run_id: str, is_heartbeat: bool = False) -> None:
         self.run = (key, run_id)
@@ -33,7 +34,7 @@ class _Telling:
         }
         self.seq = 0
         self.text = self.told = ""
-        self.restarts = self.is_due = False
+        self.is_due = False
         self.quiet_until = float("-inf")
 
 
@@ -122,12 +123,12 @@ class Relay:
         text, told = telling.text, telling.told
         if text == told:
             return
-        if telling.restarts or not text.startswith(told):
+        if not text.startswith(told):
             # The blank line is for clients that only ever append.
-            piece, appended, marks = text, f"\n\n{text}", {"replace": True}
+            piece, appended, marks = text, continuation(told, text), {"replace": True}
         else:
             piece, appended, marks = text[len(told) :], text[len(told) :], {}
-        telling.told, telling.restarts = text, False
+        telling.told = text
         self._agent(telling, "assistant", {"text": text, "delta": appended, **marks})
         message = said(text, self._clock.now_ms())
         self._chat(telling, {"state": "delta", "deltaText": piece, "message": message, **marks})
@@ -154,8 +155,6 @@ class Relay:
     def _tool_started(self, event: events.ToolStarted) -> None:
         telling, call = self._telling(event.session_key, event.run_id), event.call
         self._delta(telling)
-        telling.restarts |= bool(telling.told)
-        telling.text = telling.told = ""
         names = {"name": call.name, "toolCallId": call.id}
         self._tool(telling, {"phase": "start", **names, "args": call.arguments})
         self._item(telling, names, "start", "running")

@@ -39,6 +39,8 @@ class ModelInfo(msgspec.Struct, frozen=True):
     supports_images: bool = False
     reasoning: bool = False
     prices: Prices = Prices()
+    window_is_configured: bool = False
+    """Whether the config names `context_window`. If so, sessions use all of it."""
 
     @property
     def ref(self) -> str:

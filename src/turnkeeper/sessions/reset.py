@@ -13,11 +13,16 @@ DEFAULT_HOUR = 4
 DEFAULT_IDLE_MINUTES = 60
 MAX_FAMILY_IDS = 100
 
+_NEVER = ResetPolicy("off")
+
 Expiry = Literal["daily", "idle"]
 
 
 def policy_for(key: str, row: Row, config: SessionConfig) -> ResetPolicy:
-    """The channel's policy, else the chat type's over the general one, with defaults filled in."""
+    """The channel's policy, else the chat type's over the general one, with defaults filled in.
+
+    A session that no written policy covers is never reset.
+    """
     layers = [config.reset]
     if config.reset_by_channel and (
         by_channel := config.reset_by_channel.get(keys.channel_of(key) or row.last_channel or "")
@@ -28,7 +33,9 @@ def policy_for(key: str, row: Row, config: SessionConfig) -> ResetPolicy:
         legacy = config.reset_by_type.get("dm") if kind == "direct" else None
         layers.insert(0, config.reset_by_type.get(kind) or legacy)
     given = [layer for layer in layers if layer]
-    only_legacy = config.idle_minutes and not given and not config.reset_by_type
+    if not given and not config.idle_minutes:
+        return _NEVER
+    only_legacy = not given and not config.reset_by_type
     mode = next((layer.mode for layer in given if layer.mode), "idle" if only_legacy else "daily")
     hour = next((layer.at_hour for layer in given if layer.at_hour is not None), DEFAULT_HOUR)
     idle = next((layer.idle_minutes for layer in given if layer.idle_minutes), config.idle_minutes)

@@ -1,6 +1,6 @@
 """The part of a branch that a model still sees."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import msgspec
 
@@ -60,6 +60,11 @@ class Context(msgspec.Struct, frozen=True, dict=True):
     def recent_ids(self) -> Sequence[str]:
         """The entry that each of `recent` came from."""
         return self._replayed.ids
+
+    @property
+    def tools_called(self) -> Collection[str]:
+        """The names of the tools that have given a result in `recent`, and no error."""
+        return self._replayed.tools_called
 
     @property
     def messages(self) -> Sequence[Message]:

@@ -77,6 +77,8 @@ class ToolCall(_Block, frozen=True, tag="toolCall"):
     arguments: dict[str, Any]
     malformed_arguments: str | None = None
     """What the model wrote, when that was not a JSON object."""
+    with_previous: bool = False
+    """It runs beside the call before it. If not, it starts once all earlier results are stored."""
     thought_signature: str | None = None
     """Opaque state that the provider wants back with this call."""
 
@@ -176,6 +178,8 @@ class AssistantMessage(_Message, frozen=True, tag="assistant", omit_defaults=Tru
     response_id: str | None = None
     error_message: str | None = None
     error_type: str | None = None
+    left_out: tuple[str, ...] = ()
+    """The parts of its request that the provider refused, and that the model did not get."""
 
     @cached_property
     def tool_calls(self) -> tuple[ToolCall, ...]:

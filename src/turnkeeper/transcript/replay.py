@@ -39,10 +39,11 @@ class Replay(NamedTuple):
     """The latest user's entry."""
     start: int = 0
     """Where its message is."""
+    tools_called: frozenset[str] = frozenset()
 
     def extended(self, entries: Iterable[Entry]) -> "Replay":
         messages, ids, unanswered = [*self.messages], [*self.ids], {**self.unanswered}
-        opening, start = self.opening, self.start
+        opening, start, called = self.opening, self.start, self.tools_called
         for entry in entries:
             message = entry.for_model
             if message is None or entry.type == "compaction":
@@ -50,6 +51,8 @@ class Replay(NamedTuple):
                     del messages[start:], ids[start:]
                     opening, unanswered = None, {}
             elif type(message) is ToolResultMessage:
+                if not message.is_error and message.tool_name not in called:
+                    called |= {message.tool_name}
                 if places := unanswered.pop(message.tool_call_id, None):
                     messages[places[0]], ids[places[0]] = message, entry.id
                     if places[1:]:
@@ -70,7 +73,7 @@ class Replay(NamedTuple):
                 opening, start = entry, len(messages)
                 messages.append(message)
                 ids.append(entry.id)
-        return Replay(messages, ids, unanswered, opening, start)
+        return Replay(messages, ids, unanswered, opening, start, called)
 
 
 def _unknown_outcome(call: ToolCall) -> ToolResultMessage:

@@ -1,7 +1,7 @@
 """Ask the model, run the tools that it calls, and ask again until it answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -39,11 +39,19 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True):
     clock: Clock
     thinking_level: str | None = None
     max_model_calls: int = MAX_MODEL_CALLS
+    needs_tools: bool = False
+    """Whether any tool is the program's own, so that the model must not be asked without them."""
+    withheld: Callable[[], Collection[str]] = tuple
+    """The names of the tools that are of no use yet. A compaction or a note may change that."""
+
+    def offered(self, model: ModelInfo) -> Sequence[AnyTool]:
+        """The tools that the next request to `model` names."""
+        withheld = self.withheld()
+        return [t for t in self.tools if t.name not in withheld] if model.supports_tools else ()
 
     def overhead_tokens(self, model: ModelInfo) -> int:
         """An estimate of what each request holds besides its messages."""
-        tools = sum([tool.tokens for tool in self.tools]) if model.supports_tools else 0
-        return estimate_prompt(self.system) + tools
+        return estimate_prompt(self.system) + sum([tool.tokens for tool in self.offered(model)])
 
 
 class TurnHost(ABC):
@@ -86,9 +94,11 @@ async def run_turn(turn: Turn, host: TurnHost, progress: Progress) -> AssistantM
         request = ModelRequest(
             turn.system,
             host.messages(model.info),
-            [tool.spec for tool in turn.tools] if model.info.supports_tools else (),
+            [tool.spec for tool in turn.offered(model.info)],
             model.info.max_output_tokens,
             turn.thinking_level,
+            needs_tools=turn.needs_tools,
+            session_key=turn.context.session_key,
         )
         return model, await model.complete(request, on_text)
 

@@ -1,6 +1,7 @@
-"""The system prompt of an agent that was given no `instructions`."""
+"""The system prompt."""
 
 from collections.abc import Mapping
+from datetime import date
 from functools import lru_cache
 
 from turnkeeper.config.schema import AgentConfig
@@ -12,8 +13,14 @@ PRIVATE_FILES = ("USER.md", "MEMORY.md")
 """They are about the operator, so other people's sessions never see them."""
 
 
+def system_prompt(instructions: str, extra: str | None, today: date | None) -> str:
+    """The agent's instructions, one run's own, and last the date, which changes most often."""
+    dated = f"Today is {today:%A}, {today.isoformat()}." if today else None
+    return "\n\n".join(filter(None, (instructions, extra, dated)))
+
+
 def workspace_prompt(files: Mapping[str, str], agent: AgentConfig, *, private: bool) -> str:
-    """The workspace's files in a fixed order, each and all within the agent's caps."""
+    """The instructions of an agent that was given none: its workspace's files, within its caps."""
     if agent.context_injection == "never":
         return DEFAULT_PROMPT
     sections: list[str] = []

@@ -13,7 +13,7 @@ async def test_the_context_is_cut_to_what_was_asked_for_and_keeps_its_summary(wo
         await peer.turn("later", "b")
         context = await peer.call("sessions.context", key="main", limit=1, maxChars=5)
         history = await peer.call("sessions.tokens", key="main")
-    assert context["system"] == "Be brief."
+    assert context["system"].startswith("Be brief.")
     assert "The summary." in context["summary"]
     assert context["omittedMessages"] == 1
     (message,) = context["messages"]

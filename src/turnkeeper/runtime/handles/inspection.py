@@ -97,7 +97,7 @@ class Activity(msgspec.Struct, frozen=True, rename="camel", kw_only=True):
 async def next_request(services: Services, key: str, context: Context) -> NextRequest:
     state = SessionState(key, services)  # No actor's: it is only read.
     run = LiveRun(new_record(key, Request(text=""), PREVIEW_RUN_ID, services.clock))
-    turn = await setup.brief(state, run)
+    turn = await setup.brief(state, run, context)
     model = turn.models[0].info
     budget = setup.budget_for(model, state.agent)
     overhead, system_tokens = turn.overhead_tokens(model), estimate_prompt(turn.system)
@@ -107,7 +107,7 @@ async def next_request(services: Services, key: str, context: Context) -> NextRe
         size=context.size(overhead),
         system=turn.system,
         system_tokens=system_tokens,
-        tools=[tool.spec for tool in turn.tools] if model.supports_tools else [],
+        tools=[tool.spec for tool in turn.offered(model)],
         tool_tokens=overhead - system_tokens,
         messages=setup.messages_for(context, budget, state.agent),
         starts_with_summary=bool(context.summary),
