@@ -45,19 +45,26 @@ class Simulation(Machine):
         """That of the latest runtime."""
         self.steps = 0
         """How many the runtimes have taken on the disk."""
+        self._runtime_pids: set[int] = set()
         self._countdowns: list[_Countdown] = []
         self.watchers.append(self._count_down)
 
     @asynccontextmanager
     async def open_runtime(
-        self, *, config: Mapping[str, Any] | None = None, **options: Any
+        self,
+        *,
+        config: Mapping[str, Any] | None = None,
+        disk: SimulatedDisk | None = None,
+        **options: Any,
     ) -> AsyncIterator[Runtime]:
         """As `turnkeeper.open_runtime`, in a new process. If that dies, the block ends quietly.
 
+        Pass a new `SimulatedDisk` as `disk` to know the process before it starts.
         If it dies before the block begins, this raises `ProcessLookupError`.
         """
-        disk, began = SimulatedDisk(self), False
+        disk, began = disk or SimulatedDisk(self), False
         self.process = process = disk.process
+        self._runtime_pids.add(process.pid)
         settings = load_config(STATE_DIR, config, environ={})
         opening = open_runtime(config=settings, clock=self.clock, disk=disk, **options)
         try:
@@ -106,7 +113,7 @@ class Simulation(Machine):
                 raise os_error(errno.EIO, step.path)
 
     def _count_down(self, step: Step) -> None:
-        if self.process and step.pid == self.process.pid:
+        if step.pid in self._runtime_pids:
             self.steps += 1
             if due := next((each for each in self._countdowns if each.step < self.steps), None):
                 self._countdowns.remove(due)

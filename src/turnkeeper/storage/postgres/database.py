@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -61,6 +61,20 @@ class Database:
     ) -> T:
         """Without `sync`, a crash of the server may undo it, until any later commit with `sync`."""
         return await self.run(partial(self._in_transaction, job, sync), urgent=urgent)
+
+    async def listen(self, channel: str, on_notification: Callable[[str], None]) -> None:
+        """Pass on each notification of `channel`. Returns when its connection breaks."""
+        connection = await self.disk.run(self.connect)
+        wire = connection.raw.pgconn
+        with closing(connection.raw), suppress(psycopg.Error):
+            wire.send_query(f"LISTEN {channel}".encode())
+            while True:
+                await trio.lowlevel.wait_readable(wire.socket)
+                wire.consume_input()
+                while not wire.is_busy() and wire.get_result():
+                    pass
+                while heard := wire.notifies():
+                    on_notification(heard.extra.decode())
 
     def connect(self) -> Connection:
         """Blocks."""

@@ -147,7 +147,7 @@ class ClusterNode:
             for key, runs_version in own.items()
             if self.owns(key) and runs_version > self._claims[key].known.runs_version
         ]
-        for key in {*(unowned if self._may_claim else ()), *missed, *self._unsettled}:
+        for key in sorted({*(unowned if self._may_claim else ()), *missed, *self._unsettled}):
             self._tell(key)
 
     def _tell(self, key: str) -> None:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Literal, Protocol
 
-import psycopg
 import trio
 
 from turnkeeper.errors import TurnkeeperError
@@ -102,21 +101,8 @@ class Peers:
             await self._look_now.wait()
 
     async def _listen(self, listener: PeerListener) -> None:
-        connection = await self._database.disk.run(self._database.connect)
-        wire = connection.raw.pgconn
-        try:
-            wire.send_query(f"LISTEN {CHANNEL}".encode())
-            while True:
-                await trio.lowlevel.wait_readable(wire.socket)
-                wire.consume_input()
-                while not wire.is_busy() and wire.get_result():
-                    pass
-                while heard := wire.notifies():
-                    self._hear(heard.extra.decode(), listener)
-        except psycopg.Error:
-            await trio.sleep(POLL_SECONDS)
-        finally:
-            connection.raw.close()
+        await self._database.listen(CHANNEL, partial(self._hear, listener=listener))
+        await trio.sleep(POLL_SECONDS)
 
     def _hear(self, text: str, listener: PeerListener) -> None:
         node, news, key = [*text.split("\t", 2), "", ""][:3]
