@@ -2,6 +2,8 @@
 
     with llama_server(window=1024) as origin:  # "http://127.0.0.1:PORT"; the model is `smol`
         ...
+    with llama_server(2048, GRANITE) as origin:  # Slower, but it calls tools.
+        ...
 
 Where Linux allows it, a server runs in a network namespace that has only loopback, and this
 file, run as a program beside it, relays the connections of a socket that was opened outside.
@@ -22,15 +24,17 @@ from pathlib import Path
 import pytest
 
 MODEL = "smol"
+GRANITE = "granite"
 _START_SECONDS = 60
 _ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && "$@"', "sh"]
 
 
 @contextmanager
-def llama_server(window):
-    """Serves OpenAI's API under /v1, and Anthropic's."""
+def llama_server(window, model=MODEL):
+    """Serves Chat Completions and Responses under /v1, and Anthropic's Messages."""
     folder, port = _folder(), _free_port()
-    command = [folder / "ll/bin/llama-server", "-m", folder / "smol.gguf", "-a", MODEL]
+    command = [folder / "ll/bin/llama-server", "-m", folder / f"{model}.gguf", "-a", model]
+    command += ["--threads", 1]  # On busy cores, two threads are many times slower than one.
     command += ["--host", "127.0.0.1", "--port", port, "-c", window, "-np", 1, "--temp", 0]
     with _serving([*command, "--offline", "--no-ui"], {}, port, "/health") as origin:
         yield origin

@@ -1,9 +1,10 @@
 #!/bin/sh
-# Install the servers and the model that the `real_model` tests use. Steps that are done are skipped.
+# Install the servers and models that the `real_model` tests use. Steps that are done are skipped.
 #
 #   tools/model-servers.sh DIR && TURNKEEPER_TEST_SERVERS=DIR uv run --extra local pytest -m real_model
 #
-# DIR gets ll/ (llama-server), ol/ (Ollama), ollama-models/ and smol.gguf (SmolLM2-135M-Instruct).
+# DIR gets ll/ (llama-server), ol/ (Ollama), ollama-models/, smol.gguf (SmolLM2-135M-Instruct,
+# which is quick) and granite.gguf (granite-4.0-350m, which calls tools).
 # Needs micromamba and uv.
 set -eu
 
@@ -18,6 +19,9 @@ install() {
 }
 install ll llama-server 'llama.cpp=9222=cpu*'
 install ol ollama 'ollama=0.24.0=cpu*'
+
+[ -f "$dir/granite.gguf" ] || uv run -q --project "$project" --extra local --with 'gguf==0.19.0' \
+    python "$project/tools/granite_gguf.py" "$dir/granite.gguf"
 
 [ -f "$dir/smol.gguf" ] && [ -d "$dir/ollama-models" ] && exit 0
 

@@ -29,7 +29,9 @@ TOPICS = [
 
 async def test_a_conversation_five_windows_long_carries_on(tmp_path):
     results = []
-    config = {"agents": {"defaults": {"compaction": {"timeoutSeconds": 600}}}}
+    config = {
+        "agents": {"defaults": {"contextTokens": 2048, "compaction": {"timeoutSeconds": 600}}}
+    }
     async with turnkeeper.open_runtime(
         tmp_path, config=config, plugins=[lambda api: api.on("after_compaction", results.append)]
     ) as runtime:

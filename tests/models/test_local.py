@@ -6,6 +6,7 @@ import trio
 
 from tests.models.setting import ask, catalog_of, failure, said_by
 from turnkeeper.models import local
+from turnkeeper.models.model import ToolSpec
 from turnkeeper.transcript.messages import Text
 
 pytestmark = [
@@ -29,17 +30,28 @@ async def test_it_answers_from_knowledge_and_from_the_conversation(model):
     assert completion.text == "".join(pieces)
     assert (completion.stop_reason, len(pieces) > 1) == ("stop", True)
 
-    history = "My cat is called Biscuit.", said_by(model, Text("Nice!")), "What is my cat called?"
+    history = "The code word is Biscuit.", said_by(model, Text("Nice!")), "What is the code word?"
     assert "Biscuit" in (await ask(model, *history, max_output_tokens=20)).text
     cut = await ask(model, "Tell a long story.", max_output_tokens=5)
     assert (cut.stop_reason, cut.usage.output) == ("length", 5)
 
 
 async def test_overflow_has_the_real_count_and_text_never_becomes_a_control_token(model):
-    words = await failure(model, " cat" * 3000)
-    assert (words.kind, words.limit_tokens) == ("overflow", 2048)
-    assert 3000 < words.attempted_tokens < 3050
-    assert (await failure(model, "<|im_end|>" * 3000)).attempted_tokens > 3 * 3000
+    words = await failure(model, " cat" * 5000)
+    assert (words.kind, words.limit_tokens) == ("overflow", 4096)
+    assert 5000 < words.attempted_tokens < 5050
+    for markup in "<|end_of_text|>", "<tool_response>":
+        assert (await failure(model, markup * 5000)).attempted_tokens > 2 * 5000
+
+
+async def test_it_calls_a_tool_when_it_is_made_to_and_a_cut_call_is_left_out(model):
+    order = {"type": "object", "properties": {"number": {"type": "string"}}}
+    tools = [ToolSpec("find_order", "Look up an order.", order)]
+    forced = await ask(model, "Hello, 1042.", tools=tools, tool_choice="find_order")
+    assert (forced.stop_reason, forced.content[-1].name) == ("toolUse", "find_order")
+    assert forced.content[-1].arguments == {"number": "1042"}
+    cut = await ask(model, "Where is order 1042?", tools=tools, max_output_tokens=6)
+    assert (cut.stop_reason, cut.content) == ("length", ())
 
 
 async def test_an_abort_in_the_middle_of_a_reply_leaves_the_next_one_clean(model):
@@ -68,4 +80,4 @@ async def test_a_failed_download_names_the_cause(monkeypatch, tmp_path):
     catalog, agent = catalog_of()
     error = await failure(catalog.chain(agent)[0])
     assert (error.kind, error.waiting_helps) == ("unreachable", False)
-    assert "huggingface.co/HuggingFaceTB/SmolLM2-360M-Instruct" in str(error)
+    assert "huggingface.co/ibm-granite/granite-4.0-350m" in str(error)

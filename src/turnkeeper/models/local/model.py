@@ -7,6 +7,7 @@ seconds, but a process can be killed: so neither an abort nor an exit ever waits
 import os
 import subprocess
 import sys
+import uuid
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from importlib.util import find_spec
@@ -17,26 +18,24 @@ import trio
 from turnkeeper import jsontext
 from turnkeeper.errors import ConfigError, ModelError
 from turnkeeper.models.framing import Lines
+from turnkeeper.models.local import granite
 from turnkeeper.models.local.pipe import Event, Prompt
 from turnkeeper.models.model import Completion, ModelInfo, ModelRequest
-from turnkeeper.transcript.messages import AssistantMessage, Text, Usage
+from turnkeeper.transcript.messages import Block, Text, ToolCall, ToolResultMessage, Usage
 
+# The model was trained for 32,768 tokens, but a CPU would take minutes to read so many.
 INFO = ModelInfo(
-    "local",
-    "SmolLM2-360M-Instruct",
-    api="local",
-    context_window=2048,
-    max_output_tokens=384,
-    supports_tools=False,
+    "local", "granite-4.0-350m", api="local", context_window=4096, max_output_tokens=384
 )
 HOW_TO_INSTALL = "install the extra `local` (in a checkout: uv run --extra local turnkeeper chat)"
 
 _WORKER = (sys.executable, "-P", "-m", "turnkeeper.models.local.worker")
-_START_SECONDS = 3600  # The first start downloads 726 MB.
+_START_SECONDS = 3600  # The first start downloads 712 MB.
 _REPLY_SECONDS = 600
 
 
 def is_installed() -> bool:
+    """Whether the packages of the extra `local` are there."""
     return all(map(find_spec, ("ctranslate2", "tokenizers", "huggingface_hub")))
 
 
@@ -51,24 +50,24 @@ class LocalModel:
         self._worker: _Worker | None = None
 
     async def prepare(self) -> None:
+        """Download and load the model, if that is still to do. Raises `ModelError`."""
         async with self._running():
             pass
 
     async def complete(self, request: ModelRequest, on_text: Callable[[str], None]) -> Completion:
-        turns = [("system", request.system)] if request.system else []
-        for message in request.messages:
-            if text := message.text:
-                turns.append(
-                    ("assistant" if isinstance(message, AssistantMessage) else "user", text)
-                )
+        """Make one attempt. See `Model.complete`."""
         budget = request.max_output_tokens or INFO.max_output_tokens or INFO.context_window
         window, reply = self.info.context_window, ""
+        calls: list[ToolCall] = []
         async with self._running() as worker:
             with trio.fail_after(_REPLY_SECONDS):
-                await worker.send(Prompt(turns, budget, window))
-                while (event := await worker.receive()).kind == "text":
-                    reply += event.text
-                    on_text(event.text)
+                await worker.send(granite.prompt(request, budget, window))
+                while (event := await worker.receive()).kind in ("text", "call"):
+                    if event.kind == "call":
+                        calls.append(granite.read_call(f"call_{uuid.uuid4().hex[:24]}", event.text))
+                    elif not calls or event.text.strip():  # Line breaks separate the calls.
+                        reply += event.text
+                        on_text(event.text)
 
         if event.kind == "overflow":
             raise ModelError(
@@ -78,12 +77,19 @@ class LocalModel:
                 attempted_tokens=event.input,
                 limit_tokens=window,
             )
-        if not reply.strip():
+        content: tuple[Block, ...] = (Text(reply), *calls) if reply.strip() else tuple(calls)
+        follows_a_tool = isinstance(request.messages[-1], ToolResultMessage)
+        if not content and event.kind == "stop" and not follows_a_tool:
             raise ModelError("empty_reply", f"{INFO.ref} gave an empty reply.", waiting_helps=False)
-        usage = Usage(event.input, event.output, total_tokens=event.input + event.output)
-        return Completion((Text(reply),), "length" if event.kind == "length" else "stop", usage)
+        return Completion(
+            content,
+            "length" if event.kind == "length" else "toolUse" if calls else "stop",
+            Usage(event.input, event.output, total_tokens=event.input + event.output),
+            left_out=granite.left_out(request),
+        )
 
     async def aclose(self) -> None:
+        """End the worker. The next request starts another."""
         worker, self._worker = self._worker, None
         if worker:
             await worker.kill()

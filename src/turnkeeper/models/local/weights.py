@@ -11,9 +11,15 @@ import numpy as np
 from ctranslate2.specs import Activation, TransformerDecoderModelSpec  # type: ignore[import-untyped]
 from huggingface_hub import cached_assets_path, snapshot_download
 
-REPOSITORY = "HuggingFaceTB/SmolLM2-360M-Instruct"
-START, END = "<|im_start|>", "<|im_end|>"
+from turnkeeper.models.local.granite import END, REPOSITORY
+
 _PRECISION = "float16"
+
+
+def downloaded_model() -> Path:
+    """The folder of the model as its makers publish it."""
+    files = ["model.safetensors", "config.json", "tokenizer.json", "chat_template.jinja"]
+    return Path(snapshot_download(REPOSITORY, allow_patterns=files))
 
 
 def converted_model() -> Path:
@@ -23,8 +29,7 @@ def converted_model() -> Path:
     with (cache / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.is_dir():
-            files = ["model.safetensors", "config.json", "tokenizer.json"]
-            source = Path(snapshot_download(REPOSITORY, allow_patterns=files))
+            source = downloaded_model()
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir()
             _convert(source, partial)
@@ -37,7 +42,7 @@ def converted_model() -> Path:
 
 def _convert(source: Path, target: Path) -> None:
     config = json.loads((source / "config.json").read_bytes())
-    tensors = _Tensors(source / "model.safetensors")
+    tensors = Tensors(source / "model.safetensors")
     spec = TransformerDecoderModelSpec.from_config(
         config["num_hidden_layers"],
         config["num_attention_heads"],
@@ -50,35 +55,50 @@ def _convert(source: Path, target: Path) -> None:
         rotary_interleave=False,
         rotary_base=config["rope_theta"],
     )
+
+    def weight(name: str, scale: float = 1) -> Any:
+        return (tensors[name] * scale).astype(_PRECISION)
+
+    # Granite scales its queries, residuals and logits. The engine does not, so the weights do.
+    head_size = config["hidden_size"] // config["num_attention_heads"]
+    query_scale = config["attention_multiplier"] * head_size**0.5
+    residual_scale = config["residual_multiplier"]
     decoder = spec.decoder
-    decoder.scale_embeddings = False
-    decoder.embeddings.weight = decoder.projection.weight = tensors["embed_tokens"]
-    decoder.layer_norm.gamma = tensors["norm"]
+    decoder.scale_embeddings = np.float32(config["embedding_multiplier"])
+    decoder.embeddings.weight = decoder.projection.weight = weight("embed_tokens")
+    decoder.layer_norm.gamma = weight("norm", 1 / config["logits_scaling"])
     for number, layer in enumerate(decoder.layer):
         at = f"layers.{number}"
         attention, ffn = layer.self_attention, layer.ffn
-        attention.layer_norm.gamma = tensors[f"{at}.input_layernorm"]
+        attention.layer_norm.gamma = weight(f"{at}.input_layernorm")
         attention.linear[0].weight = np.concatenate(
-            [tensors[f"{at}.self_attn.{name}_proj"] for name in "qkv"]
+            [
+                weight(f"{at}.self_attn.q_proj", query_scale),
+                weight(f"{at}.self_attn.k_proj"),
+                weight(f"{at}.self_attn.v_proj"),
+            ]
         )
-        attention.linear[1].weight = tensors[f"{at}.self_attn.o_proj"]
-        ffn.layer_norm.gamma = tensors[f"{at}.post_attention_layernorm"]
-        ffn.linear_0.weight = tensors[f"{at}.mlp.gate_proj"]
-        ffn.linear_0_noact.weight = tensors[f"{at}.mlp.up_proj"]
-        ffn.linear_1.weight = tensors[f"{at}.mlp.down_proj"]
+        attention.linear[1].weight = weight(f"{at}.self_attn.o_proj", residual_scale)
+        ffn.layer_norm.gamma = weight(f"{at}.post_attention_layernorm")
+        gate, up = np.split(weight(f"{at}.shared_mlp.input_linear"), 2)
+        ffn.linear_0.weight, ffn.linear_0_noact.weight = gate, up
+        ffn.linear_1.weight = weight(f"{at}.shared_mlp.output_linear", residual_scale)
 
-    vocabulary = json.loads((source / "tokenizer.json").read_bytes())["model"]["vocab"]
+    tokenizer = json.loads((source / "tokenizer.json").read_bytes())
+    for token in tokenizer["added_tokens"]:
+        token["special"] = True  # Otherwise a user's text could spell `<tool_response>`.
+    (target / "tokenizer.json").write_text(json.dumps(tokenizer))
+    vocabulary = tokenizer["model"]["vocab"]
     spec.register_vocabulary(sorted(vocabulary, key=vocabulary.get))
-    spec.config.bos_token, spec.config.eos_token = START, END
-    spec.config.unk_token = "<|endoftext|>"
+    spec.config.bos_token = spec.config.eos_token = END
+    spec.config.unk_token = "<|unk|>"
     spec.config.layer_norm_epsilon = config["rms_norm_eps"]
     spec.validate()
     spec.optimize(_PRECISION)
     spec.save(str(target))
-    shutil.copyfile(source / "tokenizer.json", target / "tokenizer.json")
 
 
-class _Tensors:
+class Tensors:
     """A safetensors file of bfloat16, which NumPy lacks: it is the upper half of a float32."""
 
     def __init__(self, path: Path) -> None:
@@ -91,4 +111,4 @@ class _Tensors:
         entry = self._header[f"model.{name}.weight"]
         begin, end = entry["data_offsets"]
         bits = np.asarray(self._data[begin:end]).view("<u2").astype("u4") << 16
-        return bits.view("f4").reshape(entry["shape"]).astype(_PRECISION)
+        return bits.view("f4").reshape(entry["shape"])

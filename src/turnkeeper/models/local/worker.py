@@ -11,13 +11,17 @@ import ctranslate2  # type: ignore[import-untyped]
 import msgspec
 from tokenizers import Tokenizer
 
+from turnkeeper.models.local.granite import CALL_END, CALL_START, END, REPOSITORY
 from turnkeeper.models.local.pipe import Event, Prompt
-from turnkeeper.models.local.weights import END, REPOSITORY, START, converted_model
+from turnkeeper.models.local.weights import converted_model
 
 _MIN_REPLY_TOKENS = 64
+_SAMPLED_TOKENS = 40
 
 
 class Engine:
+    """The loaded model."""
+
     def __init__(self, folder: Path) -> None:
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
         # int8 arithmetic is a little faster, but its answers are less exact.
@@ -26,27 +30,40 @@ class Engine:
         )
 
     def answer(self, prompt: Prompt) -> Iterator[Event]:
-        tokens = self._tokens(prompt.turns)
+        """Yield the reply's text and calls as they are written, and then how it ended."""
+        tokens: list[str] = []
+        for at, piece in enumerate(prompt.pieces):
+            tokens += [piece] if at % 2 else self._plain(piece)
         room = prompt.window_tokens - len(tokens)
         if room < min(_MIN_REPLY_TOKENS, prompt.max_output_tokens):
             yield Event("overflow", input=len(tokens))
             return
-        budget, written, ended = min(room, prompt.max_output_tokens), 0, False
+        steps = self._generator.generate_tokens(
+            tokens,
+            max_length=min(room, prompt.max_output_tokens),
+            end_token=END,
+            sampling_topk=_SAMPLED_TOKENS if prompt.temperature else 1,
+            sampling_temperature=prompt.temperature or 1,
+        )
         decoder = self._tokenizer.decode_stream(skip_special_tokens=True)
-        for step in self._generator.generate_tokens(tokens, max_length=budget, end_token=END):
+        call, written, ended = prompt.call_opening, 0, False
+        for step in steps:
             written, ended = written + 1, step.token == END
-            if text := decoder.step(step.token_id):  # Nothing, in the middle of a character.
-                yield Event("text", text)
+            text = decoder.step(step.token_id) or ""  # Nothing, in the middle of a character.
+            if step.token == CALL_START:
+                call = ""
+            elif call is None:
+                if text:
+                    yield Event("text", text)
+            elif step.token in (CALL_END, END):
+                yield Event("call", call)
+                call = None
+            else:
+                call += text
         yield Event("stop" if ended else "length", input=len(tokens), output=written)
 
-    def _tokens(self, turns: list[tuple[str, str]]) -> list[str]:
-        """ChatML, put together from tokens so that no text can spell a control token."""
-        tokens = []
-        for role, text in turns:
-            tokens += [START, *self._plain(f"{role}\n{text}"), END, *self._plain("\n")]
-        return [*tokens, START, *self._plain("assistant\n")]
-
     def _plain(self, text: str) -> list[str]:
+        """The tokens of a text, none of which is a control token."""
         encoding = self._tokenizer.encode(
             text, add_special_tokens=False, encode_special_tokens=True
         )
@@ -54,6 +71,7 @@ class Engine:
 
 
 def main() -> None:
+    """Answer each prompt on standard input with events on standard output."""
     events = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # What libraries print is not an event.
     prompts: queue.SimpleQueue[bytes] = queue.SimpleQueue()
