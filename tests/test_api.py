@@ -25,7 +25,7 @@ NAMES = {
         ModelCall ModelCallResult RefuseCall
         TurnkeeperError ConfigError InvalidRequestError UnavailableError SessionBusyError
         StorageError TranscriptRetiredError ModelError CompactionError RunFailedError
-        RunAbortedError
+        RunAbortedError ToolError
     """,
     turnkeeper.cron: """
         NewJob Job At Every Expression AgentTurn SystemEvent Delivery

@@ -13,6 +13,7 @@ TurnkeeperError
 │   └── TranscriptRetiredError
 ├── ModelError
 ├── CompactionError
+├── ToolError                  raised by your tools
 └── RunFailedError
     └── RunAbortedError
 """
@@ -133,6 +134,12 @@ class CompactionError(TurnkeeperError):
     """No summary was stored, and the context is as it was."""
 
     kind = "compaction"
+
+
+class ToolError(TurnkeeperError):
+    """Raise this in a tool to tell the model why the call failed. It is shown as written."""
+
+    kind = "tool"
 
 
 class RunFailedError(TurnkeeperError):

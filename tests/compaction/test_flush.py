@@ -151,5 +151,5 @@ async def test_a_note_that_could_not_be_saved_fails_the_flush():
         async def append(self, name, text):
             raise DiskFullError("No space left.")
 
-    with pytest.raises(CompactionError, match="No space left"):
+    with pytest.raises(CompactionError, match="DiskFullError"):
         await flush(FakeModel(SAVE, "NO_REPLY"), notes=FullDisk())

@@ -26,10 +26,8 @@ async def test_a_blank_or_endless_note_is_refused():
 
 async def test_each_session_has_tools_for_its_own_notes():
     mine, theirs = FakeNotes({TODAY: "locker 4471"}), FakeNotes()
-    my_read, _ = memory_tools(mine, TODAY, writable=False)
-    their_read, _ = memory_tools(theirs, TODAY, writable=False)
-    assert "4471" in await my_read()
-    assert "4471" not in await their_read()
+    assert "4471" in (await call(mine, "memory_read")).text
+    assert "4471" not in (await call(theirs, "memory_read")).text
 
 
 async def test_notes_are_read_by_date_and_an_answer_is_bounded():

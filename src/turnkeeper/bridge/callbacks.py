@@ -6,7 +6,6 @@ import logging
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
-from copy import copy
 from functools import partial, wraps
 from typing import Any
 
@@ -17,7 +16,9 @@ from msgspec.structs import replace
 from turnkeeper.bridge.loop import finished
 from turnkeeper.models.model import Completion, Model, ModelInfo, ModelRequest
 from turnkeeper.plugins.registry import Plugins
-from turnkeeper.tools.function import AnyTool, Tool, call_function
+from turnkeeper.tools.function import FunctionTool
+from turnkeeper.tools.tool import Tool
+from turnkeeper.tools.user_code import call_function, exits_contained, is_async
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ class Host:
     def _adopt(self, function: Any) -> Any:
         async def adopted(*args: Any, **kwargs: Any) -> Any:
             call = partial(function, *args, **kwargs)
-            if inspect.iscoroutinefunction(function):
+            if is_async(function):
                 return await self._run(call)
             # In a list, so that an awaitable, as from a lambda, is not awaited on trio.
             [result] = await call_function(lambda: [self._context.copy().run(call)])
@@ -60,18 +61,13 @@ class Host:
 
         return wraps(function)(adopted) if callable(function) else function
 
-    def _adopt_tool(self, given: Callable[..., Any]) -> AnyTool:
-        tool = copy(given) if isinstance(given, Tool) else Tool(given)
-        tool._function = self._adopt(tool._function)
-        return tool
+    def _adopt_tool(self, given: Callable[..., Any]) -> Tool:
+        tool = given if isinstance(given, Tool) else FunctionTool(given)
+        return tool.with_call(self._adopt(tool.call))
 
     def _adopt_plugins(self, plugins: Plugins) -> None:
         """The first plugin. It takes in what all the others register, installed ones too."""
-        on, register = plugins.on, plugins.register_compaction_provider
-        vars(plugins).update(
-            on=lambda hook_name, function: on(hook_name, self._adopt(function)),
-            register_compaction_provider=lambda id, provider: register(id, self._adopt(provider)),  # noqa: A006
-        )
+        plugins.adapt = self._adopt
 
     def _adopt_model(self, model: Model) -> Model:
         if model.complete.__module__.startswith("turnkeeper."):  # Ours are written for trio.
@@ -94,7 +90,8 @@ class Host:
         assert task
         self._tasks.add(task)
         try:
-            return await function()
+            with exits_contained():  # A `SystemExit` in a task would end the program's loop.
+                return await function()
         finally:
             self._tasks.remove(task)
 

@@ -47,12 +47,13 @@ async def compact(job: Job) -> Summary:
         tokens_before=job.tokens_before,
         first_kept_entry_id=cut.first_kept_entry_id,
     )
-    body = await job.plugins.before_compaction(job, request)
+    seconds = job.config.timeout_seconds
+    body = await job.plugins.before_compaction(request, seconds)
     quoted = carry.request_to_carry(job, cut)
     identifiers = await _identifiers(job, cut, previous)
     assemble = partial(carry.assemble, job, cut, request=quoted, identifiers=identifiers)
 
-    body = body or await job.plugins.ask_provider(job, request)
+    body = body or await job.plugins.ask_provider(job.config.provider, request, seconds)
     if body and (flaw := _flaw(cut, body, assemble(body))):
         logger.warning("A plugin's summary of %s was not used. %s", job.session_key, flaw)
         body = None

@@ -1,7 +1,7 @@
 """What a compaction is given, and what it gives back."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any
 
 import msgspec
 
@@ -9,12 +9,10 @@ from turnkeeper.compaction.budget import Budget
 from turnkeeper.config.schema import CompactionConfig
 from turnkeeper.errors import CompactionError
 from turnkeeper.models.model import Model
+from turnkeeper.plugins.registry import Plugins, Reason
 from turnkeeper.transcript.context import Context
 
-if TYPE_CHECKING:
-    from turnkeeper.plugins.registry import Plugins
-
-Reason = Literal["manual", "threshold", "overflow", "bytes"]
+__all__ = ["Job", "NothingToCompactError", "Reason", "Summary"]
 
 
 class NothingToCompactError(CompactionError):
@@ -42,7 +40,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     """A turn will carry on from the result, so it must end in something to answer."""
     recall_tool: str | None = None
     """The search tool that the summary should mention."""
-    plugins: "Plugins"
+    plugins: Plugins
 
     @property
     def safeguard(self) -> bool:

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import cache
-from typing import Any
 
 from turnkeeper import jsontext
+from turnkeeper.errors import ToolError
 from turnkeeper.storage.interface import Notes
-from turnkeeper.tools.function import AnyTool, Tool
+from turnkeeper.tools.function import AnyTool, FunctionTool
+from turnkeeper.tools.keywords import by_keywords
 
 APPEND_TOOL = "memory_append"
 MAX_NOTE_CHARS = 16_000
@@ -22,8 +23,8 @@ _TERM = re.compile(r"(?=([\u3040-\u9fff]{2}))|([^\W\u3040-\u9fff]+)")
 def memory_tools(notes: Notes, today: str, writable: bool) -> list[AnyTool]:
     """Tools that reach `notes` and nothing else. What they save goes under `today`."""
     memory = _Memory(notes, today)
-    readers = [_MemoryTool(memory.memory_read), _MemoryTool(memory.memory_search)]
-    return [_MemoryTool(memory.memory_append), *readers] if writable else [*readers]
+    readers = [_as_tool(memory.memory_read), _as_tool(memory.memory_search)]
+    return [_as_tool(memory.memory_append), *readers] if writable else [*readers]
 
 
 class _Memory:
@@ -35,7 +36,7 @@ class _Memory:
         """Add something worth remembering to today's note."""
         text = jsontext.well_formed(text).strip()
         if not 0 < len(text) <= MAX_NOTE_CHARS:
-            raise ValueError(f"A note takes from 1 to {MAX_NOTE_CHARS} characters.")
+            raise ToolError(f"A note takes from 1 to {MAX_NOTE_CHARS} characters.")
         await self._notes.append(self._today, text)
         return f"Saved under {self._today}."
 
@@ -58,17 +59,14 @@ class _Memory:
         return "\n".join(_within_one_answer(best)) or "No note matches."
 
 
-class _MemoryTool(Tool[..., Any]):
+def _as_tool(method: Callable[..., Awaitable[str]]) -> AnyTool:
     """Every turn needs these tools for its own notes, and reading a signature is slow."""
-
-    def __init__(self, method: Callable[..., Awaitable[str]]) -> None:
-        vars(self).update(vars(_prototype(method.__name__)))
-        self._function = method
+    return _prototype(method.__name__).with_call(by_keywords(method, None))
 
 
 @cache
 def _prototype(name: str) -> AnyTool:
-    return Tool(getattr(object.__new__(_Memory), name))
+    return FunctionTool(getattr(object.__new__(_Memory), name))
 
 
 def _newest_lines(notes: Mapping[str, str]) -> list[str]:

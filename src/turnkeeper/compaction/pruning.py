@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from turnkeeper.compaction.budget import total_tokens
 from turnkeeper.config.schema import PruningConfig, SoftTrim
-from turnkeeper.tools.function import permits
+from turnkeeper.tools.policy import permits
 from turnkeeper.transcript.messages import (
     AssistantMessage,
     Image,

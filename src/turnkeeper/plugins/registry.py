@@ -1,4 +1,4 @@
-"""Users' own summarisers, and hooks around a compaction or a model call."""
+"""Users' own summarisers, and hooks around a compaction, a model call or a tool call."""
 
 import inspect
 import logging
@@ -9,9 +9,9 @@ import msgspec
 import trio
 
 from turnkeeper import jsontext
-from turnkeeper.compaction.job import Job, Reason, Summary
 from turnkeeper.errors import CompactionError, ConfigError
-from turnkeeper.tools.function import call_function
+from turnkeeper.tools.results import ToolResult
+from turnkeeper.tools.user_code import call_function
 from turnkeeper.transcript.messages import Message, Sender, Usage
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,10 @@ HookName = Literal[
     "after_compaction",
     "before_model_call",
     "after_model_call",
+    "before_tool_call",
+    "after_tool_call",
 ]
+Reason = Literal["manual", "threshold", "overflow", "bytes"]
 Purpose = Literal["reply", "summary", "flush"]
 
 
@@ -83,12 +86,39 @@ class ModelCallResult(ModelCall, frozen=True, kw_only=True):
     """Tokens, and their cost at the config's prices."""
 
 
+class ToolUse(msgspec.Struct, frozen=True, kw_only=True):
+    """What `before_tool_call` is given, for each call whose arguments passed their check."""
+
+    session_key: str
+    agent_id: str
+    run_id: str
+    sender: Sender | None
+    metadata: Mapping[str, Any]
+    call_id: str
+    """The tool's `context.call_id`."""
+    tool: str
+    arguments: Mapping[str, Any]
+    """As the tool gets them: checked, and of its parameters' types."""
+
+
+class ToolUseResult(ToolUse, frozen=True, kw_only=True):
+    """What `after_tool_call` is given, for each call that began."""
+
+    result: ToolResult | None
+    """What the model is told. `None` if the call was cancelled, and may have taken effect."""
+    seconds: float
+
+
 class RefuseCall(msgspec.Struct, frozen=True):
-    """Return this from `before_model_call`. The next model of the chain is then asked for."""
+    """Return this from `before_model_call` or `before_tool_call` to keep the call from being made.
+
+    For a model, the next one of the chain is asked for. For a tool, the model is told `reason`.
+    """
 
     reason: str = "no reason given"
 
 
+HookEvent = CompactionRequest | CompactionResult | ModelCall | ToolUse
 CompactionProvider = Callable[[CompactionRequest], str | Awaitable[str | None] | None]
 
 
@@ -96,6 +126,8 @@ class Plugins:
     """What plugins register with. Their functions may be async or not, and may fail."""
 
     def __init__(self) -> None:
+        self.adapt: Callable[[Callable[[Any], Any]], Callable[[Any], Any]] = lambda given: given
+        """Wraps each function as it is registered. The bridge sets it, to run them on asyncio."""
         self._providers: dict[str, CompactionProvider] = {}
         self._hooks: dict[str, list[Callable[[Any], Any]]] = {
             name: [] for name in get_args(HookName)
@@ -107,7 +139,7 @@ class Plugins:
             raise ConfigError(f"Two plugins register the compaction provider {id!r}.")
         if not callable(provider):
             raise ConfigError(f"The compaction provider {id!r} must be a function.")
-        self._providers[id] = provider
+        self._providers[id] = self.adapt(provider)
 
     def on(self, hook_name: HookName, function: Callable[[Any], Any]) -> None:
         """Call `function` each time, after those that were registered before it."""
@@ -115,29 +147,31 @@ class Plugins:
             raise ConfigError(f"Unknown hook {hook_name!r}; there are {', '.join(self._hooks)}.")
         if not callable(function):
             raise ConfigError(f"The {hook_name} hook must be a function.")
-        self._hooks[hook_name].append(function)
+        self._hooks[hook_name].append(self.adapt(function))
 
-    async def before_compaction(self, job: Job, request: CompactionRequest) -> str | None:
+    async def before_compaction(self, request: CompactionRequest, seconds: float) -> str | None:
         """The first summary that a hook supplies. Raises `CompactionError` if one cancels."""
         summary = None
         for function in self._hooks["session_before_compact"]:
-            answer = await _call(function, request, job.config.timeout_seconds)
+            answer = await _call(function, request, seconds)
             if isinstance(answer, CancelCompaction):
                 raise CompactionError(f"A plugin cancelled the compaction: {answer.reason}")
             summary = summary or _as_summary(answer)
         await self._notify("before_compaction", request)
         return summary
 
-    async def ask_provider(self, job: Job, request: CompactionRequest) -> str | None:
-        """The summary of the configured provider, if there is one and it gives one."""
-        if not (name := job.config.provider):
+    async def ask_provider(
+        self, name: str | None, request: CompactionRequest, seconds: float
+    ) -> str | None:
+        """The summary of the provider `name`, if there is one and it gives one."""
+        if not name:
             return None
         if name not in self._providers:
             logger.warning("No plugin registers the compaction provider %r", name)
             return None
-        return _as_summary(await _call(self._providers[name], request, job.config.timeout_seconds))
+        return _as_summary(await _call(self._providers[name], request, seconds))
 
-    async def after_compaction(self, job: Job, summary: Summary) -> None:
+    async def after_compaction(self, job: Any, summary: Any) -> None:
         result = CompactionResult(
             session_key=job.session_key,
             reason=job.reason,
@@ -153,20 +187,33 @@ class Plugins:
         return bool(self._hooks["before_model_call"] or self._hooks["after_model_call"])
 
     async def before_model_call(self, call: ModelCall) -> str | None:
-        """Why the call is refused, if it is. A guard that breaks refuses: it may guard a budget."""
-        broken = RefuseCall("a before_model_call hook failed; see the log")
-        for function in self._hooks["before_model_call"]:
-            answer = await _call(function, call, OBSERVER_TIMEOUT_SECONDS, broken)
-            if isinstance(answer, RefuseCall):
-                return answer.reason or RefuseCall().reason
-        return None
+        """Why the call is refused, if it is."""
+        return await self._ask_guards("before_model_call", call)
 
     async def after_model_call(self, result: ModelCallResult) -> None:
         await self._notify("after_model_call", result)
 
-    async def _notify(
-        self, hook_name: HookName, event: CompactionRequest | CompactionResult | ModelCall
-    ) -> None:
+    @property
+    def watches_tool_calls(self) -> bool:
+        return bool(self._hooks["before_tool_call"] or self._hooks["after_tool_call"])
+
+    async def before_tool_call(self, use: ToolUse) -> str | None:
+        """Why the call is refused, if it is."""
+        return await self._ask_guards("before_tool_call", use)
+
+    async def after_tool_call(self, result: ToolUseResult) -> None:
+        await self._notify("after_tool_call", result)
+
+    async def _ask_guards(self, hook_name: HookName, event: HookEvent) -> str | None:
+        """A guard that breaks or is late refuses, as it may guard a budget or a permission."""
+        broken = RefuseCall(f"a {hook_name} hook failed; see the log")
+        for function in self._hooks[hook_name]:
+            answer = await _call(function, event, OBSERVER_TIMEOUT_SECONDS, broken)
+            if isinstance(answer, RefuseCall):
+                return answer.reason or RefuseCall().reason
+        return None
+
+    async def _notify(self, hook_name: HookName, event: HookEvent) -> None:
         for function in self._hooks[hook_name]:
             await _call(function, event, OBSERVER_TIMEOUT_SECONDS)
 
@@ -199,7 +246,7 @@ def _register(plugin: Plugin, plugins: Plugins) -> None:
 
 async def _call(
     function: Callable[[Any], Any],
-    event: CompactionRequest | CompactionResult | ModelCall,
+    event: HookEvent,
     timeout_seconds: float,
     otherwise: object = None,
 ) -> object:

@@ -17,7 +17,6 @@ from turnkeeper.transcript.messages import (
     AssistantMessage,
     Cost,
     Message,
-    Text,
     ToolCall,
     ToolResultMessage,
     Usage,
@@ -123,9 +122,9 @@ async def _answer(call: ToolCall, turn: Turn) -> ToolResultMessage:
     if tool := next((tool for tool in turn.tools if tool.name == call.name), None):
         result = await tool.answer(call, turn.context)
     else:
-        result = ToolResult(f"Not run: there is no tool named {call.name!r}.", is_error=True)
+        result = ToolResult.failure(f"Not run: there is no tool named {call.name!r}.")
     return ToolResultMessage(
-        (Text(result.text),), call.id, call.name, result.is_error, turn.clock.now_ms()
+        result.content, call.id, call.name, result.is_error, turn.clock.now_ms()
     )
 
 

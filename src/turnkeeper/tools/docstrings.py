@@ -1,0 +1,35 @@
+"""Reading parameters' descriptions from a docstring in Google's, NumPy's or Sphinx's style."""
+
+import re
+import textwrap
+from collections.abc import Collection
+
+_TITLES = "(?:Args|Arguments|Parameters|Params|Keyword Args|Keyword Arguments|Attributes)"
+_INDENTED = r"(?:\n+[ \t]+.*)"
+_GOOGLE = re.compile(rf"^{_TITLES}:[ \t]*({_INDENTED}+)", re.MULTILINE)
+_GOOGLE_ENTRY = re.compile(rf"^(\w+) *(?:\(.*?\))? *:(.*{_INDENTED}*)", re.MULTILINE)
+_NUMPY = re.compile(rf"^{_TITLES}\n-+\n((?:(?!.+\n-{{3,}}$).*\n?)*)", re.MULTILINE)
+_NUMPY_ENTRY = re.compile(rf"^(\w+)(?: *:.*)?({_INDENTED}+)", re.MULTILINE)
+_SPHINX_ENTRY = re.compile(rf"^:(?:param|arg) (?:[^:\n]* )?(\w+):(.*{_INDENTED}*)", re.MULTILINE)
+_SPHINX_TYPE = re.compile(r"^:type \w+:.*", re.MULTILINE)
+
+
+def split_docstring(docstring: str, names: Collection[str]) -> tuple[str, dict[str, str]]:
+    """The docstring without what it says of the parameters `names`, and that by name."""
+    described: dict[str, str] = {}
+
+    def take_entry(entry: re.Match[str]) -> str:
+        if entry[1] not in names:
+            return entry[0]
+        described[entry[1]] = " ".join(entry[2].split())
+        return ""
+
+    def take_section(section: re.Match[str]) -> str:
+        entries = _GOOGLE_ENTRY if section.re is _GOOGLE else _NUMPY_ENTRY
+        return entries.sub(take_entry, textwrap.dedent(section[1]))
+
+    rest = _NUMPY.sub(take_section, _GOOGLE.sub(take_section, docstring))
+    rest = _SPHINX_TYPE.sub("", _SPHINX_ENTRY.sub(take_entry, rest))
+    if not described:
+        return docstring, {}
+    return re.sub(r"\n{3,}", "\n\n", rest).strip(), described
