@@ -8,10 +8,11 @@ import trio
 import trio.testing
 from wsproto import ConnectionType, WSConnection, events
 
-from turnkeeper.gateway.connections import Connections
-from turnkeeper.gateway.hub import open_hub
+from turnkeeper.access.auth import Authenticator
+from turnkeeper.methods.hub import open_hub
 from turnkeeper.protocol.discovery import Credential
 from turnkeeper.protocol.frames import ADMIN
+from turnkeeper.server.connections import Connections
 from turnkeeper.tasks import open_services
 
 TOKEN = "test-token"
@@ -125,9 +126,9 @@ class Peer:
 
 
 class Site:
-    def __init__(self, hub, nursery, limit):
+    def __init__(self, hub, nursery, credential, limit):
         self.hub, self.runtime, self._nursery = hub, hub.runtime, nursery
-        self.connections = Connections(hub, limit)
+        self.connections = Connections(hub, Authenticator(hub.runtime, credential), limit)
 
     def dial(self, address="127.0.0.1", pair=trio.testing.memory_stream_pair):
         ours, theirs = pair()
@@ -149,10 +150,10 @@ class Site:
 async def serving(world, config=None, *, credential=None, limit=100, **options):
     async with (
         world.open(config, drain_seconds=0, **options) as runtime,
-        open_hub(runtime, credential or Credential("token", TOKEN)) as hub,
+        open_hub(runtime) as hub,
         open_services() as nursery,
     ):
-        yield Site(hub, nursery, limit)
+        yield Site(hub, nursery, credential or Credential("token", TOKEN), limit)
 
 
 @asynccontextmanager

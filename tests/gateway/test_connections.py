@@ -5,7 +5,7 @@ from wsproto import events
 
 from tests.gateway.peers import ClosedError, connected, serving
 from tests.world import hang, until
-from turnkeeper.gateway import dispatch, wire
+from turnkeeper.gateway import requests, wire
 from turnkeeper.methods.table import METHODS, Method
 from turnkeeper.protocol.frames import MAX_FRAME_BYTES, READ, SESSION_SCOPED_EVENTS
 from turnkeeper.protocol.params import Params
@@ -95,7 +95,7 @@ async def test_pings_closes_and_broken_framing_get_their_answers(world):
         await broken.stream.send_all(b"\xff" * 20)
         assert await broken.close_code() == 1002
         await until(lambda: site.connections.count == 0)
-        assert not site.hub.audience.clients
+        assert not site.hub.audience.callers
 
 
 async def test_ticks_come_every_thirty_seconds_and_broadcasts_are_numbered(world):
@@ -149,7 +149,7 @@ async def test_requests_of_one_connection_take_effect_in_order(world):
 
 
 async def test_past_the_bound_requests_wait_and_none_is_refused(world, monkeypatch):
-    monkeypatch.setattr(dispatch, "MAX_IN_FLIGHT", 3)
+    monkeypatch.setattr(requests, "MAX_IN_FLIGHT", 3)
     async with serving(world) as site:
         peer = await site.connect()
         posted = [await peer.post("agent.wait", runId="x", timeoutMs=1000) for _ in range(7)]
@@ -186,3 +186,21 @@ async def test_strangers_make_room_for_clients_and_clients_for_nobody(world):
             await site.stranger()
         assert b" 200 " in await fetch(site, b"GET /healthz HTTP/1.0\r\n\r\n")
         assert (await first.call("health"))["ok"]
+
+
+async def test_order_holds_when_a_handler_waits_before_it_reaches_the_session(world):
+    async with connected(world) as peer:
+        await peer.post("agent", sessionKey="main", label="L", message="1", idempotencyKey="1")
+        await peer.post("chat.send", sessionKey="MAIN", message="2", idempotencyKey="2")
+        await peer.ended("1"), await peer.ended("2")
+        assert (await peer.history())[::2] == ["1", "2"]
+
+
+async def test_every_message_of_a_sender_that_leaves_at_once_is_run(world):
+    async with serving(world) as site:
+        sender, reader = await site.connect(), await site.connect()
+        for text in "123":
+            await sender.post("chat.send", sessionKey="main", message=text, idempotencyKey=text)
+        await sender.stream.aclose()
+        await reader.ended("3")
+        assert (await reader.history())[::2] == ["1", "2", "3"]

@@ -4,23 +4,28 @@ import json
 import os
 
 from turnkeeper.cli import main
-from turnkeeper.gateway.dispatch import Dispatcher
+from turnkeeper.gateway.requests import Requests
 
-handle = Dispatcher._handle
+respond, refuse = Requests._respond, Requests._refuse
 
 
-async def handle_and_note(self, call, request):
-    note = {"method": request.method, "params": json.loads(bytes(request.params) or "{}")}
-    try:
-        return await handle(self, call, request)
-    except Exception as error:
-        note["refused"] = str(error)
-        raise
-    finally:
-        with open(os.environ["REQUESTS"], "a") as notes:  # noqa: ASYNC230
-            print(json.dumps(note), file=notes)
+def note(request, **more):
+    params = json.loads(bytes(request.params) or "{}")
+    with open(os.environ["REQUESTS"], "a") as notes:
+        print(json.dumps({"method": request.method, "params": params, **more}), file=notes)
+
+
+def respond_and_note(self, request, payload):
+    respond(self, request, payload)
+    if not (isinstance(payload, dict) and payload.get("status") == "accepted"):
+        note(request)
+
+
+def refuse_and_note(self, call, request, error):
+    refuse(self, call, request, error)
+    note(request, refused=str(error))
 
 
 if __name__ == "__main__":
-    Dispatcher._handle = handle_and_note
+    Requests._respond, Requests._refuse = respond_and_note, refuse_and_note
     main(prog_name="turnkeeper")

@@ -1,5 +1,6 @@
 import json
 
+from turnkeeper import jsontext
 from turnkeeper.protocol.messages import MAX_MESSAGE_BYTES, MAX_PAGE_BYTES, bounded, page_of
 from turnkeeper.transcript.parse import parse_entry
 
@@ -16,7 +17,7 @@ def saying(text, role="assistant", entry_id="e", **more):
 
 
 def shown(stored, *limits):
-    return json.loads(bytes(bounded(stored, *limits)))
+    return bounded(stored, *limits)
 
 
 def test_fields_and_blocks_that_we_do_not_know_are_kept():
@@ -44,7 +45,7 @@ def test_long_text_is_cut_and_marked():
 
 def test_an_oversized_message_keeps_its_id_and_its_beginning():
     stored = saying("The start.", details="x" * MAX_MESSAGE_BYTES)
-    assert len(bounded(stored)) < 500
+    assert len(jsontext.encode(bounded(stored))) < 500
     assert shown(stored)["content"][0]["text"].startswith("The start.")
     assert shown(stored)["__openclaw"].items() >= {"id": "e", "reason": "oversized"}.items()
 
@@ -52,8 +53,12 @@ def test_an_oversized_message_keeps_its_id_and_its_beginning():
 def test_a_page_keeps_the_newest_that_fit():
     entries = [saying("x" * 100_000, entry_id=str(number)) for number in range(1, 71)]
     page = page_of(entries, 100_000, last_seq=70)
-    assert MAX_PAGE_BYTES - 101_000 < sum(map(len, page)) <= MAX_PAGE_BYTES
-    marks = [json.loads(bytes(each))["__openclaw"] for each in page]
+    assert (
+        MAX_PAGE_BYTES - 101_000
+        < sum(len(jsontext.encode(each)) for each in page)
+        <= MAX_PAGE_BYTES
+    )
+    marks = [each["__openclaw"] for each in page]
     assert marks[-1]["id"] == "70"
     assert all(mark["id"] == str(mark["seq"]) for mark in marks)
 

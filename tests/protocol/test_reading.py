@@ -15,7 +15,8 @@ SEND = {"message": "hi", "idempotencyKey": "k"}
 
 def read(shape, params):
     frame = json.dumps({"type": "req", "id": "1", "method": "m", "params": params})
-    return read_params(read_request(frame.encode()), msgspec.json.Decoder(shape))
+    request = read_request(frame.encode())
+    return read_params(request.method, bytes(request.params), msgspec.json.Decoder(shape))
 
 
 @pytest.mark.parametrize(
@@ -85,7 +86,7 @@ def test_a_damaged_frame_is_read_ignored_or_refused(at, cut, inserted):
     frame = b'{"type":"req","id":"1","method":"m","params":{"search":"abc","limit":5}}'
     try:
         request = read_request(frame[:at] + inserted + frame[at + cut :])
-        params = request and read_params(request, msgspec.json.Decoder(List))
+        params = request and read_params("m", bytes(request.params), msgspec.json.Decoder(List))
     except InvalidRequestError as error:
         params = str(error)
     assert params is None or isinstance(params, List) or params.startswith("invalid ")

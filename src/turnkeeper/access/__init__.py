@@ -1,1 +1,8 @@
-"""Who is asking, and what they may do and see."""
+"""Who is asking, and what they may do and see.
+
+Every transport uses these in the same order, and no handler has a rule of its own:
+
+1. `auth.Authenticator` turns a secret or an end user's token into a `grant.Grant`.
+2. `gate.Gate` admits or refuses each request, by `scopes` and `token_policy`.
+3. The grant's `view` decides what is shown of each answer and event (`token_filter`).
+"""

@@ -1,4 +1,4 @@
-"""Who may connect, and what each connection may do."""
+"""Checking a caller's secret, with a lockout for an address that keeps guessing."""
 
 import hashlib
 import hmac
@@ -7,69 +7,60 @@ from typing import NamedTuple
 
 import trio
 
-from turnkeeper.access.origin import Visitor, lockout_key, origin_is_allowed
-from turnkeeper.config.schema import GatewayConfig, RateLimit
-from turnkeeper.errors import InvalidRequestError
+from turnkeeper.access.grant import SCOPES, Grant, end_user
+from turnkeeper.access.origin import RemotePeer, lockout_key, origin_is_allowed
 from turnkeeper.protocol.discovery import Credential
-from turnkeeper.protocol.frames import ADMIN, READ, WRITE
-from turnkeeper.protocol.params.connect import Connect
 from turnkeeper.protocol.reading import DetailedError
+from turnkeeper.runtime.runtime import Runtime
 from turnkeeper.storage.sql.tokens import PREFIX, Token
 
 MAX_COUNTED_ADDRESSES = 10_000
 
-_SCOPES = (READ, WRITE, ADMIN)
 
-
-class Grant(NamedTuple):
-    """What one connection may do."""
-
-    scopes: Collection[str]
-    token: Token | None = None
-    """An end user's, which narrows all of it. See `guests`."""
-
-    def allows(self, scope: str) -> bool:
-        return any(each in self.scopes for each in _SCOPES[_SCOPES.index(scope) :])
-
-    def require(self, scope: str) -> None:
-        if not self.allows(scope):
-            raise InvalidRequestError(f"missing scope: {scope}")
+class UnauthenticatedError(DetailedError):
+    """The caller was not let in. `details["code"]` says why."""
 
 
 class _Failures(NamedTuple):
+    """One address's failed logins."""
+
     times: tuple[float, ...] = ()
     locked_until: float = 0
 
 
-class Doorman:
-    def __init__(self, credential: Credential, config: GatewayConfig) -> None:
+class Authenticator:
+    """Each check raises `UnauthenticatedError` to refuse."""
+
+    def __init__(self, runtime: Runtime, credential: Credential) -> None:
         self.kind = credential.kind
+        self._runtime = runtime
         self._digest = _digest(credential.secret)
-        self._origins = config.control_ui.allowed_origins
-        self._limit: RateLimit = config.auth.rate_limit
+        self._origins = runtime.config.gateway.control_ui.allowed_origins
+        self._limit = runtime.config.gateway.auth.rate_limit
         self._failures: dict[str, _Failures] = {}
 
-    def admit(self, visitor: Visitor, params: Connect, token: Token | None = None) -> Grant:
-        """Raises `InvalidRequestError`. Whoever has the secret gets the scopes they ask for."""
-        if params.role not in ("operator", "node"):
-            raise InvalidRequestError("invalid role")
-        if not origin_is_allowed(visitor, self._origins):
-            raise DetailedError(
+    async def log_in(
+        self, peer: RemotePeer, secret: str, token: str, scopes: Collection[str] = SCOPES
+    ) -> Grant:
+        """An end user's grant if `token` is theirs. Otherwise `scopes`, for the right `secret`."""
+        if found := await self._find_token(token):
+            return end_user(found)
+        self.check_secret(peer, secret)
+        return Grant([scope for scope in SCOPES if scope in scopes])
+
+    def check_origin(self, peer: RemotePeer) -> None:
+        if not origin_is_allowed(peer, self._origins):
+            raise UnauthenticatedError(
                 "origin not allowed (list it in gateway.controlUi.allowedOrigins)",
                 code="CONTROL_UI_ORIGIN_NOT_ALLOWED",
             )
-        if token:
-            return Grant((READ, WRITE), token)
-        self.check_secret(visitor, getattr(params.auth, self.kind))
-        asked = params.scopes if params.role == "operator" else ()
-        return Grant([scope for scope in _SCOPES if scope in asked])
 
-    def check_secret(self, visitor: Visitor, secret: str) -> None:
-        key, now = lockout_key(visitor, self._limit.exempt_loopback), trio.current_time()
+    def check_secret(self, peer: RemotePeer, secret: str) -> None:
+        key, now = lockout_key(peer, self._limit.exempt_loopback), trio.current_time()
         failures = self._failures.get(key) if key else None
         if failures and now < failures.locked_until:
             wait_ms = round((failures.locked_until - now) * 1000)
-            raise DetailedError(
+            raise UnauthenticatedError(
                 f"unauthorized: too many failed logins (try again in {wait_ms / 1000:.0f} s)",
                 code="AUTH_RATE_LIMITED",
                 retryAfterMs=wait_ms,
@@ -78,12 +69,18 @@ class Doorman:
             raise self._refusal("missing", "update_auth_configuration")
         if not hmac.compare_digest(_digest(secret), self._digest):
             if key:
-                self._count(key, now)
+                self._count_failure(key, now)
             is_end_users = secret.startswith(PREFIX)
             hint = " (an end user's token may have expired or been revoked)" if is_end_users else ""
             raise self._refusal("mismatch", "update_auth_credentials", hint)
 
-    def _count(self, key: str, now: float) -> None:
+    async def _find_token(self, secret: str) -> Token | None:
+        if not secret.startswith(PREFIX):
+            return None
+        token = await self._runtime.storage.tokens.find(secret)
+        return token if token and token.is_valid(self._runtime.clock.now_ms()) else None
+
+    def _count_failure(self, key: str, now: float) -> None:
         limit, earlier = self._limit, self._failures.pop(key, _Failures()).times
         times = (*(time for time in earlier if now - time < limit.window_ms / 1000), now)
         locked = _Failures((), now + limit.lockout_ms / 1000)
@@ -91,8 +88,8 @@ class Doorman:
         if len(self._failures) > MAX_COUNTED_ADDRESSES:
             del self._failures[next(iter(self._failures))]
 
-    def _refusal(self, problem: str, advice: str, hint: str = "") -> DetailedError:
-        return DetailedError(
+    def _refusal(self, problem: str, advice: str, hint: str = "") -> UnauthenticatedError:
+        return UnauthenticatedError(
             f"unauthorized: gateway {self.kind} {problem}{hint}",
             code=f"AUTH_{self.kind}_{problem}".upper(),
             authReason=f"{self.kind}_{problem}",

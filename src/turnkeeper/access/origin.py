@@ -8,31 +8,38 @@ from urllib.parse import urlsplit
 _PROXY_HEADERS = ("x-forwarded-for", "forwarded", "x-real-ip")
 
 
-class Visitor(NamedTuple):
+class RemotePeer(NamedTuple):
     address: str
-    """The client's; or a proxy's, if that is not trusted to say."""
+    """The client's address, or that of a proxy which is not in `gateway.trustedProxies`."""
     is_local: bool
+    """True for a loopback connection that did not come through a proxy."""
     origin: str | None
+    """The `Origin` header, which browsers send and programs do not."""
     host: str
+    """The `Host` header."""
 
 
-def visitor_of(peer: str, headers: Mapping[str, str], trusted_proxies: Sequence[str]) -> Visitor:
+def remote_peer(
+    socket_address: str, headers: Mapping[str, str], trusted_proxies: Sequence[str]
+) -> RemotePeer:
     networks = [ip_network(proxy, strict=False) for proxy in trusted_proxies]
-    address, hops = _ip(peer), headers.get("x-forwarded-for", "").split(",")
+    address, hops = _ip(socket_address), headers.get("x-forwarded-for", "").split(",")
     # A client can write the first hops itself, so only what trusted proxies added is read.
     while address and hops and any(address in network for network in networks):
         if not (hop := _ip(hops.pop())):
             break
         address = hop
-    is_local = _is_loopback(peer) and not any(name in headers for name in _PROXY_HEADERS)
-    return Visitor(str(address or peer), is_local, headers.get("origin"), headers.get("host", ""))
+    is_local = _is_loopback(socket_address) and not any(name in headers for name in _PROXY_HEADERS)
+    return RemotePeer(
+        str(address or socket_address), is_local, headers.get("origin"), headers.get("host", "")
+    )
 
 
-def origin_is_allowed(visitor: Visitor, allowed: Sequence[str]) -> bool:
-    """A program sends no origin. A page's must be listed, or be one that no stranger can have."""
-    if visitor.origin is None:
+def origin_is_allowed(peer: RemotePeer, allowed: Sequence[str]) -> bool:
+    """A program sends no origin. A page's must be listed, or be local or private."""
+    if peer.origin is None:
         return True
-    origin = visitor.origin.lower()
+    origin = peer.origin.lower()
     if any(each.lower().rstrip("/") in ("*", origin) for each in allowed):
         return True
     try:
@@ -41,22 +48,22 @@ def origin_is_allowed(visitor: Visitor, allowed: Sequence[str]) -> bool:
         return False
     name = parts.hostname or ""
     if name == "localhost" or _is_loopback(name):
-        return visitor.is_local or parts.netloc == visitor.host.lower()
+        return peer.is_local or parts.netloc == peer.host.lower()
     # A public name that matches the Host header may only have been rebound to this address.
     address = _ip(name)
     is_private = not address.is_global if address else name.endswith((".local", ".ts.net"))
-    return is_private and parts.netloc == visitor.host.lower()
+    return is_private and parts.netloc == peer.host.lower()
 
 
-def lockout_key(visitor: Visitor, exempt_loopback: bool) -> str | None:
-    """What its failed logins are counted under; `None` if they are not."""
-    if visitor.is_local and visitor.origin:
-        return visitor.origin.lower()  # A page must not lock the operator's programs out.
-    if visitor.is_local:
+def lockout_key(peer: RemotePeer, exempt_loopback: bool) -> str | None:
+    """The name under which its failed logins are counted; `None` if they are not."""
+    if peer.is_local and peer.origin:
+        return peer.origin.lower()  # A page must not lock the operator's programs out.
+    if peer.is_local:
         return None if exempt_loopback else "loopback"
-    if isinstance(address := _ip(visitor.address), IPv6Address):
+    if isinstance(address := _ip(peer.address), IPv6Address):
         return str(ip_network((address, 64), strict=False))  # One host has all of these.
-    return visitor.address
+    return peer.address
 
 
 def _ip(text: str) -> IPv4Address | IPv6Address | None:

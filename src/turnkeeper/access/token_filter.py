@@ -1,21 +1,33 @@
-"""All that an end user is shown: what was said, and nothing of how the gateway works.
+"""What a caller is shown. An end user sees what was said, and nothing of how the gateway works.
 
-Every frame for a guest passes here on its way out. A field or an event that is not named is left
-out, so that a new one stays the operator's until someone decides otherwise.
+Every answer, refusal and event passes its caller's `View` before it is encoded. For an end user,
+an event or a field that is not named here is left out, so a new one stays the operator's until it
+is added.
 """
 
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from turnkeeper import jsontext
+from turnkeeper.protocol.events import EVENTS, Event
+from turnkeeper.protocol.frames import Failure
 from turnkeeper.protocol.messages import Json
 from turnkeeper.storage.sql.deliveries import apology
+from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.messages import (
+    GATEWAY_PROVIDER,
+    AssistantMessage,
+    Block,
+    Document,
+    Image,
+    Text,
+    UserMessage,
+)
+from turnkeeper.transcript.recall import Hit
 
-EVENTS = ("chat", "session.message", "sessions.changed", "tick", "shutdown")
+END_USER_EVENTS = ("chat", "session.message", "sessions.changed", "tick", "shutdown")
 
-_ROLES = ("user", "assistant", "system")
-_BLOCKS = ("text", "image")
 _OF_ANSWERS = """ok aborted runIds abortedRunId subscribed unavailableReason results place count
     totalCount limitApplied offset nextOffset hasMore totalMessages inFlightRun reason ts"""
 _OF_RUNS = """runId seq state status phase deltaText replace notice answeredBy stopReason errorKind
@@ -24,50 +36,106 @@ _OF_MESSAGES = """message messages messageId role content type text data mimeTyp
     timestamp sender id name command __openclaw recordTimestampMs kind idempotencyKey truncated"""
 _OF_SESSIONS = """key sessionKey sessionId agentId session sessions sessionInfo updatedAt archived
     hasActiveRun activeRunIds derivedTitle lastMessagePreview compacted"""
-_FIELDS = frozenset(f"{_OF_ANSWERS} {_OF_RUNS} {_OF_MESSAGES} {_OF_SESSIONS}".split())
-_FRAME = msgspec.json.Decoder(Json)
+END_USER_FIELDS = frozenset(f"{_OF_ANSWERS} {_OF_RUNS} {_OF_MESSAGES} {_OF_SESSIONS}".split())
+
+_BLOCKS = (Text, Image, Document)
+_BLOCK_TYPES = tuple(block.__struct_config__.tag for block in _BLOCKS)
 
 
-def shown(frame: bytes) -> bytes | None:
-    """`None` for an event that is not for guests."""
-    fields = jsontext.decode(frame, _FRAME)
-    payload = fields.get("payload", {})
-    if payload.get("type") == "hello-ok":  # It is written for its reader.
-        return frame
-    if "message" in payload and not _is_said(payload["message"]):
-        if fields.get("event") == "session.message":
-            return None
-        payload = {"ok": False, "unavailableReason": "not_visible"}
-    if fields["type"] == "event" and fields["event"] not in EVENTS:
-        return None
-    if (failure := fields.get("error")) and failure["code"] != "INVALID_REQUEST":
-        failure["message"] = apology(failure["details"]["kind"])
-    return jsontext.encode(fields | {"payload": _kept(payload) | _apologetic(payload)})
+class View:
+    """The operator's view, which hides nothing."""
 
+    events: tuple[str, ...] = EVENTS
+    hides_entries = False
 
-def _is_said(item: Any) -> bool:
-    """False for a message, block or search hit that holds only tools' work or thinking."""
-    if not isinstance(item, dict):
+    def shows(self, entry: Entry) -> bool:
+        """Whether the caller may see any of an entry that the history has."""
         return True
-    if "role" not in item:
-        return item.get("type", "text") in _BLOCKS
-    blocks = item.get("content")
-    has_words = not isinstance(blocks, list) or any(map(_is_said, blocks))
-    return item["role"] in _ROLES and has_words
+
+    def shows_block(self, block: Block) -> bool:
+        return True
+
+    def shows_hit(self, hit: Hit) -> bool:
+        return True
+
+    def payload(self, payload: object) -> object:
+        """What the caller is shown of a method's answer."""
+        return payload
+
+    def event(self, event: Event) -> Event | None:
+        """What the caller is shown of an event; `None` for nothing."""
+        return event
+
+    def failure(self, failure: Failure) -> Failure:
+        """What the caller is shown of a refusal."""
+        return failure
+
+    def cause(self, text: str, error_kind: str | None) -> str:
+        """What the caller is told of why a run failed."""
+        return text
 
 
-def _kept(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_kept(each) for each in value if _is_said(each)]
+class EndUserView(View):
+    """No tool calls or results, thinking, staff notes, models, costs, paths, routes or metadata."""
+
+    events = END_USER_EVENTS
+    hides_entries = True
+
+    def shows(self, entry: Entry) -> bool:
+        match message := entry.message:
+            case UserMessage():
+                return True
+            case AssistantMessage() if message.provider != GATEWAY_PROVIDER:
+                return any(map(self.shows_block, message.blocks))
+        return entry.type == "compaction"
+
+    def shows_block(self, block: Block) -> bool:
+        return isinstance(block, _BLOCKS)
+
+    def shows_hit(self, hit: Hit) -> bool:
+        return hit.role in ("user", "assistant")
+
+    def payload(self, payload: object) -> object:
+        fields = payload if isinstance(payload, dict) else msgspec.to_builtins(payload)
+        return _allowed(fields) | self._apology(fields)
+
+    def event(self, event: Event) -> Event | None:
+        if event.name not in self.events or (event.entry and not self.shows(event.entry)):
+            return None
+        return Event(event.name, self.payload(event.payload), event.entry, event.numbered)
+
+    def failure(self, failure: Failure) -> Failure:
+        if failure.code == "INVALID_REQUEST":
+            return failure
+        return replace(failure, message=apology((failure.details or {}).get("kind")))
+
+    def cause(self, text: str, error_kind: str | None) -> str:
+        """An apology, because the real cause may quote a provider or a path."""
+        return apology(error_kind)
+
+    def _apology(self, payload: Json) -> Json:
+        """The fields that stand in for the cause of a run's failure, if `payload` has one."""
+        text = self.cause("", payload.get("errorKind"))
+        fields: Json = {name: text for name in ("error", "errorMessage") if name in payload}
+        if payload.get("state") == "error":
+            fields["message"] = {"role": "assistant", "content": [{"type": "text", "text": text}]}
+        return fields
+
+
+def _allowed(value: Any) -> Any:
+    """`value` with only the fields and the content blocks that end users may see."""
     if isinstance(value, dict):
-        return {name: _kept(each) for name, each in value.items() if name in _FIELDS}
+        return {name: _allowed(each) for name, each in value.items() if name in END_USER_FIELDS}
+    if isinstance(value, list | tuple):
+        return [_allowed(each) for each in value if not _is_hidden_block(each)]
+    if isinstance(value, msgspec.Struct):
+        return _allowed(msgspec.to_builtins(value))
+    if isinstance(value, msgspec.Raw):
+        raise TypeError("An end user's answer must not hold encoded JSON: it cannot be filtered.")
     return value
 
 
-def _apologetic(payload: Json) -> Json:
-    """What stands for the cause of a run's failure, which may quote a provider or a path."""
-    text = apology(payload.get("errorKind"))
-    fields: Json = {name: text for name in ("error", "errorMessage") if name in payload}
-    if payload.get("state") == "error":
-        fields["message"] = {"role": "assistant", "content": [{"type": "text", "text": text}]}
-    return fields
+def _is_hidden_block(item: object) -> bool:
+    if not isinstance(item, dict) or "role" in item:
+        return False
+    return item.get("type", "text") not in _BLOCK_TYPES

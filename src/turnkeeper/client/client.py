@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import trio
 
@@ -248,7 +248,7 @@ class Client:
         return canonical_key(session_key, self._spelling)
 
     def _handle(self, run: Mirror, *, repeated: bool) -> Run:
-        return Run(run, partial(self.abort, run.record.session_key), repeated)
+        return Run(cast(Any, run), partial(self.abort, run.session_key), repeated)
 
 
 def _is_interim(payload: object) -> bool:

@@ -2,35 +2,57 @@
 
 from collections.abc import Iterable
 from functools import partial
+from typing import Self
 
 import trio
-from msgspec.structs import replace
 
 from turnkeeper.client.errors import NoAnswerError
 from turnkeeper.client.exchange import Exchange, Pending, Told
 from turnkeeper.client.payloads import Ack, ChatEvent, Message, read
 from turnkeeper.errors import TurnkeeperError, UnavailableError
-from turnkeeper.runs.record import Outcome, RunRecord
-from turnkeeper.runtime.handles.run import LiveRun
+from turnkeeper.runs.record import Outcome
 from turnkeeper.tasks import Answer
 
 RESEND_SECONDS = 1
 
 
-class Mirror(LiveRun):
+class Mirror:
+    """What the gateway's events have told of one run. A `Run` reads it."""
+
     def __init__(self, session_key: str, run_id: str) -> None:
-        record = RunRecord(
-            session_key=session_key, run_id=run_id, fingerprint="", entry_id="", accepted_at=0
-        )
-        super().__init__(record)
+        self.session_key, self.id = session_key, run_id
+        self.text = ""
+        self.outcome: Outcome | None = None
+        self.ended = Answer[Outcome]()
+        self.changed = trio.lowlevel.ParkingLot()
         self.acknowledged = Answer[Ack]()
         self.sending: Pending | None = None
         """`None` for a run that another client began."""
 
+    @property
+    def record(self) -> Self:
+        """`Run` reads `session_key` and `outcome` from here."""
+        return self
+
+    def show(self, text: str) -> None:
+        self.text = text
+        self.changed.unpark_all()
+
+    def end(self, outcome: Outcome | TurnkeeperError) -> None:
+        """Give the run its outcome, or the error that hides it. Only the first call counts."""
+        if isinstance(outcome, TurnkeeperError):
+            self.ended.fail(outcome)
+        elif not self.ended.given:
+            self.outcome = outcome
+            self.ended.give(outcome)
+        self.changed.unpark_all()
+
 
 class Mirrors:
-    """A run's `chat.send` stays posted until it ends. On a new connection it is sent again, and
-    the gateway, which knows its key, says where it has got to.
+    """The runs that this client waits for.
+
+    A run's `chat.send` stays posted until the run ends. On a new connection it is sent again, and
+    the gateway, which knows its idempotency key, answers with the run's state.
     """
 
     def __init__(self, exchange: Exchange, nursery: trio.Nursery) -> None:
@@ -57,13 +79,11 @@ class Mirrors:
                 run.show(event.message.text)
 
     def lost(self, error: TurnkeeperError) -> None:
-        """Without its message, we cannot ask about another client's run again."""
+        """End the mirrors of other clients' runs, which have no `chat.send` to send again."""
         for run in [run for runs in self._runs.values() for run in runs if not run.sending]:
             self.end(run, NoAnswerError(f"{error} The run goes on there."))
 
     def end(self, run: Mirror, outcome: Outcome | TurnkeeperError) -> None:
-        if isinstance(outcome, Outcome) and not run.ended.given:
-            run.record = replace(run.record, outcome=outcome)
         run.end(outcome)
         if run.acknowledged.given or not run.sending:  # A command's reply can overtake its ack.
             self.forget(run)
@@ -71,12 +91,12 @@ class Mirrors:
     def forget(self, run: Mirror) -> None:
         if run.sending:
             self._exchange.withdraw(run.sending)
-        name = (run.record.session_key, run.id)
+        name = (run.session_key, run.id)
         if others := [other for other in self._runs.pop(name, ()) if other is not run]:
             self._runs[name] = others
 
     def _add(self, run: Mirror) -> Mirror:
-        self._runs.setdefault((run.record.session_key, run.id), []).append(run)
+        self._runs.setdefault((run.session_key, run.id), []).append(run)
         return run
 
     def _told(self, run: Mirror, told: Told) -> None:
@@ -120,4 +140,5 @@ def _outcome(event: ChatEvent) -> Outcome:
         stop_reason=event.stop_reason,
         usage=event.usage,
         answered_by=event.answered_by,
+        left_out=event.left_out,
     )

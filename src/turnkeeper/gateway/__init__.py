@@ -1,1 +1,1 @@
-"""The WebSocket server."""
+"""The WebSocket transport: frames in and out of the method table."""

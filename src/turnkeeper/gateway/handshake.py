@@ -6,15 +6,15 @@ import msgspec
 from trio_websocket import WebSocketConnection
 
 from turnkeeper import __version__
-from turnkeeper.access import token_filter
-from turnkeeper.access.origin import Visitor
-from turnkeeper.access.token_policy import GUEST_PARAMS
+from turnkeeper.access.auth import Authenticator
+from turnkeeper.access.origin import RemotePeer
+from turnkeeper.access.token_policy import END_USER_PARAMS
 from turnkeeper.errors import InvalidRequestError, TurnkeeperError
-from turnkeeper.gateway.dispatch import receive
-from turnkeeper.gateway.hub import EVENTS, Hub
-from turnkeeper.gateway.subscriptions import Client
+from turnkeeper.gateway.connection import Connection
+from turnkeeper.gateway.requests import receive
 from turnkeeper.gateway.wire import Code, Wire
 from turnkeeper.methods.call import Call
+from turnkeeper.methods.hub import Hub
 from turnkeeper.methods.system import health
 from turnkeeper.methods.table import METHODS
 from turnkeeper.protocol import frames
@@ -30,7 +30,6 @@ from turnkeeper.protocol.reading import (
     read_request,
 )
 from turnkeeper.sessions.keys import main_key
-from turnkeeper.storage.sql import tokens
 
 logger = logging.getLogger(__name__)
 
@@ -51,9 +50,13 @@ class _MismatchError(DetailedError):
 
 
 async def shake_hands(
-    hub: Hub, socket: WebSocketConnection, wire: Wire, visitor: Visitor
-) -> Client | None:
-    """`None` if the visitor is turned away."""
+    hub: Hub,
+    authenticator: Authenticator,
+    socket: WebSocketConnection,
+    wire: Wire,
+    peer: RemotePeer,
+) -> Connection | None:
+    """Answer the client's `connect`. Returns `None`, with the wire closed, if it is refused."""
     clock, request = hub.runtime.clock, None
     wire.send(frames.event("connect.challenge", {"nonce": clock.new_id(), "ts": clock.now_ms()}))
     try:
@@ -63,41 +66,39 @@ async def shake_hands(
             wire.close(Code.TOO_BIG if wire.first_message.cancelled_caught else Code.NORMAL)
             return None
         params = _connect_params(request)
-        token = await _end_users_token(hub, params.auth.token)
-        client = Client(wire, hub.doorman.admit(visitor, params, token), params.caps)
-        client.is_openclaws_tui = params.client.id == "openclaw-tui"
-        call = Call(hub, client, request.id)
-        call.respond(await _hello(call, params))
+        authenticator.check_origin(peer)
+        secret = getattr(params.auth, authenticator.kind)
+        scopes = params.scopes if params.role == "operator" else ()
+        grant = await authenticator.log_in(peer, secret, params.auth.token, scopes)
+        connection = Connection(wire, grant, params.caps)
+        connection.is_openclaws_tui = params.client.id == "openclaw-tui"
+        hello = await _hello(Call(hub, connection), params, authenticator.kind)
+        wire.send(frames.response(request.id, hello))
     except TurnkeeperError as error:
-        logger.warning("Refused a connection from %s: %s", visitor.address, error)
+        logger.warning("Refused a connection from %s: %s", peer.address, error)
         bad_id = error.request_id if isinstance(error, BadFrameError) else ""
         wire.send(frames.refusal(request.id if request else bad_id, failure_of(error)))
         mismatch = isinstance(error, _MismatchError)
         wire.close(Code.PROTOCOL_ERROR if mismatch else Code.POLICY, str(error))
         return None
     wire.admit()
-    return client
-
-
-async def _end_users_token(hub: Hub, secret: str) -> tokens.Token | None:
-    if not secret.startswith(tokens.PREFIX):
-        return None
-    token = await hub.runtime.storage.tokens.find(secret)
-    return token if token and token.is_valid(hub.runtime.clock.now_ms()) else None
+    return connection
 
 
 def _connect_params(request: RequestFrame) -> Connect:
     if request.method != "connect":
         raise InvalidRequestError("invalid handshake: first request must be connect")
-    params = read_params(request, _CONNECT)
+    params = read_params("connect", bytes(request.params), _CONNECT)
     oldest = _PROBE_PROTOCOL if params.client.mode == "probe" else PROTOCOL
     if params.min_protocol > PROTOCOL or params.max_protocol < oldest:
         raise _MismatchError(params)
+    if params.role not in ("operator", "node"):
+        raise InvalidRequestError("invalid role")
     return params
 
 
-async def _hello(call: Call, params: Connect) -> Json:
-    config, grant = call.config, call.client.grant
+async def _hello(call: Call, params: Connect, auth_mode: str) -> Json:
+    config, grant = call.config, call.caller.grant
     snapshot: Json = {
         "presence": [],
         "health": await health(call, Probe())
@@ -114,15 +115,15 @@ async def _hello(call: Call, params: Connect) -> Json:
     }
     if grant.allows(ADMIN):
         snapshot |= {"configPath": str(config.path), "stateDir": str(config.state_dir)}
-        snapshot["authMode"] = call.hub.doorman.kind
+        snapshot["authMode"] = auth_mode
     capabilities = [frames.TOOL_EVENTS, frames.SESSION_SCOPED_EVENTS]
     return {
         "type": "hello-ok",
         "protocol": PROTOCOL,
         "server": {"version": __version__, "connId": call.runtime.clock.new_id()},
         "features": {
-            "methods": list(GUEST_PARAMS if grant.token else METHODS),
-            "events": token_filter.EVENTS if grant.token else EVENTS,
+            "methods": list(END_USER_PARAMS if grant.token else METHODS),
+            "events": grant.view.events,
             "capabilities": capabilities,
         },
         "snapshot": snapshot,

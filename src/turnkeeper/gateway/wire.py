@@ -43,12 +43,13 @@ class Wire(trio.abc.Stream):
         self._outbox = bytearray()
         self._sending_bytes = self._messages = 0
         self._was_shared = False
+        """True if the last send held several messages: then the next waits to gather more."""
         self._writer = trio.lowlevel.ParkingLot()
         self._writing = trio.CancelScope()
         self._allowance = MAX_HANDSHAKE_BYTES + _MAX_HEADER_BYTES
         self._admitted = trio.Event()
         self.first_message = trio.CancelScope()
-        """Is cancelled when a stranger has sent all the bytes that one may."""
+        """Is cancelled when a client sends over `MAX_HANDSHAKE_BYTES` before it is admitted."""
         self.closed = False
 
     @property
@@ -74,10 +75,11 @@ class Wire(trio.abc.Stream):
             self._seal()
 
     def admit(self) -> None:
+        """Lift the limit on what the client may send: it has shown its secret."""
         self._admitted.set()
 
     async def write(self) -> None:
-        """Returns when nothing more can be sent."""
+        """Send the outbox as it fills. Returns when nothing more can be sent."""
         with self._writing, suppress(trio.BrokenResourceError):
             while self._outbox or not self.closed:
                 if not self._outbox:
@@ -114,6 +116,7 @@ class Wire(trio.abc.Stream):
         self._outbox += body
 
     def _seal(self) -> None:
+        """Take no more messages, and give those in the outbox a moment to go out."""
         self.closed = True
         self._writing.deadline = trio.current_time() + GOODBYE_SECONDS
         self._writer.unpark()
@@ -130,7 +133,7 @@ class Wire(trio.abc.Stream):
             head, self._head = self._head, b""
             return head
         if self._allowance <= 0 and not self._admitted.is_set():
-            self.first_message.cancel()  # Too late, if that message is in hand.
+            self.first_message.cancel()  # This does nothing if the message is already whole.
             await self._admitted.wait()
         if self._admitted.is_set():
             return await self._stream.receive_some(max_bytes)
@@ -142,7 +145,7 @@ class Wire(trio.abc.Stream):
         await trio.lowlevel.checkpoint()
 
     async def aclose(self) -> None:
-        """After a proper goodbye this is closed already, so the client has broken the protocol."""
+        """trio-websocket gives up. A close frame would have closed this, so it is an error."""
         if self._admitted.is_set():
             self.close(Code.PROTOCOL_ERROR)
         elif not self.closed:

@@ -1,4 +1,4 @@
-"""The methods that wait for a run's outcome."""
+"""The handlers of `agent` and `agent.*`."""
 
 import uuid
 
@@ -6,22 +6,21 @@ import trio
 
 from turnkeeper.errors import ConfigError, InvalidRequestError, RunFailedError
 from turnkeeper.methods.call import Call
-from turnkeeper.methods.sending import submit
+from turnkeeper.methods.submission import submit
 from turnkeeper.protocol import outcomes
 from turnkeeper.protocol.attachments import images_of
-from turnkeeper.protocol.frames import ADMIN
 from turnkeeper.protocol.messages import Json
 from turnkeeper.protocol.params.chat import Agent, AgentWait
+from turnkeeper.protocol.params.system import Identity
 from turnkeeper.runs.record import Outcome, Request
 from turnkeeper.runtime.handles.session import Session
 from turnkeeper.sessions.listing import Query
-from turnkeeper.sessions.routing import Inbound
 
 _LOOK_AGAIN_SECONDS = 0.25
 
 
 class AgentRunError(RunFailedError):
-    """The one refusal that has a payload."""
+    """The failure of `agent`'s run. It is the only refusal that has a payload."""
 
     def __init__(self, run_id: str, outcome: Outcome) -> None:
         super().__init__(outcome.error_kind or "internal", outcome.text)
@@ -29,18 +28,17 @@ class AgentRunError(RunFailedError):
 
 
 async def agent(call: Call, params: Agent) -> Json:
-    """Responds when the run is accepted, and again when it has ended."""
-    route = None
-    if params.to:
-        channel = params.channel or "cli"
-        route = Inbound(
-            channel, params.to, "direct", params.account_id, params.thread_id, params.agent_id
-        )
-    session = await _target(call, params, route)
+    """Send a message and wait for its outcome.
+
+    Over WebSocket there are two responses with one id: `status: "accepted"`, and then `{status,
+    result: {payloads, meta}}` or a refusal. Over HTTP there is only the second. `timeout` is in
+    seconds. `provider` and `model` need admin.
+    """
+    session = await _session_of(call, params)
     request = Request(
         text=params.message,
         images=images_of(params.attachments),
-        route=route if params.deliver else None,
+        route=params.inbound if params.deliver else None,
         model=_model(call, session, params),
         thinking_level=params.thinking,
         extra_instructions=params.extra_system_prompt,
@@ -51,7 +49,7 @@ async def agent(call: Call, params: Agent) -> Json:
     run = await submit(call, session, request, params.idempotency_key)
     if not (run.repeated and run.outcome_nowait()):
         accepted = {"status": "accepted", "acceptedAt": call.now_ms()}
-        call.respond({"runId": run.id, "sessionKey": session.key, **accepted})
+        call.respond_early({"runId": run.id, "sessionKey": session.key, **accepted})
     outcome = await run.outcome()
     if outcome.status == "error":
         raise AgentRunError(run.id, outcome)
@@ -59,6 +57,10 @@ async def agent(call: Call, params: Agent) -> Json:
 
 
 async def agent_wait(call: Call, params: AgentWait) -> Json:
+    """Wait for a run's outcome. Gives `{status}`: `ok`, `error` or `timeout`.
+
+    With no `sessionKey`, it waits for the latest run of that id in any session.
+    """
     run = await call.find_run(params.run_id, params.session_key)
     with trio.move_on_after(params.timeout_ms / 1000):
         while run is None:  # Its message may be on its way.
@@ -71,28 +73,31 @@ async def agent_wait(call: Call, params: AgentWait) -> Json:
     return {"runId": params.run_id, "status": "timeout", "timeoutPhase": phase}
 
 
-async def _target(call: Call, params: Agent, route: Inbound | None) -> Session:
-    if params.session_key:
-        return call.session(params.session_key, params.agent_id)
-    agent_id = call.agent(params.agent_id).id
+async def agent_identity_get(call: Call, params: Identity) -> Json:
+    """Gives `{agentId, name, avatar}`."""
+    key = params.session_key
+    agent = call.agent(call.session(key, params.agent_id).agent_id if key else params.agent_id)
+    name = agent.name or "Assistant"
+    return {"agentId": agent.id, "name": name, "avatar": name[0].upper(), "avatarStatus": "none"}
+
+
+async def _session_of(call: Call, params: Agent) -> Session:
+    agent_id = None if params.session_key else call.agent(params.agent_id).id
+    if target := params.target:
+        return call.session(*target)
     if params.session_id:
-        agent_ids = [agent_id] if params.agent_id else None
+        agent_ids = [agent_id] if agent_id and params.agent_id else None
         found = await call.sessions(Query(agent_ids=agent_ids, session_id=params.session_id))
         if found.sessions:
             return call.session(found.sessions[0].key)
         return call.session(f"explicit:{params.session_id}", agent_id)
-    if route:
-        return call.route(route)
-    if params.agent_id:
-        return call.session("main", agent_id)
-    # Named after the key, so that a repeat finds the same run.
+    # Named after the idempotency key, so that a repeat finds the same run.
     return call.session(f"explicit:{uuid.uuid5(uuid.NAMESPACE_OID, params.idempotency_key)}")
 
 
 def _model(call: Call, session: Session, params: Agent) -> str | None:
     if not (params.provider or params.model):
         return None
-    call.client.grant.require(ADMIN)
     name = "/".join(filter(None, (params.provider, params.model)))
     try:
         return call.runtime.models.resolve(name, call.agent(session.agent_id)).info.ref

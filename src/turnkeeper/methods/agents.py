@@ -1,4 +1,4 @@
-"""The methods that say what there is to talk to, and with."""
+"""The handlers of `agents.*`, `models.*` and `commands.*`: what there is to talk to."""
 
 import msgspec
 
@@ -6,12 +6,13 @@ from turnkeeper.config.schema import AgentConfig
 from turnkeeper.methods.call import Call
 from turnkeeper.protocol.messages import Json
 from turnkeeper.protocol.params import Params
-from turnkeeper.protocol.params.system import Commands, DeleteAgent, Identity, Models, OfAgent
+from turnkeeper.protocol.params.system import Commands, DeleteAgent, Models
 from turnkeeper.protocol.rows import defaults_of, model_of
 from turnkeeper.runtime.commands import COMMANDS
 
 
 async def agents_list(call: Call, params: Params) -> Json:
+    """Gives `{defaultId, mainKey, agents}`."""
     config = call.config
     return {
         "defaultId": config.default_agent_id,
@@ -22,18 +23,16 @@ async def agents_list(call: Call, params: Params) -> Json:
 
 
 async def agents_delete(call: Call, params: DeleteAgent) -> Json:
+    """Delete an agent's sessions, and rewrite the config without it.
+
+    Gives `{removedSessions, removedBindings, backups, trash}`.
+    """
     deleted = await call.runtime.delete_agent(params.agent_id, delete_files=params.delete_files)
     return {"ok": True, **msgspec.to_builtins(deleted)}
 
 
-async def identity(call: Call, params: Identity) -> Json:
-    key = params.session_key
-    agent = call.agent(call.session(key, params.agent_id).agent_id if key else params.agent_id)
-    name = agent.name or "Assistant"
-    return {"agentId": agent.id, "name": name, "avatar": name[0].upper(), "avatarStatus": "none"}
-
-
 async def models_list(call: Call, params: Models) -> Json:
+    """Gives `{models}`."""
     providers = call.config.models.providers
     broken = {name for name, provider in providers.items() if provider.problem}
     infos = call.runtime.models.infos()
@@ -43,6 +42,7 @@ async def models_list(call: Call, params: Models) -> Json:
 
 
 async def commands_list(call: Call, params: Commands) -> Json:
+    """Gives the slash `{commands}`."""
     commands = [
         {
             "name": command.name,
@@ -57,10 +57,6 @@ async def commands_list(call: Call, params: Commands) -> Json:
         for command in COMMANDS.values()
     ]
     return {"commands": commands}
-
-
-async def chat_metadata(call: Call, params: OfAgent) -> Json:
-    return await models_list(call, Models()) | await commands_list(call, Commands())
 
 
 def _agent(call: Call, agent: AgentConfig) -> Json:

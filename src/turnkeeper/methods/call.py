@@ -1,18 +1,17 @@
-"""One request, as its handler sees it. Handlers reach sessions and runs only through this."""
+"""One request, as its handler sees it.
+
+Handlers reach sessions, runs and history only through `Call`, which applies the caller's grant.
+"""
 
 from collections.abc import Awaitable, Callable, Sequence
 
-from msgspec.structs import replace
-
-from turnkeeper.access import token_policy
 from turnkeeper.config.schema import AgentConfig
 from turnkeeper.errors import InvalidRequestError
-from turnkeeper.gateway.feeds import info_now
-from turnkeeper.gateway.hub import Hub
-from turnkeeper.gateway.subscriptions import Client, Hold, RunKey
-from turnkeeper.protocol import frames
-from turnkeeper.protocol.frames import MAX_FRAME_BYTES, Failure
+from turnkeeper.methods.caller import Caller, Hold, Place, RunKey
+from turnkeeper.methods.events.rows import current_info
+from turnkeeper.methods.hub import Hub
 from turnkeeper.protocol.messages import Json
+from turnkeeper.protocol.params import Target
 from turnkeeper.protocol.rows import entry_of
 from turnkeeper.runtime.handles.info import SessionInfo, SessionPage
 from turnkeeper.runtime.handles.run import Run
@@ -20,49 +19,60 @@ from turnkeeper.runtime.handles.session import Session
 from turnkeeper.sessions.listing import Query
 from turnkeeper.sessions.routing import Inbound
 from turnkeeper.sessions.rows import Row
+from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.history import History, is_shown
+from turnkeeper.transcript.recall import Hit
+
+_MIN_PAGE = 20
 
 
 class Call:
-    def __init__(self, hub: Hub, client: Client, request_id: str) -> None:
-        self.hub, self.client, self._id = hub, client, request_id
+    """`on_interim` sends a response that is not the last. Without it, those are dropped."""
+
+    def __init__(
+        self, hub: Hub, caller: Caller, on_interim: Callable[[object], None] | None = None
+    ) -> None:
+        self.hub, self.caller, self._on_interim = hub, caller, on_interim
         self.runtime, self.config = hub.runtime, hub.runtime.config
+        self.place: Place | None = None
         self._held: RunKey | None = None
 
-    def session(self, key: str, agent_id: str | None = None) -> Session:
+    # Sessions and runs
+
+    def session(self, key: str | Inbound, agent_id: str | None = None) -> Session:
+        """The session of a key or a route. Raises `ForbiddenError` if it is out of reach."""
+        if isinstance(key, Inbound):
+            key, agent_id = self.runtime.route(key).key, None
         session = self.runtime.session(key, agent_id)
-        if token := self.client.grant.token:
-            token_policy.check_reach(token, session.key, self.runtime.storage)
+        self.hub.gate.check_reach(self.caller.grant, session.key)
         return session
 
-    def route(self, inbound: Inbound) -> Session:
-        return self.session(self.runtime.route(inbound).key)
-
-    async def existing(self, key: str, agent_id: str | None = None) -> Session:
-        """With no checkpoint if its row is known here, so that the request keeps its place."""
-        session = self.session(key, agent_id)
+    async def existing(self, target: Target) -> Session:
+        """As `session`, and raises `InvalidRequestError` if the session has no row."""
+        session = self.session(*target)
         if not (self.runtime.storage.row(session.key) or await session.info()):
-            raise InvalidRequestError(f"session not found: {key}")
+            raise InvalidRequestError(f"session not found: {target.name}")
         return session
 
     async def sessions(self, query: Query) -> SessionPage:
-        if token := self.client.grant.token:
-            query = replace(query, key_pattern=token.sessions)
-        return await self.runtime.sessions(query)
+        return await self.runtime.sessions(self.hub.gate.narrowed(self.caller.grant, query))
 
     async def find_run(self, run_id: str, key: str | None = None) -> Run | None:
-        if self.client.grant.token and not key:
-            raise InvalidRequestError("unauthorized: this token must name the run's session")
+        if not key:
+            self.hub.gate.check_reach(self.caller.grant, None)
         return await self.runtime.find_run(run_id, key and self.session(key).key)
 
     def agent(self, agent_id: str | None = None) -> AgentConfig:
+        """The default agent unless one is named. Raises `InvalidRequestError` if it is unknown."""
         if agent := self.config.agents.get((agent_id or self.config.default_agent_id).lower()):
             return agent
         raise InvalidRequestError(f"unknown agent id {agent_id!r}")
 
     def info(self, session: Session) -> SessionInfo:
-        return info_now(self.runtime, session)
+        return current_info(self.runtime, session)
 
-    def entry(self, session: Session, row: Row) -> Json:
+    def stored_row(self, session: Session, row: Row) -> Json:
+        """The `entry` of an answer: the row with the fields that Turnkeeper does not know."""
         return entry_of(row, self.runtime.storage.row_json(session.key))
 
     def store_path(self, agent_ids: Sequence[str]) -> str:
@@ -71,30 +81,61 @@ class Call:
     def now_ms(self) -> int:
         return self.runtime.clock.now_ms()
 
+    # What the caller may read of a conversation
+
+    def shows(self, entry: Entry) -> bool:
+        return is_shown(entry) and self.caller.grant.view.shows(entry)
+
+    async def history(self, session: Session, limit: int, offset: int | None = None) -> History:
+        """As `Session.history`, where `limit` and `offset` count what the caller may see."""
+        view = self.caller.grant.view
+        if not view.hides_entries:
+            return await session.history(limit, offset)
+        first, size = offset or 0, max(2 * limit, _MIN_PAGE)
+        seen: set[str] = set()  # A message that is stored meanwhile shifts the later pages.
+        newest_first: list[Entry] = []
+        read, has_more = 0, True
+        while has_more and len(seen) <= first + limit:
+            page = await session.history(size, read or None)
+            for entry in filter(view.shows, reversed(page.entries)):
+                if entry.id not in seen and first <= len(seen) < first + limit:
+                    newest_first.append(entry)
+                seen.add(entry.id)
+            read, has_more = read + len(page.entries), page.has_more and bool(page.entries)
+        total = None if has_more else len(seen)
+        return History(newest_first[::-1], len(seen) > first + limit, total)
+
+    async def search(self, session: Session, query: str, around: str | None) -> list[Hit]:
+        hits = await session.search(query, around=around)
+        return list(filter(self.caller.grant.view.shows_hit, hits))
+
+    # Responses and events
+
     def expect_run(self, session: Session, run_id: str) -> Hold:
-        """This client will get the run's events, but none before the response."""
-        self.hub.audience.note_sender(self.client, session.key)
+        """Have the caller get the run's events, but none before the response."""
+        self.hub.audience.note_sender(self.caller, session.key)
         self._held = (session.key, run_id)
-        return self.client.hold(self._held)
+        return self.caller.hold(self._held)
 
     def start_feed(self, name: object, work: Callable[[], Awaitable[None]]) -> None:
-        """Run `work` until the client goes or stops it."""
-        self.hub.start_feed(self.client, name, work)
+        """Run `work` until the caller leaves, or stops the feed called `name`."""
+        self.hub.start_feed(self.caller, name, work)
 
-    def respond(self, payload: object) -> None:
-        """What a handler returns is sent through this. Only `agent` responds twice."""
-        frame = frames.response(self._id, payload)
-        if len(frame) > MAX_FRAME_BYTES:
-            raise InvalidRequestError(
-                f"The answer has over {MAX_FRAME_BYTES:,} bytes. Ask for less."
-            )
-        self._send(frame)
+    def respond_early(self, payload: object) -> None:
+        """Send a first response before a long wait, and let the caller's next request start."""
+        if self._on_interim:
+            self._on_interim(self.caller.grant.view.payload(payload))
+        self.responded()
+        self.leave_place()
 
-    def refuse(self, failure: Failure, payload: object = None) -> None:
-        self._send(frames.refusal(self._id, failure, payload))
-
-    def _send(self, frame: bytes) -> None:
-        self.client.tell(frame, numbered=False)
+    def responded(self) -> None:
+        """The transport calls this once it has queued a response. Held events then follow."""
         if self._held:
-            self.client.release(self._held)
+            self.caller.release(self._held)
             self._held = None
+
+    def leave_place(self) -> None:
+        """Let the caller's next ordered request for this session start."""
+        if self.place:
+            self.place.leave()
+            self.place = None

@@ -1,19 +1,15 @@
-"""The methods that say how the gateway is."""
+"""The methods that say how the gateway is: `health`, `status` and their like."""
 
 import platform
-from functools import partial
-from pathlib import Path
 
-import trio
+from msgspec import to_builtins
 
 from turnkeeper import __version__
 from turnkeeper.config.schema import AgentConfig
-from turnkeeper.errors import StorageError
 from turnkeeper.methods.call import Call
-from turnkeeper.protocol.discovery import log_path
 from turnkeeper.protocol.messages import Json
 from turnkeeper.protocol.params import Params
-from turnkeeper.protocol.params.system import LogsTail, Probe, Status
+from turnkeeper.protocol.params.system import Activity, Probe, Status
 from turnkeeper.protocol.rows import defaults_of, row_of
 from turnkeeper.runtime.handles.info import SessionInfo
 from turnkeeper.sessions.listing import Query
@@ -22,6 +18,7 @@ _NO_CHANNELS: Json = {"channels": {}, "channelOrder": [], "channelLabels": {}}
 
 
 async def health(call: Call, params: Probe) -> Json:
+    """Gives `{ok, agents, sessions}`."""
     config, now = call.config, call.now_ms()
     agents: dict[str, Json] = {}
     for agent in list(config.agents.values()):
@@ -51,6 +48,7 @@ async def health(call: Call, params: Probe) -> Json:
 
 
 async def status(call: Call, params: Status) -> Json:
+    """Gives `{runtimeVersion, uptimeMs, connections, sessions}`."""
     config, now = call.config, call.now_ms()
 
     async def recent(agent_ids: list[str]) -> Json:
@@ -62,7 +60,7 @@ async def status(call: Call, params: Status) -> Json:
     return {
         "runtimeVersion": __version__,
         "uptimeMs": now - call.runtime.started_at,
-        "connections": len(call.hub.audience.clients),
+        "connections": len(call.hub.audience.callers),
         "heartbeat": {"defaultAgentId": config.default_agent_id, "agents": beats},
         "channelSummary": [],
         "queuedSystemEvents": [],
@@ -79,50 +77,30 @@ async def status(call: Call, params: Status) -> Json:
 
 
 async def channels_status(call: Call, params: Probe) -> Json:
+    """Gives no channels, because channel adapters are clients."""
     accounts: Json = {"channelAccounts": {}, "channelDefaultAccountId": {}}
     looks: Json = {"channelDetailLabels": {}, "channelSystemImages": {}, "channelMeta": []}
     return {"ts": call.now_ms(), **_NO_CHANNELS, **accounts, **looks}
 
 
-async def questions(call: Call, params: Params) -> Json:
-    """No run waits on a person. OpenClaw 2026.9's terminal shows an error unless it is told so."""
+async def question_list(call: Call, params: Params) -> Json:
+    """Gives no `{questions}`. OpenClaw 2026.9's terminal shows an error without this method."""
     return {"questions": []}
 
 
-async def presence(call: Call, params: Params) -> list[Json]:
-    """Only the gateway's own entry: clients are not told of one another."""
+async def system_presence(call: Call, params: Params) -> list[Json]:
+    """Gives only the gateway's own entry, because clients are not told of one another."""
     host = {"host": platform.node(), "platform": platform.system().lower()}
     own = {"mode": "gateway", "reason": "self", "version": __version__, "ts": call.now_ms()}
     return [{**host, **own, "text": f"Turnkeeper {__version__}"}]
 
 
-async def logs_tail(call: Call, params: LogsTail) -> Json:
-    path = log_path(call.config)
-    try:
-        return await trio.to_thread.run_sync(partial(_tail, path, params))
-    except FileNotFoundError:  # A program that embeds the gateway keeps its own log.
-        return {"file": str(path), "cursor": 0, "size": 0, "lines": []}
-    except OSError as error:
-        raise StorageError(f"Cannot read {path}: {error.strerror}.") from None
-
-
-def _tail(path: Path, params: LogsTail) -> Json:
-    """The last whole lines after the cursor. One past the end means that the log was rotated."""
-    with path.open("rb") as file:
-        size = file.seek(0, 2)
-        reset = (params.cursor or 0) > size
-        cursor = 0 if reset else params.cursor or 0
-        start = max(cursor, size - params.max_bytes - 1)
-        file.seek(start)
-        *lines, unfinished = file.read(size - start).split(b"\n")
-    whole = lines[1:] if start > cursor else lines
+async def runtime_activity(call: Call, params: Activity) -> Json:
+    """Gives the busy actors, their queues and their locks, with `connections` and `loopLagMs`."""
     return {
-        "file": str(path),
-        "cursor": size - len(unfinished),
-        "size": size,
-        "lines": [line.decode(errors="replace") for line in whole[-params.limit :]],
-        "truncated": start > cursor or len(whole) > params.limit,
-        "reset": reset,
+        **to_builtins(call.runtime.activity(params.limit)),
+        "connections": len(call.hub.audience.callers),
+        "loopLagMs": round(call.runtime.statistics.loop_lag.last_seconds * 1000, 1),
     }
 
 

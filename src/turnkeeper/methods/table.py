@@ -1,7 +1,8 @@
-"""Every method: its name, scope and handler. The handler's annotation is its schema.
+"""Every method: its name, scope and handler.
 
-`features.methods` and the reference in docs/protocol.md are made from this. A handler asks for
-`operator.admin` where only some params need it.
+A handler's `params` annotation is the method's schema, and its docstring is the method's entry in
+docs/methods.md, which `python -m tools.reference` writes. A handler checks no rights: the params
+that need admin are in `access.scopes`, and what end users may call is in `access.token_policy`.
 """
 
 from collections.abc import Awaitable, Callable
@@ -13,24 +14,27 @@ import msgspec
 from turnkeeper.methods import (
     agent,
     agents,
-    changing,
-    compacting,
-    finding,
-    following,
-    history,
-    inspecting,
-    sending,
+    chat,
+    cron,
+    deliveries,
+    heartbeat,
+    logs,
     system,
-    timers,
     tokens,
 )
 from turnkeeper.methods.call import Call
+from turnkeeper.methods.sessions import changes, compaction, contents, queries, runs, subscriptions
 from turnkeeper.protocol.frames import ADMIN, READ, WRITE
 
 
 class Method(msgspec.Struct, frozen=True, dict=True):
     scope: str
     handler: Callable[[Call, Any], Awaitable[object]]
+    ordered: bool = False
+    """It changes the session that its params' `target` names. One caller's ordered requests for a
+    session run one at a time, each until it returns or calls `Call.leave_place`."""
+    subscribes: bool = False
+    """It starts events, so over HTTP its response is a stream."""
 
     @cached_property
     def decoder(self) -> msgspec.json.Decoder[Any]:
@@ -38,68 +42,68 @@ class Method(msgspec.Struct, frozen=True, dict=True):
 
 
 METHODS = {
-    "chat.send": Method(WRITE, sending.chat_send),
-    "chat.abort": Method(WRITE, sending.chat_abort),
-    "chat.history": Method(READ, history.chat_history),
-    "chat.startup": Method(READ, history.chat_startup),
-    "chat.metadata": Method(READ, agents.chat_metadata),
-    "chat.message.get": Method(READ, history.chat_message_get),
-    "chat.inject": Method(ADMIN, history.chat_inject),
-    "agent": Method(WRITE, agent.agent),
+    "chat.send": Method(WRITE, chat.chat_send, ordered=True),
+    "chat.abort": Method(WRITE, chat.chat_abort, ordered=True),
+    "chat.history": Method(READ, chat.chat_history),
+    "chat.startup": Method(READ, chat.chat_startup),
+    "chat.metadata": Method(READ, chat.chat_metadata),
+    "chat.message.get": Method(READ, chat.chat_message_get),
+    "chat.inject": Method(ADMIN, chat.chat_inject, ordered=True),
+    "agent": Method(WRITE, agent.agent, ordered=True),
     "agent.wait": Method(WRITE, agent.agent_wait),
-    "sessions.list": Method(READ, finding.sessions_list),
-    "sessions.describe": Method(READ, finding.sessions_describe),
-    "sessions.resolve": Method(READ, finding.sessions_resolve),
-    "sessions.route": Method(READ, finding.sessions_route),
-    "sessions.get": Method(READ, history.sessions_get),
-    "sessions.preview": Method(READ, history.sessions_preview),
-    "sessions.search": Method(READ, history.sessions_search),
-    "sessions.context": Method(ADMIN, inspecting.sessions_context),
-    "sessions.tokens": Method(READ, inspecting.sessions_tokens),
-    "sessions.subscribe": Method(READ, finding.subscribe),
-    "sessions.unsubscribe": Method(READ, finding.unsubscribe),
-    "sessions.messages.subscribe": Method(READ, following.messages_subscribe),
-    "sessions.messages.unsubscribe": Method(READ, following.messages_unsubscribe),
-    "sessions.create": Method(WRITE, changing.sessions_create),
-    "sessions.send": Method(WRITE, sending.sessions_send),
-    "sessions.steer": Method(WRITE, sending.sessions_steer),
-    "sessions.abort": Method(WRITE, sending.sessions_abort),
-    "sessions.patch": Method(WRITE, changing.sessions_patch),
-    "sessions.reset": Method(ADMIN, changing.sessions_reset),
-    "sessions.delete": Method(WRITE, changing.sessions_delete),
-    "sessions.erase": Method(ADMIN, changing.sessions_erase),
-    "sessions.cleanup": Method(ADMIN, changing.sessions_cleanup),
-    "sessions.compact": Method(ADMIN, compacting.sessions_compact),
-    "sessions.compaction.list": Method(READ, compacting.checkpoints_list),
-    "sessions.compaction.get": Method(READ, compacting.checkpoint_get),
-    "sessions.compaction.branch": Method(WRITE, compacting.checkpoint_branch),
-    "sessions.compaction.restore": Method(ADMIN, compacting.checkpoint_restore),
-    "deliveries.subscribe": Method(WRITE, following.deliveries_subscribe),
-    "deliveries.confirm": Method(WRITE, following.deliveries_confirm),
-    "tokens.create": Method(ADMIN, tokens.create),
-    "tokens.list": Method(ADMIN, tokens.every),
-    "tokens.revoke": Method(ADMIN, tokens.revoke),
-    "cron.add": Method(ADMIN, timers.cron_add),
-    "cron.update": Method(ADMIN, timers.cron_update),
-    "cron.remove": Method(ADMIN, timers.cron_remove),
-    "cron.run": Method(ADMIN, timers.cron_run),
-    "cron.get": Method(READ, timers.cron_get),
-    "cron.list": Method(READ, timers.cron_list),
-    "cron.runs": Method(READ, timers.cron_runs),
-    "cron.status": Method(READ, timers.cron_status),
-    "wake": Method(WRITE, timers.wake),
-    "system-event": Method(ADMIN, timers.system_event),
-    "last-heartbeat": Method(READ, timers.last_heartbeat),
+    "sessions.list": Method(READ, queries.sessions_list),
+    "sessions.describe": Method(READ, queries.sessions_describe),
+    "sessions.resolve": Method(READ, queries.sessions_resolve),
+    "sessions.route": Method(READ, queries.sessions_route),
+    "sessions.get": Method(READ, contents.sessions_get),
+    "sessions.preview": Method(READ, contents.sessions_preview),
+    "sessions.search": Method(READ, contents.sessions_search),
+    "sessions.context": Method(ADMIN, contents.sessions_context),
+    "sessions.tokens": Method(READ, contents.sessions_tokens),
+    "sessions.subscribe": Method(READ, subscriptions.sessions_subscribe, subscribes=True),
+    "sessions.unsubscribe": Method(READ, subscriptions.sessions_unsubscribe),
+    "sessions.messages.subscribe": Method(READ, subscriptions.messages_subscribe, subscribes=True),
+    "sessions.messages.unsubscribe": Method(READ, subscriptions.messages_unsubscribe),
+    "sessions.create": Method(WRITE, changes.sessions_create, ordered=True),
+    "sessions.send": Method(WRITE, runs.sessions_send, ordered=True),
+    "sessions.steer": Method(WRITE, runs.sessions_steer, ordered=True),
+    "sessions.abort": Method(WRITE, runs.sessions_abort, ordered=True),
+    "sessions.patch": Method(WRITE, changes.sessions_patch, ordered=True),
+    "sessions.reset": Method(ADMIN, changes.sessions_reset, ordered=True),
+    "sessions.delete": Method(WRITE, changes.sessions_delete, ordered=True),
+    "sessions.erase": Method(ADMIN, changes.sessions_erase, ordered=True),
+    "sessions.cleanup": Method(ADMIN, changes.sessions_cleanup),
+    "sessions.compact": Method(ADMIN, compaction.sessions_compact, ordered=True),
+    "sessions.compaction.list": Method(READ, compaction.compaction_list),
+    "sessions.compaction.get": Method(READ, compaction.compaction_get),
+    "sessions.compaction.branch": Method(WRITE, compaction.compaction_branch),
+    "sessions.compaction.restore": Method(ADMIN, compaction.compaction_restore, ordered=True),
+    "deliveries.subscribe": Method(WRITE, deliveries.deliveries_subscribe, subscribes=True),
+    "deliveries.confirm": Method(WRITE, deliveries.deliveries_confirm),
+    "tokens.create": Method(ADMIN, tokens.tokens_create),
+    "tokens.list": Method(ADMIN, tokens.tokens_list),
+    "tokens.revoke": Method(ADMIN, tokens.tokens_revoke),
+    "cron.add": Method(ADMIN, cron.cron_add),
+    "cron.update": Method(ADMIN, cron.cron_update),
+    "cron.remove": Method(ADMIN, cron.cron_remove),
+    "cron.run": Method(ADMIN, cron.cron_run),
+    "cron.get": Method(READ, cron.cron_get),
+    "cron.list": Method(READ, cron.cron_list),
+    "cron.runs": Method(READ, cron.cron_runs),
+    "cron.status": Method(READ, cron.cron_status),
+    "wake": Method(WRITE, heartbeat.wake),
+    "system-event": Method(ADMIN, heartbeat.system_event),
+    "last-heartbeat": Method(READ, heartbeat.last_heartbeat),
     "agents.list": Method(READ, agents.agents_list),
     "agents.delete": Method(ADMIN, agents.agents_delete),
-    "agent.identity.get": Method(READ, agents.identity),
+    "agent.identity.get": Method(READ, agent.agent_identity_get),
     "models.list": Method(READ, agents.models_list),
     "commands.list": Method(READ, agents.commands_list),
     "health": Method(READ, system.health),
     "status": Method(READ, system.status),
     "channels.status": Method(READ, system.channels_status),
-    "question.list": Method(READ, system.questions),
-    "system-presence": Method(READ, system.presence),
-    "runtime.activity": Method(READ, inspecting.runtime_activity),
-    "logs.tail": Method(READ, system.logs_tail),
+    "question.list": Method(READ, system.question_list),
+    "system-presence": Method(READ, system.system_presence),
+    "runtime.activity": Method(READ, system.runtime_activity),
+    "logs.tail": Method(READ, logs.logs_tail),
 }

@@ -1,4 +1,4 @@
-"""The methods that make, list and revoke end users' tokens."""
+"""The handlers of `tokens.*`: end users' tokens."""
 
 import secrets
 
@@ -22,7 +22,8 @@ class Revoke(Params, frozen=True):
     id: Name
 
 
-async def create(call: Call, params: Create) -> Json:
+async def tokens_create(call: Call, params: Create) -> Json:
+    """Make an end user's token. Gives `{secret, token}`."""
     token_id, now, person = secrets.token_hex(6), call.now_ms(), params.sender
     pattern = canonical_key(params.sessions, call.config)
     if not set(filter(str.isupper, params.sessions)) <= set(pattern):
@@ -41,13 +42,14 @@ async def create(call: Call, params: Create) -> Json:
     return {"secret": secret, "token": token}
 
 
-async def every(call: Call, params: Params) -> Json:
+async def tokens_list(call: Call, params: Params) -> Json:
+    """Gives `{tokens}`, without their secrets."""
     return {"tokens": await call.runtime.storage.tokens.every()}
 
 
-async def revoke(call: Call, params: Revoke) -> Json:
-    """Its connections are closed: those of this gateway before the answer."""
+async def tokens_revoke(call: Call, params: Revoke) -> Json:
+    """Revoke a token and close its connections, this gateway's before the answer."""
     if not await call.runtime.storage.tokens.revoke(params.id):
         raise InvalidRequestError(f"There is no token {params.id!r}.")
-    await call.hub.dismiss_lapsed_guests()
+    await call.hub.disconnect_lapsed_tokens()
     return {"ok": True, "id": params.id}

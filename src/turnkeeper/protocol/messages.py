@@ -31,38 +31,45 @@ def said(text: str, timestamp: int) -> Json:
 
 
 def said_by_gateway(text: str, timestamp: int) -> Json:
+    """As `said`, for text that no model wrote, such as a command's reply."""
     marks = {"provider": GATEWAY_PROVIDER, "model": "gateway-injected", "stopReason": "stop"}
     return said(text, timestamp) | marks | {"api": "openai-responses", "usage": Usage()}
 
 
 def page_of(
     entries: Sequence[Entry], max_chars: int = MAX_TEXT_CHARS, last_seq: int | None = None
-) -> list[msgspec.Raw]:
+) -> list[Json]:
     """As many of the newest as fit a page, oldest first. `last_seq` is the newest one's place."""
-    page: list[msgspec.Raw] = []
+    page: list[Json] = []
     room = MAX_PAGE_BYTES
     for back, entry in enumerate(reversed(entries)):
-        message = bounded(entry, max_chars, last_seq and last_seq - back)
-        if (room := room - len(message)) < 0:
+        message, size = _bounded_with_size(entry, max_chars, last_seq and last_seq - back)
+        if (room := room - size) < 0:
             break
         page.append(message)
     return page[::-1]
 
 
-def bounded(entry: Entry, max_chars: int = MAX_TEXT_CHARS, seq: int | None = None) -> msgspec.Raw:
-    """A message with no image's bytes, and of no more than `MAX_MESSAGE_BYTES`."""
+def bounded(entry: Entry, max_chars: int = MAX_TEXT_CHARS) -> Json:
+    """A message with no attachment's bytes, and of no more than `MAX_MESSAGE_BYTES`."""
+    return _bounded_with_size(entry, max_chars, None)[0]
+
+
+def _bounded_with_size(entry: Entry, max_chars: int, seq: int | None) -> tuple[Json, int]:
     message = message_of(entry, max_chars, seq)
     for block in _blocks_in(message):
-        if block.get("type") == "image" and isinstance(block.get("data"), str):
+        if block.get("type") in ("image", "document") and isinstance(block.get("data"), str):
             block |= {"omitted": True, "bytes": len(block.pop("data")) * 3 // 4}
-    if len(encoded := jsontext.encode(message)) > MAX_MESSAGE_BYTES:
+    if (size := len(jsontext.encode(message))) > MAX_MESSAGE_BYTES:
         marks = message["__openclaw"] | {"truncated": True, "reason": "oversized"}
         start = _blocks(_text_of(entry)[: min(max_chars, MAX_TEXT_CHARS)] + "…")
-        encoded = jsontext.encode({"role": message["role"], "content": start, "__openclaw": marks})
-    return msgspec.Raw(encoded)
+        message = {"role": message["role"], "content": start, "__openclaw": marks}
+        size = len(jsontext.encode(message))
+    return message, size
 
 
 def message_of(entry: Entry, max_chars: int, seq: int | None = None) -> Json:
+    """An entry as a message, each text cut at `max_chars`. `seq` is its place in the history."""
     stored_at = epoch_ms(entry.timestamp)
     marks: Json = {"id": entry.id, "recordTimestampMs": stored_at, "seq": seq}
     if entry.type == "compaction":
@@ -87,7 +94,7 @@ def message_of(entry: Entry, max_chars: int, seq: int | None = None) -> Json:
 
 
 def preview_of(entry: Entry, max_chars: int) -> Json | None:
-    """A role and one line."""
+    """An entry's role and its text on one line; `None` if it has no text."""
     text = _text_of(entry)
     match entry.message:
         case AssistantMessage(tool_calls=calls) if calls and not text.strip():

@@ -1,4 +1,7 @@
-"""From a client's bytes to typed params. Complaints keep the fragments that clients look for."""
+"""From a client's bytes to typed params.
+
+Errors keep the wording that OpenClaw's clients match.
+"""
 
 import re
 from typing import Any, TypeVar
@@ -62,15 +65,16 @@ def read_request(data: bytes) -> RequestFrame | None:
     return frame
 
 
-def read_params(request: RequestFrame, decoder: msgspec.json.Decoder[T]) -> T:
-    data = bytes(request.params)
+def read_params(method: str, data: bytes, decoder: msgspec.json.Decoder[T]) -> T:
+    """Decode the params of `method`. Raises `InvalidRequestError`, which names the bad field."""
     try:
         return jsontext.decode(bytes(NOTHING) if data == b"null" else data, decoder)
     except msgspec.DecodeError as error:
-        raise InvalidRequestError(f"invalid {request.method} params: {_reworded(error)}") from None
+        raise InvalidRequestError(f"invalid {method} params: {_reworded(error)}") from None
 
 
 def failure_of(error: TurnkeeperError) -> Failure:
+    """An error as the `error` of a response."""
     details = {"kind": error.kind, **(error.details if isinstance(error, DetailedError) else {})}
     if isinstance(error, InvalidRequestError):
         return Failure("INVALID_REQUEST", str(error), details)

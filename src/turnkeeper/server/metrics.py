@@ -13,7 +13,7 @@ from prometheus_client.core import (
 )
 
 from turnkeeper import __version__
-from turnkeeper.gateway.hub import Hub
+from turnkeeper.methods.hub import Hub
 from turnkeeper.runtime.services.statistics import Durations, Statistics
 from turnkeeper.sessions.listing import Query
 
@@ -66,7 +66,7 @@ def _gauges(hub: Hub) -> Iterator[Metric]:
         ("queue_depth", "Acknowledged messages whose turn has not begun.", now.queued),
         ("locks_held", "Write locks that this process holds.", now.locks_held),
         ("lock_waiters", "Sessions that wait for a write lock.", now.lock_waiters),
-        ("connections", "WebSocket clients.", len(hub.audience.clients)),
+        ("connections", "WebSocket clients.", len(hub.audience.callers)),
         ("tasks", "Tasks on the event loop.", trio.lowlevel.current_statistics().tasks_living),
     ):
         yield GaugeMetricFamily(f"turnkeeper_{name}", meaning, value)

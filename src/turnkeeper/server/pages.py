@@ -8,9 +8,10 @@ import h11
 import trio
 
 from turnkeeper import jsontext
-from turnkeeper.access.origin import Visitor
+from turnkeeper.access.auth import Authenticator
+from turnkeeper.access.origin import RemotePeer
 from turnkeeper.errors import InvalidRequestError
-from turnkeeper.gateway.hub import Hub
+from turnkeeper.methods.hub import Hub
 from turnkeeper.server import console
 
 MAX_HEAD_BYTES = 16 * 1024
@@ -40,11 +41,11 @@ def status_page(status: HTTPStatus, word: str | None = None) -> Page:
     return Page(status, jsontext.encode(fields))
 
 
-def _live(hub: Hub, request: HttpRequest, visitor: Visitor) -> Page:
+def _live(hub: Hub, auth: Authenticator, request: HttpRequest, peer: RemotePeer) -> Page:
     return status_page(HTTPStatus.OK, "live")
 
 
-def _ready(hub: Hub, request: HttpRequest, visitor: Visitor) -> Page:
+def _ready(hub: Hub, auth: Authenticator, request: HttpRequest, peer: RemotePeer) -> Page:
     if hub.stopping:
         return status_page(HTTPStatus.SERVICE_UNAVAILABLE, "stopping")
     if not hub.runtime.storage.ownership.is_reachable:
@@ -52,11 +53,11 @@ def _ready(hub: Hub, request: HttpRequest, visitor: Visitor) -> Page:
     return status_page(HTTPStatus.OK, "ready")
 
 
-def _metrics(hub: Hub, request: HttpRequest, visitor: Visitor) -> Page:
+def _metrics(hub: Hub, auth: Authenticator, request: HttpRequest, peer: RemotePeer) -> Page:
     scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
     secret = credentials.encode("latin-1").strip().decode(errors="surrogateescape")
     try:
-        hub.doorman.check_secret(visitor, secret if scheme.lower() == "bearer" else "")
+        auth.check_secret(peer, secret if scheme.lower() == "bearer" else "")
     except InvalidRequestError as error:
         refusal = status_page(HTTPStatus.UNAUTHORIZED, str(error))
         return refusal._replace(headers=[("WWW-Authenticate", "Bearer")])
@@ -65,24 +66,24 @@ def _metrics(hub: Hub, request: HttpRequest, visitor: Visitor) -> Page:
     return Page(HTTPStatus.OK, metrics.exposition(hub), metrics.CONTENT_TYPE)
 
 
-def _console(hub: Hub, request: HttpRequest, visitor: Visitor) -> Page:
+def _console(hub: Hub, auth: Authenticator, request: HttpRequest, peer: RemotePeer) -> Page:
     return Page(HTTPStatus.OK, *console.files()[request.path], console.HEADERS)
 
 
-PAGES: dict[str, Callable[[Hub, HttpRequest, Visitor], Page]] = {
+PAGES: dict[str, Callable[[Hub, Authenticator, HttpRequest, RemotePeer], Page]] = {
     "/healthz": _live,
     "/readyz": _ready,
     "/metrics": _metrics,
 }
 
 
-def page_for(hub: Hub, request: HttpRequest, visitor: Visitor) -> Page:
+def page_for(hub: Hub, auth: Authenticator, request: HttpRequest, peer: RemotePeer) -> Page:
     has_console = hub.runtime.config.gateway.control_ui.enabled
     if request.path not in PAGES and not (has_console and request.path in console.files()):
         return status_page(HTTPStatus.NOT_FOUND)
     if request.method not in ("GET", "HEAD"):
         return status_page(HTTPStatus.METHOD_NOT_ALLOWED)
-    return PAGES.get(request.path, _console)(hub, request, visitor)
+    return PAGES.get(request.path, _console)(hub, auth, request, peer)
 
 
 async def read_request(stream: trio.abc.Stream) -> HttpRequest | None:

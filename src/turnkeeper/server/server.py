@@ -13,15 +13,16 @@ from pathlib import Path
 import trio
 
 from turnkeeper import jsontext
+from turnkeeper.access.auth import Authenticator
 from turnkeeper.config.schema import Config
 from turnkeeper.disk import Disk
 from turnkeeper.errors import ConfigError, TurnkeeperError
-from turnkeeper.gateway.connections import MAX_CONNECTIONS, Connections
-from turnkeeper.gateway.hub import Hub, open_hub
 from turnkeeper.gateway.wire import GOODBYE_SECONDS
+from turnkeeper.methods.hub import Hub, open_hub
 from turnkeeper.protocol import discovery
 from turnkeeper.protocol.discovery import Credential
 from turnkeeper.runtime.runtime import Runtime
+from turnkeeper.server.connections import MAX_CONNECTIONS, Connections
 from turnkeeper.server.listener import listen, url_of
 from turnkeeper.storage.backups import replace_file
 from turnkeeper.tasks import open_services
@@ -62,15 +63,16 @@ async def open_gateway(
     config, disk = runtime.config, runtime.storage.disk
     with listener or listen(config.gateway, port, host) as listener:
         credential = await disk.run(partial(_credential, disk, config))
-        async with open_hub(runtime, credential) as hub, open_services() as nursery:
-            gateway, connections = Gateway(hub, listener), Connections(hub, _room())
+        async with open_hub(runtime) as hub, open_services() as nursery:
+            gateway = Gateway(hub, listener)
+            connections = Connections(hub, Authenticator(runtime, credential), _connection_limit())
             nursery.start_soon(runtime.statistics.watch_loop)
             nursery.start_soon(_accept, listener, connections, nursery)
             async with _announcing(disk, config, gateway.url):
                 yield gateway
             hub.announce_shutdown()
             await _until(lambda: not hub.requests_in_flight, _LAST_ANSWERS_SECONDS)
-            hub.hang_up()
+            hub.disconnect_all()
             await _until(lambda: not connections.count, GOODBYE_SECONDS)
 
 
@@ -90,7 +92,7 @@ async def _accept(listener: socket.socket, connections: Connections, nursery: tr
                 nursery.start_soon(connections.serve, trio.SocketStream(accepted), address[0])
 
 
-def _room() -> int:
+def _connection_limit() -> int:
     """The runtime's turns keep half of the descriptors, up to what they could need."""
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     unlimited = descriptors == resource.RLIM_INFINITY
@@ -126,11 +128,11 @@ async def _announcing(disk: Disk, config: Config, url: str) -> AsyncIterator[Non
     try:
         yield
     finally:
-        with suppress(TurnkeeperError):  # What is left names a process that will have gone.
+        with suppress(TurnkeeperError):  # Readers ignore a file whose process has ended.
             await disk.run(partial(disk.remove, str(path)))
 
 
 def _write(disk: Disk, path: Path, content: bytes) -> None:
-    """Privately, and so that a reader sees all of it or none."""
+    """Write a private file, so that a reader sees all of it or none."""
     disk.make_folder(str(path.parent))
     replace_file(disk, str(path), content)

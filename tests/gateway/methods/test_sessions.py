@@ -5,7 +5,7 @@ import trio
 from tests.gateway.peers import connected, serving, text_of
 from tests.world import hang
 from turnkeeper import ModelError
-from turnkeeper.methods import call
+from turnkeeper.gateway import requests
 from turnkeeper.protocol import messages
 from turnkeeper.protocol.frames import ADMIN, WRITE
 
@@ -50,7 +50,7 @@ async def test_reading_an_unknown_session_makes_none(world):
 async def test_an_answer_that_no_frame_can_hold_is_refused(world, monkeypatch):
     async with connected(world) as peer:
         await talk(peer, "main", 3)
-        monkeypatch.setattr(call, "MAX_FRAME_BYTES", 2000)
+        monkeypatch.setattr(requests, "MAX_FRAME_BYTES", 2000)
         assert "Ask for less" in await peer.refusal("chat.history", sessionKey="main")
 
 

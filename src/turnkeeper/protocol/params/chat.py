@@ -4,9 +4,11 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from turnkeeper.errors import InvalidRequestError
 from turnkeeper.protocol.attachments import Attachment
 from turnkeeper.protocol.messages import MAX_TEXT_CHARS
-from turnkeeper.protocol.params import Count, Name, Params, Positive
+from turnkeeper.protocol.params import Count, Name, Params, Positive, Target
+from turnkeeper.sessions import keys
 from turnkeeper.sessions.routing import Inbound
 
 PageSize = Annotated[int, Meta(ge=1, le=1000)]
@@ -57,10 +59,43 @@ class ChatSend(Params, frozen=True):
     system_input_provenance: dict[str, Any] | None = None
     system_provenance_receipt: str | None = None
 
+    @property
+    def inbound(self) -> Inbound | None:
+        """Where the reply goes: `route`, or OpenClaw's `originating…` params."""
+        if self.route:
+            return self.route.inbound(self.agent_id)
+        channel, peer = self.originating_channel, self.originating_to
+        if not (channel or peer):
+            return None
+        if not (channel and peer):
+            raise InvalidRequestError("originatingChannel and originatingTo are given together.")
+        in_group = keys.is_group((self.session_key or "").lower())
+        account, thread = self.originating_account_id, self.originating_thread_id
+        return Inbound(
+            channel, peer, "group" if in_group else "direct", account, thread, self.agent_id
+        )
+
+    @property
+    def commands_count(self) -> bool | None:
+        """Whether its slash commands count; `None` leaves that to `commands.allowFrom`."""
+        return False if self.suppress_command_interpretation else self.authorised
+
+    @property
+    def target(self) -> Target:
+        if name := self.session_key or self.inbound:
+            return Target(name, self.agent_id)
+        raise InvalidRequestError(
+            "invalid chat.send params: must have required property 'sessionKey', or 'route'"
+        )
+
 
 class InChat(Params, frozen=True, kw_only=True):
     session_key: Name
     agent_id: Name | None = None
+
+    @property
+    def target(self) -> Target:
+        return Target(self.session_key, self.agent_id)
 
 
 class ChatHistory(InChat, frozen=True, kw_only=True):
@@ -107,6 +142,21 @@ class Agent(Params, frozen=True):
     best_effort_deliver: bool = False
     cleanup_bundle_mcp_on_run_end: bool = False
     input_provenance: dict[str, Any] | None = None
+
+    @property
+    def inbound(self) -> Inbound | None:
+        if not self.to:
+            return None
+        channel = self.channel or "cli"
+        return Inbound(channel, self.to, "direct", self.account_id, self.thread_id, self.agent_id)
+
+    @property
+    def target(self) -> Target | None:
+        """`None` for a `sessionId`, which has to be looked up, and where nothing is named."""
+        if self.session_id and not self.session_key:
+            return None
+        name = self.session_key or self.inbound or ("main" if self.agent_id else None)
+        return Target(name, self.agent_id) if name else None
 
 
 class AgentWait(Params, frozen=True):

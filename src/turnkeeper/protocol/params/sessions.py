@@ -6,7 +6,8 @@ from msgspec import UNSET, Meta, UnsetType
 from msgspec.structs import asdict
 
 from turnkeeper.protocol.attachments import Attachment
-from turnkeeper.protocol.params import Count, Name, Params, Positive
+from turnkeeper.protocol.messages import MAX_TEXT_CHARS
+from turnkeeper.protocol.params import Count, Name, Params, Positive, Target
 from turnkeeper.protocol.params.chat import PageSize
 from turnkeeper.sessions.patch import Changes
 
@@ -16,6 +17,10 @@ Setting = Name | UnsetType | None
 class OfSession(Params, frozen=True, kw_only=True):
     key: Name
     agent_id: Name | None = None
+
+    @property
+    def target(self) -> Target:
+        return Target(self.key, self.agent_id)
 
 
 class Described(Params, frozen=True, kw_only=True):
@@ -77,6 +82,14 @@ class Create(Params, frozen=True):
     # This has no effect.
     emit_command_hooks: bool = False
 
+    @property
+    def first_message(self) -> str:
+        return self.task.strip() or self.message.strip()
+
+    @property
+    def target(self) -> Target | None:
+        return Target(self.key, self.agent_id) if self.key else None
+
 
 class Send(OfSession, frozen=True, kw_only=True):
     message: str
@@ -90,6 +103,10 @@ class Abort(Params, frozen=True):
     key: Name | None = None
     run_id: Name | None = None
     agent_id: Name | None = None
+
+    @property
+    def target(self) -> Target | None:
+        return Target(self.key, self.agent_id) if self.key else None
 
 
 class Patch(OfSession, frozen=True, kw_only=True):
@@ -158,3 +175,17 @@ class Cleanup(Params, frozen=True):
     active_key: Name | None = None
     fix_missing: bool = False
     fix_dm_scope: bool = False
+
+
+class Subscribe(OfSession, frozen=True, kw_only=True):
+    after: str | None = None
+    """The last `messageId` seen, or `""` for none. Later messages are replayed first."""
+
+
+class Context(OfSession, frozen=True, kw_only=True):
+    limit: Annotated[int, Meta(ge=0, le=1000)] = 200
+    max_chars: Annotated[int, Meta(ge=1, le=500_000)] = MAX_TEXT_CHARS
+
+
+class Tokens(OfSession, frozen=True, kw_only=True):
+    limit: Annotated[int, Meta(ge=1, le=10_000)] = 1000

@@ -58,3 +58,7 @@ class Wake(SystemEvent, frozen=True):
     mode: Literal["now", "next-heartbeat"]
     session_key: Name | None = None
     agent_id: Name | None = None
+
+
+class Activity(Params, frozen=True):
+    limit: Annotated[int, Meta(ge=0, le=1000)] = 50

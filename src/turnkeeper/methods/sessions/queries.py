@@ -1,11 +1,11 @@
-"""The methods that list, find and follow sessions. None of them changes anything."""
+"""The `sessions.*` methods that list and find sessions. None changes anything."""
 
 from msgspec.structs import replace
 
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.methods.call import Call
 from turnkeeper.protocol.messages import Json, one_line, preview_of
-from turnkeeper.protocol.params import Params, sessions
+from turnkeeper.protocol.params import sessions
 from turnkeeper.protocol.params.chat import Route
 from turnkeeper.protocol.rows import defaults_of, row_of
 from turnkeeper.runtime.handles.info import SessionInfo
@@ -18,10 +18,14 @@ MAX_ROWS = 10_000
 
 _TITLE_CHARS = 60
 _PREVIEW_CHARS = 240
-_GLANCE = 10  # How many messages are read from an end of a transcript.
+_PREVIEW_MESSAGES = 10  # How many messages are read from an end of a transcript.
 
 
 async def sessions_list(call: Call, params: sessions.List) -> Json:
+    """List sessions, pinned first and then newest first, 10,000 at most.
+
+    Gives `{sessions, totalCount, hasMore, nextOffset, defaults}`.
+    """
     config, now, limit = call.config, call.now_ms(), min(params.limit, MAX_ROWS)
     agent_ids = [params.agent_id.lower()] if params.agent_id else list(config.agents)
     query = Query(
@@ -51,11 +55,13 @@ async def sessions_list(call: Call, params: sessions.List) -> Json:
 
 
 async def sessions_describe(call: Call, params: sessions.Describe) -> Json:
+    """Gives `{session}`, which is null if there is no such session."""
     info = await call.session(params.key, params.agent_id).info()
     return {"session": info and await _described(call, info, params)}
 
 
 async def sessions_resolve(call: Call, params: sessions.Resolve) -> Json:
+    """Find a session by one of `key`, `sessionId` and `label`. Gives `{ok, key}`."""
     names = list(filter(None, (params.key, params.session_id, params.label)))
     if len(names) != 1:
         raise InvalidRequestError("Give exactly one of key, sessionId and label.")
@@ -79,17 +85,8 @@ async def sessions_resolve(call: Call, params: sessions.Resolve) -> Json:
 
 
 async def sessions_route(call: Call, params: Route) -> Json:
-    return {"key": call.route(params.inbound()).key}
-
-
-async def subscribe(call: Call, params: Params) -> Json:
-    call.hub.audience.listers.add(call.client)
-    return {"subscribed": True}
-
-
-async def unsubscribe(call: Call, params: Params) -> Json:
-    call.hub.audience.listers.discard(call.client)
-    return {"subscribed": False}
+    """Gives the `{key}` of a chat. It makes no session."""
+    return {"key": call.session(params.inbound()).key}
 
 
 async def _described(call: Call, info: SessionInfo, wanted: sessions.Described) -> Json:
@@ -97,7 +94,7 @@ async def _described(call: Call, info: SessionInfo, wanted: sessions.Described) 
     title = row.label or row.display_name or row.subject
     if wanted.include_last_message or (wanted.include_derived_titles and not title):
         session = call.session(info.key)
-        end = await session.history(_GLANCE)
+        end = await call.history(session, _PREVIEW_MESSAGES)
         previews = filter(None, (preview_of(each, _PREVIEW_CHARS) for each in end.entries[::-1]))
         spoken = next((each for each in previews if each["role"] in ("user", "assistant")), None)
         if wanted.include_last_message and spoken:
@@ -110,9 +107,10 @@ async def _described(call: Call, info: SessionInfo, wanted: sessions.Described) 
 
 
 async def _first_words(session: Session, end: History) -> str:
+    """The start of the session's first message. `end` is its newest page."""
     start = end
     if end.has_more:
-        total = end.total or (await session.history(1, 0)).total or 0
-        start = await session.history(_GLANCE, max(total - _GLANCE, 0))
+        total = (await session.history(1, 0)).total or 0
+        start = await session.history(_PREVIEW_MESSAGES, max(total - _PREVIEW_MESSAGES, 0))
     texts = (message.text for message in start.messages if isinstance(message, UserMessage))
     return one_line(next(texts, ""), _TITLE_CHARS)

@@ -10,7 +10,7 @@ import turnkeeper
 from tests.gateway.peers import serving
 from tests.world import say
 from turnkeeper import Completion
-from turnkeeper.access.token_policy import GUEST_PARAMS
+from turnkeeper.access.token_policy import END_USER_PARAMS
 from turnkeeper.methods.table import METHODS
 from turnkeeper.transcript.messages import Text, Thinking, ToolCall
 
@@ -87,7 +87,7 @@ async def test_no_method_or_event_reaches_another_session(world):
             payload={"kind": "systemEvent", "text": "classified"},
         )
         await guest.turn("mine again", "last", OWN)
-    assert {"chat.send", "sessions.list", "sessions.search"} <= answered <= GUEST_PARAMS.keys()
+    assert {"chat.send", "sessions.list", "sessions.search"} <= answered <= END_USER_PARAMS.keys()
     assert "classified" not in json.dumps(guest.seen)
     assert row.session_id not in json.dumps(guest.seen)
     assert OTHER not in json.dumps([frame for frame in guest.seen if "error" not in frame])

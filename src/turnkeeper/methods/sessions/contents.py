@@ -1,34 +1,49 @@
-"""The methods that look inside a session and the runtime. None of them changes anything."""
-
-from typing import Annotated
-
-from msgspec import Meta, to_builtins
+"""The `sessions.*` methods that read a conversation. None changes anything."""
 
 from turnkeeper import jsontext
 from turnkeeper.compaction.budget import total_tokens
+from turnkeeper.errors import InvalidRequestError
 from turnkeeper.methods.call import Call
-from turnkeeper.protocol.messages import MAX_TEXT_CHARS, Json
-from turnkeeper.protocol.params import Params
-from turnkeeper.protocol.params.sessions import OfSession
+from turnkeeper.protocol.messages import Json, page_of, preview_of
+from turnkeeper.protocol.params import sessions
 from turnkeeper.runtime.handles.inspection import TokenHistory
 from turnkeeper.transcript.messages import Block, Document, Image, Message, Text, Thinking, ToolCall
 
 
-class Context(OfSession, frozen=True, kw_only=True):
-    limit: Annotated[int, Meta(ge=0, le=1000)] = 200
-    max_chars: Annotated[int, Meta(ge=1, le=500_000)] = MAX_TEXT_CHARS
+async def sessions_get(call: Call, params: sessions.Get) -> Json:
+    """Gives the newest `{messages}`."""
+    history = await call.history(call.session(*params.target), params.limit)
+    return {"messages": page_of(history.entries, last_seq=history.total)}
 
 
-class Tokens(OfSession, frozen=True, kw_only=True):
-    limit: Annotated[int, Meta(ge=1, le=10_000)] = 1000
+async def sessions_preview(call: Call, params: sessions.Preview) -> Json:
+    """Gives `{previews: [{key, status, items: [{role, text}]}]}`."""
+    previews = []
+    for key in params.keys:
+        session = call.session(key)
+        entries = (await call.history(session, params.limit)).entries
+        items = list(filter(None, (preview_of(entry, params.max_chars) for entry in entries)))
+        status = "ok" if items else "empty" if await session.info() else "missing"
+        previews.append({"key": key, "status": status, "items": items})
+    return {"ts": call.now_ms(), "previews": previews}
 
 
-class Activity(Params, frozen=True):
-    limit: Annotated[int, Meta(ge=0, le=1000)] = 50
+async def sessions_search(call: Call, params: sessions.Search) -> Json:
+    """Search all of a session's past, or read `around` a message id.
+
+    Gives `{results: [{messageId, role, text, timestamp}]}`.
+    """
+    if not (params.query.strip() or params.around):
+        raise InvalidRequestError("invalid sessions.search params: query or around is required")
+    session = call.session(params.key, params.agent_id)
+    return {"key": session.key, "results": await call.search(session, params.query, params.around)}
 
 
-async def sessions_context(call: Call, params: Context) -> Json:
-    """What the model would be sent next. The summary, and the newest `limit` other messages."""
+async def sessions_context(call: Call, params: sessions.Context) -> Json:
+    """Show what the model would be sent next, with the newest `limit` messages.
+
+    Gives `{system, tools, summary, messages, tokens, windowTokens}`.
+    """
     session = call.session(params.key, params.agent_id)
     request = await session.next_request()
     start = int(request.starts_with_summary)
@@ -55,18 +70,9 @@ async def sessions_context(call: Call, params: Context) -> Json:
     }
 
 
-async def sessions_tokens(call: Call, params: Tokens) -> TokenHistory:
-    """The size of each model call among the newest `limit` messages, and the compactions."""
+async def sessions_tokens(call: Call, params: sessions.Tokens) -> TokenHistory:
+    """Gives the size of each model call among the newest `limit` messages, and the compactions."""
     return await call.session(params.key, params.agent_id).token_history(params.limit)
-
-
-async def runtime_activity(call: Call, params: Activity) -> Json:
-    """Busy actors, their queues and their locks."""
-    return {
-        **to_builtins(call.runtime.activity(params.limit)),
-        "connections": len(call.hub.audience.clients),
-        "loopLagMs": round(call.runtime.statistics.loop_lag.last_seconds * 1000, 1),
-    }
 
 
 def _outline(message: Message, max_chars: int) -> Json:

@@ -1,4 +1,4 @@
-"""The methods that compact a session, and those that go back to a compaction."""
+"""The handlers of `sessions.compact` and `sessions.compaction.*`."""
 
 from turnkeeper.errors import CompactionError, InvalidRequestError, RunFailedError
 from turnkeeper.methods.call import Call
@@ -9,11 +9,16 @@ from turnkeeper.sessions.rows import Checkpoint
 
 
 async def sessions_compact(call: Call, params: sessions.Compact) -> Json:
+    """Summarise the context. Gives `{ok, compacted, result}`, or `ok: false` with a `reason`.
+
+    `maxLines` keeps that many lines and writes no summary.
+    """
     session = call.session(params.key, params.agent_id)
     answer = {"ok": True, "key": session.key, "compacted": False}
     if params.max_lines:
         kept = await session.trim(params.max_lines)
         return answer if kept is None else answer | {"compacted": True, "kept": kept}
+    call.leave_place()  # A summary takes long, and an abort must be able to follow it.
     try:
         summary = await session.compact(params.focus)
     except (CompactionError, RunFailedError) as error:
@@ -32,37 +37,44 @@ async def sessions_compact(call: Call, params: sessions.Compact) -> Json:
     return answer | {"compacted": True, "result": result}
 
 
-async def checkpoints_list(call: Call, params: sessions.OfSession) -> Json:
+async def compaction_list(call: Call, params: sessions.OfSession) -> Json:
+    """Gives `{checkpoints}`, newest first."""
     session = call.session(params.key, params.agent_id)
     return {"ok": True, "key": session.key, "checkpoints": await _checkpoints(session)}
 
 
-async def checkpoint_get(call: Call, params: sessions.OfCheckpoint) -> Json:
+async def compaction_get(call: Call, params: sessions.OfCheckpoint) -> Json:
+    """Gives `{checkpoint}`."""
     session, checkpoint = await _find(call, params)
     return {"ok": True, "key": session.key, "checkpoint": checkpoint}
 
 
-async def checkpoint_branch(call: Call, params: sessions.FromCheckpoint) -> Json:
+async def compaction_branch(call: Call, params: sessions.FromCheckpoint) -> Json:
+    """Make a new session with the context just after a compaction, or just `before` it.
+
+    Gives `{key, sessionId, entry}`.
+    """
     source, checkpoint = await _find(call, params)
     session = await source.branch(checkpoint.checkpoint_id, before=params.before)
     return _continued(call, session, checkpoint) | {"sourceKey": source.key}
 
 
-async def checkpoint_restore(call: Call, params: sessions.FromCheckpoint) -> Json:
+async def compaction_restore(call: Call, params: sessions.FromCheckpoint) -> Json:
+    """Do as `sessions.compaction.branch` does, but in this session."""
     session, checkpoint = await _find(call, params)
     await session.restore(checkpoint.checkpoint_id, before=params.before)
     return _continued(call, session, checkpoint)
 
 
 async def _checkpoints(session: Session) -> list[Checkpoint]:
-    """The newest first."""
+    """The session's checkpoints, newest first."""
     info = await session.info()
     stored = (info.row.compaction_checkpoints if info else None) or ()
     return sorted(stored, key=lambda each: each.created_at)[::-1]
 
 
 async def _find(call: Call, params: sessions.OfCheckpoint) -> tuple[Session, Checkpoint]:
-    session = await call.existing(params.key, params.agent_id)
+    session = await call.existing(params.target)
     for checkpoint in await _checkpoints(session):
         if checkpoint.checkpoint_id == params.checkpoint_id:
             return session, checkpoint
@@ -72,4 +84,4 @@ async def _find(call: Call, params: sessions.OfCheckpoint) -> tuple[Session, Che
 def _continued(call: Call, session: Session, checkpoint: Checkpoint) -> Json:
     row = call.info(session).row
     place = {"key": session.key, "sessionId": row.session_id}
-    return {"ok": True, **place, "checkpoint": checkpoint, "entry": call.entry(session, row)}
+    return {"ok": True, **place, "checkpoint": checkpoint, "entry": call.stored_row(session, row)}

@@ -1,6 +1,6 @@
 import pytest
 
-from turnkeeper.access.origin import lockout_key, origin_is_allowed, visitor_of
+from turnkeeper.access.origin import lockout_key, origin_is_allowed, remote_peer
 
 PROXIED = {"x-forwarded-for": "203.0.113.9"}
 
@@ -25,12 +25,14 @@ PROXIED = {"x-forwarded-for": "203.0.113.9"}
     ],
 )
 def test_which_pages_may_connect(peer, origin, host, allowed):
-    visitor = visitor_of(peer, {"host": host, **({} if origin is None else {"origin": origin})}, ())
+    visitor = remote_peer(
+        peer, {"host": host, **({} if origin is None else {"origin": origin})}, ()
+    )
     assert origin_is_allowed(visitor, ["https://app.example/"]) == allowed
 
 
 def test_a_client_behind_a_local_proxy_is_not_local():
-    visitor = visitor_of("127.0.0.1", {**PROXIED, "origin": "http://localhost:1"}, ())
+    visitor = remote_peer("127.0.0.1", {**PROXIED, "origin": "http://localhost:1"}, ())
     assert not origin_is_allowed(visitor, ())
     assert lockout_key(visitor, exempt_loopback=True) == "127.0.0.1"
 
@@ -46,15 +48,15 @@ def test_a_client_behind_a_local_proxy_is_not_local():
     ],
 )
 def test_only_trusted_proxies_name_the_client(peer, forwarded, address):
-    assert visitor_of(peer, {"x-forwarded-for": forwarded}, ["10.0.0.0/8"]).address == address
+    assert remote_peer(peer, {"x-forwarded-for": forwarded}, ["10.0.0.0/8"]).address == address
 
 
 def test_one_hosts_ipv6_addresses_share_a_lockout():
     hosts = ["2001:db8::1", "2001:db8::2", "2001:db8:1::1"]
-    first, second, other = (lockout_key(visitor_of(host, {}, ()), True) for host in hosts)
+    first, second, other = (lockout_key(remote_peer(host, {}, ()), True) for host in hosts)
     assert first == second != other
 
 
 def test_loopback_is_exempt_unless_the_config_says_not():
-    visitor = visitor_of("127.0.0.1", {}, ())
+    visitor = remote_peer("127.0.0.1", {}, ())
     assert (lockout_key(visitor, True), lockout_key(visitor, False)) == (None, "loopback")

@@ -1,11 +1,10 @@
-"""The methods that make, change and remove a session."""
+"""The `sessions.*` methods that make, change and remove a session."""
 
 import msgspec
 
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.methods.call import Call
-from turnkeeper.methods.sending import acknowledgement, submit
-from turnkeeper.protocol.frames import ADMIN
+from turnkeeper.methods.submission import acknowledgement, submit
 from turnkeeper.protocol.messages import Json
 from turnkeeper.protocol.params import sessions
 from turnkeeper.protocol.reading import DetailedError
@@ -14,10 +13,12 @@ from turnkeeper.runs.record import Request
 from turnkeeper.sessions.patch import Changes
 from turnkeeper.sessions.rows import Row
 
-_WRITERS_FIELDS = {"label", "category", "pinned", "archived", "unread"}
-
 
 async def sessions_create(call: Call, params: sessions.Create) -> Json:
+    """Make a session, and send it `task` or `message`. One that exists is left as it is.
+
+    Gives `{key, sessionId, entry, runStarted, runId?}`.
+    """
     new_id = call.runtime.clock.new_id
     parent = call.session(params.parent_session_key) if params.parent_session_key else None
     if params.key:
@@ -31,38 +32,47 @@ async def sessions_create(call: Call, params: sessions.Create) -> Json:
     if params.model:
         changes["model"] = params.model
     row = await session.create(parent=parent, fork=params.fork, **changes)
-    text = params.task.strip() or params.message.strip()
+    text = params.first_message
     made = {"ok": True, "key": session.key, "sessionId": row.session_id}
-    made |= {"entry": call.entry(session, row), "runStarted": bool(text)}
+    made |= {"entry": call.stored_row(session, row), "runStarted": bool(text)}
     if text:
         return made | acknowledgement(await submit(call, session, Request(text=text), new_id()))
     return made
 
 
 async def sessions_patch(call: Call, params: sessions.Patch) -> Json:
+    """Change a session's row, where null clears a field. Gives `{key, entry, resolved}`.
+
+    Fields other than `label`, `category`, `pinned`, `archived` and `unread` need admin.
+    """
     session, changes = call.session(params.key, params.agent_id), params.changes
-    if not _WRITERS_FIELDS.issuperset(changes):
-        call.client.grant.require(ADMIN)
     row = await session.patch(**changes)
     model = call.runtime.models.describe(call.agent(session.agent_id), row.chosen_model)
     return {
         "ok": True,
         "path": call.store_path([session.agent_id]),
         "key": session.key,
-        "entry": call.entry(session, row),
+        "entry": call.stored_row(session, row),
         "resolved": defaults_of(model),
     }
 
 
 async def sessions_reset(call: Call, params: sessions.Reset) -> Json:
+    """Abort a session's runs and start a new transcript. Gives `{key, entry}`."""
     session = call.session(params.key, params.agent_id)
-    return {"ok": True, "key": session.key, "entry": call.entry(session, await session.reset())}
+    return {
+        "ok": True,
+        "key": session.key,
+        "entry": call.stored_row(session, await session.reset()),
+    }
 
 
 async def sessions_delete(call: Call, params: sessions.Delete) -> Json:
+    """Remove a session's row and rename its transcript. Gives `{deleted}`.
+
+    It needs admin unless `archivedOnly` is set.
+    """
     session = call.session(params.key, params.agent_id)
-    if not params.archived_only:
-        call.client.grant.require(ADMIN)
 
     def check(row: Row) -> None:
         if params.archived_only and row.archived_at is None:
@@ -80,11 +90,13 @@ async def sessions_delete(call: Call, params: sessions.Delete) -> Json:
 
 
 async def sessions_erase(call: Call, params: sessions.OfSession) -> Json:
+    """Erase a session for good. Gives `{hadRow, removedFiles, forks, unattributed}`."""
     erased = await call.session(params.key, params.agent_id).erase()
     return {"ok": True, **msgspec.to_builtins(erased)}
 
 
 async def sessions_cleanup(call: Call, params: sessions.Cleanup) -> object:
+    """Run maintenance. Gives a report for one agent, or `{stores}` for several."""
     if params.fix_dm_scope:
         raise InvalidRequestError("fixDmScope is not supported: no chat is retired by its key.")
     if params.agent and params.all_agents:

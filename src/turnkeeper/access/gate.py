@@ -1,0 +1,50 @@
+"""The one place that every request passes, over WebSocket, over HTTP and from the command line.
+
+`methods.dispatch` calls `check_method` before it decodes a request's params, and `admit` after.
+Neither waits, so a refusal is quick and requests keep their order. A handler then reaches
+sessions only through `Call`, which asks `check_reach` and `narrowed`.
+"""
+
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from turnkeeper.access import scopes, token_policy
+from turnkeeper.access.grant import ForbiddenError, Grant
+from turnkeeper.protocol.frames import ADMIN
+from turnkeeper.runtime.runtime import Runtime
+from turnkeeper.sessions.listing import Query
+
+P = TypeVar("P")
+
+
+class Gate:
+    """Each check raises `ForbiddenError` to refuse."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def check_method(self, grant: Grant, name: str, scope: str) -> None:
+        """Check that the caller may call the method `name`, which needs `scope`."""
+        if grant.token:
+            token_policy.check_method(grant.token, name, self._runtime.clock.now_ms())
+        grant.require(scope)
+
+    def admit(self, grant: Grant, name: str, params: P) -> P:
+        """Check a request's params, and return them as its handler gets them."""
+        if grant.token:
+            return token_policy.restricted(grant.token, name, params)
+        if ADMIN not in grant.scopes and scopes.needs_admin(params):
+            grant.require(ADMIN)
+        return params
+
+    def check_reach(self, grant: Grant, key: str | None) -> None:
+        """Check that the caller may use the session `key`. `None` stands for any session."""
+        if grant.token and key is None:
+            raise ForbiddenError("unauthorized: this token must name the run's session")
+        if grant.token and key:
+            token_policy.check_reach(grant.token, key, self._runtime.storage)
+
+    def narrowed(self, grant: Grant, query: Query) -> Query:
+        """`query`, limited to the sessions that the caller may list."""
+        return replace(query, key_pattern=grant.token.sessions) if grant.token else query

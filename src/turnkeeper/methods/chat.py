@@ -1,0 +1,110 @@
+"""The handlers of `chat.*`."""
+
+from turnkeeper import jsontext
+from turnkeeper.methods.agents import agents_list, commands_list, models_list
+from turnkeeper.methods.call import Call
+from turnkeeper.methods.submission import aborted, acknowledgement, submit
+from turnkeeper.protocol.attachments import images_of
+from turnkeeper.protocol.frames import MAX_FRAME_BYTES
+from turnkeeper.protocol.messages import Json, message_of, page_of
+from turnkeeper.protocol.params import Params
+from turnkeeper.protocol.params.chat import ChatAbort, ChatHistory, ChatInject, ChatSend, MessageGet
+from turnkeeper.protocol.params.system import Commands, Models, OfAgent
+from turnkeeper.protocol.rows import defaults_of, row_of
+from turnkeeper.runs.record import Request
+from turnkeeper.runtime.handles.run import Run
+from turnkeeper.transcript.messages import Sender
+
+_ENVELOPE_BYTES = 8192
+
+
+async def chat_send(call: Call, params: ChatSend) -> Json:
+    """Send a message. Gives `{runId, status, sessionKey}` once the message is durable."""
+    return acknowledgement(await send_message(call, params))
+
+
+async def send_message(call: Call, params: ChatSend) -> Run:
+    """`chat.send`, for a transport that follows the run itself."""
+    session = call.session(*params.target)
+    request = Request(
+        text=params.message,
+        images=images_of(params.attachments),
+        sender=Sender(params.sender.id, params.sender.name) if params.sender else None,
+        metadata=params.metadata,
+        route=params.inbound,
+        respond=params.respond,
+        thinking_level=params.thinking,
+        timeout_seconds=params.timeout_ms / 1000 or None,
+        resume_session_id=params.session_id,
+    )
+    return await submit(call, session, request, params.idempotency_key, params.commands_count)
+
+
+async def chat_abort(call: Call, params: ChatAbort) -> Json:
+    """End one run, or all of a session's and any compaction. Gives `{aborted, runIds}`."""
+    return aborted(await call.session(*params.target).abort(params.run_id))
+
+
+async def chat_history(call: Call, params: ChatHistory) -> Json:
+    """Read a page of messages, oldest first.
+
+    Gives `{messages, hasMore, nextOffset?, totalMessages?, sessionInfo, defaults, inFlightRun?}`.
+    """
+    session = call.session(*params.target)
+    history = await call.history(session, params.limit, params.offset)
+    offset = params.offset or 0
+    messages = page_of(history.entries, params.max_chars, history.total and history.total - offset)
+    has_more = history.has_more or len(messages) < len(history.entries)
+    info, agent = call.info(session), call.config.agents.get(session.agent_id)
+    page: Json = {
+        "sessionKey": session.key,
+        "messages": messages,
+        "offset": offset,
+        "nextOffset": offset + len(messages) if has_more else None,
+        "hasMore": has_more,
+        "totalMessages": history.total,
+        "sessionId": info.row.session_id or None,
+        "defaults": defaults_of(call.runtime.models.describe(agent) if agent else None),
+        "sessionInfo": row_of(info),
+        "thinkingLevel": info.row.thinking_level or "off",
+        "verboseLevel": info.row.verbose_level,
+    }
+    if runs := session.active_runs():
+        page["inFlightRun"] = {"runId": runs[0].id, "text": jsontext.well_formed(runs[0].text)}
+    return {name: value for name, value in page.items() if value is not None}
+
+
+async def chat_startup(call: Call, params: ChatHistory) -> Json:
+    """Gives what `chat.history` does, with `agentsList` and `metadata`."""
+    return await chat_history(call, params) | {
+        "agentsList": await agents_list(call, Params()),
+        "metadata": await chat_metadata(call, OfAgent()),
+    }
+
+
+async def chat_metadata(call: Call, params: OfAgent) -> Json:
+    """Gives `{models, commands}`."""
+    return await models_list(call, Models()) | await commands_list(call, Commands())
+
+
+async def chat_message_get(call: Call, params: MessageGet) -> Json:
+    """Read one whole message, with its attachments.
+
+    Gives `{ok, message}`, or `{ok: false, unavailableReason}`.
+    """
+    entry = await call.session(*params.target).entry(params.message_id)
+    if entry is None or not call.shows(entry):
+        return {"ok": False, "unavailableReason": "not_visible" if entry else "not_found"}
+    message = message_of(entry, params.max_chars)
+    if len(jsontext.encode(message)) > MAX_FRAME_BYTES - _ENVELOPE_BYTES:
+        return {"ok": False, "unavailableReason": "oversized"}
+    return {"ok": True, "message": message}
+
+
+async def chat_inject(call: Call, params: ChatInject) -> Json:
+    """Add a staff note, which no model is sent and no end user sees. Gives `{messageId}`."""
+    session = await call.existing(params.target)
+    entry = await session.inject(params.message, params.label)
+    fields = {"message": entry.message, "messageId": entry.id}
+    call.hub.run_events.aside(session.key, f"inject-{entry.id}", fields, entry)
+    return {"ok": True, "messageId": entry.id}

@@ -1,0 +1,1 @@
+"""The protocol's events: what they say, and which callers get them."""
