@@ -28,6 +28,7 @@ _FLAGS: dict[Mode, int] = {
 }
 _REMEMBERED_FOLDERS = 4096
 _BYTES_A_SYNC = 4 * 1024 * 1024  # Every other sync on the disk waits behind a large one.
+_OLDEST_SQLITE = (3, 35)  # The first with RETURNING.
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -134,7 +135,12 @@ class Disk:
 
     def _sync(self, fd: int) -> None:
         if sys.platform == "darwin":
-            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            try:
+                fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            except OSError as error:
+                if error.errno in (errno.EIO, *_NO_SPACE):
+                    raise  # A second sync could succeed, though the data was dropped.
+                os.fsync(fd)  # Network and FUSE volumes lack the full sync. SQLite does the same.
         else:
             os.fdatasync(fd)
 
@@ -178,7 +184,13 @@ class Disk:
         os.makedirs(path, 0o700, exist_ok=True)
 
     def connect(self, path: str, *, read_only: bool = False) -> sqlite3.Connection:
-        """A SQLite database whose commits are durable."""
+        """A SQLite database whose commits are durable. Raises `StorageError` if SQLite is old."""
+        if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+            raise StorageError(
+                f"Turnkeeper needs SQLite {'.'.join(map(str, _OLDEST_SQLITE))} or later, and this "
+                f"Python has {sqlite3.sqlite_version}. Use a Python with a newer one, such as "
+                "that of `uv python install`."
+            )
         if read_only:
             # With no log to read, do not make SQLite create one.
             access = "mode=ro" if self.stamp(f"{path}-wal") else "immutable=1"

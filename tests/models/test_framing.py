@@ -8,7 +8,7 @@ def events(framing, body, size):
     return [event for piece in [*pieces, b""] for event in framing.feed(piece)]
 
 
-@pytest.mark.parametrize("ending", [b"\n", b"\r\n"])
+@pytest.mark.parametrize("ending", [b"\n", b"\r\n", b"\r"])
 def test_events_are_the_same_however_the_bytes_are_split(ending):
     lines = [b": ping", b"", b"event: a", b"data: 1", b"", b"data:2", b"id: 7", b""]
     body = ending.join([*lines, b"event: error", b"data: 3", b"", b"data: [DONE]"])
@@ -16,10 +16,13 @@ def test_events_are_the_same_however_the_bytes_are_split(ending):
         assert events(ServerSentEvents(), body, size) == [b"1", b"2", b'{"error":3}', b"[DONE]"]
 
 
-def test_an_event_may_span_lines():
-    assert events(ServerSentEvents(), b'data: {"a":\ndata: 1}\n\n', 99) == [b'{"a": 1}']
+@pytest.mark.parametrize("ending", [b"\n", b"\r\n", b"\r"])
+@pytest.mark.parametrize("size", [1, 99])
+def test_an_event_may_span_lines(ending, size):
+    body = ending.join([b'data: {"a":', b"data: 1}", b""])
+    assert events(ServerSentEvents(), body, size) == [b'{"a": 1}']
 
 
-def test_only_a_line_feed_ends_a_line():
+def test_unicode_line_breaks_do_not_end_a_line():
     text = '"a\u2028b\u0085c"'.encode()
     assert events(Lines(), text + b"\n\n2", 1) == [text, b"2"]

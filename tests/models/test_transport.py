@@ -1,7 +1,12 @@
+import gzip
 import socket
 import ssl
+import sys
 import threading
+import zlib
+from codecs import BOM_UTF8
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import pytest
 import trio
@@ -11,7 +16,10 @@ from tests.mock_provider import Fail, MockProvider, Say, sse
 from tests.models.setting import ask, catalog_of, failure
 from turnkeeper.models.providers import endpoint_of
 from turnkeeper.models.transport import Transports
+from turnkeeper.models.transport.compression import decompressed
 from turnkeeper.models.transport.direct import DirectTransport
+from turnkeeper.models.transport.no_proxy import is_exempt
+from turnkeeper.models.transport.trust import client_context
 
 REPLY = sse(choices=[{"delta": {"content": "Hi."}, "finish_reason": "stop"}]) + b"data: [DONE]\n\n"
 
@@ -81,9 +89,9 @@ async def test_a_closed_port_is_named(connect):
     assert f"127.0.0.1:{port} is unreachable: the connection was refused" in str(error)
 
 
-async def test_tls_streams_and_keeps_its_connection(connect, secure, tmp_path, monkeypatch):
-    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
-    model = connect(block={"baseUrl": secure.base_url})
+async def test_tls_streams_and_keeps_its_connection(connect, secure, tmp_path):
+    environ = {"SSL_CERT_FILE": str(tmp_path / "ca.pem")}  # As from the state directory's `.env`.
+    model = connect(block={"baseUrl": secure.base_url}, environ=environ)
     for text in ("one", "two " * 20_000):
         assert (await ask(model, text)).text == f"re: {text}"
     assert len(secure.connections) == 1
@@ -157,3 +165,88 @@ def test_a_host_in_no_proxy_is_reached_directly():
     for hosts, is_direct in ("x, .models.invalid", True), ("*", True), ("dels.invalid", False):
         transports = Transports({"HTTPS_PROXY": "127.0.0.1:9", "NO_PROXY": hosts})
         assert isinstance(transports.to(endpoint), DirectTransport) == is_direct
+
+
+@pytest.mark.parametrize(
+    ("host", "covering", "others"),
+    [
+        ("llm.corp", "*.corp .corp CORP llm.corp. llm.corp:443 *", "orp *.llm llm.corp:80 . 1/8"),
+        ("10.1.2.3", "10.0.0.0/8 10.1.2.3 10.1.2.9/24 10.1.2.3:443", "10.0.0.0/16 ::/0 10.1.2.30"),
+        ("fd00::1", "fd00::/8 fd00:0::1 [fd00::1] [fd00::1]:443", "fe80::/10 [fd00::1]:80"),
+    ],
+)
+def test_no_proxy_takes_domains_addresses_ranges_and_ports(host, covering, others):
+    assert all(is_exempt(host, 443, f"x,,{entry} , y") for entry in covering.split())
+    assert not is_exempt(host, 443, others)
+
+
+async def test_the_systems_authorities_are_trusted(connect, secure, tmp_path, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))  # OpenSSL's default store.
+    assert (await ask(connect(block={"baseUrl": secure.base_url}))).text == "re: hi"
+
+
+async def test_a_trusted_certificate_for_another_name_is_refused(connect, secure, tmp_path):
+    block = {"baseUrl": secure.base_url.replace("127.0.0.1", "localhost")}
+    model = connect(block=block, environ={"SSL_CERT_FILE": str(tmp_path / "ca.pem")})
+    assert "mismatch" in str(await failure(model))
+    assert secure.requests == []
+
+
+@pytest.mark.parametrize(("name", "cause"), [("absent", "No such file"), ("text", "not PEM")])
+async def test_an_unusable_certificate_file_is_named(connect, secure, tmp_path, name, cause):
+    (tmp_path / "text").write_text("hello")
+    environ = {"SSL_CERT_FILE": str(tmp_path / name)}
+    error = await failure(connect(block={"baseUrl": secure.base_url}, environ=environ))
+    assert not error.waiting_helps
+    assert f"SSL_CERT_FILE names {tmp_path / name}" in str(error)
+    assert cause in str(error)
+
+
+def test_certificates_are_read_once_and_an_authority_needs_no_key_usage(monkeypatch):
+    context = client_context({})
+    monkeypatch.setattr(ssl.SSLContext, "set_default_verify_paths", None)
+    if sys.platform == "linux":
+        context.wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO(), server_hostname="localhost")
+    assert not context.verify_flags & ssl.VERIFY_X509_STRICT
+
+
+@pytest.mark.parametrize(
+    ("encoding", "body"),
+    [
+        (b"identity", BOM_UTF8 + REPLY),
+        (b"identity", REPLY.replace(b"\n", b"\r")),
+        (b"gzip", gzip.compress(BOM_UTF8 + REPLY)),
+        (b"GZIP", gzip.compress(REPLY[:9]) + gzip.compress(REPLY[9:])),
+        (b"deflate", zlib.compress(REPLY)),
+    ],
+    ids=["byte-order mark", "CR alone", "gzip", "gzip in parts", "deflate"],
+)
+async def test_a_body_is_read_however_a_proxy_has_recoded_it(connect, encoding, body):
+    head = b"HTTP/1.1 200 OK\r\nContent-Encoding: %b\r\n\r\n" % encoding
+    async with answering(head + body) as block:
+        assert (await ask(connect(block=block))).text == "Hi."
+
+
+async def test_a_compressed_error_is_read_and_an_unknown_compression_is_named(connect):
+    head = b"HTTP/1.1 %d X\r\ncontent-encoding: %b\r\n\r\n"
+    said = gzip.compress(b'{"error": {"message": "No such key."}}')
+    async with answering(head % (401, b"gzip") + said) as block:
+        assert "No such key" in str(await failure(connect(block=block)))
+    async with answering(head % (200, b"br") + b"\x8b\x02\x80Hi\x03") as block:
+        assert "compressed as 'br'" in str(await failure(connect(block=block)))
+
+
+@pytest.mark.parametrize("size", [1, 1_000_000])
+async def test_a_body_that_expands_greatly_comes_whole_in_small_reads(size):
+    body = gzip.compress(bytes(3_000_000)) + gzip.compress(b"end")
+    pieces = (body[at : at + size] for at in range(0, len(body), size))
+
+    async def read():
+        return next(pieces, b"")
+
+    sent = SimpleNamespace(status=200, headers={"content-encoding": "gzip"}, read=read)
+    response, reads = decompressed(sent), []
+    while data := await response.read():
+        reads.append(data)
+    assert b"".join(reads) == bytes(3_000_000) + b"end"
+    assert max(map(len, reads)) < 300_000

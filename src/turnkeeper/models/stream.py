@@ -1,5 +1,6 @@
 """One HTTP request to a model, and the reading of its answer. Every API goes through here."""
 
+from codecs import BOM_UTF8
 from collections.abc import Callable
 
 import msgspec
@@ -78,11 +79,9 @@ class Streamer:
         on_text: Callable[[str], None],
         deadline: trio.CancelScope,
     ) -> Fault | None:
-        data = await response.read()
-        while data.isspace():  # OpenRouter keeps a waiting connection open with blanks.
-            data = await response.read()
+        data = await _first_bytes(response)
         framing, read = self._dialect.framing(), self._dialect.read
-        if is_document := isinstance(framing, ServerSentEvents) and data.lstrip()[:1] in b"{[<":
+        if is_document := isinstance(framing, ServerSentEvents) and data[:1] in b"{[<":
             events, data = [await _document(response, data)], b""
         else:
             events = framing.feed(data)
@@ -119,12 +118,22 @@ class Streamer:
             await trio.sleep(min(self._streams * _GATHER_SECONDS_PER_STREAM, _MAX_GATHER_SECONDS))
 
 
+async def _first_bytes(response: Response) -> bytes:
+    """The body's start, past a byte-order mark and the blanks with which OpenRouter waits."""
+    start = b""
+    while data := await response.read():
+        start = (start + data).removeprefix(BOM_UTF8).lstrip()
+        if not BOM_UTF8.startswith(start):
+            return start
+    return b""
+
+
 async def _document(response: Response, start: bytes) -> bytes:
     """A body that is not a stream, cut at the limit."""
     body = bytearray(start)
     while len(body) < MAX_DOCUMENT_BYTES and (data := await response.read()):
         body += data
-    return bytes(body)
+    return bytes(body).removeprefix(BOM_UTF8)
 
 
 async def _refusal(response: Response) -> Fault:

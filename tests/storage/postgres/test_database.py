@@ -143,3 +143,11 @@ async def test_a_frozen_nodes_locks_are_freed_even_in_the_middle_of_a_statement(
             nursery.start_soon(frozen, living, 0)
             nursery.start_soon(frozen, lapsed, 1)
         tidier.cancel_scope.cancel()
+
+
+@pytest.mark.postgres
+async def test_an_old_server_is_refused_with_the_version_that_is_needed(database, monkeypatch):
+    monkeypatch.setattr("psycopg.ConnectionInfo.server_version", 120_022)
+    with pytest.raises(StorageError, match=r"needs PostgreSQL 13 or later, .* is version 12"):
+        async with open_database(database, Disk()):
+            pass

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from turnkeeper.models.providers import Endpoint
 from turnkeeper.models.transport.exchange import Tls, Transport
+from turnkeeper.models.transport.no_proxy import is_exempt
 
 if TYPE_CHECKING:
     from turnkeeper.models.transport.proxied import ProxiedTransport
@@ -15,10 +16,11 @@ class Transports:
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
-        self._tls = Tls()
+        self._tls = Tls(environ)
         self._by_provider: dict[str, Transport] = {}
 
     def to(self, endpoint: Endpoint) -> Transport:
+        """The transport to a provider. Raises `ConfigError` if its proxy is not a URL."""
         from turnkeeper.models.transport.direct import DirectTransport
 
         if endpoint.provider not in self._by_provider:
@@ -27,6 +29,7 @@ class Transports:
         return self._by_provider[endpoint.provider]
 
     async def aclose(self) -> None:
+        """Close every idle connection, and each busy one once its reply ends."""
         for transport in self._by_provider.values():
             await transport.aclose()
 
@@ -34,13 +37,10 @@ class Transports:
         proxy = self._variable(f"{endpoint.scheme}_proxy") or self._variable("all_proxy")
         if not proxy or endpoint.is_loopback:
             return None
-        from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
-
+        if is_exempt(endpoint.host, endpoint.port, self._variable("no_proxy")):
+            return None
         from turnkeeper.models.transport.proxied import ProxiedTransport
 
-        exceptions = {"no": self._variable("no_proxy")}
-        if proxy_bypass_environment(f"{endpoint.host}:{endpoint.port}", exceptions):
-            return None
         return ProxiedTransport(endpoint, self._tls, proxy)
 
     def _variable(self, name: str) -> str:

@@ -8,6 +8,7 @@ import httptools
 import trio
 
 from turnkeeper.models.providers import Endpoint
+from turnkeeper.models.transport.compression import decompressed
 from turnkeeper.models.transport.exchange import (
     CONNECT_SECONDS,
     MAX_IDLE_CONNECTIONS,
@@ -133,7 +134,7 @@ class _Connection:
         except BaseException:
             self.close()
             raise
-        return self
+        return decompressed(self)
 
     async def read(self) -> bytes:
         while not self._body and not self._ended:

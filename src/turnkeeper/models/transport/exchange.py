@@ -7,6 +7,9 @@ from typing import Protocol
 import msgspec
 import trio
 
+from turnkeeper.errors import ConfigError
+from turnkeeper.models.transport.trust import client_context
+
 CONNECT_SECONDS = 15
 MAX_IDLE_CONNECTIONS = 256
 MAX_IDLE_SECONDS = 55
@@ -58,16 +61,24 @@ class Transport(Protocol):
 class Tls:
     """The one TLS context. Reading the system's certificates is slow, so it is done late."""
 
-    def __init__(self) -> None:
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
         self._context: ssl.SSLContext | None = None
         self._lock = trio.Lock()
 
     async def context(self) -> ssl.SSLContext:
+        """Raises `TransportError` if `SSL_CERT_FILE` is unusable."""
         if self._context is None:
             async with self._lock:
                 if self._context is None:
-                    self._context = await trio.to_thread.run_sync(ssl.create_default_context)
+                    self._context = await trio.to_thread.run_sync(self._load)
         return self._context
+
+    def _load(self) -> ssl.SSLContext:
+        try:
+            return client_context(self._environ)
+        except ConfigError as error:
+            raise TransportError(str(error).rstrip("."), waiting_helps=False) from None
 
 
 def connection_failure(error: BaseException) -> TransportError:

@@ -8,6 +8,7 @@ import trio
 
 from turnkeeper.errors import ConfigError
 from turnkeeper.models.providers import Endpoint
+from turnkeeper.models.transport.compression import decompressed
 from turnkeeper.models.transport.exchange import (
     CONNECT_SECONDS,
     MAX_IDLE_CONNECTIONS,
@@ -48,11 +49,10 @@ class ProxiedTransport:
             extensions=_TIMEOUTS,
         )
         try:
-            return _Response(
-                await pool.handle_async_request(request), pool, partial(self._keep, pool)
-            )
+            response = await pool.handle_async_request(request)
         except httpx2.TransportError as error:
             raise self._failure(error) from None
+        return decompressed(_Response(response, pool, partial(self._keep, pool)))
 
     async def aclose(self) -> None:
         self._closed = True

@@ -17,6 +17,8 @@ from turnkeeper.storage.sql.connection import Sql
 
 T = TypeVar("T")
 
+OLDEST_VERSION = 13
+"""The first with `pg_current_xact_id`."""
 THREADS = 6
 STATEMENT_SECONDS = 30
 """A connection that has not answered for this long is cut, whatever TCP thinks of it."""
@@ -77,11 +79,18 @@ class Database:
                     on_notification(heard.extra.decode())
 
     def connect(self) -> Connection:
-        """Blocks."""
+        """Open a connection. Blocks, and raises `StorageError` if the server is too old."""
         try:
-            return Connection(psycopg.connect(autocommit=True, **self._options))
+            raw = psycopg.connect(autocommit=True, **self._options)
         except psycopg.Error as error:
             raise self.translated(error) from None
+        if (version := raw.info.server_version // 10_000) < OLDEST_VERSION:
+            raw.close()
+            raise StorageError(
+                f"Turnkeeper needs PostgreSQL {OLDEST_VERSION} or later, and {self.name} is "
+                f"version {version}."
+            )
+        return Connection(raw)
 
     def cut_silent_connections(self, seconds: float = STATEMENT_SECONDS) -> None:
         for connection in list(self._busy):
