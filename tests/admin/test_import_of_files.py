@@ -19,13 +19,18 @@ def source(tmp_path):
     return tmp_path / "theirs"
 
 
+def lasting_files(folder):
+    """Even a reader of SQLite writes to its shared-memory file."""
+    return {name: data for name, data in snapshot(folder).items() if not name.endswith("-shm")}
+
+
 async def bring(world, source, config=None):
     if config is not None:
         text = config if isinstance(config, str) else json.dumps(config)
         (source / "openclaw.json").write_text(text)
-    before = snapshot(source)
+    before = lasting_files(source)
     done = await import_state(source, world.state, clock=world.clock, disk=InlineDisk())
-    assert snapshot(source) == before
+    assert lasting_files(source) == before
     return done
 
 
@@ -165,7 +170,7 @@ async def test_the_whole_rows_of_a_damaged_store_come(world, source):
     store = source / "agents/main/sessions/sessions.json"
     store.write_bytes(store.read_bytes() + b"junk")
     done = await bring(world, source)
-    assert (done.sessions, "does not parse" in done.problems[0]) == (1, True)
+    assert (done.sessions, "does not parse" in done.lost[0]) == (1, True)
 
 
 async def test_it_refuses_a_live_target_an_overlap_and_a_wrong_folder(world, source):
@@ -178,3 +183,29 @@ async def test_it_refuses_a_live_target_an_overlap_and_a_wrong_folder(world, sou
             await import_state(source, target, disk=InlineDisk())
     with pytest.raises(InvalidRequestError, match="no agents folder"):
         await bring(world, source / "agents")
+
+
+@pytest.mark.parametrize("name", ["clawdbot.json", "moltbot.json"])
+async def test_a_directory_from_before_the_name_openclaw_comes_whole(world, source, name):
+    (source / name).write_text("{gateway: {port: 7}}")
+    (source.parent / "clawd").mkdir()
+    (source.parent / "clawd/SOUL.md").write_text("Be kind.")
+    add_row(source / "sessions", "agent:main:oldest", "zero")
+    done = await bring(world, source)
+    assert (done.sessions, load_config(world.state).gateway.port) == (2, 7)
+    assert (world.state / "workspace/SOUL.md").read_text() == "Be kind."
+    assert "Scheduled resets are off" in " ".join(done.notes)
+
+
+async def test_the_key_that_openclaw_would_try_first_joins_our_dotenv_once(world, source):
+    profiles = {
+        f"openrouter:{name}": {"type": "api_key", "provider": "openrouter", "key": f"sk-{name}"}
+        for name in ("spare", "work")
+    }
+    (folder := source / "agents/main/agent").mkdir()
+    (folder / "auth-profiles.json").write_text(json.dumps({"profiles": profiles}))
+    (source / ".env").write_text("OTHER=1")
+    for _ in range(2):
+        done = await bring(world, source, {"auth": {"order": {"openrouter": ["openrouter:work"]}}})
+        assert (world.state / ".env").read_text() == "OTHER=1\nOPENROUTER_API_KEY='sk-work'\n"
+        assert (done.not_running["logins"], done.problems) == (["openrouter:spare"], [])

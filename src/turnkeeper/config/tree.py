@@ -23,6 +23,13 @@ class Node(msgspec.Struct, frozen=True):
     def __getitem__(self, key: str) -> "Node":
         return self.members.get(key) or Node(None, self.source, _join(self.path, key))
 
+    def at(self, *keys: str) -> "Node":
+        """The setting at this path, unset if something on the way there is no object."""
+        node = self
+        for key in keys:
+            node = node[key] if isinstance(node.value, dict) else node.holding(None)
+        return node
+
     @property
     def is_set(self) -> bool:
         return self.value is not None

@@ -1,39 +1,39 @@
 """What an OpenClaw installation has that will not run here. Names only. All of this blocks."""
 
-from collections.abc import Iterable
-from pathlib import Path
-
-from turnkeeper.config.tree import Node
+from turnkeeper.admin.openclaw.credentials import Credentials
+from turnkeeper.admin.openclaw.source import Source
 
 _NOT_CHANNELS = ("defaults", "modelByChannel")
+_FOLDERS = ("browser", "canvas", "devices", "extensions", "hooks", "media", "memory", "sandboxes")
+"""Those of a state directory that can hold something of the user's, and are not copied."""
 
 
-def not_running_here(root: Node, source: Path, workspaces: Iterable[Path]) -> dict[str, list[str]]:
+def not_running_here(source: Source, credentials: Credentials) -> dict[str, list[str]]:
+    """The names of such things, by kind."""
+
+    def names(*path: str) -> list[str]:
+        value = source.root.at(*path).value
+        return list(value) if isinstance(value, dict) else []
+
     skills = [
         file.parent.name
-        for home in (source, *workspaces)
+        for home in (source.path, *source.workspaces.values())
         for file in home.glob("skills/*/SKILL.md")
     ]
-    logins = [
-        str(path.relative_to(source))
-        for pattern in ("credentials/*", "agents/*/agent/auth*.json", "agents/*/agent/*.sqlite")
-        for path in source.glob(pattern)
-    ]
+    brought = {key.profile for key in credentials.keys.values()}
+    logins = [name for name in names("auth", "profiles") if name not in brought]
+    logins += credentials.left
+    for pattern in ("credentials/*", "agents/*/agent/auth.json"):
+        logins += sorted(str(path.relative_to(source.path)) for path in source.path.glob(pattern))
     found = {
-        "channels": [name for name in _names(root, "channels") if name not in _NOT_CHANNELS],
+        "channels": [name for name in names("channels") if name not in _NOT_CHANNELS],
         "tools": [
             "OpenClaw's own (shell, files, browser, web, messaging)",
-            *(f"MCP server {name}" for name in _names(root, "mcp", "servers")),
+            *(f"MCP server {name}" for name in names("mcp", "servers")),
         ],
-        "skills": [*skills, *_names(root, "skills", "entries")],
-        "plugins": _names(root, "plugins", "entries"),
-        "logins": [*_names(root, "auth", "profiles"), *sorted(logins)],
+        "skills": [*skills, *names("skills", "entries")],
+        "plugins": names("plugins", "entries"),
+        "logins": logins,
+        "folders": [name for name in _FOLDERS if any(source.path.glob(f"{name}/*"))],
     }
     return {kind: list(dict.fromkeys(names)) for kind, names in found.items() if names}
-
-
-def _names(node: Node, *path: str) -> list[str]:
-    """Sections that we do not read may have any shape."""
-    if not isinstance(node.value, dict):
-        return []
-    return _names(node[path[0]], *path[1:]) if path else list(node.members)

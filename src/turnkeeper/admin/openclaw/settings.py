@@ -16,7 +16,7 @@ from turnkeeper.config.variables import UnresolvedError
 from turnkeeper.errors import ConfigError
 
 Steps = tuple[str | tuple[str], ...]
-"""The way to a setting: keys, and the id of an element in a tuple of its own."""
+"""A setting's path. A string is a key, and `(id,)` is the element of a list that has this id."""
 
 _MAX_REFUSALS = 50
 _RESTRICTIONS = {"models", "sendPolicy", "sandbox", "commands", "id"}
@@ -48,8 +48,31 @@ def workspaces_of(
     return {name: agent.workspace for name, agent in found.items()}, default_id
 
 
-def adapt(path: Path, root: Node, environ: Mapping[str, str]) -> Adapted:
+def adapt(
+    path: Path,
+    root: Node,
+    environ: Mapping[str, str],
+    profiles: Mapping[str, str],
+    *,
+    uses_sqlite: bool,
+) -> Adapted:
+    """Our two config files, for the settings `root` that were read from `path`.
+
+    `profiles` names, by provider, the auth profile whose key will be in our `.env`. `uses_sqlite`
+    says that the settings are of OpenClaw 2026.9.
+    """
     adapted = Adapted(_own_text(path, root), {}, [], [])
+    limits = (root.at("session", "maintenance", name) for name in ("pruneAfter", "maxEntries"))
+    if uses_sqlite and any(limit.is_set for limit in limits):
+        _put(adapted.overlay, ("session", "maintenance", "mode"), "warn")
+        adapted.changes.append(
+            'session.maintenance.mode is "warn": past its limits OpenClaw archives a session, and '
+            "Turnkeeper would delete it."
+        )
+    for provider, profile in profiles.items():
+        # OpenClaw 2026.9 writes a profile's name where the key would be.
+        if root.at(*(place := ("models", "providers", provider, "apiKey"))).value == profile:
+            _put(adapted.overlay, place, None)
     for steps, node in _walk(root):
         if steps[0] == "agents" and steps[-2:] == ("heartbeat", "every"):
             _put(adapted.overlay, steps, "0m")
