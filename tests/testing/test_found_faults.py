@@ -247,7 +247,9 @@ async def test_a_reset_whose_row_is_deleted_as_it_waits_leaves_old_messages_behi
 @simulated
 async def test_a_stale_save_does_not_undo_the_daily_reset_of_a_message_that_waited(simulation):
     store = f"{simulation.state_dir}/agents/main/sessions/sessions.json"
-    async with opened(simulation, hang, hang) as runtime:
+    async with opened(
+        simulation, hang, hang, config={"session": {"reset": {"mode": "daily"}}}
+    ) as runtime:
         session = runtime.session()
         first = await session.send("one")
         await trio.sleep(1)

@@ -5,18 +5,22 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import click
 import trio
 
 from turnkeeper.cli.exits import FAILED
 from turnkeeper.cli.terminal import say
+from turnkeeper.storage.opening import require_postgres
 from turnkeeper.testing.chaos.checker.verdict import Promise, Violation
 from turnkeeper.testing.chaos.locks import Plan, contend_for_locks
 from turnkeeper.testing.chaos.pool import run_all
 from turnkeeper.testing.chaos.seeds import run_seed
 from turnkeeper.testing.chaos.steps import SCENARIOS, cases_of, run_case
 from turnkeeper.testing.chaos.trial import Report
+
+F = TypeVar("F", bound=Callable[..., None])
 
 DEFAULT_SEEDS = 100
 _SHOWN_VIOLATIONS = 5
@@ -27,13 +31,22 @@ _jobs_option = click.option(
 )
 
 
+def _seed_options(function: F) -> F:
+    options = (
+        click.option(
+            "--seeds", type=_POSITIVE, metavar="N", help="How many. Default: 100, or 1 with --seed."
+        ),
+        click.option("--seed", type=_COUNT, metavar="S", help="The first seed. Default: 0."),
+        click.option("--trace", is_flag=True, help="Print all that happens in one seed."),
+        _jobs_option,
+    )
+    for option in reversed(options):
+        function = option(function)
+    return function
+
+
 @click.group("chaos", invoke_without_command=True)
-@click.option(
-    "--seeds", type=_POSITIVE, metavar="N", help="How many. Default: 100, or 1 with --seed."
-)
-@click.option("--seed", type=_COUNT, metavar="S", help="The first seed. Default: 0.")
-@click.option("--trace", is_flag=True, help="Print all that happens in one seed.")
-@_jobs_option
+@_seed_options
 @click.pass_context
 def command(
     ctx: click.Context, seeds: int | None, seed: int | None, trace: bool, jobs: int | None
@@ -46,14 +59,20 @@ def command(
         if trace or (seeds, seed, jobs) != (None, None, None):
             raise click.UsageError(f"Put the options of {ctx.invoked_subcommand} after its name.")
         return
-    count = seeds or (DEFAULT_SEEDS if seed is None else 1)
-    chosen = range(seed or 0, (seed or 0) + count)
-    if trace and count > 1:
-        raise click.UsageError("--trace takes one seed: add --seed S.")
-    reports = map(run_seed, chosen) if trace else run_all(run_seed, chosen, jobs)
-    if failed := _tally(reports, count, "seeds"):
-        say(f"To see what happened, run: turnkeeper chaos --{failed[0]} --trace")
-        sys.exit(FAILED)
+    _run_seeds("chaos", run_seed, seeds, seed, trace, jobs)
+
+
+@command.command()
+@_seed_options
+def cluster(seeds: int | None, seed: int | None, trace: bool, jobs: int | None) -> None:
+    """Kill, freeze and cut off two runtimes that share a simulated database.
+
+    It needs the postgres extra, and no server.
+    """
+    require_postgres()
+    from turnkeeper.testing.chaos.cluster import run_cluster_seed
+
+    _run_seeds("chaos cluster", run_cluster_seed, seeds, seed, trace, jobs)
 
 
 @command.command()
@@ -101,6 +120,24 @@ def locks(processes: int, transcripts: int, appends: int, kills: int, freezes: i
     _show(report.verdict.violations)
     say(f"Violations: {len(report.verdict.violations):,}")
     if report.verdict.violations:
+        sys.exit(FAILED)
+
+
+def _run_seeds(
+    name: str,
+    run: Callable[[int], Report],
+    seeds: int | None,
+    seed: int | None,
+    trace: bool,
+    jobs: int | None,
+) -> None:
+    count = seeds or (DEFAULT_SEEDS if seed is None else 1)
+    chosen = range(seed or 0, (seed or 0) + count)
+    if trace and count > 1:
+        raise click.UsageError("--trace takes one seed: add --seed S.")
+    reports = map(run, chosen) if trace else run_all(run, chosen, jobs)
+    if failed := _tally(reports, count, "seeds"):
+        say(f"To see what happened, run: turnkeeper {name} --{failed[0]} --trace")
         sys.exit(FAILED)
 
 

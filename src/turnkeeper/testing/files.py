@@ -61,12 +61,25 @@ class Files:
             if path.startswith(f"{folder.rstrip('/')}/") and not isinstance(file, Folder)
         }
 
+    def in_folder(self, folder: str, *, durable: bool = False) -> dict[str, bytes]:
+        """As `under`, without the folders below."""
+        found = self.find(folder, durable=durable)
+        if not isinstance(found, Folder):
+            return {}
+        return {
+            f"{folder}/{name}": file.synced if durable else file.data
+            for name, file in (found.synced_names if durable else found.names).items()
+            if not isinstance(file, Folder)
+        }
+
     # For the disk
 
-    def find(self, path: str) -> File | None:
+    def find(self, path: str, *, durable: bool = False) -> File | None:
         file: File | None = self._root
         for name in filter(None, path.split("/")):
-            file = file.names.get(name) if isinstance(file, Folder) else None
+            if not isinstance(file, Folder):
+                return None
+            file = (file.synced_names if durable else file.names).get(name)
         return file
 
     def make(self, path: str, kind: type[File] = File) -> File:

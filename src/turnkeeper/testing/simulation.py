@@ -113,7 +113,7 @@ class Simulation(Machine):
                 raise os_error(errno.EIO, step.path)
 
     def _count_down(self, step: Step) -> None:
-        if step.pid in self._runtime_pids:
+        if step.pid in self._runtime_pids or self.processes[step.pid] is self.process:
             self.steps += 1
             if due := next((each for each in self._countdowns if each.step < self.steps), None):
                 self._countdowns.remove(due)

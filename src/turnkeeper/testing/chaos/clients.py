@@ -12,6 +12,7 @@ from turnkeeper.runtime.handles.run import Run
 from turnkeeper.runtime.handles.session import Session
 from turnkeeper.runtime.runtime import Runtime
 from turnkeeper.runtime.services.events import Event, RunEnded
+from turnkeeper.runtime.supervision.supervisor import RESTART_SECONDS
 from turnkeeper.sessions.routing import Inbound
 from turnkeeper.testing.chaos.checker.erasure import check_erased
 from turnkeeper.testing.chaos.checker.ledger import (
@@ -26,7 +27,7 @@ from turnkeeper.testing.chaos.checker.ledger import (
 )
 from turnkeeper.testing.chaos.checker.rewinds import check_navigation, check_restore, check_trim
 from turnkeeper.testing.chaos.checker.verdict import Promise
-from turnkeeper.testing.chaos.stage import InjectedError, Stage
+from turnkeeper.testing.chaos.stage import InjectedError, Node, Stage, current_node
 
 T = TypeVar("T")
 
@@ -47,7 +48,8 @@ class UnheardError(Exception):
 
 
 class Clients:
-    def __init__(self, stage: Stage, runtime: Runtime, nursery: trio.Nursery) -> None:
+    def __init__(self, stage: Stage, node: Node, runtime: Runtime, nursery: trio.Nursery) -> None:
+        self._node = node
         self._stage, self._runtime, self._nursery = stage, runtime, nursery
         self._ledger, self._random = stage.ledger, stage.random
         self.sending = 0
@@ -57,6 +59,7 @@ class Clients:
         done = trio.Event()
 
         async def act() -> None:
+            current_node.set(self._node)
             try:
                 with suppress(UnheardError):
                     await action(self)
@@ -67,26 +70,34 @@ class Clients:
         return done
 
     def reconnect(self) -> None:
-        self.start(Clients._take_deliveries)
+        if self._node is self._stage.nodes[0]:
+            self.start(Clients._take_deliveries)
         for message in self._ledger.messages.values():
             if message.is_awaited:
                 self._follow(message, None)
 
     def hear(self, event: Event) -> None:
-        if isinstance(event, RunEnded) and self._stage.is_up:
+        if isinstance(event, RunEnded) and self._node.is_up:
             message = self._ledger.messages[event.session_key, event.run_id]
-            self._ledger.ask("final event", message.session, message.tag)
+            told = self._ledger.ask("final event", message.session, message.tag)
+            told.result = self._stage.nodes.index(self._node)
             self._ended(message, event.outcome, "event")
 
     async def send(
-        self, session: str, text: str = "", *, respond: bool = True, command: str = ""
+        self,
+        session: str,
+        text: str = "",
+        *,
+        respond: bool = True,
+        command: str = "",
+        racing: bool = False,
     ) -> Message:
         """Keys repeat from session to session, as chat platforms' ids do."""
         ledger, now_ms = self._ledger, self._runtime.clock.now_ms()
         tag, key = ledger.new_tag("m", session), f"k{len(ledger.messages_of(session))}"
         is_command = bool(command and not text)
         text = command if is_command else f"{command} [{tag}] {text}".strip()
-        message = Message(tag, session, key, text, respond, now_ms, is_command)
+        message = Message(tag, session, key, text, respond, now_ms, is_command, racing)
         ledger.messages[session, key] = message
         await self.resend(message)
         return message
@@ -104,21 +115,20 @@ class Clients:
         message.sends.append(call := ledger.ask("send", session, message.tag))
         run = await self._heard(call, self._send(message, message.text))
         ledger.tell(call, "repeated" if run.repeated else "new")
-        if effect and not run.repeated:
-            outcome = run.outcome_nowait()
-            ledger.tell(effect, outcome and outcome.stopped)
         waiting = len(self._session(session).active_runs())
         cap = self._stage.settings.queue_cap
-        self._stage.require(Promise.OWN_TROUBLE, waiting <= cap + 1, f"{waiting} runs are queued")
+        self._node.require(Promise.OWN_TROUBLE, waiting <= cap + 1, f"{waiting} runs are queued")
         self._follow(message, run)
+        if effect and not run.repeated:
+            # A node that does not own the session passes a /stop on, so its outcome comes later.
+            outcome = await self._heard(effect, run.outcome()) if effect.kind == "abort" else None
+            ledger.tell(effect, outcome and (outcome.stopped or ()))
 
     async def misuse_key(self, message: Message) -> None:
         if message.acknowledged < NEVER and not self._is_forgettable(message):
             call = self._ledger.ask("misuse key", message.session, message.tag)
             await self._heard(call, self._send(message, "Another text."))
-            self._stage.require(
-                Promise.ONCE_IN_ORDER, False, f"the key of {message.tag} was reused"
-            )
+            self._node.require(Promise.ONCE_IN_ORDER, False, f"the key of {message.tag} was reused")
 
     async def abort(self, session: str, key: str | None = None) -> None:
         await self._do("abort", session, key, self._session(session).abort(key), list)
@@ -152,8 +162,7 @@ class Clients:
         stage = self._stage
         call, _ = await self._call("erase", session, None, self._session(session).erase())
         for is_durable in (False, True):
-            files = stage.files.under("/", durable=is_durable)
-            check_erased(self._ledger, stage.verdict, call, files)
+            check_erased(self._ledger, stage.verdict, call, stage.stored(durable=is_durable))
 
     async def navigate(self, session: str, summary: str) -> None:
         """To an entry of the history, or to a leaf that an earlier navigation left.
@@ -207,7 +216,7 @@ class Clients:
 
     async def crash_actor(self, session: str) -> None:
         def crash(row: object) -> NoReturn:
-            self._ledger.fault("actor crash", session)
+            self._ledger.fault("actor crash", session, seconds=RESTART_SECONDS)
             raise InjectedError
 
         with suppress(TurnkeeperError):
@@ -260,15 +269,15 @@ class Clients:
         try:
             result = await answer
         except (TurnkeeperError, InjectedError) as error:
-            if self._stage.is_up:
+            if self._node.is_up:
                 call.refusal = getattr(error, "kind", "internal")
                 self._ledger.note(f"refused {call.kind} {call.session} {call.value}: {error}")
                 is_wrong = call.kind == "send" and isinstance(error, InvalidRequestError)
-                self._stage.require(Promise.OWN_TROUBLE, not is_wrong, f"{call.value}: {error}")
+                self._node.require(Promise.OWN_TROUBLE, not is_wrong, f"{call.value}: {error}")
             raise UnheardError from None
         finally:
             call.over = len(self._ledger.trace) + 1
-        if not self._stage.is_up:
+        if not self._node.is_up:
             raise UnheardError
         return result
 
@@ -285,15 +294,15 @@ class Clients:
     def _follow(self, message: Message, run: Run | None) -> None:
         async def follow(clients: Clients) -> None:
             known = run
-            while self._stage.is_up:
+            while self._node.is_up:
                 with suppress(TurnkeeperError):
                     known = known or await self._runtime.find_run(message.key, message.session)
                     outcome = await known.outcome() if known else None
-                    if outcome and self._stage.is_up:
+                    if outcome and self._node.is_up:
                         self._ended(message, outcome, "reply")
-                    elif self._stage.is_up:
+                    elif self._node.is_up:
                         message.expired, lost = True, f"the run of {message.tag} is gone"
-                        self._stage.require(Promise.DURABLE, self._is_forgettable(message), lost)
+                        self._node.require(Promise.DURABLE, self._is_forgettable(message), lost)
                     return
                 known = None
                 await trio.sleep(1)
@@ -303,11 +312,11 @@ class Clients:
     async def _take_deliveries(self) -> None:
         """As a channel adapter does."""
         ledger = self._ledger
-        while self._stage.is_up:
+        while self._node.is_up:
             deliveries = self._runtime.deliveries()
             with suppress(TurnkeeperError, UnheardError):
                 async for delivery in deliveries:
-                    if not self._stage.is_up:
+                    if not self._node.is_up:
                         return
                     message = ledger.messages[delivery.session_key, delivery.run_id]
                     session, tag = message.session, message.tag

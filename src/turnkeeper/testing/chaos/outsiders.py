@@ -8,6 +8,7 @@ import trio
 
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.storage.files.writer import TranscriptWriter, lock_transcript
+from turnkeeper.testing.chaos.checker.ledger import NEVER
 from turnkeeper.testing.chaos.checker.rows import UNKNOWN_FIELD
 from turnkeeper.testing.chaos.checker.transcripts import Json, parse
 from turnkeeper.testing.chaos.stage import ACQUIRE_MS, STALE_MS, STORE, Stage
@@ -32,7 +33,7 @@ class Outsiders:
             return
         simulation = self._stage.simulation
         disk = SimulatedDisk(simulation)
-        self._ledger.fault("lock holder", session, f"{disk.pid} {fate}")
+        fault = self._ledger.fault("lock holder", session, f"{disk.pid} {fate}", NEVER)
         with running(disk.process), suppress(TurnkeeperError):
             async with lock_transcript(
                 path,
@@ -46,6 +47,7 @@ class Outsiders:
                 await self._meet(fate, writer, disk.process)
                 await self._append(writer, disk.process, session)
         disk.process.kill()
+        fault.lasts_seconds = trio.current_time() - fault.asked_seconds + ACQUIRE_MS / 1000
 
     def damage_transcript(self, session: str) -> None:
         path = self._rows().get(session, {}).get("sessionFile", "")

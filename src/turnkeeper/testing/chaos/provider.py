@@ -13,7 +13,7 @@ from turnkeeper.models.model import Completion, ModelInfo, ModelRequest
 from turnkeeper.plugins.registry import CompactionRequest, ModelCall, Plugins, RefuseCall
 from turnkeeper.testing.chaos.checker.ledger import EVERY_SESSION, UNFIT, Call, Said, Work, tags_in
 from turnkeeper.testing.chaos.checker.verdict import Promise
-from turnkeeper.testing.chaos.stage import InjectedError, Stage
+from turnkeeper.testing.chaos.stage import InjectedError, Node, Stage
 from turnkeeper.tools.function import ToolContext
 from turnkeeper.transcript.messages import (
     AssistantMessage,
@@ -28,12 +28,14 @@ USE_A_TOOL = "use a tool"
 WINDOW_TOKENS = 3000
 
 _ERRORS: tuple[ModelFault, ...] = ("server_error", "unreachable", "auth", "billing", "bad_request")
+_QUIET_SECONDS = (0.5, 2, 2, 12)
 _summarising = ContextVar[str]("summarising")
 _permitted = ContextVar[str | None]("permitted", default=None)
 
 
 class Provider:
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: Stage, node: Node) -> None:
+        self._node = node
         self._stage, self._ledger, self._random = stage, stage.ledger, stage.random
         self.models = [_Model(name, self) for name in ("first", "second")]
         self._notes: dict[str, Call] = {}
@@ -60,7 +62,7 @@ class Provider:
         """Do something that must not be done twice."""
         stage, session = self._stage, context.session_key
         self._require_not_cancelled()
-        if stage.is_up:
+        if self._node.is_up:
             stage.witness.tool_began(tag)
         with self._working("tool", session, context.run_id, tag):
             is_slow = stage.strikes("slow tool", session)
@@ -75,7 +77,7 @@ class Provider:
         self._require_not_cancelled()
         if self._has_budget:
             is_permitted = _permitted.get() == f"chaos/{model}"
-            self._stage.require(Promise.OWN_TROUBLE, is_permitted, "a call got past its hook")
+            self._node.require(Promise.OWN_TROUBLE, is_permitted, "a call got past its hook")
             _permitted.set(None)
         await trio.lowlevel.checkpoint()
         kind: Literal["turn", "flush", "summary"] = "summary"
@@ -101,17 +103,16 @@ class Provider:
 
     def _require_not_cancelled(self) -> None:
         """Trio would stop the call anyway, but one that does not wait first would have acted."""
-        is_cancelled = self._stage.is_up and trio.current_effective_deadline() == -float("inf")
-        self._stage.require(Promise.ABORT_WINS, not is_cancelled, "a call began after its abort")
+        is_cancelled = self._node.is_up and trio.current_effective_deadline() == -float("inf")
+        self._node.require(Promise.ABORT_WINS, not is_cancelled, "a call began after its abort")
 
     @contextmanager
     def _working(
         self, kind: Literal["turn", "flush", "summary", "tool"], session: str, key: str, name: str
     ) -> Iterator[Work]:
-        stage = self._stage
-        stage.process.require_alive()
+        self._node.process.require_alive()
         tick = self._ledger.note(f"{kind} call {session} {key} {name}")
-        work = Work(kind, session, key, name, tick, trio.current_time(), stage.process.pid)
+        work = Work(kind, session, key, name, tick, trio.current_time(), self._node.process.pid)
         self._ledger.work.append(work)
         try:
             yield work
@@ -129,9 +130,9 @@ class Provider:
         if tokens > WINDOW_TOKENS or strikes("overflow", session):
             work.fault = "overflow"
             raise ModelError("overflow", "The request is too long.", attempted_tokens=tokens)
-        if strikes("429", EVERY_SESSION):
+        if strikes("429", EVERY_SESSION, max(_QUIET_SECONDS) + 1):
             await trio.sleep(0.01)
-            work.quiet_seconds = self._random.choice((0.5, 2, 2, 12))
+            work.quiet_seconds = self._random.choice(_QUIET_SECONDS)
             raise ModelError("rate_limit", "Slow down.", retry_after_seconds=work.quiet_seconds)
         if strikes("provider error", session):
             await trio.sleep(self._random.uniform(0, 0.2))

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_args
 import trio
 
 from turnkeeper.config.schema import QueueMode
+from turnkeeper.runtime.supervision.supervisor import RESTART_SECONDS
 from turnkeeper.testing.chaos.checker.ledger import DAY_MS, NEVER
 from turnkeeper.testing.chaos.clients import MAIN, ROUTES, Clients
 from turnkeeper.testing.chaos.outsiders import Fate
@@ -17,6 +18,8 @@ from turnkeeper.testing.chaos.trial import Action, Blow, Report, Trial, run_tria
 from turnkeeper.testing.machine import Step
 
 T = TypeVar("T")
+
+Weights = dict[Callable[[], object], float]
 
 MOVES = 60
 MAX_JUMPS = 3
@@ -37,10 +40,15 @@ _CALL_FAULTS = {
 
 
 def run_seed(seed: int) -> Report:
+    return run_trial(f"seed {seed}", seed, settings_of(seed), FileMoves.play)
+
+
+def settings_of(seed: int) -> Settings:
     chance = random.Random(f"settings {seed}")
-    settings = Settings(
+    return Settings(
         queue_mode=chance.choice(get_args(QueueMode)),
         queue_cap=chance.choice((3, 100, 100)),
+        resets_daily=chance.random() < 0.7,
         rotates=chance.random() < 0.5,
         safeguard=chance.random() < 0.3,
         max_concurrent=chance.choice((2, 16, 16)),
@@ -49,29 +57,44 @@ def run_seed(seed: int) -> Report:
         model_seconds=chance.choice((0.01, 0.2, 0.8)),
         rates={fault: rate for fault, rate in _CALL_FAULTS.items() if chance.random() < 0.4},
     )
-    return run_trial(f"seed {seed}", seed, settings, _play)
 
 
-async def _play(trial: Trial) -> None:
-    chance, pace = trial.random, trial.random.choice((1, 4))
-    trial.ledger.note(str(trial.settings))
-    async with trio.open_nursery() as nursery:
-        moves = _Moves(trial, nursery).chosen()
-        for move in chance.choices(list(moves), list(moves.values()), k=MOVES):
-            await trio.sleep(chance.choice((0, 0.01, 0.2, 0.8)) * chance.random() * pace)
-            move()
+class Moves:
+    """The moves that suit any storage.
 
+    To add one, give `Clients` a method that records its call, and give it a weight in `optional`.
+    """
 
-class _Moves:
     def __init__(self, trial: Trial, nursery: trio.Nursery) -> None:
         self._trial, self._nursery, self._random = trial, nursery, trial.random
         self._ledger, self._simulation = trial.ledger, trial.simulation
         self._sessions = self._random.sample(_SESSIONS, self._random.randint(2, len(_SESSIONS)))
 
-    def chosen(self) -> dict[Callable[[], object], float]:
+    @classmethod
+    async def play(cls, trial: Trial) -> None:
+        chance, pace = trial.random, trial.random.choice((1, 4))
+        trial.ledger.note(str(trial.settings))
+        async with trio.open_nursery() as nursery:
+            moves = cls(trial, nursery).chosen()
+            for move in chance.choices(list(moves), list(moves.values()), k=MOVES):
+                await trio.sleep(chance.choice((0, 0.01, 0.2, 0.8)) * chance.random() * pace)
+                move()
+
+    def chosen(self) -> Weights:
         """This seed's moves, and how often each is made."""
-        outsiders, each = self._trial.outsiders, self._for_a_session
-        optional: dict[Callable[[], object], float] = {
+        each = self._for_a_session
+        always = {self._send: 30.0, self._resend: 4, each(Clients.patch): 4, each(Clients.read): 3}
+        chosen = {move: n for move, n in self.optional().items() if self._random.random() < 0.5}
+        return always | {
+            move: n
+            for move, n in chosen.items()
+            if getattr(move, "__name__", "") not in SWITCHED_OFF
+        }
+
+    def optional(self) -> Weights:
+        """A seed has each of these, or not, by the toss of a coin."""
+        each = self._for_a_session
+        return {
             self._abort: 4,
             self._command: 3,
             self._choose_mode: 2,
@@ -84,30 +107,18 @@ class _Moves:
             each(Clients.append): 2,
             each(Clients.page): 1,
             lambda: self._ask(Clients.clean_up): 2,
-            self._hold_lock: 5,
-            lambda: outsiders.damage_transcript(self._session()): 1,
-            lambda: outsiders.add_field(self._session()): 2,
-            outsiders.save_broken_file: 1,
             self._crash_actor: 2,
-            self._freeze: 1,
             self._trial.restart: 1,
             partial(self._jump, "day", 17 * 3600): 1,
-            **{partial(self._strike, blow): 2 for blow in ("kill", "power-cut", "disk-full")},
+            **{partial(self._strike, blow): 2 for blow in ("kill", "power-cut")},
             **{partial(self._strike, blow): 1.5 for blow in ("io-error", "cancel")},
         }
-        if self._random.random() < 0.3:  # A stale copy brings deleted rows back, as any edit may.
-            optional[lambda: self._nursery.start_soon(outsiders.save_stale_copy)] = 4
-        else:
-            optional[each(Clients.delete)] = 1
-            optional[each(Clients.erase)] = 1.5
-            optional[lambda: outsiders.delete_row(self._session())] = 1
-            optional[partial(self._jump, "month", 31 * DAY_MS / 1000)] = 1
-        always = {self._send: 30.0, self._resend: 4, each(Clients.patch): 4, each(Clients.read): 3}
-        chosen = {move: n for move, n in optional.items() if self._random.random() < 0.5}
-        return always | {
-            move: n
-            for move, n in chosen.items()
-            if getattr(move, "__name__", "") not in SWITCHED_OFF
+
+    def _removals(self) -> Weights:
+        return {
+            self._for_a_session(Clients.delete): 1,
+            self._for_a_session(Clients.erase): 1.5,
+            partial(self._jump, "month", 31 * DAY_MS / 1000): 1,
         }
 
     def _session(self) -> str:
@@ -124,8 +135,7 @@ class _Moves:
         """Now, or in the middle of whatever the runtime does next."""
 
         def start(step: Step | None = None) -> None:
-            if self._trial.clients and self._trial.is_up:
-                self._trial.clients.start(action)
+            self._trial.start(action)
 
         if self._random.random() < 0.3:
             self._simulation.at_step(self._random.randrange(60), start)
@@ -181,14 +191,10 @@ class _Moves:
         before = self._pick((False, True))
         self._ask(partial(Clients.restore, session=self._session(), before=before))
 
-    def _hold_lock(self) -> None:
-        fate = self._pick(get_args(Fate))
-        self._nursery.start_soon(self._trial.outsiders.hold_lock, self._session(), fate)
-
     def _crash_actor(self) -> None:
         def crash(step: Step) -> None:
             if self._trial.clients and ".jsonl" in step.path:
-                self._ledger.fault("actor crash", value=f"at {step.action} {step.path}")
+                self._ledger.fault("actor crash", value=f"at {step.path}", seconds=RESTART_SECONDS)
                 raise InjectedError
 
         session = self._session()
@@ -196,14 +202,11 @@ class _Moves:
             self._ask(partial(Clients.crash_actor, session=session))
         self._simulation.at_step(self._random.randrange(100), crash)
 
-    def _freeze(self) -> None:
-        self._ledger.fault("frozen runtime")
-        self._trial.process.freeze(self._random.uniform(0.1, 1.5) * STALE_MS / 1000)
-
     def _jump(self, kind: str, seconds: float) -> None:
         """Not during a send, which could not know whether its key has expired."""
-        clients, faults = self._trial.clients, self._ledger.faults
-        if clients and not clients.sending and faults["day"] + faults["month"] < MAX_JUMPS:
+        clients, faults = self._trial.clients.values(), self._ledger.faults
+        is_quiet = clients and not any(each.sending for each in clients)
+        if is_quiet and faults["day"] + faults["month"] < MAX_JUMPS:
             self._ledger.fault(kind)
             self._simulation.clock.jump(seconds)
 
@@ -213,3 +216,34 @@ class _Moves:
         else:
             steps = self._random.randrange(self._pick((20, 150)))
             self._simulation.at_step(steps, partial(self._trial.strike, blow))
+
+
+class FileMoves(Moves):
+    """With those of other programs on the machine, and of its disk."""
+
+    def optional(self) -> Weights:
+        outsiders = self._trial.outsiders
+        moves: Weights = {
+            **super().optional(),
+            self._hold_lock: 5,
+            lambda: outsiders.damage_transcript(self._session()): 1,
+            lambda: outsiders.add_field(self._session()): 2,
+            outsiders.save_broken_file: 1,
+            self._freeze: 1,
+            partial(self._strike, "disk-full"): 2,
+        }
+        if self._random.random() < 0.3:  # A stale copy brings deleted rows back, as any edit may.
+            moves[lambda: self._nursery.start_soon(outsiders.save_stale_copy)] = 4
+        else:
+            moves |= self._removals()
+            moves[lambda: outsiders.delete_row(self._session())] = 1
+        return moves
+
+    def _hold_lock(self) -> None:
+        fate = self._pick(get_args(Fate))
+        self._nursery.start_soon(self._trial.outsiders.hold_lock, self._session(), fate)
+
+    def _freeze(self) -> None:
+        seconds = self._random.uniform(0.1, 1.5) * STALE_MS / 1000
+        self._ledger.fault("frozen runtime", seconds=seconds)
+        self._trial.nodes[0].process.freeze(seconds)

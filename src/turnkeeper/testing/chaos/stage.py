@@ -2,18 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 import trio
 
-from turnkeeper.testing.chaos.checker.ledger import Ledger
+from turnkeeper.testing.chaos.checker.ledger import TURN_SECONDS, Ledger
+from turnkeeper.testing.chaos.checker.transcripts import is_transcript
 from turnkeeper.testing.chaos.checker.verdict import Promise, Verdict
 from turnkeeper.testing.chaos.checker.witness import Witness
-from turnkeeper.testing.machine import Process
+from turnkeeper.testing.disk import SimulatedDisk
 from turnkeeper.testing.simulation import STATE_DIR, Simulation
 
-STORE = f"{STATE_DIR}/agents/main/sessions/sessions.json"
+SESSIONS = f"{STATE_DIR}/agents/main/sessions"
+STORE = f"{SESSIONS}/sessions.json"
 ACQUIRE_MS = 5500  # Like the default, it outlasts the grace of a lock file that a crash has torn.
 STALE_MS = 7000
 
@@ -24,8 +27,10 @@ class InjectedError(Exception):
 
 @dataclass(frozen=True)
 class Settings:
+    nodes: int = 1
     queue_mode: str = "followup"
     queue_cap: int = 100
+    resets_daily: bool = True
     rotates: bool = False
     safeguard: bool = False
     max_concurrent: int = 16
@@ -44,36 +49,32 @@ class Settings:
         }
         defaults = {
             "model": {"primary": "chaos/first", "fallbacks": ["chaos/second"]},
-            "timeoutSeconds": 40,
+            "timeoutSeconds": TURN_SECONDS,
             "maxConcurrent": self.max_concurrent,
             "compaction": compaction,
         }
+        reset = {"reset": {"mode": "daily"}} if self.resets_daily else {}
         lock = {"acquireTimeoutMs": ACQUIRE_MS, "staleMs": STALE_MS, "maxHoldMs": self.max_hold_ms}
         return {
             "agents": {"defaults": defaults},
-            "session": {"writeLock": lock},
+            "session": {"writeLock": lock, **reset},
             "messages": {"queue": {"mode": self.queue_mode, "cap": self.queue_cap}},
         }
 
 
-class Stage:
-    def __init__(self, simulation: Simulation, settings: Settings) -> None:
-        self.simulation, self.settings = simulation, settings
-        self.random, self.files = simulation.random, simulation.files
-        self.ledger, self.verdict = Ledger(trio.current_time), Verdict()
-        self.witness = Witness(
-            self.ledger, self.verdict, self.files, simulation.clock.now_ms, STALE_MS
-        )
-        self.leaves = defaultdict[str, list[str]](list)
-        """For each session, the entries that clients have navigated away from."""
-        self.is_calm = False
-        """No more faults are injected."""
-        self.is_starting = True
+class Node:
+    """A place where a runtime runs, and is started again whenever it stops."""
 
-    @property
-    def process(self) -> Process:
-        assert self.simulation.process is not None
-        return self.simulation.process
+    def __init__(self, simulation: Simulation, verdict: Verdict) -> None:
+        self._simulation, self._verdict = simulation, verdict
+        self.renew()
+
+    def renew(self) -> None:
+        """Make the process for its next runtime."""
+        self.disk = SimulatedDisk(self._simulation)
+        self.process = self.disk.process
+        self.scope, self.stop = trio.CancelScope(), trio.Event()
+        """Cancel the one for a Ctrl-C, and set the other for a clean stop."""
 
     @property
     def is_up(self) -> bool:
@@ -83,11 +84,41 @@ class Stage:
     def require(self, promise: Promise, holds: object, otherwise: str) -> None:
         """Check something that the runtime said or did."""
         if self.is_up:
-            self.verdict.require(promise, holds, otherwise)
+            self._verdict.require(promise, holds, otherwise)
 
-    def strikes(self, fault: str, session: str) -> bool:
-        """Whether to inject `fault` now."""
+
+current_node = ContextVar[Node]("current_node")
+"""The node whose runtime or client this task is."""
+
+
+class Stage:
+    def __init__(self, simulation: Simulation, settings: Settings) -> None:
+        self.simulation, self.settings = simulation, settings
+        self.random, self.files = simulation.random, simulation.files
+        self.ledger = Ledger(
+            trio.current_time, nodes=settings.nodes, resets_daily=settings.resets_daily
+        )
+        self.verdict = Verdict()
+        self.witness = Witness(self.ledger, self.verdict, self.durable_transcripts)
+        self.nodes = [Node(simulation, self.verdict) for _ in range(settings.nodes)]
+        self.leaves = defaultdict[str, list[str]](list)
+        """For each session, the entries that clients have navigated away from."""
+        self.is_calm = False
+        """No more faults are injected."""
+        self.is_starting = True
+
+    def durable_transcripts(self) -> Mapping[str, bytes]:
+        """What no crash could take of each transcript, by its path."""
+        files = self.files.in_folder(SESSIONS, durable=True)
+        return {path: data for path, data in files.items() if is_transcript(path)}
+
+    def stored(self, *, durable: bool = False) -> Mapping[str, bytes]:
+        """Everything that is stored, by path."""
+        return self.files.under(STATE_DIR, durable=durable)
+
+    def strikes(self, fault: str, session: str, seconds: float = 0) -> bool:
+        """Whether to inject `fault` now. Its effect lasts for up to `seconds`."""
         rate = 0 if self.is_calm else self.settings.rates.get(fault, 0)
         if hits := bool(rate) and self.random.random() < rate:
-            self.ledger.fault(fault, session)
+            self.ledger.fault(fault, session, seconds=seconds)
         return hits

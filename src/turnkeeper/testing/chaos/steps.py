@@ -123,9 +123,8 @@ def run_case(case: Case) -> Report:
             trial.simulation.chance.seed(case.step)
             if case.fault != "abort":
                 trial.strike(case.fault, step)
-            elif trial.clients:
+            elif trial.start(partial(Clients.abort, session=_ROUTED)):
                 trial.ledger.faults["abort"] += 1
-                trial.clients.start(partial(Clients.abort, session=_ROUTED))
 
         await _play(trial, case.scenario, partial(trial.simulation.at_step, case.step, strike))
 

@@ -8,14 +8,15 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 from unittest.mock import patch
 
 import trio
 
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.tasks import open_services
-from turnkeeper.testing.chaos.checker.ledger import EVERY_SESSION, NEVER, Message
+from turnkeeper.testing.chaos.checker.ledger import EVERY_SESSION, NEVER, Call, Message
+from turnkeeper.testing.chaos.checker.locks import LockWitness
 from turnkeeper.testing.chaos.checker.requests import check_requests
 from turnkeeper.testing.chaos.checker.rows import check_rows
 from turnkeeper.testing.chaos.checker.runs import check_runs
@@ -24,9 +25,20 @@ from turnkeeper.testing.chaos.checker.verdict import Promise, Violation
 from turnkeeper.testing.chaos.clients import GROUP, ROUTES, THREAD, Clients
 from turnkeeper.testing.chaos.outsiders import Outsiders
 from turnkeeper.testing.chaos.provider import Provider
-from turnkeeper.testing.chaos.stage import STORE, InjectedError, Settings, Stage
+from turnkeeper.testing.chaos.stage import (
+    STALE_MS,
+    STORE,
+    InjectedError,
+    Node,
+    Settings,
+    Stage,
+    current_node,
+)
 from turnkeeper.testing.machine import Step
-from turnkeeper.testing.simulation import STATE_DIR, Fault, Simulation, simulate
+from turnkeeper.testing.simulation import FULL_SECONDS, Fault, Simulation, simulate
+
+T = TypeVar("T")
+AnyTrial = TypeVar("AnyTrial", bound="Trial")
 
 Action = Callable[[Clients], Awaitable[object]]
 Blow = Fault | Literal["cancel"]
@@ -49,12 +61,23 @@ class Report:
     trace: list[str]
 
 
+class Begun(NamedTuple):
+    """An action that a client has begun."""
+
+    node: Node
+    done: trio.Event
+
+
 class Trial(Stage):
     def __init__(self, simulation: Simulation, settings: Settings) -> None:
         super().__init__(simulation, settings)
-        self.outsiders, self._provider = Outsiders(self), Provider(self)
-        self.clients: Clients | None = None
-        self._scope, self._stop, self._finished = trio.CancelScope(), trio.Event(), False
+        self.outsiders = Outsiders(self)
+        self.clients: dict[Node, Clients] = {}
+        """Of each node whose runtime has started and not yet stopped."""
+        self._finished = False
+        self._lock_witness = LockWitness(
+            self.verdict, self.files, simulation.clock.now_ms, STALE_MS
+        )
         self.ledger.peers = {session: route.peer for session, route in ROUTES.items()}
         self.ledger.parents[THREAD] = GROUP
         simulation.latency_seconds = settings.disk_seconds
@@ -62,97 +85,123 @@ class Trial(Stage):
 
     # For scripts
 
+    def start(self, action: Action, node: Node | None = None) -> Begun | None:
+        """Have a client begin `action`, if the runtime is up."""
+        node = node or self.nodes[0]
+        return Begun(node, self.clients[node].start(action)) if self.is_serving(node) else None
+
+    def is_serving(self, node: Node) -> bool:
+        return node in self.clients and node.is_up
+
     async def do(self, action: Action) -> None:
         """Once the runtime is up, take `action` to its end or to the runtime's."""
-        await self._until(lambda: self.clients and self.is_up, "the runtime did not start")
-        assert self.clients is not None
-        await self.clients.start(action).wait()
+        begun = await self._until(lambda: self.start(action), "the runtime did not start")
+        await begun.done.wait()
 
     async def rest(self) -> None:
         messages = self.ledger.messages.values()
         await self._until(lambda: not any(m.is_awaited for m in messages), "a run never ended")
 
     def strike(self, blow: Blow, step: Step) -> None:
-        self.ledger.fault(_NAMES.get(blow, blow), value=f"at {step.action} {step.path}")
+        # After a failed sync the runtime refuses all writes, until it has stopped.
+        seconds = FULL_SECONDS if blow in ("disk-full", "io-error") else 0
+        where = f"{step.pid} at {step.action} {step.path}"
+        self.ledger.fault(_NAMES.get(blow, blow), value=where, seconds=seconds)
         if blow == "cancel":
-            self._scope.cancel()
+            next(node for node in self.nodes if node.process.pid == step.pid).scope.cancel()
         else:
             self.simulation.strike(blow, step)
 
     def strike_now(self, blow: Blow) -> None:
-        if self.is_up:
-            self.strike(blow, Step(self.process.pid, "stat", "no step"))
+        if (node := self.random.choice(self.nodes)).is_up:
+            self.strike(blow, Step(node.process.pid, "stat", "no step"))
 
     def restart(self) -> None:
         self.ledger.fault("clean stop")
-        self._stop.set()
+        self.random.choice(self.nodes).stop.set()
 
-    # The rest is the frame.
-
-    async def play(self, script: Callable[["Trial"], Awaitable[None]]) -> None:
+    async def play(self, script: Callable[[Self], Awaitable[None]]) -> None:
         with trio.move_on_after(3 * PATIENCE_SECONDS) as patience:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._serve)
-                await self._next_life(None)
+                for node in self.nodes:
+                    nursery.start_soon(self._serve, node)
+                await self._all_serving()
                 await script(self)
                 await self._settle()
         if self.verdict.require(Promise.OWN_TROUBLE, not patience.cancelled_caught, "it hung"):
             self._check()
 
-    async def _serve(self) -> None:
+    # What a trial with another storage changes
+
+    def _storage_options(self) -> dict[str, Any]:
+        """For `open_runtime`."""
+        return {}
+
+    def _down_seconds(self) -> float:
+        """How long a node stays down."""
+        return self.random.uniform(0.01, 0.5)
+
+    def _may_stop(self, started: Call) -> bool:
+        """Whether a runtime had, since it `started`, a reason to stop by itself."""
+        faults = self.ledger.find("", "I/O error", "disk full")
+        return any(fault.ends_seconds >= started.asked_seconds for fault in faults)
+
+    async def _end_faults(self) -> None:
+        self.is_calm = True
+        self.simulation.disarm()
+        self.simulation.fill_disk(0)
+
+    # The frame
+
+    async def _serve(self, node: Node) -> None:
+        current_node.set(node)
+        provider = Provider(self, node)
         while not self._finished:
             self.outsiders.undo_mistake()
-            self._scope, self._stop, started = (
-                trio.CancelScope(),
-                trio.Event(),
-                len(self.ledger.trace),
-            )
+            started = self.ledger.ask("start", EVERY_SESSION, str(node.process.pid))
             try:
-                await self._live()
+                await self._live(node, provider)
             except* (TurnkeeperError, ProcessLookupError) as errors:
                 self.ledger.note(f"the runtime stopped: {errors.exceptions[0]}")
-                faults = self.ledger.find("", "I/O error", "disk full")
-                has_cause = any(f.asked > started or f.kind == "disk full" for f in faults)
-                self.require(Promise.OWN_TROUBLE, has_cause, f"it stopped: {errors.exceptions}")
-            held = [path for _, path in self.process.descriptors.values()]
-            self.require(Promise.OWN_TROUBLE, not held, f"the runtime left {held} open")
-            self.process.kill()
+                has_cause = self._may_stop(started)
+                node.require(Promise.OWN_TROUBLE, has_cause, f"it stopped: {errors.exceptions}")
+            held = [path for _, path in node.process.descriptors.values()]
+            node.require(Promise.OWN_TROUBLE, not held, f"the runtime left {held} open")
+            node.process.kill()
             self.witness.look_over_transcripts()
-            await trio.sleep(self.random.uniform(0.01, 0.5))
+            await trio.sleep(0 if self._finished else self._down_seconds())
+            node.renew()
 
-    async def _live(self) -> None:
-        provider = self._provider
-        self.ledger.ask("start", EVERY_SESSION)
+    async def _live(self, node: Node, provider: Provider) -> None:
         self.is_starting = True
         async with open_services() as nursery:
-            with ExitStack() as listening, self._scope:
+            with ExitStack() as listening, node.scope:
                 try:
                     async with self.simulation.open_runtime(
                         config=self.settings.config,
+                        disk=node.disk,
                         models=provider.models,
                         tools=[provider.work],
                         plugins=[provider.plugin],
                         instructions=provider.instructions,
                         drain_seconds=1,
+                        **self._storage_options(),
                     ) as runtime:
                         self.is_starting = False
-                        self.clients = clients = Clients(self, runtime, nursery)
+                        self.clients[node] = clients = Clients(self, node, runtime, nursery)
                         listening.enter_context(runtime.listen(clients.hear))
                         clients.reconnect()
-                        await self._stop.wait()
+                        await node.stop.wait()
                 finally:
-                    self.clients = None
+                    self.clients.pop(node, None)
 
     async def _settle(self) -> None:
         """Stop the faults, cut the power once more, and see that every session can carry on."""
-        self.is_calm = True
-        self.simulation.disarm()
-        self.simulation.fill_disk(0)
-        if self._stop.is_set() or self._scope.cancel_called or not self.is_up:
-            await self._next_life(self.clients)
+        await self._end_faults()
+        await self._all_serving()
         await self.rest()
         self.strike_now("power-cut")
-        await self._next_life(self.clients)
+        await self._all_serving()
         ledger = self.ledger
         for fork in [call for call in ledger.calls if call.kind == "fork" and call.told == NEVER]:
             await self.do(partial(Clients.fork, session=fork.session, parent=str(fork.value)))
@@ -163,54 +212,65 @@ class Trial(Stage):
         async with trio.open_nursery() as nursery:
             for session in dict.fromkeys(message.session for message in ledger.messages.values()):
                 nursery.start_soon(self._probe, session)
+        await self._await_idleness()
+        self._finished = True
+        for node in self.nodes:
+            node.stop.set()
+
+    async def _await_idleness(self) -> None:
         await trio.sleep(1)  # For the deliveries.
         with trio.move_on_after(_HOUSEKEEPING_SECONDS):
             while self._locks():  # noqa: ASYNC110
                 await trio.sleep(0.25)
         locks = self._locks()
-        self.require(Promise.OWN_TROUBLE, not locks, f"the idle runtime holds {locks}")
-        self._finished = True
-        self._stop.set()
+        self.verdict.require(Promise.OWN_TROUBLE, not locks, f"the idle runtime holds {locks}")
 
     def _locks(self) -> list[str]:
-        return [path for _, path in self.process.descriptors.values() if ".jsonl.lock" in path]
+        held = self.nodes[0].process.descriptors.values()
+        return [path for _, path in held if ".jsonl.lock" in path]
 
-    async def _next_life(self, before: Clients | None) -> None:
-        await self._until(lambda: self.clients not in (None, before), "the runtime did not start")
+    async def _all_serving(self) -> None:
+        def is_steady(node: Node) -> bool:
+            return self.is_serving(node) and not (node.stop.is_set() or node.scope.cancel_called)
+
+        await self._until(lambda: all(map(is_steady, self.nodes)), "the runtime did not start")
 
     async def _probe(self, session: str) -> None:
         sent: list[Message] = []
 
-        async def probe(clients: Clients) -> None:
+        async def probe(clients: Clients, session: str) -> None:
             await clients.read(session)
             sent.append(await clients.send(session, "Are you there?"))
 
         async def is_answered() -> bool:
-            await self.do(probe)
+            await self.do(partial(probe, session=session))
             await self.rest()
             return any(each.ending and each.ending.status in ("reply", "silence") for each in sent)
 
         if not await is_answered():
             await trio.sleep(10)  # Its queue may be full of messages that wait to be stored.
             answered = not sent and await is_answered()
-            self.require(Promise.OWN_TROUBLE, answered, f"{session} does not answer any more")
+            self.verdict.require(
+                Promise.OWN_TROUBLE, answered, f"{session} does not answer any more"
+            )
 
-    async def _until(self, condition: Callable[[], object], otherwise: str) -> None:
+    async def _until(self, condition: Callable[[], T | None], otherwise: str) -> T:
         deadline = trio.current_time() + PATIENCE_SECONDS
-        while not condition():
+        while not (result := condition()):
             if trio.current_time() > deadline:
                 self.verdict.require(Promise.OWN_TROUBLE, False, otherwise)
                 await trio.sleep_forever()
             await trio.sleep(0.25)
+        return result
 
     def _watch(self, step: Step) -> None:
         if step.action not in _QUIET_STEPS:
             self.ledger.note(f"    {step.pid} {step.action} {step.path.rpartition('/')[2]}")
-            self.witness.step(*step)
+            self._lock_witness.step(*step)
 
     def _check(self) -> None:
         self.simulation.cut_power()
-        files = self.files.under(STATE_DIR)
+        files = self.stored()
         check_runs(self.ledger, self.verdict)
         check_requests(self.ledger, self.verdict)
         check_stored(self.ledger, self.verdict, files)
@@ -225,20 +285,23 @@ class _Log(logging.Handler):
         self._trial = trial
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self._trial.is_up:
+        node = current_node.get(self._trial.nodes[0])
+        if node.is_up:
             self._trial.ledger.note(f"log: {record.getMessage()}")
             if record.exc_info and (error := record.exc_info[1]):
                 bugs = BaseExceptionGroup("", [error]).split((TurnkeeperError, InjectedError))[1]
-                self._trial.require(
-                    Promise.OWN_TROUBLE, not bugs, _described(error) if bugs else ""
-                )
+                node.require(Promise.OWN_TROUBLE, not bugs, _described(error) if bugs else "")
 
 
 def run_trial(
-    name: str, seed: int, settings: Settings, script: Callable[[Trial], Awaitable[None]]
+    name: str,
+    seed: int,
+    settings: Settings,
+    script: Callable[[AnyTrial], Awaitable[None]],
+    kind: Callable[[Simulation, Settings], AnyTrial] = Trial,  # type: ignore[assignment]
 ) -> Report:
     async def main(simulation: Simulation) -> Trial:
-        trial = Trial(simulation, settings)
+        trial = kind(simulation, settings)
         with _logging_to(_Log(trial)):
             try:
                 await trial.play(script)

@@ -15,6 +15,8 @@ from typing import Any, Literal, NamedTuple
 NEVER = math.inf
 EVERY_SESSION = "*"
 DAY_MS = 86_400_000
+TURN_SECONDS = 40
+"""The agent's time-out."""
 UNFIT = "unfit-to-store"
 """In each summary that was cut off, or is too long."""
 
@@ -25,6 +27,9 @@ SUMMARISED_NAVIGATION = "navigate with a summary"
 """Unlike a rewind, it must leave out nothing."""
 CLEARS = ("reset", "delete", "erase", "trim", "restore")
 """The calls that abort every run."""
+
+OUT_OF_TOUCH = ("cut off", "frozen node", "broken connection", "server crash")
+"""The faults that part a node from the database. Their value is its process id, if one."""
 
 _TAG = re.compile(r"\[([a-zA-Z]\d+)\]")
 _CHANGED_NOTHING = ("invalid_request", "disk_full")
@@ -42,6 +47,9 @@ class Call:
     session: str
     value: str | None
     asked: int
+    asked_seconds: float = 0
+    lasts_seconds: float = 0
+    """Of a fault: for how long it may get in a run's way."""
     told: float = NEVER
     """When the client heard that it was done."""
     told_seconds: float = NEVER
@@ -54,6 +62,10 @@ class Call:
 
     def __str__(self) -> str:
         return f"the {self.kind} of {self.session} at {self.asked}"
+
+    @property
+    def ends_seconds(self) -> float:
+        return self.asked_seconds + self.lasts_seconds
 
     @property
     def changed_nothing(self) -> bool:
@@ -83,19 +95,29 @@ class Message:
     respond: bool
     first_sent_ms: int
     is_command: bool = False
+    is_racing: bool = False
+    """It was sent while another was on its way through another node, so either may be first."""
     sends: list[Call] = field(default_factory=list)
     ending: Ending | None = None
     ending_told: float = NEVER
+    ending_seconds: float = NEVER
     expired: bool = False
     """Nobody heard its outcome in the 24 hours for which that is kept."""
 
     @property
+    def first_send(self) -> Call:
+        """The first that may have been accepted."""
+        return next((s for s in self.sends if not s.changed_nothing), self.sends[0])
+
+    @property
     def earliest(self) -> int:
         """It arrived between `earliest` and `latest`."""
-        return next((s for s in self.sends if not s.changed_nothing), self.sends[0]).asked
+        return self.first_send.asked
 
     @property
     def latest(self) -> float:
+        if self.is_racing:
+            return self.acknowledged
         return min((send.asked for send in self.sends if send.told < NEVER), default=NEVER)
 
     @property
@@ -139,8 +161,8 @@ class Work:
 
 
 class Ledger:
-    def __init__(self, seconds: Callable[[], float]) -> None:
-        self.seconds = seconds
+    def __init__(self, seconds: Callable[[], float], *, nodes: int, resets_daily: bool) -> None:
+        self.seconds, self.nodes, self.resets_daily = seconds, nodes, resets_daily
         self.trace: list[str] = []
         self.calls: list[Call] = []
         self.messages: dict[tuple[str, str], Message] = {}
@@ -166,9 +188,8 @@ class Ledger:
         return tag
 
     def ask(self, kind: str, session: str, value: str | None = None) -> Call:
-        self.calls.append(
-            call := Call(kind, session, value, self.note(f"{kind} {session} {value}"))
-        )
+        call = Call(kind, session, value, self.note(f"{kind} {session} {value}"), self.seconds())
+        self.calls.append(call)
         self._found.clear()
         return call
 
@@ -176,9 +197,32 @@ class Ledger:
         call.told = self.note(f"told {call.kind} {call.session} {call.value}: {result}")
         call.told_seconds, call.over, call.result = self.seconds(), call.told, result
 
-    def fault(self, kind: str, session: str = EVERY_SESSION, value: str | None = None) -> Call:
+    def fault(
+        self, kind: str, session: str = EVERY_SESSION, value: str | None = None, seconds: float = 0
+    ) -> Call:
+        """`seconds` is for how long it may get in a run's way."""
         self.faults[kind] += 1
-        return self.ask(kind, session, value)
+        call = self.ask(kind, session, value)
+        call.lasts_seconds = seconds
+        return call
+
+    def faults_during(self, message: Message, *kinds: str) -> list[Call]:
+        """The faults that bore on its session at some time between its arrival and its outcome."""
+        sent_seconds = message.first_send.asked_seconds
+        return [
+            fault
+            for fault in self.find(message.session, *kinds)
+            if fault.asked < message.ending_told and fault.ends_seconds >= sent_seconds
+        ]
+
+    def was_out_of_touch(self, work: Work) -> bool:
+        """Whether its node may have lost the session to another, and not yet heard so."""
+        return any(
+            fault.value in (None, str(work.pid))
+            and fault.asked_seconds <= work.ended_seconds
+            and work.began_seconds <= fault.ends_seconds
+            for fault in self.find(work.session, *OUT_OF_TOUCH)
+        )
 
     def find(self, session: str, *kinds: str) -> Sequence[Call]:
         """The calls of these kinds that bear on `session`, in order."""

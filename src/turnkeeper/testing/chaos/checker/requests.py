@@ -29,6 +29,8 @@ def check_requests(ledger: Ledger, verdict: Verdict) -> None:
         tags = {tag.lower() for said in work.request for tag in tags_in(said.text)}
         leaked = sorted(tag for tag in tags if ledger.owners[tag] not in lineage)
         verdict.require(Promise.NO_LOSS_OR_LEAK, not leaked, f"{where} holds others' {leaked}")
+        if ledger.was_out_of_touch(work):
+            continue
         for erase in ledger.find(work.session, "erase"):
             back = sorted(tags & ledger.erased_by(erase)) if erase.told < work.began else []
             verdict.require(Promise.NO_LOSS_OR_LEAK, not back, f"{where} holds erased {back}")
@@ -134,7 +136,8 @@ def _last_start(ledger: Ledger, session: str, now: float) -> float:
     ends: list[float] = [
         call.asked for call in ledger.find(session, *ENDS_A_CONVERSATION) if call.asked < now
     ]
-    if jumps := [call.asked for call in ledger.find(session, "day", "month") if call.asked < now]:
+    jumps = [call.asked for call in ledger.find(session, "day", "month") if call.asked < now]
+    if jumps and (ledger.resets_daily or ledger.may_be_cleaned_up(session, 0)):
         ends.append(_first_of_the_day(ledger, session, jumps[-1], now))
     return max(ends, default=0)
 

@@ -19,7 +19,7 @@ def check_rows(ledger: Ledger, verdict: Verdict, store: bytes) -> None:
     for session in dict.fromkeys(message.session for message in ledger.messages.values()):
         row, end = rows.get(session, {}), len(ledger.trace) + 1
         require(Promise.DURABLE, row, f"sessions.json has no row for {session}")
-        read = Call("read", session, None, end, end, result=row.get("category"))
+        read = Call("read", session, None, end, told=end, result=row.get("category"))
         _check_category(ledger, verdict, read)
         edits = list(ledger.find(session, "field added", "stale save", "broken save"))
         if edits and edits[-1].kind == "field added" and not _deletions(ledger, session):

@@ -5,7 +5,9 @@ from collections import Counter
 from turnkeeper.testing.chaos.checker.ledger import (
     CLEARS,
     NEVER,
+    OUT_OF_TOUCH,
     SUMMARISED_NAVIGATION,
+    TURN_SECONDS,
     Call,
     Ending,
     Ledger,
@@ -16,9 +18,18 @@ from turnkeeper.testing.chaos.checker.ledger import (
 from turnkeeper.testing.chaos.checker.verdict import Promise, Verdict
 
 _DISK = ("disk full", "I/O error")
-_WAITS = ("lock holder", "frozen runtime", "disk full", "hung model", "slow tool", "429")
+_WAITS = (
+    "lock holder",
+    "frozen runtime",
+    "disk full",
+    "hung model",
+    "slow tool",
+    "429",
+    *OUT_OF_TOUCH,
+)
+_RIVAL_TICKS = 3  # What a racing message's rival adds to the trace, just before it.
 _CAUSES = {
-    "busy": ("lock holder", "frozen runtime"),
+    "busy": ("lock holder", "frozen runtime", *OUT_OF_TOUCH),
     "storage": _DISK,
     "disk_full": _DISK,
     "timeout": _WAITS,
@@ -26,10 +37,13 @@ _CAUSES = {
     "overflow": ("bad summary", "provider error", "hung model", "429", "refused call", "overflow"),
     "refused": ("refused call",),
     "crashed": ("actor crash",),
-    "unavailable": ("actor crash",),
+    "unavailable": ("actor crash", *OUT_OF_TOUCH),
     "internal": ("actor crash",),
 }
-"""The faults, in its own session or in all, for which a run may end with each kind of error."""
+"""The faults, in its own session or in all, for which a run may end with each kind of error.
+
+One counts only if it was in effect while the run lived.
+"""
 
 
 def check_runs(ledger: Ledger, verdict: Verdict) -> None:
@@ -55,7 +69,10 @@ def _check_sends(ledger: Ledger, verdict: Verdict, message: Message) -> None:
         is_new = message.sends[0].result == "new"
         require(Promise.ONCE_IN_ORDER, is_new, f"{tag} was taken for another message")
     require(Promise.ONCE_IN_ORDER, not message.is_awaited, f"{tag} has no outcome")
-    events = sum(call.value == tag for call in ledger.find(message.session, "final event"))
+    nodes = [
+        call.result for call in ledger.find(message.session, "final event") if call.value == tag
+    ]
+    events = max(Counter(nodes).values(), default=0)
     require(Promise.ONCE_IN_ORDER, events <= 1, f"{tag} had {events} final events")
 
 
@@ -65,9 +82,9 @@ def _check_ending(ledger: Ledger, verdict: Verdict, message: Message, ending: En
     calls = [w for w in ledger.work if (w.kind, w.session, w.key) == ("turn", session, key)]
     if ending.status == "aborted":
         causes = ledger.find(session, "abort", *CLEARS, "row deleted", "interrupting")
+        since = message.earliest - _RIVAL_TICKS * message.is_racing
         asked = any(
-            message.earliest < cause.asked < message.ending_told and not cause.was_needless
-            for cause in causes
+            since < cause.asked < message.ending_told and not cause.was_needless for cause in causes
         )
         require(Promise.OWN_TROUBLE, asked, f"{tag} was aborted, and nobody had asked for that")
     elif ending.status == "error":
@@ -107,16 +124,16 @@ def _inherited(ledger: Ledger, message: Message) -> list[Work]:
 
 
 def _had_cause(ledger: Ledger, message: Message, error_kind: str) -> bool:
-    def faults(*kinds: str) -> list[Call]:
-        return [c for c in ledger.find(message.session, *kinds) if c.asked < message.ending_told]
-
+    if error_kind == "timeout":
+        lived_seconds = message.ending_seconds - message.first_send.asked_seconds
+        if lived_seconds < TURN_SECONDS:
+            return False
     if error_kind != "interrupted":
-        return bool(faults(*_CAUSES.get(error_kind, ())))
-    since = Counter(
-        fault.kind
-        for fault in faults("kill", "power cut", "day", "month", *_DISK)
-        if fault.asked > message.earliest
+        return bool(ledger.faults_during(message, *_CAUSES.get(error_kind, ())))
+    faults = ledger.faults_during(
+        message, "kill", "power cut", "day", "month", *_DISK, *OUT_OF_TOUCH
     )
+    since = Counter(fault.kind for fault in faults)
     days = since.pop("day", 0)
     return days > 1 or "month" in since or since.total() >= 3
 
@@ -157,7 +174,7 @@ def _check_work(ledger: Ledger, verdict: Verdict) -> None:
                 since = work.began_seconds - cause.ended_seconds
                 is_early = 0 < since < cause.quiet_seconds - 1e-6
                 require(Promise.OWN_TROUBLE, not is_early, f"{work.name} was called in its pause")
-        if work.kind not in ("turn", "tool"):
+        if work.kind not in ("turn", "tool") or ledger.was_out_of_touch(work):
             continue
         message = ledger.messages[work.session, work.key]
         was_aborted = message.ending and message.ending.status == "aborted"
@@ -190,7 +207,7 @@ def _check_abort(ledger: Ledger, verdict: Verdict, abort: Call) -> None:
     resumed = max(min(later, default=NEVER), abort.asked) if abort.value is None else 0
     for work in ledger.work:
         is_stopped = work.key in stopped if work.kind in ("turn", "tool") else work.began < resumed
-        if work.session == session and is_stopped:
+        if work.session == session and is_stopped and not ledger.was_out_of_touch(work):
             require(
                 Promise.ABORT_WINS,
                 work.began < abort.told and work.ended_seconds <= abort.told_seconds,

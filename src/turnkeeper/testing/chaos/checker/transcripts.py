@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from turnkeeper.testing.chaos.checker.ledger import tags_in
@@ -114,6 +115,7 @@ def name_of(path: str) -> str:
     return path.rpartition("/")[2].partition(".jsonl")[0]
 
 
+@lru_cache(maxsize=1024)
 def is_transcript(path: str) -> bool:
     return _TRANSCRIPT.fullmatch(path) is not None
 

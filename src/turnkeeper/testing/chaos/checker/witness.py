@@ -1,14 +1,13 @@
-"""Checks that need the disk as it is at one instant."""
+"""Checks that need the storage as it is at one instant."""
 
-from collections.abc import Callable, Iterator
-from datetime import datetime
+from collections.abc import Callable, Iterator, Mapping
 
 from turnkeeper.testing.chaos.checker.ledger import Ending, Ledger, Message
 from turnkeeper.testing.chaos.checker.transcripts import (
     Json,
     Transcript,
     call_ids,
-    is_transcript,
+    name_of,
     parse,
     read_transcripts,
     role_of,
@@ -16,23 +15,16 @@ from turnkeeper.testing.chaos.checker.transcripts import (
     text_of,
 )
 from turnkeeper.testing.chaos.checker.verdict import Promise, Verdict
-from turnkeeper.testing.files import Files
 
 
 class Witness:
     """Whatever a client is told must survive the worst power cut that could come right then."""
 
     def __init__(
-        self,
-        ledger: Ledger,
-        verdict: Verdict,
-        files: Files,
-        now_ms: Callable[[], int],
-        stale_ms: int,
+        self, ledger: Ledger, verdict: Verdict, durable: Callable[[], Mapping[str, bytes]]
     ) -> None:
-        self._ledger, self._require = ledger, verdict.require
-        self._files, self._now_ms, self._stale_ms = files, now_ms, stale_ms
-        self._makers: dict[str, int] = {}
+        """`durable` gives, by path, what no crash could take of each transcript."""
+        self._ledger, self._require, self._durable_transcripts = ledger, verdict.require, durable
         self.kept: dict[str, bytes] = {}
         """What each transcript has durably held, by its first name."""
 
@@ -41,13 +33,16 @@ class Witness:
             f"ended {message.tag} ({how}): {ending._replace(text=ending.text[:80])}"
         )
         if message.ending:
+            # A node that looks for the outcome of a run which another has erased finds none.
+            was_erased = ending.status == "aborted" and self._may_be_erased(message.tag)
             self._require(
                 Promise.ONCE_IN_ORDER,
-                ending == message.ending,
+                ending == message.ending or (was_erased and self._ledger.nodes > 1),
                 f"{message.tag} ended as {message.ending}, and then as {ending}",
             )
             return
         message.ending, message.ending_told = ending, tick
+        message.ending_seconds = self._ledger.seconds()
         if message.is_command or ending.status not in ("reply", "silence"):
             return
         self.stored(message.tag)
@@ -80,49 +75,24 @@ class Witness:
             f"tool call {tag} ran before it was durable, so a crash could repeat it",
         )
 
-    def step(self, pid: int, action: str, path: str) -> None:
-        if action == "create":
-            self._makers[path] = pid
-        elif action in ("write", "truncate", "rename") and path.endswith(".jsonl"):
-            is_new = self._makers.get(path) == pid and not self._files.read(path)
-            self._require(
-                Promise.ONE_WRITER,
-                is_new or self._claim(f"{path}.lock").get("pid") == pid,
-                f"process {pid} began to {action} {path} without its lock",
-            )
-        elif action == "remove" and path.endswith(".jsonl.lock"):
-            file, claim = self._files.find(path), self._claim(path)
-            if file and claim and claim["pid"] != pid:
-                made_ms = datetime.fromisoformat(claim["createdAt"]).timestamp() * 1000
-                self._require(
-                    Promise.ONE_WRITER,
-                    not file.flocks or self._now_ms() - made_ms >= self._stale_ms,
-                    f"process {pid} took {path} from a live holder before it was stale",
-                )
-
     def look_over_transcripts(self) -> None:
         """They are only ever appended to."""
-        for path, data in self._files.under("/", durable=True).items():
-            if is_transcript(path):
-                name = path.partition(".jsonl")[0]
-                self._require(
-                    Promise.VALID_REQUEST,
-                    data.startswith(self.kept.get(name, b"")),
-                    f"durable bytes of {path} were changed",
-                )
-                self.kept[name] = data
+        for path, data in self._durable_transcripts().items():
+            self._require(
+                Promise.VALID_REQUEST,
+                data.startswith(self.kept.get(name_of(path), b"")),
+                f"durable bytes of {path} were changed",
+            )
+            self.kept[name_of(path)] = data
 
     def transcripts(self) -> list[Transcript]:
-        return read_transcripts(self._files.under("/", durable=True))
+        return read_transcripts(self._durable_transcripts())
 
     def _may_be_erased(self, tag: str) -> bool:
         return self._ledger.may_be_erased(self._ledger.owners[tag], self._ledger.tagged_at[tag])
 
-    def _claim(self, path: str) -> Json:
-        return parse(self._files.read(path) or b"") or {}
-
     def _durable(self, text: str) -> Iterator[Json]:
         wanted = text.encode()
-        for path, data in self._files.under("/", durable=True).items():
-            if wanted in data and is_transcript(path):
+        for data in self._durable_transcripts().values():
+            if wanted in data:
                 yield from filter(None, (parse(x) for x in data.split(b"\n") if wanted in x))

@@ -1,0 +1,150 @@
+"""Seeded trials of two nodes: real runtimes, on the real PostgreSQL backend and a simulated server.
+
+The checker takes the order in which one session's calls were made for the order in which they
+arrive. So while a session has a call on its way through one node, its other calls go through that
+node too. Only `race` sends through both at once, and it marks its messages.
+"""
+
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import trio
+
+from turnkeeper.runtime.handles.deliveries import POLL_SECONDS
+from turnkeeper.storage.postgres.lease import LEASE_SECONDS
+from turnkeeper.testing.chaos.checker.ledger import OUT_OF_TOUCH, Call
+from turnkeeper.testing.chaos.checker.verdict import Promise
+from turnkeeper.testing.chaos.clients import Clients
+from turnkeeper.testing.chaos.seeds import Moves, Weights, settings_of
+from turnkeeper.testing.chaos.stage import STORE, Node, Settings
+from turnkeeper.testing.chaos.trial import Action, Begun, Blow, Report, Trial, run_trial
+from turnkeeper.testing.machine import Step
+from turnkeeper.testing.postgres.client import URL, connecting_to
+from turnkeeper.testing.postgres.server import SimulatedServer
+from turnkeeper.testing.simulation import Simulation
+
+NOTICE_SECONDS = 3
+"""A node that is back in touch renews its lease, and then polls, within this time."""
+
+_HAND_OVER_SECONDS = 30
+
+
+def run_cluster_seed(seed: int) -> Report:
+    settings = replace(settings_of(seed), nodes=2)
+    return run_trial(f"seed {seed}", seed, settings, ClusterMoves.play, ClusterTrial)
+
+
+class ClusterTrial(Trial):
+    def __init__(self, simulation: Simulation, settings: Settings) -> None:
+        self.server = SimulatedServer()
+        super().__init__(simulation, settings)
+        self._begun = defaultdict[str | None, list[Begun]](list)
+
+    async def play(self, script: Callable[[Self], Awaitable[None]]) -> None:
+        with closing(self.server), connecting_to(self.server, self.simulation):
+            await super().play(script)
+
+    def start(self, action: Action, node: Node | None = None) -> Begun | None:
+        session = _session_of(action)
+        nodes = [node] if node else self._busy_nodes(session) or [self.random.choice(self.nodes)]
+        if begun := super().start(action, nodes[0]) if len(nodes) == 1 else None:
+            self._begun[session].append(begun)
+        return begun
+
+    def race(self, session: str) -> None:
+        """Send one message through each node, at the same instant."""
+        if not self._busy_nodes(session):
+            for node in self.nodes:
+                self.start(partial(Clients.send, session=session, racing=True), node)
+
+    def strike(self, blow: Blow, step: Step) -> None:
+        if blow == "power-cut":
+            self.server.crash(0)
+        if blow == "io-error":  # The node's connection breaks.
+            self.ledger.fault("broken connection", value=str(step.pid), seconds=NOTICE_SECONDS)
+            self.simulation.strike(blow, step)
+        super().strike(blow, step)
+
+    def durable_transcripts(self) -> Mapping[str, bytes]:
+        return self.server.transcripts
+
+    def stored(self, *, durable: bool = False) -> Mapping[str, bytes]:
+        """The transcripts, rows and notes as their files would be, and the other tables as text."""
+        select = self.server.select
+        rows = select("SELECT session_key, data FROM session_rows WHERE data IS NOT NULL")
+        files = {STORE: b"{%s}" % b",".join(b'"%s":%s' % (key.encode(), row) for key, row in rows)}
+        for number, folder, text in select("SELECT number, folder, text FROM notes"):
+            files[f"{folder.replace('workspace:', '/memory/')}/{number}.md"] = text
+        for (table,) in select("SELECT name FROM sqlite_master WHERE type = 'table'"):
+            # Events are kept for a few seconds, as the manual says.
+            if table not in ("pieces", "session_rows", "notes", "broadcasts"):
+                files[table] = repr(select(f"SELECT * FROM {table}")).encode()
+        return {**files, **self.server.transcripts}
+
+    def _storage_options(self) -> dict[str, Any]:
+        return {"database": URL}
+
+    def _down_seconds(self) -> float:
+        return self.random.uniform(0.01, self.random.choice((0.5, 0.5, 1.5 * LEASE_SECONDS)))
+
+    def _may_stop(self, started: Call) -> bool:
+        """Only a start may fail, for want of the database."""
+        faults = self.ledger.find("", *OUT_OF_TOUCH)
+        return any(each.ends_seconds >= started.asked_seconds for each in faults)
+
+    async def _end_faults(self) -> None:
+        await super()._end_faults()
+        faults = self.ledger.find("", *OUT_OF_TOUCH)
+        await trio.sleep_until(max((each.ends_seconds for each in faults), default=0))
+
+    async def _await_idleness(self) -> None:
+        await trio.sleep(POLL_SECONDS + 1)  # For the deliveries.
+        statement = """SELECT session_key FROM runs WHERE expires_at IS NULL UNION
+        SELECT session_key FROM sessions JOIN nodes ON id = owner AND expires_at > now()"""
+        with trio.move_on_after(_HAND_OVER_SECONDS):
+            while self.server.select(statement):  # noqa: ASYNC110
+                await trio.sleep(1)
+        held = self.server.select(statement)
+        self.verdict.require(Promise.OWN_TROUBLE, not held, f"{held} still have a run or an owner")
+
+    def _busy_nodes(self, session: str | None) -> list[Node]:
+        return list(dict.fromkeys(node for node, done in self._begun[session] if not done.is_set()))
+
+
+class ClusterMoves(Moves):
+    _trial: ClusterTrial
+
+    def optional(self) -> Weights:
+        return (
+            super().optional()
+            | self._removals()
+            | {
+                lambda: self._trial.race(self._session()): 4,
+                partial(self._part, "cut off"): 2,
+                partial(self._part, "frozen node"): 2,
+                partial(self._part, "server crash"): 1,
+            }
+        )
+
+    def _part(self, fault: str) -> None:
+        """Part a node from the database, or both: for a moment, or until their leases are over."""
+        server, process = self._trial.server, self._pick(self._trial.nodes).process
+        seconds = self._random.uniform(0.1, self._pick((2, 2 * LEASE_SECONDS)))
+        pid = None if fault == "server crash" else str(process.pid)
+        self._ledger.fault(fault, value=pid, seconds=seconds + NOTICE_SECONDS)
+        if fault == "server crash":
+            server.crash(seconds)
+        elif fault == "cut off":
+            server.cut_off(process.pid, seconds)
+        else:
+            process.freeze(seconds)
+
+
+def _session_of(action: Action) -> str | None:
+    """A script names the session of an action by the keyword `session` or `message`."""
+    keywords = action.keywords if isinstance(action, partial) else {}
+    return keywords["message"].session if "message" in keywords else keywords.get("session")

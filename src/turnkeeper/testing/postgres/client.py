@@ -1,0 +1,113 @@
+"""A node's connections to the simulated server. All above them is the real backend."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
+from unittest.mock import patch
+
+import psycopg
+import trio
+
+from turnkeeper.storage.postgres import lifecycle
+from turnkeeper.storage.postgres.connection import Connection
+from turnkeeper.storage.postgres.database import Database
+from turnkeeper.testing.disk import SimulatedDisk
+from turnkeeper.testing.machine import Action, Machine, Process
+from turnkeeper.testing.postgres.server import Answer, SimulatedServer
+
+URL = "postgresql://127.0.0.1/simulated"
+"""No socket is opened."""
+
+_NOTHING = Answer([], 0, None)
+
+
+@contextmanager
+def connecting_to(server: SimulatedServer, machine: Machine) -> Iterator[None]:
+    """In this block, a runtime that is given a database gets `server`."""
+    with patch.object(lifecycle, "Database", lambda url, disk: _Database(server, machine, disk)):
+        yield
+
+
+class _Database(Database):
+    def __init__(self, server: SimulatedServer, machine: Machine, disk: SimulatedDisk) -> None:
+        super().__init__(URL, disk)
+        self.node_id = f"node{disk.pid}"
+        self._server, self._machine, self._process = server, machine, disk.process
+
+    def connect(self) -> Connection:
+        if not (self._process.alive and self._server.is_reachable(self._process.pid)):
+            raise self.translated(psycopg.OperationalError("connection refused"))
+        return _Connection(self._server, self._machine, self._process)
+
+    async def listen(self, channel: str, on_notification: Callable[[str], None]) -> None:
+        await self.disk.run(self.connect)
+        listeners, pid = self._server.listeners, self._process.pid
+        listeners[pid], notifications = trio.open_memory_channel[str](math.inf)
+        try:
+            async for text in notifications:
+                await self.disk.run(lambda: None)  # It is late, or the node is frozen.
+                on_notification(text)
+        finally:
+            listeners.pop(pid, None)
+
+
+class _Connection(Connection):
+    """It plays psycopg's connection too: that is only asked for `broken` and `close`."""
+
+    def __init__(self, server: SimulatedServer, machine: Machine, process: Process) -> None:
+        super().__init__(cast("psycopg.Connection[Any]", self))
+        self._server, self._machine, self._process = server, machine, process
+        self._restarts = server.restarts
+        self._sync: bool | None = None
+        """Whether the open transaction will sync. `None` if there is none."""
+        self.broken = False
+
+    @property
+    def is_idle(self) -> bool:
+        return self._sync is None and not self.broken
+
+    def close(self) -> None:
+        if self._sync is not None and self._restarts == self._server.restarts:
+            self._server.roll_back()
+        self._sync = None
+
+    def execute(self, statement: str, parameters: Sequence[Any] = (), /) -> Answer:
+        self._require_connected()
+        answer, is_alone = _NOTHING, self._sync is None and not statement.startswith("BEGIN")
+        if self._sync is None:
+            self._server.begin()
+            self._sync = True
+        if "synchronous_commit = off" in statement or "'synchronous_commit', 'off'" in statement:
+            self._sync = False
+        if statement == "COMMIT" and self._server.has_written:
+            self._step("commit")
+            self._commit()
+            self._step("sync")  # It has happened, but the node may never learn that.
+        elif statement == "COMMIT":
+            self._commit()
+        elif not statement.startswith("BEGIN"):
+            answer = self._server.execute(statement, parameters)
+        if is_alone:
+            self._commit()
+        self.answers += 1
+        return answer
+
+    def _commit(self) -> None:
+        self._server.commit(sync=bool(self._sync))
+        self._sync = None
+
+    def _step(self, action: Action) -> None:
+        """An I/O error here is a broken connection."""
+        try:
+            self._machine.step(self._process, action, "database")
+        except OSError:
+            self.broken = True
+        self._require_connected()
+
+    def _require_connected(self) -> None:
+        server, process = self._server, self._process
+        is_reachable = process.alive and server.is_reachable(process.pid)
+        if self.broken or not is_reachable or self._restarts != server.restarts:
+            self.broken = True
+            raise psycopg.OperationalError("the connection was lost")
