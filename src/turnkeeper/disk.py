@@ -1,4 +1,11 @@
-"""The one door to the operating system's files, threads and processes, so that all can be faked."""
+"""Every file operation, lock, process check and thread hop, in one class that a test can replace.
+
+- A job that `Disk.run` has started runs to its end, whatever is cancelled.
+- After one failed sync, every later sync fails: the kernel may have dropped the data, and a second
+  sync would not say so. A full disk is not such a failure.
+- A new file's name is durable only once its folder is synced.
+- A forked child keeps none of its parent's files or locks, and cannot use its parent's `Disk`.
+"""
 
 import errno
 import fcntl
@@ -14,7 +21,7 @@ from urllib.parse import quote
 
 import trio
 
-from turnkeeper.errors import DiskFullError, StorageError
+from turnkeeper.errors import DiskFullError, InvalidRequestError, StorageError
 
 T = TypeVar("T")
 
@@ -30,6 +37,38 @@ _REMEMBERED_FOLDERS = 4096
 _BYTES_A_SYNC = 4 * 1024 * 1024  # Every other sync on the disk waits behind a large one.
 _OLDEST_SQLITE = (3, 35)  # The first with RETURNING.
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+
+
+_open_files: set[int] = set()
+"""The descriptors of every `Disk` in this process."""
+_forks = 0
+"""How many forks separate this process from the one that imported this module."""
+
+
+def _leave_the_parents_files() -> None:
+    """An `flock` lasts while any process has the file open, so a forked child must drop its copy.
+
+    Each descriptor then reads the null device. If it were closed, its number could be reused, and
+    the object that still holds that number would close someone else's file.
+    """
+    global _forks
+    _forks += 1
+    if _open_files:
+        null = os.open(os.devnull, os.O_RDONLY)
+        while _open_files:
+            os.dup2(null, _open_files.pop(), inheritable=False)
+        os.close(null)
+
+
+os.register_at_fork(after_in_child=_leave_the_parents_files)
+
+
+def forked_error() -> InvalidRequestError:
+    """The error for using, in a forked child, something that its parent opened."""
+    return InvalidRequestError(
+        "This was opened before the process forked, and works only in the parent. Open it after "
+        "the fork, or reach the parent's runtime through its gateway."
+    )
 
 
 class Stamp(NamedTuple):
@@ -58,7 +97,7 @@ class Disk:
     """The real one. Only `run` is async; the rest block, and are for the jobs that it runs."""
 
     def __init__(self) -> None:
-        self.pid = os.getpid()
+        self.pid, self._forks = os.getpid(), _forks
         self.failure: StorageError | None = None
         """Set by a failed sync. The kernel may have dropped data, so nothing more is promised."""
         self.failed = trio.Event()
@@ -74,6 +113,8 @@ class Disk:
 
     async def run(self, job: Callable[[], T]) -> T:
         """Run `job` off the loop, and to its end: a write is never abandoned."""
+        if self._forks != _forks:
+            raise forked_error()
         try:
             return await self._off_loop(lambda: self.attempt(job))
         finally:
@@ -89,24 +130,39 @@ class Disk:
         """Call `job`, and put the system's errors in our own terms."""
         try:
             return job()
-        except OSError as error:
+        except (OSError, sqlite3.Error) as error:
+            raise self.translated(error) from error
+
+    def result_of(self, job: Callable[[], object]) -> object:
+        """What `attempt` returns or raises, for a job whose error must not reach the others."""
+        try:
+            return self.attempt(job)
+        except Exception as error:
+            return error
+
+    def translated(self, error: Exception) -> Exception:
+        """Our error for one of the system's or SQLite's. Any other is returned as it is."""
+        if isinstance(error, OSError):
             where = f" ({error.filename})" if error.filename else ""
             if error.errno in _NO_SPACE:
-                raise DiskFullError(f"The disk is full{where}.") from error
+                return DiskFullError(f"The disk is full{where}.")
             reason = "Symbolic links are not followed" if error.errno == errno.ELOOP else None
-            raise StorageError(f"{reason or error.strerror}{where}.") from error
-        except sqlite3.Error as error:
+            return StorageError(f"{reason or error.strerror}{where}.")
+        if isinstance(error, sqlite3.Error):
             name = getattr(error, "sqlite_errorname", "")
             if name in ("SQLITE_FULL", "SQLITE_IOERR_SHMSIZE"):
-                raise DiskFullError("The disk is full.") from error
+                return DiskFullError("The disk is full.")
             if name.endswith("FSYNC"):
-                raise self._fail("a database", error) from error
-            raise StorageError(f"A database in the state directory failed: {error}.") from error
+                return self._fail("a database", error)
+            return StorageError(f"A database in the state directory failed: {error}.")
+        return error
 
     def open(self, path: str, mode: Mode) -> int:
-        return os.open(path, _FLAGS[mode], 0o600)
+        _open_files.add(fd := os.open(path, _FLAGS[mode], 0o600))
+        return fd
 
     def close(self, fd: int) -> None:
+        _open_files.discard(fd)
         os.close(fd)
 
     def read_at(self, fd: int, offset: int, count: int) -> bytes:

@@ -99,7 +99,7 @@ async def test_an_outcome_and_its_delivery_are_one_commit(world):
     async with owning(world) as storage:
         await storage.accept(run, ROW)
         await storage.commit(MAIN, [ended(world, run)])
-        waiting = await storage.deliveries.waiting(after=0, channel="SMS", account=None, now_ms=0)
+        waiting = await storage.deliveries.waiting(after=0, channel="SMS", account=None)
     assert [(each.run_id, each.text) for _, each in waiting] == [("k", "ok")]
 
 

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from turnkeeper.admin import offline, openclaw_return
 from turnkeeper.admin.file_repairs import Repairs
 from turnkeeper.admin.findings import Finding, Status
+from turnkeeper.admin.journal_repairs import check_journal
 from turnkeeper.admin.row_repairs import modern_key, put_row, repointed
 from turnkeeper.clock import Clock
 from turnkeeper.config.load import load_config, resolve_state_dir
@@ -16,7 +18,8 @@ from turnkeeper.config.schema import Config
 from turnkeeper.disk import Disk
 from turnkeeper.errors import ConfigError, InvalidRequestError
 from turnkeeper.sessions.keys import name_of
-from turnkeeper.storage.backups import back_up
+from turnkeeper.storage.backups import back_up, back_up_file
+from turnkeeper.storage.files import journal
 from turnkeeper.storage.files.lifecycle import open_files, read_files
 from turnkeeper.storage.files.state_lock import refuse_openclaw_databases
 from turnkeeper.storage.files.storage import FileStorage
@@ -53,10 +56,17 @@ async def examine(
     def before_opening() -> list[Finding]:
         with offline.sole_use(disk, config) if fix else nullcontext():
             found = [*(repairs.settings() if config.agents else ()), *repairs.stores()]
-            return [*found, *_behind_journal(disk, layout, clock, fix)]
+            found += (damage := check_journal(disk, layout, clock, fix=fix))
+            return (
+                found
+                if damage and not fix
+                else [*found, *_behind_journal(disk, layout, clock, fix)]
+            )
 
     findings += await disk.run(before_opening)
-    if not fix and any(finding.kind == "damaged-store" for finding in findings):
+    if not fix and any(
+        finding.kind in ("damaged-store", "damaged-journal") for finding in findings
+    ):
         return findings + await disk.run(lambda: list(repairs.transcripts()))
     # Opening applies the journal's patches, and finishes the moves that a crash cut short.
     async with (open_files if fix else read_files)(config, clock, disk) as storage:
@@ -67,6 +77,7 @@ async def examine(
             names = tuple(name for _, name, _ in left)
             message = "Another process holds transcripts that their sessions have left."
             findings.append(Finding("journal", "problem", message, names))
+        findings += openclaw_return.unanswered(await storage.unfinished_runs())
         findings += await disk.run(lambda: list(_before_going_back(storage)))
     return findings
 
@@ -84,7 +95,7 @@ def _behind_journal(disk: Disk, layout: Layout, clock: Clock, fix: bool) -> Iter
     if not fix and offline.has_runtime(disk, layout):
         return
     status: Status = "fixed" if fix else "fixable"
-    behind = offline.ask(disk, layout, "SELECT agent_id, count(*) FROM patches GROUP BY agent_id")
+    behind = _ask(disk, layout, "SELECT agent_id, count(*) FROM patches GROUP BY agent_id")
     for agent_id, count in behind:
         path = layout.store(agent_id)
         found = disk.read(path, "read-link") if fix else None
@@ -93,9 +104,13 @@ def _behind_journal(disk: Disk, layout: Layout, clock: Clock, fix: bool) -> Iter
             f"{path} lacks {count} change(s) that are in the journal, where OpenClaw does not look."
         )
         yield Finding("journal", status, message, backup=backup)
-    if moves := offline.ask(disk, layout, "SELECT file_name FROM retirements"):
+    if moves := _ask(disk, layout, "SELECT file_name FROM retirements"):
         message = f"{len(moves)} transcript(s) were left by their sessions, but not yet closed."
         yield Finding("journal", status, message, tuple(name for (name,) in moves))
+
+
+def _ask(disk: Disk, layout: Layout, statement: str) -> list[Any]:
+    return journal.read(disk, layout, lambda database: database.execute(statement).fetchall())
 
 
 async def _check_rows(
@@ -113,9 +128,7 @@ async def _check_rows(
         await store.flush()
     if fix and (renamed or moved):
         now_ms = storage.clock.now_ms()
-        backup = await disk.run(
-            lambda: back_up(disk, store.path, Path(store.path).read_bytes(), now_ms)
-        )
+        backup = await disk.run(partial(back_up_file, disk, store.path, now_ms))
         for key in moved | renamed:
             put_row(store, key, None)
             put_row(store, renamed.get(key, key), moved.get(key, rows[key]))
@@ -170,7 +183,6 @@ def _moved(rows: Mapping[str, bytes], folder: str) -> dict[str, bytes]:
 
 
 def _before_going_back(storage: FileStorage) -> Iterator[Finding]:
-    yield from openclaw_return.unanswered(offline.unfinished_runs(storage.disk, storage.layout))
     limits, now_ms = openclaw_return.openclaws_maintenance(storage.config), storage.clock.now_ms()
     for agent_id, store in storage.stores.items():
         rows = {key: read_row(data) for key, data in store.table.rows.items()}

@@ -9,6 +9,7 @@ Kind = Literal[
     "database",
     "legacy-setting",
     "damaged-store",
+    "damaged-journal",
     "journal",
     "legacy-key",
     "moved-paths",

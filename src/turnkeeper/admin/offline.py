@@ -1,32 +1,19 @@
 """Getting at a state directory without being its runtime. All of this blocks."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-import msgspec
 
 from turnkeeper.config.schema import Config
 from turnkeeper.disk import Disk
-from turnkeeper.runs.record import RunRecord
 from turnkeeper.storage.files.lock import is_running
-from turnkeeper.storage.files.state_lock import claim_state_dir, refuse_beside_openclaw
+from turnkeeper.storage.files.state_lock import (
+    claim_state_dir,
+    refuse_beside_openclaw,
+    release_state_dir,
+)
 from turnkeeper.storage.format.layout import Layout
-
-
-def unfinished_runs(disk: Disk, layout: Layout) -> list[RunRecord]:
-    query = "SELECT record FROM runs WHERE expires_at IS NULL ORDER BY number"
-    return [msgspec.json.decode(run, type=RunRecord) for (run,) in ask(disk, layout, query)]
-
-
-def ask(disk: Disk, layout: Layout, query: str) -> list[Any]:
-    if not disk.stamp(layout.journal):
-        return []
-    with closing(disk.connect(layout.journal, read_only=True)) as database:
-        (version,) = database.execute("PRAGMA user_version").fetchone()
-        return database.execute(query).fetchall() if version else []
 
 
 @contextmanager
@@ -37,7 +24,7 @@ def sole_use(disk: Disk, config: Config) -> Iterator[None]:
     try:
         yield
     finally:
-        disk.close(fd)
+        release_state_dir(disk, fd)
 
 
 def has_runtime(disk: Disk, layout: Layout) -> bool:

@@ -35,11 +35,13 @@ class Block:
             wait([self._opened, call.future], return_when=FIRST_COMPLETED)
             if self._opened.done():
                 yield self._opened.result()
-                self._loop.soon(self._leaving.set)
-                wait([call.future])
+                if not self._loop.is_inherited:
+                    self._loop.soon(self._leaving.set)
+                    wait([call.future])
         finally:
-            self._loop.cancel(call)
-            call.future.result()
+            if not self._loop.is_inherited:  # A forked child leaves the block to its parent.
+                self._loop.cancel(call)
+                call.future.result()
 
     @asynccontextmanager
     async def awaiting(self) -> AsyncIterator[Any]:
@@ -52,13 +54,15 @@ class Block:
             if self._opened.done():
                 with _cancelled_by(call.future):
                     yield self._opened.result()
-                self._loop.soon(self._leaving.set)
-                await finished(call.future)
+                if not self._loop.is_inherited:
+                    self._loop.soon(self._leaving.set)
+                    await finished(call.future)
         finally:
-            self._loop.cancel(call)
-            with anyio.CancelScope(shield=True):
-                await finished(call.future)
-            call.future.result()
+            if not self._loop.is_inherited:
+                self._loop.cancel(call)
+                with anyio.CancelScope(shield=True):
+                    await finished(call.future)
+                call.future.result()
 
     async def _hold(self) -> None:
         failure = None

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import logging
+import os
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
@@ -10,10 +11,9 @@ from functools import partial, wraps
 from typing import Any
 
 import trio
-from anyio.from_thread import start_blocking_portal
 from msgspec.structs import replace
 
-from turnkeeper.bridge.loop import finished
+from turnkeeper.bridge.loop import finished, open_portal
 from turnkeeper.models.model import Completion, Model, ModelInfo, ModelRequest
 from turnkeeper.plugins.registry import Plugins
 from turnkeeper.tools.function import FunctionTool
@@ -99,12 +99,13 @@ class Host:
 @contextmanager
 def open_host() -> Iterator[Host]:
     """For a program that has no loop: an asyncio one, in a thread of its own."""
-    with start_blocking_portal("asyncio", name="turnkeeper-functions") as portal:
-        host = Host(portal.call(asyncio.get_running_loop))
+    with open_portal("asyncio", "turnkeeper-functions") as portal:
+        host, pid = Host(portal.call(asyncio.get_running_loop)), os.getpid()
         try:
             yield host
         finally:
-            portal.call(host.wait_for_clean_up)
+            if os.getpid() == pid:  # A forked child does not have the loop's thread.
+                portal.call(host.wait_for_clean_up)
 
 
 class _HostedModel:

@@ -1,17 +1,19 @@
 """A trio loop in a thread of its own, and calls into it from anywhere else."""
 
+import os
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from threading import get_ident
 from typing import Any
 
 import anyio
 import trio
-from anyio.from_thread import start_blocking_portal
+from anyio.from_thread import BlockingPortal, start_blocking_portal
 from anyio.lowlevel import current_token
 
+from turnkeeper.disk import forked_error
 from turnkeeper.errors import UnavailableError
 
 Job = Callable[[], Awaitable[Any]]
@@ -29,9 +31,14 @@ class Loop:
     """Made by `open_loop`. Any thread may use it."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name, self._pid = name, os.getpid()
         self._waiting: deque[Call] = deque()
         self._failure: BaseException | None = None
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a forked child, which has the loop's objects but not its thread."""
+        return os.getpid() != self._pid
 
     async def serve(self, *, task_status: trio.TaskStatus[None]) -> None:
         self._token, self._thread = trio.lowlevel.current_trio_token(), get_ident()
@@ -41,6 +48,8 @@ class Loop:
 
     def start(self, job: Job) -> Call:
         """Jobs take their first step in the order that they are started, as calls do on trio."""
+        if self.is_inherited:
+            raise forked_error()
         if get_ident() == self._thread:
             raise RuntimeError("A callback cannot wait for the runtime that is calling it.")
         self._waiting.append(call := Call(job))
@@ -59,8 +68,9 @@ class Loop:
         self.soon(self._nursery.cancel_scope.cancel)
 
     def soon(self, function: Callable[[], object]) -> None:
-        with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(function)
+        if not self.is_inherited:
+            with suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(function)
 
     async def run(self, job: Job) -> Any:
         call = self.start(job)
@@ -88,7 +98,8 @@ class Loop:
         async def job() -> Any:
             return function()
 
-        return function() if get_ident() == self._thread else self.run_blocking(job)
+        is_on_the_loop = get_ident() == self._thread and not self.is_inherited
+        return function() if is_on_the_loop else self.run_blocking(job)
 
     def _spawn(self) -> None:
         if self._nursery.cancel_scope.cancel_called:
@@ -118,12 +129,28 @@ class Loop:
 def open_loop(name: str) -> Iterator[Loop]:
     """`name` is that of the function whose block the loop is for."""
     loop = Loop(name)
-    with start_blocking_portal("trio", name="turnkeeper") as portal:
+    with open_portal("trio", "turnkeeper") as portal:
         portal.start_task(loop.serve)
         try:
             yield loop
         finally:
             loop.stop()
+
+
+@contextmanager
+def open_portal(backend: str, thread_name: str) -> Iterator[BlockingPortal]:
+    """An event loop in a thread of its own. A forked child can leave the block without waiting."""
+    pid = os.getpid()
+    with ExitStack() as stack:
+        try:
+            yield stack.enter_context(start_blocking_portal(backend, name=thread_name))
+        finally:
+            if os.getpid() != pid:
+                # Closing the portal waits for a thread that the child does not have, and so does
+                # collecting it, even at exit. So the child keeps a reference that is never dropped.
+                import ctypes
+
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(stack.pop_all()))
 
 
 async def finished(future: Future[Any]) -> None:

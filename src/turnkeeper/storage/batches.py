@@ -86,7 +86,7 @@ class Lanes:
         return cast(T, await self._syncing.submit(job))
 
     async def _in_one_thread(self, jobs: list[Callable[[], object]]) -> list[object]:
-        return await self.disk.run(lambda: [self._result(job) for job in jobs])
+        return await self.disk.run(lambda: [self.disk.result_of(job) for job in jobs])
 
     async def _side_by_side(self, jobs: list[Callable[[], object]]) -> list[object]:
         """Threads cost more than a fast disk's sync, and far less than a slow one's."""
@@ -103,11 +103,22 @@ class Lanes:
                 nursery.start_soon(run_share, first)
         return results
 
-    def _result(self, job: Callable[[], object]) -> object:
-        try:
-            return self.disk.attempt(job)
-        except Exception as error:
-            return error
+
+async def in_halves(
+    handle: Callable[[list[J]], Awaitable[Sequence[object]]], jobs: list[J]
+) -> list[object]:
+    """The results of `handle`, which must change nothing when it raises.
+
+    If it does raise, it is given each half in turn, until only the faulty jobs have the error. An
+    `UnavailableError` is no job's fault, so every job gets it at once.
+    """
+    try:
+        return [*await handle(jobs)]
+    except Exception as error:
+        if len(jobs) == 1 or isinstance(error, UnavailableError):
+            return [error] * len(jobs)
+    half = len(jobs) // 2
+    return [*await in_halves(handle, jobs[:half]), *await in_halves(handle, jobs[half:])]
 
 
 @asynccontextmanager

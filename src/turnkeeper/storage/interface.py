@@ -24,6 +24,7 @@ from turnkeeper.storage.sql.connection import Sql
 from turnkeeper.storage.sql.cron import CronTables
 from turnkeeper.storage.sql.deliveries import Outbox
 from turnkeeper.storage.sql.tokens import Tokens
+from turnkeeper.storage.steady_clock import SteadyClock
 from turnkeeper.transcript.context import Context
 from turnkeeper.transcript.entries import Entry, Header
 from turnkeeper.transcript.history import History
@@ -255,6 +256,7 @@ class Storage(Rows, Runs, Transcripts, Workspaces, Upkeep, Addresses, Protocol):
     disk: Disk
     """This machine's, where the config and the workspaces are."""
     ownership: Ownership
+    steady_clock: SteadyClock
     cron: CronTables
     deliveries: Outbox
     tokens: Tokens

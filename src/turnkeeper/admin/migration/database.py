@@ -69,6 +69,9 @@ class DatabaseSide:
         else:
             self._write_table(part.place, iter(records))
 
+    def clear(self, table: str) -> None:
+        self._sql.execute(f"DELETE FROM {table}")
+
     def finish(self) -> None:
         self._sql.execute(_LINES_OF_ROWS)
         self._sql.execute(_LINES_OF_RUNS)

@@ -90,6 +90,10 @@ class FileSide:
         disk.rename(draft, path)
         self._unsynced.add(folder)
 
+    def clear(self, table: str) -> None:
+        with self._journal as journal:
+            journal.execute(f"DELETE FROM {table}")
+
     def finish(self) -> None:
         while self._unsynced:
             self._disk.sync_folder(self._unsynced.pop())

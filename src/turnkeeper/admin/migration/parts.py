@@ -36,6 +36,10 @@ class Part(NamedTuple):
         return self.kind == "note" and self.place.startswith("workspace:")
 
 
+_ADDRESSES = Part("table", "answered_addresses")
+"""Even an empty store gets this part when it is upgraded from version 1, so it is not data."""
+
+
 class Side(Protocol):
     name: str
 
@@ -45,6 +49,8 @@ class Side(Protocol):
     def read(self, part: Part) -> Iterator[Record]: ...
 
     def write(self, part: Part, records: Iterable[Record]) -> None: ...
+
+    def clear(self, table: str) -> None: ...
 
     def finish(self) -> None: ...
 
@@ -64,8 +70,10 @@ class Migrated(msgspec.Struct, rename="camel"):
 
 def copy_all(source: Side, target: Side, on_progress: OnProgress) -> Migrated:
     parts, there = sorted(source.parts()), {p for p in target.parts() if not p.is_in_a_workspace}
-    if not parts:
+    if not set(parts) - {_ADDRESSES}:
         raise InvalidRequestError(f"There is nothing in {source.name} to migrate.")
+    if there == {_ADDRESSES}:
+        target.clear(there.pop().place)
     if strangers := there - set(parts):
         raise _not_empty(target, min(strangers))
 

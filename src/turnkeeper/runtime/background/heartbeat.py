@@ -77,8 +77,10 @@ class Heartbeats:
             if number > previous and not self._services.stopping:
                 try:
                     await self._beat(agent, f"heartbeat:{number * every_ms}")
-                except TurnkeeperError as error:
-                    logger.warning("Agent %s skips a heartbeat: %s", agent.id, error)
+                except Exception as error:  # An error that left this task would stop the runtime.
+                    message = "Agent %s skips a heartbeat: %s"
+                    unexpected = not isinstance(error, TurnkeeperError)
+                    logger.warning(message, agent.id, error, exc_info=unexpected)
 
     async def _beat(self, agent: AgentConfig, run_id: str) -> None:
         services = self._services

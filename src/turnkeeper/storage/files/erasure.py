@@ -96,11 +96,19 @@ class FileErasure:
         notes = os.path.relpath(self._notes, self._layout.own)
         for home in (self._layout.own, *trashed(disk, self._layout, self._agent_id)):
             paths += [f"{home}/{notes}/{name}" for name in disk.names(f"{home}/{notes}")]
+        paths += self._journal_backups()
         for path in paths:
             disk.remove(path)
         for folder in {os.path.dirname(path) for path in paths}:
             disk.sync_folder(folder)
         return len(paths)
+
+    def _journal_backups(self) -> list[str]:
+        """A damaged journal cannot be edited, nor its text attributed, so each copy goes whole."""
+        folder, name = os.path.split(self._layout.journal)
+        return [
+            f"{folder}/{each}" for each in self._disk.names(folder) if each.startswith(f"{name}.")
+        ]
 
     def _clean_copy(self, path: str) -> None:
         """Take the row out of a kept copy of the store, and leave the other rows."""

@@ -1,27 +1,36 @@
-"""The journal actor: runs, row patches and unfinished moves, in one SQLite commit per batch."""
+"""The journal actor: runs, row patches and unfinished moves, in one SQLite commit per batch.
+
+- A job's result is given only after its batch is synced, and after a check that the journal's files
+  are still in place. If one was removed or replaced, that batch and every later one fails.
+- Each job is saved whole or not at all, and a job that raises fails alone: the batch is rolled
+  back, and repeated with a savepoint around each job. A fault of the disk fails the whole batch.
+- A batch holds at most one `Commit` for a session, because each session's actor waits for its own.
+- Patches are numbered in commit order. A patch stays here until `sessions.json` holds it.
+"""
 
 import sqlite3
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import partial
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 import msgspec
 
 from turnkeeper import jsontext
 from turnkeeper.disk import Disk
-from turnkeeper.errors import StorageError, TurnkeeperError, UnavailableError
+from turnkeeper.errors import CorruptStoreError, StorageError, UnavailableError
 from turnkeeper.runs.record import RunRecord
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.storage.batches import Batcher
+from turnkeeper.storage.format.layout import Layout
 from turnkeeper.storage.format.patches import RowPatch
 from turnkeeper.storage.sql import inbox, migrations
-from turnkeeper.storage.sql.connection import for_each_row
+from turnkeeper.storage.sql.connection import for_each_row, query, write
+from turnkeeper.storage.steady_clock import SteadyClock
 
 T = TypeVar("T")
 
 _FORGET_EVERY_MS = 1000
-
 _PATCH = msgspec.json.Decoder(RowPatch)
 
 Unretired = tuple[str, str, str]
@@ -29,17 +38,190 @@ Unretired = tuple[str, str, str]
 
 
 class Commit(msgspec.Struct, frozen=True):
-    """All of it is saved, or none."""
+    """One session's changes. All of them are saved, or none."""
 
     new_run: RunRecord | None = None
     """If the session has a run of this id, nothing is saved, and that run is the result."""
     runs: Sequence[RunRecord] = ()
     patch: RowPatch | None = None
     retire: Unretired | None = None
-    also: Callable[[sqlite3.Connection], object] | None = None
-    """Any other statements; what it returns is the result."""
-    before: Callable[[sqlite3.Connection], None] | None = None
-    """What cannot run in a transaction. It must not raise."""
+
+
+class _Erase(NamedTuple):
+    key: str
+
+
+class _Times(NamedTuple):
+    """The steady clock's readings, taken on the loop for one batch."""
+
+    now_ms: int
+    earliest_ms: int
+    floor_ms: int
+
+
+class _Patched(NamedTuple):
+    """The result of a commit that had a patch, until the store has been given that patch."""
+
+    number: int
+    patch: RowPatch
+
+
+_Job = Commit | _Erase | Callable[[sqlite3.Connection], object]
+
+
+class Journal:
+    def __init__(
+        self,
+        layout: Layout,
+        disk: Disk,
+        clock: SteadyClock,
+        on_patch: Callable[[int, RowPatch], None],
+    ) -> None:
+        """`on_patch` gets each patch once it is durable, in order, before anyone else knows."""
+        self._layout, self._path = layout, layout.journal
+        self._disk, self._clock, self._on_patch = disk, clock, on_patch
+        self._database: sqlite3.Connection | None = None
+        self._inodes: dict[str, int] = {}
+        """Of the files that must stay in place, by path."""
+        self._last_patch = 0
+        self._forgot_at = 0
+        self.failure: StorageError | None = None
+        """Set for good once one of those files is gone."""
+        self.batcher = Batcher(self._commit_batch)
+
+    def open(self, *, read_only: bool = False) -> list[tuple[int, RowPatch]]:
+        """Blocks. Returns the patches that may not have reached their store's file."""
+        with naming_damage(self._path):
+            self._database = database = connect(self._disk, self._path, read_only=read_only)
+            found = database.execute("SELECT number, patch FROM patches ORDER BY number").fetchall()
+            patches = [(number, _PATCH.decode(patch)) for number, patch in found]
+        self._last_patch = found[-1][0] if found else 0
+        for path in (self._path, f"{self._path}-wal", self._layout.runtime_lock):
+            if not read_only and (stamp := self._disk.stamp(path)):
+                self._inodes[path] = stamp.inode
+        return patches
+
+    def close(self) -> None:
+        if self._database:
+            self._database.close()
+
+    def check_in_place(self) -> None:
+        """Raise `StorageError` if the next start would not find what is committed here."""
+        for path, inode in self._inodes.items():
+            with suppress(OSError):  # A `stat` that fails does not show that the file is gone.
+                stamp = self._disk.stamp(path)
+                if not (self.failure or (stamp and stamp.inode == inode)):
+                    self.failure = StorageError(
+                        f"{path} was removed or replaced while in use. Stopping, because messages "
+                        "could no longer be kept."
+                    )
+        if self.failure:
+            raise self.failure
+
+    async def commit(self, commit: Commit) -> RunRecord | None:
+        return cast(RunRecord | None, await self.batcher.submit(commit))
+
+    async def execute(self, statements: Callable[[sqlite3.Connection], T]) -> T:
+        """See `Transact`. The transaction is that of the next batch."""
+        return cast(T, await self.batcher.submit(statements))
+
+    async def unretired(self) -> list[Unretired]:
+        return await query(self.execute, "SELECT * FROM retirements")
+
+    async def retired(self, agent_id: str, file_name: str) -> None:
+        statement = "DELETE FROM retirements WHERE agent_id = ? AND file_name = ?"
+        await write(self.execute, statement, agent_id, file_name)
+
+    async def written(self, agent_id: str, last_patch: int) -> None:
+        """Forget the patches up to `last_patch`, which the agent's `sessions.json` now holds."""
+        if not self.failure:
+            statement = "DELETE FROM patches WHERE number <= ? AND agent_id = ?"
+            await write(self.execute, statement, last_patch, agent_id)
+
+    async def erase(self, key: str) -> None:
+        """Leave no byte of a session in any table, free page or log. Other commits wait."""
+        await self.batcher.submit(_Erase(key))
+
+    async def _commit_batch(self, jobs: list[_Job]) -> list[object]:
+        if failure := self._disk.failure or self.failure:
+            raise failure
+        times = _Times(self._clock.now_ms(), self._clock.earliest_ms(), self._clock.floor_ms())
+        results = await self._disk.run(partial(self._run_batch, jobs, times))
+        self.check_in_place()
+        for at, result in enumerate(results):
+            if isinstance(result, _Patched):
+                results[at] = self._disk.result_of(partial(self._on_patch, *result))
+        return results
+
+    # The rest runs off the loop.
+
+    def _run_batch(self, jobs: list[_Job], times: _Times) -> list[object]:
+        erased = {  # First, because VACUUM cannot run in a transaction.
+            at: self._disk.result_of(partial(self._erase, job.key))
+            for at, job in enumerate(jobs)
+            if isinstance(job, _Erase)
+        }
+        assert self._database is not None
+        with naming_damage(self._path):
+            try:
+                with self._database as database:
+                    results = self._apply(database, jobs, times)
+            except Exception as error:
+                if len(jobs) == 1 or _is_the_disks_fault(error):
+                    raise
+                with self._database as database:
+                    database.execute("BEGIN")
+                    results = [self._apply_alone(database, job, times) for job in jobs]
+        return [erased.get(at, result) for at, result in enumerate(results)]
+
+    def _apply_alone(self, database: sqlite3.Connection, job: _Job, times: _Times) -> object:
+        database.execute("SAVEPOINT job")
+        try:
+            with naming_damage(self._path):
+                [result] = self._apply(database, [job], times)
+        except Exception as error:
+            if _is_the_disks_fault(error) or not database.in_transaction:
+                raise
+            database.execute("ROLLBACK TO job")
+            result = self._disk.translated(error)
+        database.execute("RELEASE job")
+        return result
+
+    def _apply(self, database: sqlite3.Connection, jobs: list[_Job], times: _Times) -> list[object]:
+        new_runs = [job.new_run for job in jobs if isinstance(job, Commit) and job.new_run]
+        if new_runs and abs(times.earliest_ms - self._forgot_at) > _FORGET_EVERY_MS:
+            self._forgot_at = times.earliest_ms
+            inbox.forget_expired(database, times.earliest_ms)
+        earlier = inbox.add(database, new_runs, times.now_ms)
+        results: list[object] = []
+        patches: list[tuple[int, str, bytes]] = []
+        runs: list[RunRecord] = []
+        for job in jobs:
+            result: object = None
+            if not isinstance(job, Commit):
+                result = job(database) if callable(job) else None
+            elif not (job.new_run and (result := earlier.get(job.new_run.session_key))):
+                runs += job.runs
+                if patch := job.patch:
+                    self._last_patch += 1
+                    patches.append((self._last_patch, agent_of(patch.key), jsontext.encode(patch)))
+                    result = _Patched(self._last_patch, patch)
+                if job.retire:
+                    database.execute("REPLACE INTO retirements VALUES (?, ?, ?)", job.retire)
+            results.append(result)
+        inbox.save(database, runs, times.floor_ms)
+        for_each_row(database, "INSERT INTO patches VALUES {}", patches)
+        return results
+
+    def _erase(self, key: str) -> None:
+        assert self._database is not None
+        with naming_damage(self._path):
+            with self._database as database:
+                for table in migrations.tables_with("session_key"):
+                    database.execute(f"DELETE FROM {table} WHERE session_key = ?", (key,))
+            database.execute("VACUUM")
+            if database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                raise UnavailableError(f"Another program is reading {self._path}. Erase again.")
 
 
 def connect(disk: Disk, path: str, *, read_only: bool = False) -> sqlite3.Connection:
@@ -58,115 +240,54 @@ def connect(disk: Disk, path: str, *, read_only: bool = False) -> sqlite3.Connec
             if read_only:
                 with closing(database) as original:
                     original.backup(database := _in_memory())
-            script = migrations.script("sqlite", version)
-            stamp = f"PRAGMA user_version = {migrations.VERSION};"
-            database.executescript(f"BEGIN; {script} {stamp} COMMIT;")
+            migrate(database, version)
     except BaseException:
         database.close()
         raise
     return database
 
 
+def migrate(database: sqlite3.Connection, version: int, target: int = migrations.VERSION) -> None:
+    """Take a journal from `version` to `target`, in one transaction. Blocks."""
+    with database:
+        database.execute("BEGIN")
+        migrations.apply(database, "sqlite", version, target)
+        database.execute(f"PRAGMA user_version = {target}")
+
+
+def read(disk: Disk, layout: Layout, statements: Callable[[sqlite3.Connection], T]) -> T:
+    """Run `statements` on the journal without changing it. Safe beside a live runtime. Blocks."""
+    path = layout.journal
+    with naming_damage(path), closing(connect(disk, path, read_only=True)) as database:
+        return statements(database)
+
+
+@contextmanager
+def naming_damage(path: str) -> Iterator[None]:
+    """Turn the errors that mean a damaged journal into a `CorruptStoreError` that names it."""
+    try:
+        yield
+    except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
+        is_record = isinstance(error, msgspec.DecodeError)
+        if not (is_record or _code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)):
+            raise
+        raise CorruptStoreError(
+            f"The journal {path} is damaged: {error}. To salvage it, run: turnkeeper doctor --fix"
+        ) from error
+
+
+def _is_the_disks_fault(error: Exception) -> bool:
+    return isinstance(error, OSError) or _code(error) in (
+        sqlite3.SQLITE_FULL,
+        sqlite3.SQLITE_IOERR,
+        sqlite3.SQLITE_BUSY,
+    )
+
+
+def _code(error: Exception) -> int:
+    """SQLite's primary result code, or 0 for an error that is not SQLite's."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
 def _in_memory() -> sqlite3.Connection:
     return sqlite3.connect(":memory:", check_same_thread=False)
-
-
-class Journal:
-    def __init__(self, path: str, disk: Disk, on_patch: Callable[[int, RowPatch], None]) -> None:
-        """`on_patch` gets each patch once it is durable, in order, before anyone else knows."""
-        self._path, self._disk, self._on_patch = path, disk, on_patch
-        self._database: sqlite3.Connection | None = None
-        self._last_patch = 0
-        self._forgot_at = 0
-        self.batcher = Batcher(self._commit_batch)
-
-    def open(self, *, read_only: bool = False) -> list[tuple[int, RowPatch]]:
-        """Blocks. Returns the patches that may not have reached their store's file."""
-        self._database = database = connect(self._disk, self._path, read_only=read_only)
-        found = database.execute("SELECT number, patch FROM patches ORDER BY number").fetchall()
-        self._last_patch = found[-1][0] if found else 0
-        return [(number, _PATCH.decode(patch)) for number, patch in found]
-
-    def close(self) -> None:
-        if self._database:
-            self._database.close()
-
-    async def commit(self, commit: Commit) -> RunRecord | None:
-        return cast(RunRecord | None, await self.batcher.submit(commit))
-
-    async def execute(self, statements: Callable[[sqlite3.Connection], T]) -> T:
-        """Run `statements` in the next batch's transaction."""
-        return cast(T, await self.batcher.submit(Commit(also=statements)))
-
-    async def unretired(self) -> list[Unretired]:
-        return await self.execute(lambda db: db.execute("SELECT * FROM retirements").fetchall())
-
-    async def retired(self, agent_id: str, file_name: str) -> None:
-        statement = "DELETE FROM retirements WHERE agent_id = ? AND file_name = ?"
-        await self.execute(lambda db: db.execute(statement, (agent_id, file_name)).close())
-
-    async def written(self, agent_id: str, last_patch: int) -> None:
-        statement = "DELETE FROM patches WHERE number <= ? AND agent_id = ?"
-        await self.execute(lambda db: db.execute(statement, (last_patch, agent_id)).close())
-
-    async def erase(self, key: str) -> None:
-        """Leave no byte of a session in any table, free page or log. Other commits wait."""
-        failures: list[Exception] = []
-
-        def scrub(database: sqlite3.Connection) -> None:
-            query = """SELECT t.name FROM sqlite_master AS t, pragma_table_info(t.name) AS c
-            WHERE t.type = 'table' AND c.name = 'session_key'"""
-            with database:
-                for (table,) in database.execute(query).fetchall():
-                    database.execute(f'DELETE FROM "{table}" WHERE session_key = ?', (key,))
-            database.execute("VACUUM")
-            if database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-                raise UnavailableError(f"Another program is reading {self._path}. Erase again.")
-
-        def sparing_the_batch(database: sqlite3.Connection) -> None:
-            try:
-                self._disk.attempt(partial(scrub, database))
-            except TurnkeeperError as error:
-                failures.append(error)
-
-        await self.batcher.submit(Commit(before=sparing_the_batch))
-        if failures:
-            raise failures[0]
-
-    async def _commit_batch(self, commits: list[Commit]) -> list[object]:
-        results, patches = await self._disk.run(partial(self._transact, commits))
-        for number, patch in patches:
-            self._on_patch(number, patch)
-        return results
-
-    def _transact(self, commits: list[Commit]) -> tuple[list[object], list[tuple[int, RowPatch]]]:
-        if self._disk.failure:
-            raise self._disk.failure
-        database = self._database
-        assert database is not None
-        for before in filter(None, (commit.before for commit in commits)):
-            before(database)
-        new_runs = [commit.new_run for commit in commits if commit.new_run]
-        results: list[object] = []
-        patches: list[tuple[int, RowPatch]] = []
-        runs: list[RunRecord] = []
-        with database:
-            if new_runs and abs(new_runs[0].accepted_at - self._forgot_at) > _FORGET_EVERY_MS:
-                self._forgot_at = new_runs[0].accepted_at
-                inbox.forget_expired(database, self._forgot_at)
-            earlier = inbox.add(database, new_runs)
-            for commit in commits:
-                known = earlier.get(commit.new_run.session_key) if commit.new_run else None
-                results.append(known or (commit.also(database) if commit.also else None))
-                if known:
-                    continue
-                runs += commit.runs
-                if commit.patch:
-                    self._last_patch += 1
-                    patches.append((self._last_patch, commit.patch))
-                if commit.retire:
-                    database.execute("REPLACE INTO retirements VALUES (?, ?, ?)", commit.retire)
-            inbox.save(database, runs)
-            rows = [(n, agent_of(patch.key), jsontext.encode(patch)) for n, patch in patches]
-            for_each_row(database, "INSERT INTO patches VALUES {}", rows)
-        return results, patches

@@ -1,8 +1,8 @@
 """Starting and stopping the actors of a state directory."""
 
 import logging
-from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, closing
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 
 import trio
@@ -11,17 +11,16 @@ from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Config
 from turnkeeper.disk import Disk
 from turnkeeper.errors import CorruptStoreError, TurnkeeperError
-from turnkeeper.runs.record import RunRecord
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.storage.batches import serving
 from turnkeeper.storage.files.state_lock import (
     claim_state_dir,
     refuse_beside_openclaw,
     refuse_openclaw_databases,
+    release_state_dir,
 )
 from turnkeeper.storage.files.storage import FileStorage
 from turnkeeper.storage.format.patches import RowPatch
-from turnkeeper.storage.sql import inbox
 from turnkeeper.tasks import open_services
 
 logger = logging.getLogger(__name__)
@@ -29,33 +28,26 @@ logger = logging.getLogger(__name__)
 OPENCLAW_CHECK_SECONDS = 2
 
 
-class _ReadOnly(FileStorage):
-    async def unfinished_runs(self) -> Sequence[RunRecord]:
-        def read() -> Sequence[RunRecord]:
-            if not self.disk.stamp(self.layout.journal):
-                return ()
-            with closing(self.disk.connect(self.layout.journal, read_only=True)) as database:
-                (version,) = database.execute("PRAGMA user_version").fetchone()
-                return inbox.unfinished(database) if version else ()
-
-        return await self.disk.run(read)
-
-
 @asynccontextmanager
 async def open_files(config: Config, clock: Clock, disk: Disk) -> AsyncIterator[FileStorage]:
-    """Raises out of the block if a sync fails, or if OpenClaw's gateway starts beside us."""
+    """Lock a state directory, and serve it for the length of the block.
+
+    Raises `StorageError` out of the block if a sync fails, if the journal is removed, or if
+    OpenClaw's gateway starts on the same directory.
+    """
     storage = FileStorage(config, clock, disk)
     with ExitStack() as held:
 
         def claim() -> list[tuple[int, RowPatch]]:
             refuse_openclaw_databases(disk, storage.layout)
             refuse_beside_openclaw(disk, config)
-            held.callback(disk.close, claim_state_dir(disk, storage.layout))
+            held.callback(release_state_dir, disk, claim_state_dir(disk, storage.layout))
             held.callback(storage.journal.close)
             return storage.journal.open()
 
         await _load_stores(storage, await disk.run(claim))
         async with serving(storage.journal.batcher, *storage.lanes.batchers):
+            await storage.resume_clock()
             for unretired in await storage.journal.unretired():
                 await storage.retire(unretired)
             try:
@@ -68,14 +60,14 @@ async def open_files(config: Config, clock: Clock, disk: Disk) -> AsyncIterator[
                 storage.recall.close()
                 with trio.CancelScope(shield=True):
                     await _save_stores(storage)
-    if disk.failure:
-        raise disk.failure
+    if failure := disk.failure or storage.journal.failure:
+        raise failure
 
 
 @asynccontextmanager
 async def read_files(config: Config, clock: Clock, disk: Disk) -> AsyncIterator[FileStorage]:
     """The rows as they are now, and the transcripts, for reading. Safe beside a live runtime."""
-    storage = _ReadOnly(config, clock, disk)
+    storage = FileStorage(config, clock, disk, read_only=True)
 
     def unwritten() -> list[tuple[int, RowPatch]]:
         refuse_openclaw_databases(disk, storage.layout)
@@ -111,6 +103,8 @@ async def _load_stores(storage: FileStorage, patches: list[tuple[int, RowPatch]]
 
 
 async def _save_stores(storage: FileStorage) -> None:
+    if storage.journal.failure and not storage.disk.stamp(storage.layout.state_dir):
+        return  # Saving would bring back part of a directory that someone has removed.
     for store in storage.stores.values():
         try:
             await store.flush()
@@ -125,4 +119,5 @@ async def _keep_watch(storage: FileStorage) -> None:
             await disk.failed.wait()
         if disk.failure:
             raise disk.failure
+        storage.journal.check_in_place()
         await storage.lanes.quick(partial(refuse_beside_openclaw, disk, storage.config))

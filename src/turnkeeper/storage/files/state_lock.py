@@ -8,7 +8,7 @@ import hashlib
 import os
 import sqlite3
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 
 import msgspec
 
@@ -25,7 +25,7 @@ class _GatewayLock(msgspec.Struct, rename="camel"):
 
 
 def claim_state_dir(disk: Disk, layout: Layout) -> int:
-    """Returns a descriptor. The directory is ours until that is closed or the process ends."""
+    """Lock the directory until `release_state_dir` gets the result, or the process ends."""
     disk.make_folder(layout.own)
     fd = disk.open(layout.runtime_lock, "append-or-create")
     try:
@@ -41,6 +41,13 @@ def claim_state_dir(disk: Disk, layout: Layout) -> int:
         disk.close(fd)
         raise
     return fd
+
+
+def release_state_dir(disk: Disk, fd: int) -> None:
+    """Closing alone would leave the lock to a child that was forked a moment ago."""
+    with suppress(OSError):
+        disk.unlock(fd)
+    disk.close(fd)
 
 
 def refuse_beside_openclaw(disk: Disk, config: Config) -> None:

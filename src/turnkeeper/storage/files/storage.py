@@ -20,6 +20,7 @@ from turnkeeper.sessions.listing import Listing, Query
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.backups import move_to_trash, notes_in_trash
 from turnkeeper.storage.batches import Lanes
+from turnkeeper.storage.files import journal
 from turnkeeper.storage.files.erasure import FileErasure
 from turnkeeper.storage.files.journal import Commit, Journal, Unretired
 from turnkeeper.storage.files.lock import LockFactory
@@ -35,9 +36,9 @@ from turnkeeper.storage.format.table import RowTable, select_rows
 from turnkeeper.storage.interface import Retirement, Transcript
 from turnkeeper.storage.ownership import Ownership, SoleOwner
 from turnkeeper.storage.readers import TranscriptReaders
-from turnkeeper.storage.sql import inbox
 from turnkeeper.storage.sql.connection import Sql
 from turnkeeper.storage.sql.tables import SharedTables
+from turnkeeper.storage.steady_clock import SteadyClock
 from turnkeeper.storage.workspace import read_workspace
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.recall import Hit
@@ -50,12 +51,15 @@ T = TypeVar("T")
 class FileStorage(TranscriptReaders, SharedTables):
     """See `Storage` for what each method promises, and `open_files` for how to get one."""
 
-    def __init__(self, config: Config, clock: Clock, disk: Disk) -> None:
+    def __init__(
+        self, config: Config, clock: Clock, disk: Disk, *, read_only: bool = False
+    ) -> None:
         self.config, self.clock, self.disk = config, clock, disk
         TranscriptReaders.__init__(self, Layout(config.state_dir), disk)
         self.lanes = Lanes(disk)
-        self.journal = Journal(self.layout.journal, disk, self._apply)
-        SharedTables.__init__(self, self.journal.execute)
+        steady_clock = SteadyClock(clock)
+        self.journal = Journal(self.layout, disk, steady_clock, self._apply)
+        SharedTables.__init__(self, self._read if read_only else self.journal.execute, steady_clock)
         self.stores: dict[str, Store] = {}
         self.on_edited: Callable[[Collection[str]], None] = lambda keys: None
         self.ownership: Ownership = SoleOwner(self.refresh_row)
@@ -124,12 +128,6 @@ class FileStorage(TranscriptReaders, SharedTables):
     ) -> None:
         await self._commit(Commit(runs=runs, patch=self._patch(key, row)))
 
-    async def find_run(self, key: str | None, run_id: str) -> RunRecord | None:
-        return await self.transact(lambda sql: inbox.find(sql, key, run_id, self.clock.now_ms()))
-
-    async def unfinished_runs(self) -> Sequence[RunRecord]:
-        return await self.transact(inbox.unfinished)
-
     async def abandoned_runs(self) -> Sequence[RunRecord]:
         return await self.unfinished_runs()
 
@@ -165,7 +163,7 @@ class FileStorage(TranscriptReaders, SharedTables):
         if old and retirement == "deleted":
             await self._name_owner(key, old)
         retiring = (agent_of(key), name, retirement) if name else None
-        patch = RowPatch.between(key, self.row(key), row)
+        patch = self._patch(key, row) if row else RowPatch.between(key, self.row(key), None)
         await self._commit(Commit(runs=runs, patch=patch, retire=retiring))
         if retiring:
             await self.retire(retiring, old)
@@ -182,7 +180,7 @@ class FileStorage(TranscriptReaders, SharedTables):
                 if reason == "rotated":
                     await old.append([Entry("custom", self.clock.new_id(), custom_type=RETIRED)])
                 else:
-                    await old.rename(archive_path(path, reason, self.clock.now_ms()))
+                    await old.rename(archive_path(path, reason, self.steady_clock.stamp_ms()))
             except TranscriptRetiredError:
                 pass  # It was done before a crash.
             finally:
@@ -225,13 +223,21 @@ class FileStorage(TranscriptReaders, SharedTables):
     async def workspace_files(self, workspace: Path, names: Sequence[str]) -> Mapping[str, str]:
         return await self.lanes.quick(partial(read_workspace, self.disk, workspace, names))
 
+    async def _read(self, statements: Callable[[Sql], T]) -> T:
+        return await self.disk.run(partial(journal.read, self.disk, self.layout, statements))
+
     def _store(self, agent_id: str) -> Store:
         if store := self.stores.get(agent_id):
             return store
         raise InvalidRequestError(f"There is no agent {agent_id!r}.")
 
     def _patch(self, key: str, row: Row | None) -> RowPatch | None:
-        return RowPatch.between(key, self.row(key), self.located(key, row)) if row else None
+        if not row:
+            return None
+        before = self.row(key)
+        return RowPatch.between(
+            key, before, self.steady_clock.stamped(self.located(key, row), before)
+        )
 
     async def _commit(self, commit: Commit) -> RunRecord | None:
         patch = commit.patch

@@ -13,7 +13,7 @@ import trio
 
 from turnkeeper.clock import Clock
 from turnkeeper.disk import Disk, Stamp
-from turnkeeper.errors import CorruptStoreError, DiskFullError, StorageError
+from turnkeeper.errors import CorruptStoreError, TurnkeeperError
 from turnkeeper.storage.format.layout import archive_path
 from turnkeeper.storage.format.patches import RowPatch, read_facts
 from turnkeeper.storage.format.table import RowTable, parse_store, store_chunks
@@ -101,8 +101,10 @@ class Store:
             started = trio.current_time()
             try:
                 await self.flush()
-            except (DiskFullError, StorageError) as error:
-                logger.error("Could not save %s; the journal has the changes. %s", self.path, error)
+            except Exception as error:
+                message = "Could not save %s; the journal has the changes. %s"
+                unexpected = not isinstance(error, TurnkeeperError)
+                logger.error(message, self.path, error, exc_info=unexpected)
                 pause = min(pause * 2, 10)
             else:
                 pause = max(REWRITE_DELAY_SECONDS, (trio.current_time() - started) / REWRITE_SHARE)

@@ -15,7 +15,7 @@ from turnkeeper.storage.postgres import chunks
 from turnkeeper.storage.postgres.passages import forget_index
 from turnkeeper.storage.postgres.survey import describe_folder
 from turnkeeper.storage.sql.connection import Sql
-from turnkeeper.storage.sql.migrations import columns_by_table
+from turnkeeper.storage.sql.migrations import tables_with
 
 if TYPE_CHECKING:
     from turnkeeper.storage.postgres.storage import DatabaseStorage
@@ -83,8 +83,7 @@ class DatabaseErasure:
             RETURNING folder, name""",
             (f"{self._own}/notes/{digest}", self._trash, f"%/notes/{digest}"),
         ).fetchall()
-        keyed = [table for table, columns in columns_by_table().items() if "session_key" in columns]
-        for table in ("erasures", *keyed):
+        for table in ("erasures", *tables_with("session_key")):
             # A message that another node has accepted meanwhile starts the session anew.
             ended = "AND expires_at IS NOT NULL" if table == "runs" else ""
             sql.execute(f"DELETE FROM {table} WHERE session_key = ? {ended}", (self._key,))

@@ -55,11 +55,12 @@ async def open_postgres(
 ) -> AsyncIterator[DatabaseStorage]:
     async with read_postgres(url, config, clock, disk) as storage, serving(storage.node.batcher):
         try:
+            await storage.resume_clock()
             await storage.node.peers.join()
             async with open_services() as nursery:
                 nursery.start_soon(storage.node.lease.keep)
                 nursery.start_soon(storage.rows.keep_up)
-                nursery.start_soon(keep_vacuumed, storage.database, clock)
+                nursery.start_soon(keep_vacuumed, storage.database, storage.steady_clock)
                 yield storage
         finally:
             await storage.node.peers.depart()

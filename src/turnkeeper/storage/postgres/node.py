@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 
-from turnkeeper.errors import TurnkeeperError, UnavailableError, WritesRefusedError
+from turnkeeper.errors import TurnkeeperError, WritesRefusedError
 from turnkeeper.sessions.keys import agent_of
-from turnkeeper.storage.batches import Batcher
+from turnkeeper.storage.batches import Batcher, in_halves
 from turnkeeper.storage.ownership import Standing
 from turnkeeper.storage.postgres.claims import SessionClaim
 from turnkeeper.storage.postgres.database import Database, UncertainCommitError
@@ -14,16 +14,17 @@ from turnkeeper.storage.postgres.peers import Peers
 from turnkeeper.storage.postgres.row_cache import RowCache
 from turnkeeper.storage.postgres.writes import SessionWrite, WriteResult, apply_writes
 from turnkeeper.storage.sql.connection import for_each_row
+from turnkeeper.storage.steady_clock import SteadyClock
 
 
 class ClusterNode:
     """See `Ownership`."""
 
-    def __init__(self, database: Database, rows: RowCache) -> None:
-        self._database, self._rows = database, rows
+    def __init__(self, database: Database, rows: RowCache, clock: SteadyClock) -> None:
+        self._database, self._rows, self._clock = database, rows, clock
         self.lease = Lease(database, self._lapsed)
         self.peers = Peers(database, self.lease)
-        self.batcher = Batcher(self._commit_batch)
+        self.batcher = Batcher[SessionWrite](partial(in_halves, self._commit_batch))
         self._claims: dict[str, SessionClaim] = {}
         self._unsettled: set[str] = set()
         """Sessions that may be ours with no actor knowing it, or that may be ours no longer."""
@@ -161,14 +162,8 @@ class ClusterNode:
     def _claim_on(self, key: str) -> SessionClaim:
         return self._claims.get(key) or self._claims.setdefault(key, SessionClaim())
 
-    async def _commit_batch(self, writes: list[SessionWrite]) -> list[object]:
-        job = partial(apply_writes, self._database.node_id, writes)
-        try:
-            sync = any(write.sync for write in writes)
-            return [*await self._database.transact(job, urgent=True, sync=sync)]
-        except Exception as error:
-            if len(writes) == 1 or isinstance(error, UnavailableError):
-                return [error] * len(writes)
-        # One session's statement is at fault: spare the others.
-        half = len(writes) // 2
-        return [*await self._commit_batch(writes[:half]), *await self._commit_batch(writes[half:])]
+    async def _commit_batch(self, writes: list[SessionWrite]) -> list[WriteResult]:
+        now_ms, floor_ms = self._clock.now_ms(), self._clock.floor_ms()
+        job = partial(apply_writes, self._database.node_id, writes, now_ms, floor_ms)
+        sync = any(write.sync for write in writes)
+        return await self._database.transact(job, urgent=True, sync=sync)

@@ -1,6 +1,7 @@
 """News from the other nodes, and for them. A notification only spares us the next poll."""
 
 import json
+import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -12,6 +13,8 @@ from turnkeeper.errors import TurnkeeperError
 from turnkeeper.storage.postgres.database import Database
 from turnkeeper.storage.postgres.lease import IS_ALIVE, Lease
 from turnkeeper.storage.sql.connection import Sql
+
+logger = logging.getLogger(__name__)
 
 CHANNEL = "turnkeeper"
 POLL_SECONDS = 1
@@ -154,4 +157,7 @@ async def _for_ever(work: Callable[[], Awaitable[None]]) -> None:
         try:
             await work()
         except TurnkeeperError:  # The lease says so in the log.
+            await trio.sleep(POLL_SECONDS)
+        except Exception:  # An error that left this task would stop the runtime.
+            logger.exception("Could not exchange news with the other nodes")
             await trio.sleep(POLL_SECONDS)

@@ -10,7 +10,7 @@ import trio
 
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.sessions.keys import agent_of
-from turnkeeper.storage.batches import Batcher
+from turnkeeper.storage.batches import Batcher, in_halves
 from turnkeeper.storage.format.table import RowTable
 from turnkeeper.storage.postgres.database import Database
 from turnkeeper.storage.postgres.vacuum import TOMBSTONE_SECONDS
@@ -33,7 +33,7 @@ class RowCache:
         self._snapshot: str | None = None
         """Which transactions had ended when we last asked."""
         self._doubted = False
-        self.batcher = Batcher[str | None](self._refresh)
+        self.batcher = Batcher[str | None](partial(in_halves, self._refresh))
 
     def data(self, key: str) -> bytes | None:
         table = self.tables.get(agent_of(key))

@@ -24,7 +24,7 @@ def migrate(sql: Sql) -> None:
         return
     if version:
         _refuse_beside_older_nodes(sql, version)
-    sql.execute(migrations.script("postgres", version))
+    migrations.apply(sql, "postgres", version)
     for number in range(version + 1, migrations.VERSION + 1):
         sql.execute("INSERT INTO turnkeeper_versions VALUES (?)", (number,))
 

@@ -12,7 +12,6 @@ from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Config
 from turnkeeper.disk import Disk
 from turnkeeper.errors import UnavailableError
-from turnkeeper.jsontext import well_formed
 from turnkeeper.runs.record import RunRecord
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.sessions.listing import Listing, Query
@@ -36,9 +35,9 @@ from turnkeeper.storage.postgres.survey import DatabaseSurvey
 from turnkeeper.storage.postgres.transcript import DatabaseTranscript
 from turnkeeper.storage.postgres.writes import SessionWrite
 from turnkeeper.storage.readers import TranscriptReaders
-from turnkeeper.storage.sql import inbox
 from turnkeeper.storage.sql.connection import Sql
 from turnkeeper.storage.sql.tables import SharedTables
+from turnkeeper.storage.steady_clock import SteadyClock
 from turnkeeper.storage.workspace import read_workspace
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.recall import Hit
@@ -53,9 +52,9 @@ class DatabaseStorage(TranscriptReaders, SharedTables):
         self.config, self.clock, self.disk, self.database = config, clock, disk, database
         self.reader = ChunkReader(database, layout := Layout(config.state_dir))
         TranscriptReaders.__init__(self, layout, self.reader)
-        SharedTables.__init__(self, database.transact)
+        SharedTables.__init__(self, database.transact, SteadyClock(clock))
         self.rows = RowCache(database)
-        self.node = ClusterNode(database, self.rows)
+        self.node = ClusterNode(database, self.rows, self.steady_clock)
         self.ownership: Ownership = self.node
         self.recall = DatabaseRecall(self.layout, self.reader, database)
         self.on_edited: Callable[[Collection[str]], None] = lambda keys: None
@@ -109,16 +108,6 @@ class DatabaseStorage(TranscriptReaders, SharedTables):
     ) -> None:
         await self.node.commit(SessionWrite(key=key, runs=runs, patch=self._patch(key, row)))
 
-    async def find_run(self, key: str | None, run_id: str) -> RunRecord | None:
-        if "\0" in run_id or run_id != well_formed(run_id):
-            return None  # No run has such an id, and PostgreSQL could not be asked.
-        return await self.database.run(
-            lambda sql: inbox.find(sql, key, run_id, self.clock.now_ms())
-        )
-
-    async def unfinished_runs(self) -> Sequence[RunRecord]:
-        return await self.database.run(inbox.unfinished)
-
     async def abandoned_runs(self) -> Sequence[RunRecord]:
         return ()  # They come with their sessions: see `Ownership.unowned`.
 
@@ -144,7 +133,7 @@ class DatabaseStorage(TranscriptReaders, SharedTables):
         runs: Sequence[RunRecord] = (),
     ) -> None:
         assert old is None or isinstance(old, DatabaseTranscript)
-        now, appends, rename = self.clock.now_ms(), list[Append](), None
+        now, appends, rename = self.steady_clock.stamp_ms(), list[Append](), None
         if row:
             row = self.located(key, row)
             previous = old.name if old and retirement != "deleted" else None
@@ -158,7 +147,7 @@ class DatabaseStorage(TranscriptReaders, SharedTables):
             appends.append(old.last_append(retired))
         elif old:
             rename = (old.folder, old.name, archive_path(old.name, retirement, now))
-        patch = RowPatch.between(key, self.own_row(key), row)
+        patch = self._patch(key, row) if row else RowPatch.between(key, self.own_row(key), None)
         await self.node.commit(
             SessionWrite(
                 key=key, moves=True, runs=runs, patch=patch, appends=appends, rename=rename
@@ -214,4 +203,9 @@ class DatabaseStorage(TranscriptReaders, SharedTables):
         return await self.disk.run(partial(read_workspace, self.disk, workspace, names))
 
     def _patch(self, key: str, row: Row | None) -> RowPatch | None:
-        return RowPatch.between(key, self.own_row(key), self.located(key, row)) if row else None
+        if not row:
+            return None
+        before = self.own_row(key)
+        return RowPatch.between(
+            key, before, self.steady_clock.stamped(self.located(key, row), before)
+        )

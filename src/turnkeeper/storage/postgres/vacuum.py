@@ -5,13 +5,13 @@ from functools import partial
 
 import trio
 
-from turnkeeper.clock import Clock
 from turnkeeper.errors import TurnkeeperError, UnavailableError
 from turnkeeper.storage.postgres.database import FROZEN_SECONDS, Database
 from turnkeeper.storage.postgres.lease import IS_ALIVE
 from turnkeeper.storage.postgres.schema import VACUUMING
 from turnkeeper.storage.sql import inbox
 from turnkeeper.storage.sql.connection import Sql
+from turnkeeper.storage.steady_clock import SteadyClock
 
 logger = logging.getLogger(__name__)
 
@@ -34,15 +34,16 @@ _FORGET_DELETED = f"""WITH spare AS (
 DELETE FROM session_rows WHERE session_key IN (TABLE spare) AND data IS NULL"""
 
 
-async def keep_vacuumed(database: Database, clock: Clock) -> None:
+async def keep_vacuumed(database: Database, clock: SteadyClock) -> None:
     while True:
         await trio.sleep(PAUSE_SECONDS)
         try:
-            await database.transact(partial(_vacuum, clock.now_ms()), urgent=True)
+            await database.transact(partial(_vacuum, clock.earliest_ms()), urgent=True)
         except UnavailableError:
             pass  # The lease says so in the log.
-        except TurnkeeperError as error:
-            logger.warning("Could not tidy the database. %s", error)
+        except Exception as error:
+            unexpected = not isinstance(error, TurnkeeperError)
+            logger.warning("Could not tidy the database. %s", error, exc_info=unexpected)
 
 
 def _vacuum(now_ms: int, sql: Sql) -> None:

@@ -104,7 +104,9 @@ class WriteResult(msgspec.Struct):
 _Pairs = Sequence[tuple[SessionWrite, WriteResult]]
 
 
-def apply_writes(node: str, writes: Sequence[SessionWrite], sql: Sql) -> list[WriteResult]:
+def apply_writes(
+    node: str, writes: Sequence[SessionWrite], now_ms: int, floor_ms: int, sql: Sql
+) -> list[WriteResult]:
     """Sessions are locked in one order on every node, so that no two batches deadlock."""
     locked = for_each_row(sql, _LOCK, sorted((write.key,) for write in writes))
     lines = {line[0]: line for line in locked}
@@ -116,11 +118,11 @@ def apply_writes(node: str, writes: Sequence[SessionWrite], sql: Sql) -> list[Wr
     _check_labels(sql, pairs)
 
     allowed = [(write, result) for write, result in pairs if not result.error]
-    earlier = inbox.add(sql, [write.new_run for write, _ in allowed if write.new_run])
+    earlier = inbox.add(sql, [write.new_run for write, _ in allowed if write.new_run], now_ms)
     for write, result in allowed:
         result.earlier = earlier.get(write.key)
     applied = [(write, result) for write, result in allowed if not result.earlier]
-    _write_runs(sql, applied)
+    _write_runs(sql, applied, floor_ms)
     _write_rows(sql, applied)
     _write_transcripts(sql, applied)
     _read_runs(sql, pairs)
@@ -194,12 +196,12 @@ def _check_labels(sql: Sql, pairs: _Pairs) -> None:
             result.error = InvalidRequestError(f"The label {label!r} is already in use.")
 
 
-def _write_runs(sql: Sql, pairs: _Pairs) -> None:
+def _write_runs(sql: Sql, pairs: _Pairs, floor_ms: int) -> None:
     runs = [run for write, _ in pairs for run in write.runs]
     if any(run.reply_to and run.outcome for run in runs):
         # Readers go through deliveries by number, so those must commit in that order.
         sql.execute("SELECT pg_advisory_xact_lock(?)", (DELIVERING,))
-    inbox.save(sql, runs)
+    inbox.save(sql, runs, floor_ms)
     for write, result in pairs:
         if write.new_run or write.runs:
             result.runs_version = result.after(result.runs_version)

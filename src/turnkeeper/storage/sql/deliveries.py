@@ -9,6 +9,7 @@ from turnkeeper import jsontext
 from turnkeeper.runs.record import Origin, RunRecord
 from turnkeeper.sessions.routing import Inbound
 from turnkeeper.storage.sql.connection import Sql, Transact, for_each_row, storable
+from turnkeeper.storage.steady_clock import SteadyClock
 
 KEPT_MS = 7 * 24 * 3600 * 1000
 
@@ -71,7 +72,7 @@ def delivery_of(run: RunRecord) -> Delivery | None:
     )
 
 
-def add(sql: Sql, finished: Sequence[Delivery]) -> None:
+def add(sql: Sql, finished: Sequence[Delivery], floor_ms: int) -> None:
     """Call it in the transaction that saves the runs' outcomes."""
     for_each_row(
         sql,
@@ -83,7 +84,7 @@ def add(sql: Sql, finished: Sequence[Delivery]) -> None:
                 delivery.session_key,
                 delivery.route.channel.strip().lower(),
                 delivery.route.account or "",
-                delivery.created_at,
+                max(delivery.created_at, floor_ms),
                 jsontext.encode(delivery),
             )
             for delivery in finished
@@ -116,13 +117,14 @@ def confirm(sql: Sql, delivery_id: str) -> bool:
 class Outbox:
     """`Storage.deliveries`. A delivery is added by the commit of its run's outcome."""
 
-    def __init__(self, transact: Transact) -> None:
-        self._transact = transact
+    def __init__(self, transact: Transact, clock: SteadyClock) -> None:
+        self._transact, self._clock = transact, clock
 
     async def waiting(
-        self, *, after: int, channel: str | None, account: str | None, now_ms: int
+        self, *, after: int, channel: str | None, account: str | None
     ) -> list[tuple[int, Delivery]]:
         """The next few that are unconfirmed, oldest first, each with the number to go on after."""
+        now_ms = self._clock.now_ms()
         return await self._transact(
             lambda sql: waiting(sql, after=after, channel=channel, account=account, now_ms=now_ms)
         )

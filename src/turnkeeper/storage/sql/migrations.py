@@ -4,17 +4,19 @@
   so it has the same tables as an upgraded one. They run in one transaction.
 - A released migration never changes. Add a new one to the end of the list.
 - `shared` is SQL that SQLite and PostgreSQL both accept. Its types are `TEXT`, `BIGINT`, `BYTEA`
-  and `SERIAL_KEY`, an integer primary key that only ever grows.
+  and `SERIAL_KEY`, an integer primary key that only ever grows. Each statement ends its line.
 - `turnkeeper migrate` copies every shared table, and an erasure deletes from every table that has
   a `session_key` column. Neither keeps a list of tables.
 """
 
 import sqlite3
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import cache
 from typing import Literal, NamedTuple
 
 from turnkeeper.storage.sql import version_1, version_2
+from turnkeeper.storage.sql.connection import Sql
 
 Dialect = Literal["sqlite", "postgres"]
 
@@ -25,13 +27,13 @@ class Migration(NamedTuple):
     shared: str
     sqlite: str = ""
     postgres: str = ""
-    existing_data: str = ""
-    """Shared statements that a new store skips."""
+    rewrite: Callable[[Sql], None] | None = None
+    """Brings stored data into the new version's form. A new store skips it."""
 
 
 MIGRATIONS = (
     Migration(version_1.SHARED, version_1.SQLITE, version_1.POSTGRES),
-    Migration(version_2.SHARED, postgres=version_2.POSTGRES, existing_data=version_2.EXISTING_DATA),
+    Migration(version_2.SHARED, postgres=version_2.POSTGRES, rewrite=version_2.rewrite),
 )
 VERSION = len(MIGRATIONS)
 
@@ -41,14 +43,25 @@ _SERIAL_KEY: dict[Dialect, str] = {
 }
 
 
-def script(dialect: Dialect, version: int) -> str:
-    """The statements that bring a store from `version` to `VERSION`. A new store is at 0."""
-    parts = []
-    for migration in MIGRATIONS[version:]:
-        parts += [migration.shared, migration.sqlite if dialect == "sqlite" else migration.postgres]
-        if version:
-            parts.append(migration.existing_data)
-    return "".join(parts).replace("SERIAL_KEY", _SERIAL_KEY[dialect])
+def apply(sql: Sql, dialect: Dialect, version: int, target: int = VERSION) -> None:
+    """Bring a store from `version` to `target`. A new store is at 0. Call it in a transaction."""
+    for migration in MIGRATIONS[version:target]:
+        script = migration.shared + (
+            migration.sqlite if dialect == "sqlite" else migration.postgres
+        )
+        for statement in _statements(script.replace("SERIAL_KEY", _SERIAL_KEY[dialect])):
+            sql.execute(statement)
+        if version and migration.rewrite:
+            migration.rewrite(sql)
+
+
+def _statements(script: str) -> Iterator[str]:
+    """One at a time, because SQLite commits before it runs a whole script."""
+    statement = ""
+    for line in script.splitlines(keepends=True):
+        if sqlite3.complete_statement(statement := statement + line):
+            yield statement
+            statement = ""
 
 
 @cache
@@ -63,3 +76,8 @@ def columns_by_table() -> dict[str, dict[str, str]]:
         for table, column, declared in database.execute(statement):
             tables.setdefault(table, {})[column] = declared
     return tables
+
+
+def tables_with(column: str) -> list[str]:
+    """The shared tables that have this column."""
+    return [table for table, columns in columns_by_table().items() if column in columns]

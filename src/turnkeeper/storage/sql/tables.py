@@ -1,22 +1,39 @@
 """The roles of `Storage` that are plain SQL, and so the same on every backend."""
 
 import hashlib
+from collections.abc import Sequence
 
+from turnkeeper.runs.record import RunRecord
+from turnkeeper.storage.sql import inbox
 from turnkeeper.storage.sql.connection import Transact, query, write
 from turnkeeper.storage.sql.cron import CronTables
 from turnkeeper.storage.sql.deliveries import Outbox
 from turnkeeper.storage.sql.tokens import Tokens
+from turnkeeper.storage.steady_clock import SteadyClock
 
 
 class SharedTables:
     """A base class of every backend. See `Storage` for what each method promises."""
 
-    def __init__(self, transact: Transact) -> None:
+    def __init__(self, transact: Transact, clock: SteadyClock) -> None:
+        self.steady_clock = clock
         self.cron = CronTables(transact)
-        self.deliveries = Outbox(transact)
+        self.deliveries = Outbox(transact, clock)
         self.tokens = Tokens(transact)
         self._transact = transact
         self._answered: set[str] = set()
+
+    async def resume_clock(self) -> None:
+        """Call it once at the start: the steady clock learns when the store was last used."""
+        if (ended_at := await self._transact(inbox.last_ended_at)) is not None:
+            self.steady_clock.continue_from(ended_at)
+
+    async def find_run(self, key: str | None, run_id: str) -> RunRecord | None:
+        now_ms = self.steady_clock.now_ms()
+        return await self._transact(lambda sql: inbox.find(sql, key, run_id, now_ms))
+
+    async def unfinished_runs(self) -> Sequence[RunRecord]:
+        return await self._transact(inbox.unfinished)
 
     async def has_answered(self, address: str) -> bool:
         if address in self._answered:

@@ -29,13 +29,17 @@ async def retain(supervisor: Supervisor, ledger: Ledger) -> None:
     pause_seconds = 0.0
     while True:
         await trio.sleep(min(max(pause_seconds, SHORTEST_PAUSE_SECONDS), LONGEST_PAUSE_SECONDS))
-        pause_seconds = await _sweep(supervisor, ledger)
+        try:
+            pause_seconds = await _sweep(supervisor, ledger)
+        except Exception:  # An error that left this task would stop the runtime.
+            logger.exception("Could not apply cron.sessionRetention")
 
 
 async def _sweep(supervisor: Supervisor, ledger: Ledger) -> float:
     """Returns the seconds until the next session expires."""
     services = supervisor.services
-    retention, now_ms = services.config.cron.session_retention, services.clock.now_ms()
+    retention = services.config.cron.session_retention
+    now_ms = services.storage.steady_clock.earliest_ms()
     soonest: float = retention
     try:
         await services.storage.cron.forget_removed_jobs(now_ms - REMOVED_JOBS_LOG_MS)

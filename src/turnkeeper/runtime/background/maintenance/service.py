@@ -110,15 +110,16 @@ class Maintenance:
 
     async def _after_writes(self, agent_id: str) -> None:
         watch, limits, survey = self._watches[agent_id], self._limits, self._survey_of(agent_id)
-        mode, now_ms = self._config.session.maintenance.mode, self._services.clock.now_ms()
+        mode, wall_ms = self._config.session.maintenance.mode, self._services.clock.now_ms()
+        now_ms = self._services.storage.steady_clock.earliest_ms()
         period_ms = min(limits.shortest_age_ms / 10, LONGEST_PERIOD_MS)
         checked_at = watch.ages_checked_at
-        is_time = checked_at is None or abs(now_ms - checked_at) >= period_ms
+        is_time = checked_at is None or abs(wall_ms - checked_at) >= period_ms
         if mode == "warn" and not is_time:
             return
         with_files = bool(limits.max_bytes and await survey.used_bytes() > limits.max_bytes)
         if is_time:
-            watch.ages_checked_at, oldest = now_ms, await survey.oldest_archive()
+            watch.ages_checked_at, oldest = wall_ms, await survey.oldest_archive()
             with_files |= oldest is not None and now_ms - oldest > limits.shortest_age_ms
         if not (is_time or with_files or len(watch.counted) >= limits.high_water):
             return
