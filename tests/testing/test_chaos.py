@@ -99,6 +99,12 @@ def test_the_command_counts_faults_and_checks():
     assert "3 seeds" in result.output
 
 
+def test_the_simulated_database_understands_the_backend():
+    """If this fails for new SQL, add a rule to `testing/postgres/dialect.py`."""
+    result = chaos("cluster", "--seeds", "3")
+    assert result.exit_code == 0, result.output
+
+
 def test_a_failure_prints_its_seed_and_how_to_replay_it(monkeypatch):
     monkeypatch.setattr(SimulatedDisk, "sync_folder", lambda disk, path: None)
     result = chaos("--seed", "12")

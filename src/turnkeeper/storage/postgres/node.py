@@ -143,10 +143,11 @@ class ClusterNode:
             claim.behind = True  # The answer to a write of ours may still be on its way here.
 
     def polled(self, unowned: list[str], own: dict[str, int]) -> None:
+        """The database may call a session ours that we have left, if a crash undid the leaving."""
         missed = [
             key
             for key, runs_version in own.items()
-            if self.owns(key) and runs_version > self._claims[key].known.runs_version
+            if not self.owns(key) or runs_version > self._claims[key].known.runs_version
         ]
         for key in sorted({*(unowned if self._may_claim else ()), *missed, *self._unsettled}):
             self._tell(key)
@@ -157,6 +158,7 @@ class ClusterNode:
 
     def _lapsed(self) -> None:
         self._rows.doubt()
+        self.peers.poll_idle_sessions_once()
         self._unsettled.update(key for key, claim in self._claims.items() if claim.owned)
 
     def _claim_on(self, key: str) -> SessionClaim:

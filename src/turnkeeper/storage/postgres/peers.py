@@ -27,6 +27,7 @@ News = Literal["unowned", "for owner", "for watchers"]
 _AT_WORK = f"""SELECT session_key, {IS_ALIVE}, runs_version FROM sessions
 WHERE session_key IN (SELECT session_key FROM runs WHERE expires_at IS NULL)
 AND (owner = ? OR NOT {IS_ALIVE})"""
+_OURS = "SELECT session_key, runs_version FROM sessions WHERE owner = ?"
 _UNREAD = """SELECT node, number, message FROM nodes, LATERAL (
     SELECT * FROM broadcasts WHERE node = id AND number > coalesce((?::jsonb ->> id)::bigint, 0)
     ORDER BY number
@@ -49,6 +50,7 @@ class Peers:
         self._unsent: Callable[[], bytes] | None = None
         self._has_unsent, self._has_unread = trio.Event(), trio.Event()
         self._look_now = trio.Event()
+        self._idle_polls_due = 0
 
     async def join(self) -> None:
         statement = "SELECT node, max(number) FROM broadcasts GROUP BY node"
@@ -79,6 +81,10 @@ class Peers:
         unowned = [key for key, is_owned, _ in found if not is_owned]
         return unowned, {key: runs_version for key, is_owned, runs_version in found if is_owned}
 
+    def poll_idle_sessions_once(self) -> None:
+        """Have the next poll tell of all our sessions, also of those that have no work."""
+        self._idle_polls_due += 1
+
     def broadcast(self, message: Callable[[], bytes]) -> None:
         self._unsent = message
         self._has_unsent.set()
@@ -97,7 +103,11 @@ class Peers:
 
     async def _poll(self, listener: PeerListener) -> None:
         self._look_now = trio.Event()
-        listener.polled(*await self.at_work())
+        unowned, own = await self.at_work()
+        if due := self._idle_polls_due:
+            own |= await self._database.run(lambda sql: sql.execute(_OURS, (self._id,)).fetchall())
+            self._idle_polls_due -= due
+        listener.polled(unowned, own)
         if self._lease.peers:
             self._has_unread.set()
         with trio.move_on_after(POLL_SECONDS):
