@@ -25,6 +25,7 @@ class Shell:
     def configure(self, **sections):
         config = self.provider.config()
         config["agents"]["list"] = [{"id": "main", "default": True}, {"id": "ops"}]
+        config["session"] = {"reset": {"mode": "daily"}}
         (self.state / "openclaw.json").write_text(json.dumps(config | sections))
 
     def __call__(self, *words, code=0, stdin=None):

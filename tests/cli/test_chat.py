@@ -28,9 +28,9 @@ def test_piped_lines_are_messages_however_the_file_was_saved(either):
     assert replies.startswith("re: one\nre: tw\ufffd\n/status")
 
 
-def test_a_script_gets_only_the_final_text(either):
+def test_a_script_gets_only_what_was_said(either):
     either.provider.script(Say("Let me look.", calls=[("nothing", {})]), "Found it.", "NO_REPLY")
-    assert either("chat", "-m", "find", "-m", "hush").stdout == "Found it.\n\n"
+    assert either("chat", "-m", "find", "-m", "hush").stdout == "Let me look.\n\nFound it.\n\n"
 
 
 def test_a_failed_run_stops_the_script(either):

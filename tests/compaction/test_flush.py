@@ -138,7 +138,7 @@ async def test_a_model_without_tools_is_not_called():
         (ModelError("auth", "No key."), "No key"),
         (ModelError("overflow", "Too long."), "Too long"),
         (never, "No answer within 180 s"),
-        (SAVE, "called tools 8 times"),
+        (SAVE, "kept calling"),
     ],
 )
 async def test_a_failed_flush_says_why(answer, cause, autojump_clock):

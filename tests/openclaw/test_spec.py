@@ -266,7 +266,10 @@ async def test_the_mid_turn_precheck_works_in_safeguard_mode(world, opened, sett
         api.register_compaction_provider("ours", lambda request: SUMMARY)
 
     world.summariser.otherwise = AUDITED_SUMMARY
-    world.model.script += [*[call("file", text=FILLER * 3)] * 12, "All read."]
+    world.model.script += [
+        *[call("file", text=f"{n} {FILLER * 3}") for n in range(12)],
+        "All read.",
+    ]
     precheck = {"enabled": True}
     async with opened(
         tools=[file], plugins=[plugin], midTurnPrecheck=precheck, **settings
@@ -278,10 +281,10 @@ async def test_the_mid_turn_precheck_works_in_safeguard_mode(world, opened, sett
 
 
 async def test_the_mid_turn_precheck_only_shortens_results_if_that_is_enough(world, opened):
-    async def page() -> str:
+    async def page(number: int) -> str:
         return FILLER * 3
 
-    world.model.script += [*[call("page")] * 6, "All read."]
+    world.model.script += [*[call("page", number=n) for n in range(6)], "All read."]
     async with opened(tools=[page], midTurnPrecheck={"enabled": True}) as runtime:
         assert await say(runtime.session(), "read it all") == "All read."
         assert (len(world.model.requests), world.summariser.requests) == (7, [])

@@ -190,7 +190,7 @@ async def test_a_turn_has_a_deadline(world):
 
 
 async def test_an_endless_tool_loop_is_ended(world):
-    world.model.otherwise = call("memory_read")
+    world.model.otherwise = lambda _: call("memory_read", date=str(len(world.model.requests)))
     async with world.open() as runtime:
         with pytest.raises(RunFailedError, match="200 times"):
             await say(runtime.session(), "go")

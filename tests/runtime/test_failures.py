@@ -6,6 +6,7 @@ import trio
 from tests.world import defaults, hang, row_of, say, texts, until
 from turnkeeper import ModelError, RunAbortedError, RunFailedError, events
 from turnkeeper.testing import ScriptedModel, call
+from turnkeeper.transcript.stand_ins import STOPPED
 
 CHAIN = defaults(model={"primary": "test/scripted", "fallbacks": ["test/b", "test/c"]})
 
@@ -110,7 +111,7 @@ async def test_what_streamed_before_an_abort_is_shown_but_not_sent(world):
         assert partial.startswith("word")
         await say(runtime.session(), "two")
         assert await texts(runtime.session()) == ["one", partial, "two", "re: two"]
-    assert world.sent() == ["one", "two"]
+    assert world.sent() == ["one", STOPPED, "two"]
 
 
 async def test_a_patch_during_a_turn_and_the_turns_counters_both_stand(world, models):

@@ -180,10 +180,10 @@ async def test_a_huge_tool_result_is_short_in_the_request_and_whole_on_disk(worl
 async def test_a_tool_loop_that_outgrows_the_window_carries_on_to_a_reply(
     world, summariser, precheck
 ):
-    async def page() -> str:
+    async def page(number: int) -> str:
         return FILLER * 3
 
-    world.model.script += [*[call("page")] * 12, "All read."]
+    world.model.script += [*[call("page", number=n) for n in range(12)], "All read."]
     async with opened(world, tools=[page], midTurnPrecheck={"enabled": precheck}) as runtime:
         assert await say(runtime.session(), "read it all") == "All read."
     assert (len(world.model.requests) == 13) == precheck

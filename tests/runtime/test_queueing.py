@@ -4,6 +4,7 @@ import trio
 from tests.world import say, texts
 from turnkeeper import Inbound
 from turnkeeper.testing import call
+from turnkeeper.transcript.stand_ins import STOPPED
 
 TEXTS = ["one", "two", "three"]
 
@@ -72,7 +73,7 @@ async def test_interrupt_aborts_the_turn_and_keeps_its_message(world):
     async with world.open(mode("followup", byChannel={"irc": "interrupt"})) as runtime:
         outcomes = await send_all(runtime.route(Inbound("irc", "nick")))
     assert ends(outcomes) == [("aborted", None), ("aborted", None), ("reply", None)]
-    assert world.sent() == TEXTS
+    assert world.sent() == ["one", STOPPED, "two", STOPPED, "three"]
 
 
 async def test_the_queue_command_sets_one_sessions_mode(world):

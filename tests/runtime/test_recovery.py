@@ -15,7 +15,7 @@ from turnkeeper.runtime import inbox
 from turnkeeper.runtime.supervision.loop import IDLE_SECONDS
 from turnkeeper.runtime.supervision.supervisor import MAX_RESTARTS
 from turnkeeper.testing import InlineDisk, call
-from turnkeeper.transcript.replay import UNKNOWN_OUTCOME
+from turnkeeper.transcript.stand_ins import UNKNOWN_OUTCOME
 
 
 class FaultyDisk(InlineDisk):

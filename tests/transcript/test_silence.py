@@ -1,5 +1,6 @@
 import pytest
 
+from turnkeeper.transcript.markup import MarkupFilter
 from turnkeeper.transcript.silence import deliverable, streamable
 
 SILENT = [
@@ -29,12 +30,13 @@ SPOKEN = {
     "Say NO_REPLY to be quiet": "Say NO_REPLY to be quiet",
     "Train at 9.\n\nNO_REPLY": "Train at 9.",
     "NO_REPLY\n\nTrain at 9.": "Train at 9.",
-    "<think>Hm.</think> Train at 9.": "<think>Hm.</think> Train at 9.",
+    "<think>Hm.</think> Train at 9.": "Train at 9.",
 }
 
 
 def previews(text):
-    return [streamable(text[:end]) for end in range(len(text) + 1)]
+    markup = MarkupFilter()
+    return [streamable(markup.visible(text[:end])) for end in range(len(text) + 1)]
 
 
 @pytest.mark.parametrize("text", SILENT)

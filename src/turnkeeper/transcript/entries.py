@@ -8,6 +8,7 @@ from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from turnkeeper import jsontext
+from turnkeeper.transcript.markup import blocks_without_markup
 from turnkeeper.transcript.memo import cached_property
 from turnkeeper.transcript.messages import (
     GATEWAY_PROVIDER,
@@ -22,6 +23,9 @@ from turnkeeper.transcript.silence import is_silence
 
 VERSION = 3
 MAX_LINE_BYTES = 64 * 1024 * 1024
+REFUSALS = ("refused", "filtered")
+"""The stop reasons of a reply that was ended for its content."""
+_COMPACTED = "Our conversation so far, summarised to save room:"
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -95,7 +99,7 @@ class Entry(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_default
         if self.type == "branch_summary" and self.summary:
             return _summary("We left another branch of this conversation. In short:", self.summary)
         if self.type == "compaction" and self.summary:
-            return _summary("Our conversation so far, summarised to save room:", self.summary)
+            return _summary(_COMPACTED, self.summary)
         return None
 
 
@@ -112,6 +116,18 @@ def epoch_ms(iso: str) -> int | None:
         return None
 
 
+def is_summary(message: Message) -> bool:
+    """Whether this is the message that stands for a compaction."""
+    return type(message) is UserMessage and message.text.startswith(_COMPACTED)
+
+
+def as_said(message: AssistantMessage) -> AssistantMessage:
+    """The message without markup, which people should not read and models would imitate."""
+    blocks = message.blocks
+    said = blocks_without_markup(blocks)
+    return message if said is blocks else replace(message, content=tuple(said))
+
+
 def _summary(lead_in: str, summary: str) -> UserMessage:
     return UserMessage(f"{lead_in}\n\n<summary>\n{summary}\n</summary>")
 
@@ -126,8 +142,11 @@ def _for_model(message: Message | None) -> Message | None:
             return None
         case AssistantMessage() if message.failed or message.provider == GATEWAY_PROVIDER:
             return None
-        case AssistantMessage() if not message.tool_calls:
-            return None if not message.text.strip() or is_silence(message.text) else message
+        case AssistantMessage() if message.stop_reason in REFUSALS:
+            return None
+        case AssistantMessage():
+            says_nothing = not message.text.strip() or is_silence(message.text)
+            return None if says_nothing and not message.tool_calls else as_said(message)
     return message
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.entries import Entry, as_said
 from turnkeeper.transcript.messages import AssistantMessage, Message
 from turnkeeper.transcript.silence import is_silence
 
@@ -20,12 +20,14 @@ class History(msgspec.Struct, frozen=True):
 
     @property
     def messages(self) -> list[Message]:
-        return [entry.message for entry in self.entries if entry.message]
+        """The entries' messages, without the markup that a model may have written."""
+        stored = [entry.message for entry in self.entries if entry.message]
+        return [as_said(each) if isinstance(each, AssistantMessage) else each for each in stored]
 
 
 def is_shown(entry: Entry) -> bool:
     if isinstance(message := entry.message, AssistantMessage):
-        if message.stop_reason == "aborted" and not message.content:
+        if not message.content and message.stop_reason != "error":
             return False
         return bool(message.tool_calls) or not is_silence(message.text)
     if entry.type == "custom_message":

@@ -9,6 +9,7 @@ import msgspec
 from turnkeeper import jsontext
 from turnkeeper.transcript.entries import Entry, epoch_ms
 from turnkeeper.transcript.history import is_shown
+from turnkeeper.transcript.markup import without_markup
 from turnkeeper.transcript.messages import AssistantMessage, ToolResultMessage, UserMessage
 
 TOOL_NAME = "history_search"
@@ -80,7 +81,7 @@ def _said(entry: Entry) -> dict[str, str]:
                 for call in message.tool_calls
                 if call.name != TOOL_NAME
             ]
-            said = {"assistant": message.text, "toolCall": "\n".join(calls)}
+            said = {"assistant": without_markup(message.text), "toolCall": "\n".join(calls)}
             return said if is_shown(entry) else {}
         case ToolResultMessage():
             return {} if message.tool_name == TOOL_NAME else {"toolResult": message.text}

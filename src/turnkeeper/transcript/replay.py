@@ -1,26 +1,34 @@
-"""From stored entries to messages that a provider accepts. The entries are never changed."""
+"""From stored entries to messages that a provider accepts. The entries are never changed.
+
+A call with no stored result gets a stand-in, which says whether the call can have started. A turn
+runs a message's calls in groups: a call, and those after it that are marked `with_previous`. A
+group starts only once every result of the group before it is stored. So only the first group that
+lacks a result is in doubt. OpenClaw may run all calls at once, so all of its calls are.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.entries import REFUSALS, Entry
 from turnkeeper.transcript.messages import (
     GATEWAY_PROVIDER,
     AssistantMessage,
     Message,
-    Text,
     ToolCall,
     ToolResultMessage,
     UserMessage,
 )
-from turnkeeper.transcript.silence import is_silence
-
-UNKNOWN_OUTCOME = (
-    "The outcome of this call is unknown: the turn was interrupted before a result was stored. "
-    "It may have taken effect, so do not repeat it unless you are asked to."
+from turnkeeper.transcript.refusals import (
+    EARLIER_MESSAGES,
+    FILTERED,
+    without_earlier,
+    without_newest,
 )
+from turnkeeper.transcript.silence import is_silence
+from turnkeeper.transcript.stand_ins import NOT_STARTED, STOPPED, UNKNOWN_OUTCOME
+
 _FLUSH_STUB_ENDING = "OpenClaw runtime event."
 
 
@@ -45,7 +53,12 @@ class Replay(NamedTuple):
         messages, ids, unanswered = [*self.messages], [*self.ids], {**self.unanswered}
         opening, start, called = self.opening, self.start, self.tools_called
         for entry in entries:
-            message = entry.for_model
+            message, stored = entry.for_model, entry.message
+            if type(stored) is AssistantMessage:
+                if EARLIER_MESSAGES in stored.left_out:
+                    messages = without_earlier(messages)
+                if stored.stop_reason in REFUSALS or stored.error_type == FILTERED:
+                    messages = without_newest(messages)
             if message is None or entry.type == "compaction":
                 if opening and _ends_housekeeping(opening, entry, len(messages) - start):
                     del messages[start:], ids[start:]
@@ -57,6 +70,8 @@ class Replay(NamedTuple):
                     messages[places[0]], ids[places[0]] = message, entry.id
                     if places[1:]:
                         unanswered[message.tool_call_id] = places[1:]
+                    if unanswered:
+                        _doubt_next_group(messages, places[0])
             elif type(message) is AssistantMessage:
                 if messages and type(last := messages[-1]) is AssistantMessage:
                     messages[-1] = replace(message, content=(*last.blocks, *message.blocks))
@@ -65,19 +80,47 @@ class Replay(NamedTuple):
                     ids.append(entry.id)
                 if message.tool_calls:
                     unanswered.update({call.id: () for call in message.tool_calls})
+                    stand_in = NOT_STARTED if entry.run_id else UNKNOWN_OUTCOME
                     for call in message.tool_calls:
                         unanswered[call.id] = (*unanswered[call.id], len(messages))
-                        messages.append(_unknown_outcome(call))
+                        messages.append(_stand_in(call, stand_in))
                         ids.append(entry.id)
+                    _doubt_next_group(messages, len(messages) - 1)
             else:
                 opening, start = entry, len(messages)
                 messages.append(message)
                 ids.append(entry.id)
+            if _is_stopped(entry) and messages and type(messages[-1]) is not AssistantMessage:
+                messages.append(UserMessage(STOPPED))
+                ids.append(entry.id)
         return Replay(messages, ids, unanswered, opening, start, called)
 
 
-def _unknown_outcome(call: ToolCall) -> ToolResultMessage:
-    return ToolResultMessage((Text(UNKNOWN_OUTCOME),), call.id, call.name, is_error=True)
+def _stand_in(call: ToolCall, text: str) -> ToolResultMessage:
+    return ToolResultMessage(text, call.id, call.name, is_error=True)
+
+
+def _doubt_next_group(messages: list[Message], place: int) -> None:
+    """Of the results around `place`, put in doubt the first group of calls that lacks one."""
+    while not isinstance(asking := messages[place], AssistantMessage):
+        place -= 1
+    if asking.stop_reason == "length":  # No call of a message that was cut off runs.
+        return
+    lacks_result = False
+    for at, call in enumerate(asking.tool_calls, place + 1):
+        if lacks_result and not call.with_previous:
+            return
+        if messages[at].content == NOT_STARTED:
+            messages[at] = _stand_in(call, UNKNOWN_OUTCOME)
+        lacks_result |= messages[at].content == UNKNOWN_OUTCOME
+
+
+def _is_stopped(entry: Entry) -> bool:
+    """Whether the entry is the last of a run that was aborted."""
+    message = entry.message
+    if type(message) is AssistantMessage:
+        return message.stop_reason == "aborted" and entry.run_id is not None
+    return entry.stopped
 
 
 def _ends_housekeeping(opening: Entry, closing: Entry, steps: int) -> bool:

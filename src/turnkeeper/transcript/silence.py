@@ -2,6 +2,8 @@
 
 import re
 
+from turnkeeper.transcript.markup import without_markup
+
 TOKEN = "NO_REPLY"
 
 _WRAPPER = r"[*_`\"']{0,3}"
@@ -11,51 +13,49 @@ _LEADING = re.compile(rf"\s*(?:(?i:{_WRAPPED})[^\S\n]*(?:\n\s*|\Z)|{_WRAPPED}[\s
 _TRAILING = re.compile(rf"(?:\s*\n\s*(?i:{_WRAPPED})|\s+{TOKEN}[.!。]?)+\s*\Z")
 _FENCE = re.compile(r"\A```(?:json|text)?|```\Z")
 _ENVELOPE = f'{{"action":"{TOKEN}"}}'.lower()
-_REASONING = re.compile(r"\s*<(think(?:ing)?)>.*?(</\1>|\Z)", re.IGNORECASE | re.DOTALL)
 _EDGE_CHARS = 200  # The token is only looked for this near to either end.
 
 
 def deliverable(text: str, *, background: bool = False) -> str:
-    """What of a finished reply reaches people; empty for silence.
+    """What of a finished reply reaches people: no markup, and nothing for silence.
 
     A background turn that starts or ends with the token is silent. On a person's turn, the token
     is stripped and the rest delivered.
     """
-    if "_" not in text or "no_reply" not in text.lower():
-        return text
-    reasoning = _REASONING.match(text)
-    answer = text[reasoning.end() :] if reasoning else text
-    if _FENCE.sub("", _squeezed(answer)) in (_ENVELOPE, TOKEN.lower()):
-        return ""
-    leading = _LEADING.match(answer)
-    rest = answer[leading.end() :] if leading else answer
-    if trailing := _TRAILING.search(rest, max(len(rest) - _EDGE_CHARS, 0)):
-        rest = rest[: trailing.start()]
-    if rest == answer:
-        return text
-    return "" if background else rest
+    return _without_token(without_markup(text), background)
 
 
 def is_silence(text: str, *, background: bool = False) -> bool:
+    """Whether the model wrote something, and none of it is for people."""
     return bool(text) and not deliverable(text, background=background)
 
 
 def streamable(text: str) -> str:
-    """What of an unfinished reply may be shown: all but what could yet turn out to be the token."""
-    reasoning = _REASONING.match(text)
-    answer = text[reasoning.end() :] if reasoning else text
-    if len(answer) < _EDGE_CHARS:
-        start = _squeezed(answer)
+    """What may be shown of an unfinished reply without markup: all that cannot be the token."""
+    if len(text) < _EDGE_CHARS:
+        start = _squeezed(text)
         if "```json".startswith(start) or "```text".startswith(start):
             return ""
         start = _FENCE.sub("", start).rstrip("`")
-        if _opens_token(start) or _ENVELOPE.startswith(start) or "<thinking>".startswith(start):
+        if _opens_token(start) or _ENVELOPE.startswith(start):
             return ""
-    shown = deliverable(text).rstrip()
+    shown = _without_token(text).rstrip()
     last_word = shown[-_EDGE_CHARS:].rsplit(maxsplit=1)[-1] if shown else ""
     if text.endswith(last_word) and _opens_token(last_word):
-        return deliverable(shown.removesuffix(last_word)).rstrip()
+        return _without_token(shown.removesuffix(last_word)).rstrip()
     return shown
+
+
+def _without_token(text: str, background: bool = False) -> str:
+    if "_" not in text or "no_reply" not in text.lower():
+        return text
+    if _FENCE.sub("", _squeezed(text)) in (_ENVELOPE, TOKEN.lower()):
+        return ""
+    leading = _LEADING.match(text)
+    rest = text[leading.end() :] if leading else text
+    if trailing := _TRAILING.search(rest, max(len(rest) - _EDGE_CHARS, 0)):
+        rest = rest[: trailing.start()]
+    return "" if background and rest != text else rest
 
 
 def _squeezed(text: str) -> str:

@@ -1,4 +1,13 @@
-"""Ask the model, run the tools that it calls, and ask again until it answers."""
+"""Ask the model, run the tools that it calls, and ask again until it answers.
+
+Invariants:
+
+- A message is stored before any of its calls starts, and each result before the next call starts.
+  `transcript.replay` relies on that order to tell, after a crash, which calls can have started.
+- No call runs from a message that is not whole.
+- No markup is shown or stored.
+- Every model call that returned is counted in the run's `Progress`, whatever becomes of the run.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
@@ -10,9 +19,12 @@ from turnkeeper import jsontext
 from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Prices
 from turnkeeper.errors import ModelError, RunFailedError
+from turnkeeper.models import prices
 from turnkeeper.models.fallback import call_with_fallback
 from turnkeeper.models.model import Completion, Model, ModelInfo, ModelRequest
 from turnkeeper.tools.function import AnyTool, ToolContext, ToolResult
+from turnkeeper.transcript.entries import REFUSALS
+from turnkeeper.transcript.markup import MarkupFilter, blocks_without_markup
 from turnkeeper.transcript.messages import (
     AssistantMessage,
     Cost,
@@ -21,10 +33,15 @@ from turnkeeper.transcript.messages import (
     ToolResultMessage,
     Usage,
 )
+from turnkeeper.transcript.refusals import EARLIER_MESSAGES, FILTERED, without_earlier
 from turnkeeper.turn.progress import Progress
 from turnkeeper.turn.prompt import estimate_prompt
 
 MAX_MODEL_CALLS = 200
+_CUT_OFF = ToolResult.failure(
+    "Not run: your message reached the output limit before its end. Make smaller calls."
+)
+_AFTER_A_REFUSAL = "What was refused is left out of later requests."
 _FREE = Cost(0.0, 0.0, 0.0, 0.0, 0.0)
 
 
@@ -77,68 +94,174 @@ class TurnHost(ABC):
 
 
 async def run_turn(turn: Turn, host: TurnHost, progress: Progress) -> AssistantMessage:
-    """Return the final message, which is the caller's to store. Overflow is raised to it too."""
-    models = turn.models
+    """Return the final message, which is the caller's to store, and keep `progress` up to date.
 
-    async def attempt(model: Model) -> tuple[Model, Completion]:
-        text = ""
+    Raises `ModelError` if no model answers; after an overflow, the caller may make room and call
+    again with the same `progress`. Raises `RunFailedError` if the request is refused for its
+    content, or if the model's calls lead nowhere.
+    """
+    asker = _Asker(turn, host, progress)
+    for _ in range(turn.max_model_calls):
+        await host.before_call(asker.model.info)
+        message = await asker.ask()
+        progress.add(message)
+        if not message.tool_calls:
+            return message
+        await host.store(message)
+        host.on_text(progress.text)
+        progress.repetition.check(message, await _run_calls(message, turn, host))
+    raise RunFailedError(
+        "tool_loop", f"The model called tools {turn.max_model_calls} times without answering."
+    )
+
+
+async def _run_calls(
+    message: AssistantMessage, turn: Turn, host: TurnHost
+) -> list[ToolResultMessage]:
+    """Answer each call, and store its result before the next one starts."""
+    results = []
+    for call in message.tool_calls:
+        answer = _CUT_OFF if message.stop_reason == "length" else await _answer(call, turn)
+        result = ToolResultMessage(
+            answer.content, call.id, call.name, answer.is_error, turn.clock.now_ms()
+        )
+        await host.store(result)
+        results.append(result)
+    return results
+
+
+async def _answer(call: ToolCall, turn: Turn) -> ToolResult:
+    if tool := next((tool for tool in turn.tools if tool.name == call.name), None):
+        return await tool.answer(call, turn.context)
+    return ToolResult.failure(f"Not run: there is no tool named {call.name!r}.")
+
+
+class _Asker:
+    """Gets the model's next message, through retries, fallbacks and refusals."""
+
+    def __init__(self, turn: Turn, host: TurnHost, progress: Progress) -> None:
+        self._turn, self._host, self._progress = turn, host, progress
+        self._models = turn.models
+        self._sent: Sequence[Message] = ()
+
+    @property
+    def model(self) -> Model:
+        """The one that is asked first. A model that has failed in this turn is not asked again."""
+        return self._models[0]
+
+    async def ask(self) -> AssistantMessage:
+        """The next message. After a refusal for content, it may leave out earlier messages."""
+        answer = await self._ask_chain(alone=False)
+        # The cause may be a message that the model has never answered, such as one overheard in a
+        # group. If the newest is accepted without those, it is not to blame.
+        if _is_refusal(answer) and without_earlier(self._sent) != list(self._sent):
+            self._discard(answer)
+            answer = await self._ask_chain(alone=True)
+        if isinstance(answer, ModelError):
+            raise RunFailedError(FILTERED, f"{answer} {_AFTER_A_REFUSAL}") from answer
+        if _is_refusal(answer) and not answer.text.strip():
+            self._discard(answer)
+            text = f"{self.model.info.ref} refused the request for its content. {_AFTER_A_REFUSAL}"
+            raise RunFailedError(FILTERED, text)
+        return answer
+
+    async def _ask_chain(self, *, alone: bool) -> AssistantMessage | ModelError:
+        """If no model answers, an error is raised; but it is returned if any filter refused."""
+        filtered: list[ModelError] = []
+
+        async def attempt(model: Model) -> tuple[Model, AssistantMessage]:
+            try:
+                return model, await self._attempt(model, alone)
+            except ModelError as error:
+                if error.filtered:
+                    filtered.append(error)
+                raise
+
+        try:
+            model, message = await call_with_fallback(
+                self._models, attempt, on_fallback=self._host.on_fallback
+            )
+        except ModelError as error:
+            if filtered and error.kind != "overflow":
+                return filtered[0]
+            raise
+        self._models = self._models[self._models.index(model) :]
+        return message
+
+    async def _attempt(self, model: Model, alone: bool) -> AssistantMessage:
+        turn, host, progress = self._turn, self._host, self._progress
+        written, markup = "", MarkupFilter()
 
         def on_text(piece: str) -> None:
-            nonlocal text
-            text += jsontext.well_formed(piece)
-            progress.write(text)
+            nonlocal written
+            written += jsontext.well_formed(piece)
+            progress.write(markup.visible(written))
             host.on_text(progress.text)
 
-        on_text(text)
+        on_text("")
+        self._sent = host.messages(model.info)
         request = ModelRequest(
             turn.system,
-            host.messages(model.info),
+            without_earlier(self._sent) if alone else self._sent,
             [tool.spec for tool in turn.offered(model.info)],
             model.info.max_output_tokens,
             turn.thinking_level,
             needs_tools=turn.needs_tools,
             session_key=turn.context.session_key,
         )
-        return model, await model.complete(request, on_text)
-
-    for _ in range(turn.max_model_calls):
-        await host.before_call(models[0].info)
-        model, completion = await call_with_fallback(models, attempt, on_fallback=host.on_fallback)
-        models = models[models.index(model) :]  # What has failed in this turn is not asked again.
+        completion = await model.complete(request, on_text)
         message = _as_message(completion, model.info, turn.clock.now_ms())
-        progress.add(message)
-        if not message.tool_calls:
-            return message
-        await host.store(message)
-        host.on_text(progress.text)
-        for call in message.tool_calls:
-            await host.store(await _answer(call, turn))
-    raise RunFailedError(
-        "tool_loop", f"The model called tools {turn.max_model_calls} times without answering."
-    )
+        if fault := _fault_of(completion, message, request, model.info):
+            self._discard(message)
+            raise fault
+        if alone:
+            message = replace(message, left_out=(*message.left_out, EARLIER_MESSAGES))
+        return message
+
+    def _discard(self, answer: AssistantMessage | ModelError) -> None:
+        """A message that is not kept has been paid for all the same."""
+        if isinstance(answer, AssistantMessage) and answer.usage:
+            self._progress.count(answer.usage)
 
 
-async def _answer(call: ToolCall, turn: Turn) -> ToolResultMessage:
-    if tool := next((tool for tool in turn.tools if tool.name == call.name), None):
-        result = await tool.answer(call, turn.context)
-    else:
-        result = ToolResult.failure(f"Not run: there is no tool named {call.name!r}.")
-    return ToolResultMessage(
-        result.content, call.id, call.name, result.is_error, turn.clock.now_ms()
-    )
+def _is_refusal(answer: AssistantMessage | ModelError) -> bool:
+    return isinstance(answer, ModelError) or answer.stop_reason in REFUSALS
+
+
+def _fault_of(
+    completion: Completion, message: AssistantMessage, request: ModelRequest, model: ModelInfo
+) -> ModelError | None:
+    """Why an answer that came is of no use, so that this model or the next is asked again."""
+    if completion.stop_reason == "interrupted":
+        return ModelError("server_error", f"{model.ref} broke off its reply.")
+    if message.tool_calls or message.text.strip() or _is_refusal(message):
+        return None
+    if completion.stop_reason == "length":
+        text = f"{model.ref} reached its output limit before it said anything."
+        return ModelError("empty_reply", text, waiting_helps=False)
+    may_have_nothing_to_add = isinstance(request.messages[-1], ToolResultMessage)
+    if completion.text.strip() and not may_have_nothing_to_add:
+        return ModelError("empty_reply", f"{model.ref} wrote only its reasoning.")
+    return None
 
 
 def _as_message(completion: Completion, model: ModelInfo, now_ms: int) -> AssistantMessage:
-    calls_tools = any(isinstance(block, ToolCall) for block in completion.content)
+    blocks = blocks_without_markup(completion.content)
+    stop_reason = completion.stop_reason
+    if stop_reason in REFUSALS:
+        blocks = [block for block in blocks if not isinstance(block, ToolCall)]
+    elif completion.is_whole:
+        stop_reason = "toolUse" if any(isinstance(each, ToolCall) for each in blocks) else "stop"
     return AssistantMessage(
-        completion.content,
+        tuple(blocks),
         api=model.api,
         provider=model.provider,
         model=model.id,
-        usage=priced(completion.usage, model.prices),
-        stop_reason="toolUse" if calls_tools else completion.stop_reason,
+        usage=prices.priced(completion.usage, model.prices, now_ms),
+        stop_reason=stop_reason,
         timestamp=now_ms,
         response_id=completion.response_id,
+        left_out=completion.left_out,
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from turnkeeper.transcript.messages import AssistantMessage, Cost, Usage
 from turnkeeper.transcript.silence import deliverable, is_silence, streamable
+from turnkeeper.turn.repetition import Repetition
 
 _BETWEEN_MESSAGES = "\n\n"
 
@@ -23,7 +24,8 @@ class Progress:
         self.draft = ""
         """What may be shown of the message that is being written."""
         self.left_out: tuple[str, ...] = ()
-        """The parts of its requests that a provider refused, and that were sent without."""
+        """The parts of its requests that a provider refused, and that the model did not get."""
+        self.repetition = Repetition()
         self._said = ""
         self._calls: list[Usage] = []
         for message in stored:
@@ -45,7 +47,7 @@ class Progress:
         return "" if is_silent else self._said
 
     def write(self, text: str) -> None:
-        """Take all the text so far of the message that is being written."""
+        """Take all the text so far, without markup, of the message that is being written."""
         self.draft = streamable(text) if text else ""
 
     def count(self, usage: Usage) -> None:
@@ -55,6 +57,8 @@ class Progress:
     def add(self, message: AssistantMessage) -> None:
         """Take a finished message, and count its call."""
         self.messages.append(message)
+        if message.left_out:
+            self.left_out = tuple(dict.fromkeys((*self.left_out, *message.left_out)))
         self._said, self.draft = _joined(self._said, deliverable(message.text)), ""
         if message.usage:
             self.count(message.usage)
