@@ -47,10 +47,11 @@ def settings(provider):
 
 
 def conversation(request):
-    """Less the line about its own process that OpenClaw adds to the first message."""
+    """Less what OpenClaw adds about its own process, which it does not store."""
     return [
         (name, said.partition("\n\nRuntime: ")[0] if name == "user" else said)
         for name, said in steps(request)
+        if not str(said).startswith(("Runtime: ", "<<<BEGIN_OPENCLAW_INTERNAL_CONTEXT>>>"))
     ]
 
 
