@@ -19,7 +19,7 @@ from turnkeeper.models.transport import Transports
 from turnkeeper.models.transport.compression import decompressed
 from turnkeeper.models.transport.direct import DirectTransport
 from turnkeeper.models.transport.no_proxy import is_exempt
-from turnkeeper.models.transport.trust import client_context
+from turnkeeper.trust import client_context
 
 REPLY = sse(choices=[{"delta": {"content": "Hi."}, "finish_reason": "stop"}]) + b"data: [DONE]\n\n"
 

@@ -11,6 +11,7 @@ from turnkeeper.admin import offline, openclaw_return
 from turnkeeper.admin.file_repairs import Repairs
 from turnkeeper.admin.findings import Finding, Status
 from turnkeeper.admin.journal_repairs import check_journal
+from turnkeeper.admin.model_check import unusable_models
 from turnkeeper.admin.row_repairs import modern_key, put_row, repointed
 from turnkeeper.clock import Clock
 from turnkeeper.config.load import load_config, resolve_state_dir
@@ -42,6 +43,7 @@ async def examine(
     """
     clock, disk = clock or Clock(), disk or Disk()
     config, findings = _config_of(resolve_state_dir(state_dir, os.environ))
+    findings += await unusable_models(config)
     if config.storage.url:
         message = "Sessions are in a database (storage.url). Only files are checked here, not it."
         findings.append(Finding("database", "note", message))

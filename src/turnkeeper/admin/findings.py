@@ -6,6 +6,7 @@ import msgspec
 
 Kind = Literal[
     "config",
+    "model",
     "database",
     "legacy-setting",
     "damaged-store",

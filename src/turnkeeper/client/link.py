@@ -25,6 +25,7 @@ from turnkeeper.errors import InvalidRequestError
 from turnkeeper.protocol import frames
 from turnkeeper.protocol.frames import EventFrame, ResponseFrame
 from turnkeeper.tasks import open_services
+from turnkeeper.trust import client_context
 
 SILENT_TICKS = 2
 GOODBYE_SECONDS = 1
@@ -133,8 +134,9 @@ async def _open_socket(dialling: Dialling) -> AsyncIterator[WebSocketConnection]
     assert url.hostname
     stream: trio.abc.Stream
     if url.scheme == "wss":
+        tls = dialling.tls or await trio.to_thread.run_sync(client_context, os.environ)
         stream = await trio.open_ssl_over_tcp_stream(
-            url.hostname, url.port or 443, https_compatible=True, ssl_context=dialling.tls
+            url.hostname, url.port or 443, https_compatible=True, ssl_context=tls
         )
     else:
         stream = await trio.open_tcp_stream(url.hostname, url.port or 80)

@@ -8,7 +8,7 @@ import msgspec
 import trio
 
 from turnkeeper.errors import ConfigError
-from turnkeeper.models.transport.trust import client_context
+from turnkeeper.trust import client_context
 
 CONNECT_SECONDS = 15
 MAX_IDLE_CONNECTIONS = 256
