@@ -90,7 +90,9 @@ async def test_a_reply_that_is_not_whole_says_why(world, why):
     world.model.script.append(says("The dose is", why))
     async with world.open() as runtime:
         reply = await (await runtime.route(CHAT).send("Dose?")).reply()
-    assert (reply.text, reply.stop_reason) == ("The dose is", why)
+        delivery = await anext(runtime.deliveries("telegram"))
+    assert (reply.text, reply.stop_reason, delivery.stop_reason) == ("The dose is", why, why)
+    assert delivery.text == "The dose is\n\n[This reply is incomplete.]"
 
 
 @pytest.mark.parametrize("why", ["length", "refused", "filtered", "interrupted"])

@@ -20,8 +20,11 @@ _APOLOGIES = {
     "busy": _BUSY,
     "timeout": "Sorry, that took too long. Please try again.",
     "overflow": "Sorry, that was too much for me to read at once. Please try a shorter message.",
+    "filtered": "Sorry, I cannot answer that.",
+    "output_limit": "Sorry, that was too much for me to do at once. Please ask for a part of it.",
 }
 _APOLOGY = "Sorry, something went wrong and I could not answer. Please try again."
+_INCOMPLETE = "\n\n[This reply is incomplete.]"
 
 
 class Delivery(msgspec.Struct, frozen=True, rename="camel", kw_only=True):
@@ -35,6 +38,8 @@ class Delivery(msgspec.Struct, frozen=True, rename="camel", kw_only=True):
     text: str
     """Safe to show a customer. For an error it is an apology, and holds none of the cause."""
     error_kind: str | None = None
+    stop_reason: str | None = None
+    """As in `Reply`. The text of a reply that is not whole ends by saying so."""
     origin: Origin = "person"
     metadata: dict[str, Any] | None = None
     """That of the message which it answers."""
@@ -58,14 +63,17 @@ def delivery_of(run: RunRecord) -> Delivery | None:
     if status != "reply" and (status != "error" or address.origin == "heartbeat"):
         return None
     is_own_text = status == "reply" or run.kind == "command"
+    is_whole = outcome.stop_reason not in ("length", "refused", "filtered")
+    text = outcome.text if is_whole else outcome.text + _INCOMPLETE
     return Delivery(
         id=run.entry_id,
         session_key=run.session_key,
         run_id=run.run_id,
         route=address.route,
         status=status,
-        text=outcome.text if is_own_text else apology(outcome.error_kind),
+        text=text if is_own_text else apology(outcome.error_kind),
         error_kind=outcome.error_kind,
+        stop_reason=outcome.stop_reason,
         origin=address.origin,
         metadata=address.metadata,
         created_at=outcome.ended_at,
