@@ -69,28 +69,30 @@ async def test_cached_tokens_are_counted_once(connect, provider, api):
 async def test_absent_usage_is_zero_so_that_the_caller_estimates(connect, provider, api):
     provider.script(Say("Fine.", prompt_tokens=0))
     completion = await ask(connect(api), LONG)
-    assert (completion.usage.prompt_tokens, completion.suspected_truncation) == (0, False)
-
-
-async def test_a_count_far_below_what_was_sent_is_flagged_and_not_used(
-    connect, provider, api, caplog
-):
-    provider.script(Say("Fine.", prompt_tokens=4098))
-    model = connect(api)
-    completion = await ask(model, LONG)
-    assert completion.suspected_truncation
     assert completion.usage.prompt_tokens == 0
-    assert model.info.context_window == 200_000
-    assert "Suspected truncation" in caplog.text
 
 
-async def test_a_count_that_the_cache_or_a_picture_explains_is_not_flagged(connect, provider, api):
-    provider.script(
-        Say("Fine.", prompt_tokens=27_000, cached_tokens=26_900), Say("Fine.", prompt_tokens=300)
-    )
-    model, pictures = connect(api), UserMessage((Image("QUJD" * 9999, "image/png"),) * 3)
-    assert not (await ask(model, LONG)).suspected_truncation
-    assert not (await ask(model, pictures)).suspected_truncation
+async def test_a_count_far_below_what_was_sent_is_an_overflow(connect, provider, api):
+    provider.script(Say("A guess.", prompt_tokens=4098))
+    error = await failure(connect(api), LONG)
+    assert (error.kind, error.limit_tokens) == ("overflow", None)
+    assert "read only 4098" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("messages", "say"),
+    [
+        ([LONG], Say("Fine.", prompt_tokens=27_000, cached_tokens=26_900)),
+        ([LONG, AssistantMessage("So."), LONG[:8000]], Say("Fine.", prompt_tokens=1900)),
+        ([LONG], Say("Fine.", prompt_tokens=12)),
+        ([("a" + " " * 99) * 1200], Say("Fine.", prompt_tokens=2500)),
+        ([UserMessage((Image("QUJD" * 9999, "image/png"),) * 3)], Say("Fine.", prompt_tokens=1200)),
+    ],
+    ids=["cached", "cached in silence", "no window is so small", "padding", "pictures"],
+)
+async def test_a_low_count_with_another_cause_is_not_a_cut(connect, provider, api, messages, say):
+    provider.script(say)
+    assert (await ask(connect(api), *messages)).text == "Fine."
 
 
 @pytest.mark.parametrize("say", [Say(""), Say(" \n"), Say(thinking="Hmm.")])

@@ -94,7 +94,7 @@ class ModelConfig(Section, frozen=True):
     max_tokens: Positive | None = None
     reasoning: bool | None = None
     input: tuple[str, ...] | None = None
-    cost: Prices = Prices()
+    cost: Prices | None = None
     compat: Compat = Compat()
     params: Params = Params()
 

@@ -6,7 +6,8 @@ from types import MappingProxyType
 
 import trio
 
-from turnkeeper.config.schema import AgentConfig, Config, ModelChoice, ModelConfig
+from turnkeeper import jsontext
+from turnkeeper.config.schema import AgentConfig, Config, ModelChoice, ModelOptions, Params
 from turnkeeper.errors import ConfigError
 from turnkeeper.models import local
 from turnkeeper.models.model import Model, ModelInfo
@@ -15,17 +16,19 @@ from turnkeeper.models.providers import (
     APIS,
     BUILT_IN,
     LOGINS,
+    describe,
     endpoint_of,
-    key_variable,
-    listed_model,
-    model_info,
+    key_in_environment,
+    key_variables,
+    merged,
 )
 from turnkeeper.models.transport import Transports
 
 log = logging.getLogger(__name__)
 
 _KEYED = {name: known.default_model for name, known in BUILT_IN.items() if known.default_model}
-_KEY_VARIABLES = ", ".join(map(key_variable, _KEYED))
+_KEY_VARIABLES = ", ".join(key_variables(provider)[0] for provider in _KEYED)
+_NO_PARAMS = Params()
 
 
 class Catalog:
@@ -41,23 +44,32 @@ class Catalog:
         self._own_refs = tuple(overrides)
         self._models = {ref: Pausing(model) for ref, model in overrides.items()}
         self._chains: dict[tuple[str, ModelChoice, str | None], Sequence[Model]] = {}
+        self._described: dict[str, ModelInfo] = {}
         self._transports = Transports(config.environ)
         self._local: local.LocalModel | None = None
 
     def resolve(self, name: str, agent: AgentConfig) -> Model:
         """The model with this `provider/id`, alias or bare id. Raises `ConfigError`."""
-        return self._model(self._ref(name, agent))
+        ref = self._ref(name, agent)
+        return self._model(ref, _params(ref, agent))
 
     def chain(self, agent: AgentConfig, override: str | None = None) -> Sequence[Model]:
-        """The models to try, in order. One that was chosen for a session has no fallback."""
+        """The models to try, in order. One that was chosen for a session has no fallback.
+
+        One that cannot be used is skipped. If none can, the first one's `ConfigError` is raised.
+        """
         key = (agent.id, agent.model, override)
         if (chain := self._chains.get(key)) is None:
-            models = [self.resolve(override or self._primary(agent), agent)]
-            for name in () if override else agent.model.fallbacks:
+            models, skipped = [], []
+            for name in [override] if override else [self._primary(agent), *agent.model.fallbacks]:
                 try:
                     models.append(self.resolve(name, agent))
                 except ConfigError as error:
-                    log.warning("Agent %s cannot fall back on %s. %s", agent.id, name, error)
+                    skipped.append((name, error))
+            if not models:
+                raise skipped[0][1]
+            for name, problem in skipped:
+                log.warning("Agent %s cannot use %s. %s", agent.id, name, problem)
             chain = self._chains[key] = tuple(dict.fromkeys(models))
         return chain
 
@@ -97,7 +109,8 @@ class Catalog:
         """
         from turnkeeper.models.client import HttpModel
 
-        model = self._model(self._ref(self._primary(agent), agent)).inner
+        model = self.chain(agent)[0]
+        model = getattr(model, "inner", model)
         if isinstance(model, HttpModel | local.LocalModel):
             await model.prepare()
 
@@ -119,7 +132,7 @@ class Catalog:
         refs = self._listed_refs() or [
             f"{provider}/{model_id}"
             for provider, model_id in _KEYED.items()
-            if self._config.environ.get(key_variable(provider), "").strip()
+            if key_in_environment(provider, self._config.environ)
         ]
         if refs:
             return refs[0]
@@ -168,20 +181,28 @@ class Catalog:
             return model.info
         if ref == local.INFO.ref:
             return local.INFO
-        provider, _, model_id = ref.partition("/")
-        return model_info(self._config, provider, model_id)
+        if ref not in self._described:
+            provider, _, model_id = ref.partition("/")
+            self._described[ref] = describe(self._config, provider, model_id, _NO_PARAMS).info
+        return self._described[ref]
 
-    def _model(self, ref: str) -> Pausing:
-        if ref not in self._models:
-            self._models[ref] = Pausing(self._build(self._info(ref)))
-        return self._models[ref]
+    def _model(self, ref: str, params: Params) -> Pausing:
+        """Agents share a model unless they give it different `params`."""
+        is_plain = params == _NO_PARAMS or ref in self._own_refs or ref == local.INFO.ref
+        key = ref if is_plain else f"{ref} {jsontext.encode(params).decode()}"
+        if key not in self._models:
+            self._models[key] = Pausing(self._build(ref, params))
+        return self._models[key]
 
-    def _build(self, info: ModelInfo) -> Model:
+    def _build(self, ref: str, params: Params) -> Model:
         from turnkeeper.models.client import HttpModel
 
-        if info is local.INFO:
+        if ref == local.INFO.ref:
             self._local = local.LocalModel()
             return self._local
+        provider, _, model_id = ref.partition("/")
+        known = describe(self._config, provider, model_id, params)
+        info = known.info
         if info.api not in APIS:
             raise ConfigError(
                 f"The model {info.ref} uses the API {info.api!r}, which Turnkeeper does not "
@@ -189,5 +210,9 @@ class Catalog:
                 f"{', '.join(APIS)}, with a baseUrl that serves it."
             )
         endpoint = endpoint_of(self._config, info.provider)
-        settings = listed_model(self._config, info.provider, info.id) or ModelConfig(info.id)
-        return HttpModel(info, settings, endpoint, self._transports.to(endpoint))
+        return HttpModel(info, known.settings, endpoint, known.rules, self._transports.to(endpoint))
+
+
+def _params(ref: str, agent: AgentConfig) -> Params:
+    options = agent.models.get(ref) or ModelOptions()
+    return merged(agent.params, options.params)

@@ -18,7 +18,31 @@ from turnkeeper.errors import ModelFault
 from turnkeeper.models.error_body import read_complaint
 from turnkeeper.models.sizes import read_output_cap, read_sizes
 
-Refused = Literal["output", "image", "signature", "thinking", "default_thinking", "tools", "order"]
+Refused = Literal[
+    # Parts that a request can do without.
+    "output",
+    "size",
+    "images",
+    "no_images",
+    "documents",
+    "signature",
+    "thinking",
+    "temperature",
+    "tool_choice",
+    "output_schema",
+    "tools",
+    # Spellings that can be corrected.
+    "budget_field",
+    "call_id",
+    "default_thinking",
+    "developer_role",
+    "include",
+    "no_reasoning",
+    "no_signature",
+    "order",
+    "tool_schema",
+    "usage_option",
+]
 
 
 class Fault(msgspec.Struct, frozen=True):
@@ -36,6 +60,8 @@ class Fault(msgspec.Struct, frozen=True):
     """The part of the request without which, or with less of which, it may pass."""
     output_room: int | None = None
     """The largest output budget that would have been accepted."""
+    filtered: bool = False
+    """Whether a content filter, or the model itself, refused what the messages say."""
 
 
 def _any(*patterns: str) -> re.Pattern[str]:
@@ -61,7 +87,7 @@ _AUTH = _any(
 )
 _RATE = _any(
     r"rate.?limit|too many (?:concurrent )?requests|throttl|resource.(?:has been )?exhausted",
-    r"(?:tokens|requests).per.(?:sec|min|hour|day)|\b(?:tpm|rpm|tpd|rpd)\b|quota|usage.limit",
+    r"(?:tokens|requests).per.(?:sec|min|hour|day)|\b(?:tpm|rpm|tpd|rpd)\b|\bquota|_quota_|usage.limit",
     r"tokens, please wait|限流|频率",
 )
 _LONG_WAIT = _any(r"per.?(?:day|month)|daily|monthly|weekly")
@@ -95,18 +121,57 @@ _NOT_FOUND = _any(
 )
 _TIMEOUT = _any(r"time.?out|timed out|deadline")
 _INTERNAL = _any(r"internal server error|bad gateway")
-_MODERATION = _any(r"moderation|flagged|content.(?:filter|policy|management)")
+_MODERATION = _any(
+    r"moderation|flagged|content.(?:filter|policy|management|exists risk)|usage polic",
+    r"data.?inspection.?failed|(?:inappropriate|prohibited|sensitive|unsafe).content|high risk",
+    r"invalid_prompt|safety (?:system|reasons|filter|check)|policy.violation|敏感",
+)
+_USERS_NAMES = re.compile(
+    r"""\b(function|tool|property|properties)(?: name| named| call)?:? ?(['"`])[\w.-]+\2"""
+    r"|\bcontext=\([^)]*\)|(?<=[.\]])(?:input_schema|parameters)[.\[][^\s:]*"
+)
+"""A tool or parameter that an error quotes. One named `set_quota` says nothing of a quota."""
 _NO = r"(?:not (?:\w+ )?support|n't support|unsupported|unrecognized|unknown|only supported)"
 _REFUSALS: dict[Refused, re.Pattern[str]] = {
     "default_thinking": _any(r"set reasoning_effort to .none"),
+    "output_schema": _any(r"response_format|json.schema.{0,30}support|text\.format|config\.format"),
+    "tool_schema": _any(
+        r"invalid schema for (?:function|tool)|input_schema|function_?declarations",
+        r"tools?\W.{0,40}(?:parameters|schema)|json schema conversion|failed to parse grammar",
+    ),
+    "budget_field": _any(
+        rf"{_NO}.{{0,30}}max_(?:completion_)?tokens",
+        rf"max_(?:completion_)?tokens.{{0,30}}{_NO}|loc: max_(?:completion_)?tokens",
+    ),
+    "usage_option": _any(r"stream_options|include_usage"),
+    "include": _any(rf"encrypted content is {_NO}|param: include|{_NO}.{{0,20}}\binclude\b"),
+    "developer_role": _any(r"role.{0,60}developer|developer.{0,60}role"),
+    "call_id": _any(r"call.{0,3}id.{0,80}(?:length of 9|nine|9 char)"),
+    "no_reasoning": _any(
+        r"reasoning_content.{0,60}(?:missing|back|required)|missing.{0,20}reasoning_content"
+    ),
+    "no_signature": _any(r"(?:missing|lacks).{0,10}thought.signature"),
     "signature": _any(
         r"signature.{0,60}thinking|thinking.{0,60}(?:signature|cannot be modified)",
         r"invalid.{0,12}in .?redacted_thinking|(?:corrupted|invalid) thought.signature",
+        r"thought.signature is (?:not valid|invalid)|encrypted.content|\brs_\w+.{0,60}not found",
+        r"required .?(?:reasoning|following).? item",
     ),
-    "image": _any(r"\bimages?(?:_url)?\b|multi-?modal|\bvision\b"),
+    "documents": _any(
+        r"\bpdfs?\b|\bdocuments?\b|input_file|file_data|\bfile\b.{0,30}(?:type|input)"
+    ),
+    "no_images": _any(
+        rf"{_NO} (?:image|vision|multi-?modal)(?!.{{0,20}}(?:format|type|[.,] please))",
+        r"image(?: inputs?|s|_url)? (?:is |are )?(?:not|only) supported|not a multi-?modal",
+    ),
+    "images": _any(r"\bimages?(?:_\w+)?\b|(?:invalid|input)_image|multi-?modal|\bvision\b"),
+    "tool_choice": _any(r"tool_choice(?!.{0,60}enable-auto)"),
+    "temperature": _any(r"\btemperature\b"),
     "thinking": _any(
         rf"{_NO}.{{0,40}}(?:thinking|reasoning.?effort)",
-        rf"(?:thinking|reasoning.?effort).{{0,40}}(?:{_NO}|not permitted)",
+        rf"(?:thinking|reasoning.?effort).{{0,40}}(?:{_NO}|not permitted|must be|invalid)",
+        r"(?:param|loc): reasoning(?:.effort)?\b|reasoning is mandatory|invalid.{0,20}effort",
+        r"output_config\.effort",
     ),
     "order": _any(r"roles must alternate|unexpected role .user. after role|successive user"),
     "tools": _any(
@@ -142,6 +207,7 @@ def classify(
         status = complaint.status
     said = f"{complaint.text} | {complaint.labels}".lower()
     words = re.sub(r"https?://\S+", "", said)  # A link to the billing page is not a bill.
+    words = _USERS_NAMES.sub(lambda found: found[1] or "", words)
     fault = Fault("bad_request", complaint.text, status)
 
     if status == 402 or _BILLING.search(words):
@@ -150,10 +216,12 @@ def classify(
         return replace(fault, kind="billing")
     if status == 401:
         return replace(fault, kind="auth")
+    if "tool_use_failed" in words:  # Groq's word for a malformed call, which a retry may mend.
+        return replace(fault, kind="server_error")
     if not _RATE.search(words) and (sized := _size_fault(fault, words)):
         return sized
     if status not in (403, 408, 429) and (refused := _refused(words)):
-        return replace(fault, refused=refused)
+        return replace(fault, refused=refused, filtered=bool(_MODERATION.search(words)))
 
     kind = _kind(status, words)
     seconds = _retry_after(headers, words)
@@ -161,6 +229,8 @@ def classify(
         status == 413 or _NEVER_FITS.search(words) or (seconds is None and _LONG_WAIT.search(words))
     )
     waiting_helps = not hopeless and headers.get("x-should-retry") != "false"
+    if kind == "bad_request" and _MODERATION.search(words):
+        return replace(fault, filtered=True)
     return replace(fault, kind=kind, retry_after_seconds=seconds, waiting_helps=waiting_helps)
 
 
@@ -176,10 +246,10 @@ def _size_fault(fault: Fault, words: str) -> Fault | None:
     if fault.status == 429 and "context" not in words and "too long" not in words:
         return None
     if "token" not in words and "context" not in words:
-        if _refused(words) == "image":
+        if _refused(words) in ("images", "documents"):
             return None
         if fault.status == 413 or "bytes" in words:  # Pictures are the likeliest weight.
-            return replace(fault, kind="overflow", refused="image")
+            return replace(fault, kind="overflow", refused="size")
 
     fault = replace(fault, input_tokens=sizes.input, output_tokens=sizes.output)
     if sizes.limit and sizes.output:

@@ -14,7 +14,7 @@ _ENVELOPES = {
 _PROSE = {"message", "msg", "error", "errors", "detail", "raw", "title", "status_msg", ""}
 _LABELS = {
     "type", "code", "status", "reason", "error_type", "__type", "param", "quotaid",
-    "n_ctx", "n_prompt_tokens", "retrydelay", "retry_after",
+    "n_ctx", "n_prompt_tokens", "retrydelay", "retry_after", "loc",
 }  # fmt: skip
 _STATUSES = {"code", "status", "status_code", "statuscode"}
 

@@ -39,6 +39,7 @@ def explain(fault: Fault, info: ModelInfo, endpoint: Endpoint) -> ModelError:
         limit_tokens=fault.limit_tokens,
         input_tokens=fault.input_tokens,
         output_tokens=fault.output_tokens,
+        filtered=fault.filtered,
     )
 
 
@@ -61,6 +62,10 @@ def _advice(fault: Fault, info: ModelInfo, endpoint: Endpoint) -> str:
             return "The account's limit is too low for this request: raise it, or change model."
         case "bad_request" if fault.refused == "output":
             return f"Lower the model's maxTokens in {block}.models."
+        case "bad_request" if fault.refused == "default_thinking":
+            return f'Set {block}.api to "openai-responses".'
+        case "bad_request" if fault.refused == "tools":
+            return "This agent has tools of its own, so choose a model that can call them."
     return ""
 
 

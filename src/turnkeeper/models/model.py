@@ -85,7 +85,6 @@ class Completion(msgspec.Struct, frozen=True):
     usage: Usage = Usage()
     """All zero where the provider gave none. The caller works out the cost."""
     response_id: str | None = None
-    suspected_truncation: bool = False
     left_out: tuple[LeftOut, ...] = ()
     """For `tool_choice` and `output_schema`, the model was asked in words instead."""
 

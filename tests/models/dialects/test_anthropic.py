@@ -105,7 +105,7 @@ async def test_other_providers_call_ids_are_made_valid_and_unique(connect, provi
     [
         ("claude-opus-4-8", "high", None, {"type": "adaptive"}, {"effort": "high"}),
         ("claude-sonnet-5", "adaptive", None, {"type": "adaptive"}, None),
-        ("claude-sonnet-5", "off", None, None, None),
+        ("claude-sonnet-5", "off", None, {"type": "disabled"}, None),
         ("claude-haiku-4-5", "low", None, {"type": "enabled", "budget_tokens": 2048}, None),
         ("claude-haiku-4-5", "high", 4000, {"type": "enabled", "budget_tokens": 3000}, None),
         ("claude-haiku-4-5", "high", 1000, None, None),

@@ -72,8 +72,8 @@ async def test_pictures_from_tools_follow_all_the_results(connect, provider):
     results = [ToolResultMessage("x" if name == "b" else (PICTURE,), name) for name in "abc"]
     await ask(model, "hi", calls, *results)
     sent = provider.requests[0]["messages"][2:]
-    assert [message["role"] for message in sent] == ["tool", "tool", "tool", "user", "user"]
-    assert [message["content"][1] for message in sent[3:]] == [PART, PART]
+    assert [message["role"] for message in sent] == ["tool", "tool", "tool", "user"]
+    assert sent[3]["content"][1::2] == [PART, PART]
 
 
 async def test_malformed_arguments_are_kept_for_the_turn_to_report(connect, provider):
@@ -102,7 +102,7 @@ async def test_a_filtered_reply_is_never_taken_for_a_whole_one(connect, provider
     )
     model = connect()
     assert "content filter" in str(await failure(model))
-    assert (await ask(model)).stop_reason == "length"
+    assert (await ask(model)).stop_reason == "filtered"
 
 
 @pytest.mark.parametrize(

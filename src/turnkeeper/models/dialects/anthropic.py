@@ -1,27 +1,21 @@
 """Anthropic's messages."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import msgspec
-from msgspec.structs import replace
 
 from turnkeeper import jsontext
-from turnkeeper.models.dialects.dialect import (
-    BLANK,
-    Dialect,
-    Json,
-    portable_call_id,
-    with_messages,
-)
-from turnkeeper.models.model import ModelRequest
-from turnkeeper.models.reply import Ending, ErrorEvent, Reply
+from turnkeeper.models.dialects.dialect import BLANK, Dialect, Json
+from turnkeeper.models.history import portable_name
+from turnkeeper.models.model import ModelRequest, StopReason
+from turnkeeper.models.reply import ErrorEvent, Reply
 from turnkeeper.models.transport.exchange import Route
 from turnkeeper.transcript.messages import (
     AssistantMessage,
     Block,
+    Document,
     Image,
     Message,
     Text,
@@ -34,18 +28,21 @@ from turnkeeper.transcript.messages import (
 DEFAULT_OUTPUT_TOKENS = 8192
 """The API has no default of its own."""
 
-_BREAKPOINT = b',"cache_control":{"type":"ephemeral"}}'
 _REDACTED = "redacted:"
 """Starts the stored signature of a thinking block that came encrypted."""
 _MIN_THINKING_TOKENS = 1024
 _THINKING_TOKENS = {"minimal": 1024, "low": 2048, "medium": 8192, "adaptive": 8192}
 _MAX_THINKING_TOKENS = 16_384
-_THINKS_ADAPTIVELY = re.compile(r"claude-[a-z]+-(4[-.][6-9]|[5-9])\b")
-_ENDINGS: dict[str, Ending] = {
+_ENDINGS: dict[str, StopReason] = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
-    "refusal": "filtered",
+    "refusal": "refused",
+    "sensitive": "filtered",
+    "pause_turn": "interrupted",
+    "schema_enforcement_failed": "interrupted",
+    "server_timeout": "interrupted",
 }
+_CHOICES = {None: None, "none": {"type": "none"}, "required": {"type": "any"}}
 
 
 class _Usage(msgspec.Struct, gc=False):
@@ -89,38 +86,52 @@ _EVENT = msgspec.json.Decoder(_Event)
 
 
 class AnthropicMessages(Dialect):
+    """The API `anthropic-messages`."""
+
     def routes(self) -> tuple[Route, Route]:
-        base = self.endpoint.path.removesuffix("/v1")
-        headers = {"x-api-key": self.endpoint.api_key, "anthropic-version": "2023-06-01"}
+        base, version = self.endpoint.path.removesuffix("/v1"), "2023-06-01"
         return (
-            self.route("POST", f"{base}/v1/messages", headers),
-            self.route("GET", f"{base}/v1/models", headers),
+            self.route("POST", f"{base}/v1/messages", "x-api-key", anthropic_version=version),
+            self.route("GET", f"{base}/v1/models", "x-api-key", anthropic_version=version),
         )
 
-    def body(self, request: ModelRequest) -> bytes:
-        contents = self.encoded([*_with_unique_call_ids(request.messages)])
-        budget = request.max_output_tokens or DEFAULT_OUTPUT_TOKENS
-        system = [{"type": "text", "text": request.system, "cache_control": {"type": "ephemeral"}}]
-        tools = [
-            {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
-            for tool in request.tools
-        ]
-        fields = {
-            "model": self.settings.id,
+    def fields(self, request: ModelRequest, parts: Sequence[bytes]) -> Json:
+        budget, choice = request.max_output_tokens or DEFAULT_OUTPUT_TOKENS, request.tool_choice
+        system: Json = {"type": "text", "text": request.system}
+        if mark := self.cache_mark():
+            system["cache_control"] = mark
+        output: Json = {}
+        is_adaptive = self.rules.thinking_format == "adaptive"
+        if is_adaptive and (effort := self.rules.effort(request.thinking_level)):
+            output["effort"] = effort
+        if request.output_schema is not None:
+            output["format"] = {"type": "json_schema", "schema": request.output_schema}
+        return {
+            "model": self.model_id,
             "stream": True,
             "max_tokens": budget,
-            **self._thinking(request, contents, budget),
-            "tools": tools or None,
-            "system": system if request.system.strip() else None,
+            "thinking": self._thinking(request, parts, budget),
+            "output_config": output or None,
+            "temperature": request.temperature,
+            "top_p": self.top_p(request) if request.temperature is None else None,  # Never both.
+            "tool_choice": _CHOICES[choice]
+            if choice in _CHOICES
+            else {"type": "tool", "name": portable_name(choice or "")},
+            "system": [system] if request.system.strip() else None,
         }
-        if contents and not isinstance(request.messages[-1], AssistantMessage):
-            contents[-1] = contents[-1][:-1] + _BREAKPOINT
+
+    def tool(self, name: str, description: str, schema: Json) -> Json:
+        return {"name": name, "description": description, "input_schema": schema}
+
+    def messages(self, request: ModelRequest, parts: list[bytes]) -> list[bytes]:
+        mark = self.cache_mark()
+        if mark and parts and not isinstance(request.messages[-1], AssistantMessage):
+            parts[-1] = b'%b,"cache_control":%b}' % (parts[-1][:-1], jsontext.encode(mark))
         roles = [b"assistant" if type(m) is AssistantMessage else b"user" for m in request.messages]
-        turns = [
+        return [
             b'{"role":"%b","content":[%b]}' % (role, b",".join([content for _, content in run]))
-            for role, run in groupby(zip(roles, contents, strict=True), key=lambda pair: pair[0])
+            for role, run in groupby(zip(roles, parts, strict=True), key=lambda pair: pair[0])
         ]
-        return with_messages(fields, turns)
 
     def encode(self, message: Message) -> bytes:
         """Only the blocks, because neighbours of one role share a turn."""
@@ -128,7 +139,7 @@ class AnthropicMessages(Dialect):
         if all("thinking" in block["type"] for block in blocks):
             blocks = [{"type": "text", "text": BLANK}]
         if isinstance(message, ToolResultMessage):
-            result = {"type": "tool_result", "tool_use_id": portable_call_id(message.tool_call_id)}
+            result = {"type": "tool_result", "tool_use_id": message.tool_call_id}
             blocks = [{**result, "content": blocks, "is_error": message.is_error}]
         return jsontext.encode(blocks)[1:-1]
 
@@ -149,45 +160,21 @@ class AnthropicMessages(Dialect):
         if read.type == "message_stop":
             reply.close()
 
-    def _thinking(self, request: ModelRequest, contents: list[bytes], budget: int) -> Json:
-        level = request.thinking_level
-        if level is None or level in ("off", "none"):
-            return {}
-        if _THINKS_ADAPTIVELY.search(self.settings.id):
-            effort = {"minimal": "low", "adaptive": None}.get(level, level)
-            return {
-                "thinking": {"type": "adaptive"},
-                "output_config": effort and {"effort": effort},
-            }
+    def _thinking(self, request: ModelRequest, parts: Sequence[bytes], budget: int) -> Json | None:
+        level, off = request.thinking_level, self.rules.thinking_off
+        if level is None:
+            return None
+        if level == "off":
+            return {"type": off} if off else None
+        if self.rules.thinking_format == "adaptive":
+            return {"type": "adaptive"}
         tokens = min(_THINKING_TOKENS.get(level, _MAX_THINKING_TOKENS), budget * 3 // 4)
-        if tokens < _MIN_THINKING_TOKENS or _began_without_thinking(request.messages, contents):
-            return {}
-        return {"thinking": {"type": "enabled", "budget_tokens": tokens}}
+        if tokens < _MIN_THINKING_TOKENS or _began_without_thinking(request.messages, parts):
+            return None
+        return {"type": "enabled", "budget_tokens": tokens}
 
 
-def _with_unique_call_ids(messages: Sequence[Message]) -> Iterator[Message]:
-    """Call ids must be unique here, and some servers give the same ones in every turn."""
-    calls: Counter[str] = Counter()
-    results: Counter[str] = Counter()
-
-    def unique(call_id: str, uses: Counter[str]) -> str:
-        uses[call_id] += 1
-        return call_id if uses[call_id] == 1 else f"{call_id}_again{uses[call_id]}"
-
-    for message in messages:
-        sent = message
-        if type(message) is ToolResultMessage:
-            sent = replace(message, tool_call_id=unique(message.tool_call_id, results))
-        elif type(message) is AssistantMessage and message.tool_calls:
-            blocks = [
-                replace(block, id=unique(block.id, calls)) if type(block) is ToolCall else block
-                for block in message.blocks
-            ]
-            sent = replace(message, content=tuple(blocks))
-        yield message if sent == message else sent  # The original has its encoding.
-
-
-def _began_without_thinking(messages: Sequence[Message], contents: list[bytes]) -> bool:
+def _began_without_thinking(messages: Sequence[Message], contents: Sequence[bytes]) -> bool:
     """Whether a tool loop is under way that thinking cannot be turned on in the middle of."""
     opening = None
     for message, content in zip(reversed(messages), reversed(contents), strict=True):
@@ -206,15 +193,18 @@ def _blocks(blocks: Sequence[Block]) -> Iterator[Json]:
             case Image():
                 source = {"type": "base64", "media_type": block.mime_type, "data": block.data}
                 yield {"type": "image", "source": source}
+            case Document():
+                source = {"type": "base64", "media_type": block.mime_type, "data": block.data}
+                title = {"title": block.name} if block.name else {}
+                yield {"type": "document", "source": source, **title}
             case Thinking(thinking_signature=str(signature)) if signature.startswith(_REDACTED):
                 yield {"type": "redacted_thinking", "data": signature.removeprefix(_REDACTED)}
             case Thinking(thinking_signature=signature) if signature:
                 yield {"type": "thinking", "thinking": block.thinking, "signature": signature}
             case ToolCall():
-                call_id = portable_call_id(block.id)
                 yield {
                     "type": "tool_use",
-                    "id": call_id,
+                    "id": block.id,
                     "name": block.name,
                     "input": block.arguments,
                 }

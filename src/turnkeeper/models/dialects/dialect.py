@@ -1,38 +1,41 @@
-"""What the request loop needs of an API, and what all three APIs share."""
+"""What the request loop needs of an API, and what all the APIs share."""
 
 import hashlib
-import re
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 from urllib.parse import quote
 
 import msgspec
-from msgspec.structs import replace
 
 from turnkeeper import jsontext
 from turnkeeper.config.schema import ModelConfig
+from turnkeeper.models.downgrade import takes_temperature
 from turnkeeper.models.framing import Lines, ServerSentEvents
-from turnkeeper.models.model import ModelInfo, ModelRequest
+from turnkeeper.models.history import History, portable_name
+from turnkeeper.models.model import ModelInfo, ModelRequest, ToolSpec
 from turnkeeper.models.providers import Endpoint
 from turnkeeper.models.reply import Reply
+from turnkeeper.models.rules import Rules
+from turnkeeper.models.schemas import tool_schema
 from turnkeeper.models.transport.exchange import Route
-from turnkeeper.transcript.messages import (
-    AssistantMessage,
-    Block,
-    Image,
-    Message,
-    Text,
-    Thinking,
-)
+from turnkeeper.transcript.messages import Document, Image, Message, Usage
 
 Json = dict[str, Any]
 
-IMAGE_LEFT_OUT = Text("[An image was left out, because this model cannot take it.]")
 BLANK = "(empty)"
 """Stands for a message with no text, which several providers refuse."""
 
-_PORTABLE_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+_MAX_KEPT_TOOLS = 1024
+
+
+class Body(NamedTuple):
+    """An encoded request."""
+
+    data: bytes
+    checksum: int | None
+    """What the reply's thinking is bound to, for a model that binds it."""
 
 
 class _Listed(msgspec.Struct):
@@ -45,44 +48,83 @@ class _Listing(msgspec.Struct):
     data: list[_Listed]
 
 
-class _Sent(msgspec.Struct):
-    edition: int
-    others: list[Message]
-    """Without the first, which holds this: a cycle would outlive its session."""
-    parts: list[bytes]
-
-
 class Dialect(ABC):
+    """One API's spelling, for one model under one set of rules."""
+
     framing: ClassVar[type[Lines]] = ServerSentEvents
+    messages_field: ClassVar[str] = "messages"
     chat_route: Route
     window_route: Route
     """Where a self-hosted server tells its context window."""
 
-    def __init__(self, info: ModelInfo, settings: ModelConfig, endpoint: Endpoint) -> None:
-        self.settings = settings
+    def __init__(
+        self, info: ModelInfo, settings: ModelConfig, endpoint: Endpoint, rules: Rules
+    ) -> None:
+        self.settings, self.params = settings, settings.params
         self.endpoint = endpoint
+        self.rules = rules
+        self.model_id = info.id if "/" in info.id else rules.id_prefix + info.id
         self._info = info
-        self._cache_key = f"{info.api} {info.ref} {info.supports_images}"
-        self._request_key, self._edition = f"{self._cache_key} request", 0
+        self._tools: dict[str, tuple[ToolSpec, bytes]] = {}
         self.chat_route, self.window_route = self.routes()
 
     @abstractmethod
-    def routes(self) -> tuple[Route, Route]: ...
+    def routes(self) -> tuple[Route, Route]:
+        """The `chat_route` and the `window_route`."""
 
     @abstractmethod
-    def body(self, request: ModelRequest) -> bytes:
-        """The messages come last, so that a session's requests share their bytes up to there."""
+    def fields(self, request: ModelRequest, parts: Sequence[bytes]) -> Json:
+        """The request but for its tools and messages. A value of `None` is not sent."""
+
+    @abstractmethod
+    def tool(self, name: str, description: str, schema: Json) -> Json:
+        """One element of `tools`."""
 
     @abstractmethod
     def encode(self, message: Message) -> bytes:
-        """Zero or more JSON values, joined by commas."""
+        """One or more JSON values, joined by commas, for a message that `History` has mended."""
+
+    @abstractmethod
+    def messages(self, request: ModelRequest, parts: list[bytes]) -> list[bytes]:
+        """The request's list of messages, from what `encode` made of each. May change `parts`."""
 
     @abstractmethod
     def read(self, event: bytes, reply: Reply) -> None:
         """Add one event to `reply`. Raises `ErrorEvent` or `msgspec.DecodeError`."""
 
+    def hides_cut(self, usage: Usage, request: ModelRequest) -> bool:
+        """Whether a reply that the server calls whole has in fact met its output limit."""
+        return False
+
+    def body(self, request: ModelRequest, holder: Message | None) -> Body:
+        """Encode a request that `downgrade.fit` has passed. `holder` keeps the work for the next.
+
+        The messages come last, so that a session's requests share their bytes up to there.
+        """
+        tools = b",".join([self._encoded_tool(tool) for tool in request.tools])
+        binds, checksum, parts = self.rules.binds_thinking, 0, []
+        if binds:
+            checksum = zlib.crc32(request.system.encode(errors="replace"), zlib.crc32(tools))
+        if holder:
+            history = holder.memo.history
+            if not (isinstance(history, History) and history.is_for(self.encode, checksum)):
+                history = History(self._info, self.rules, self.encode, checksum)
+                holder.memo.history = history
+            history.update(request.messages, holder)
+            parts, checksum = [*history.parts], history.checksum
+        fields = self.fields(request, parts)
+        if tools:
+            fields["tools"] = msgspec.Raw(b"[%b]" % tools)
+        if self.rules.fields or self.params.extra_body:
+            fields |= {**self.rules.fields, **(self.params.extra_body or {})}
+            fields.pop(self.messages_field, None)
+        head = jsontext.encode({name: value for name, value in fields.items() if value is not None})
+        messages = b",".join(self.messages(request, parts))
+        data = b'%b,"%b":[%b]}' % (head[:-1], self.messages_field.encode(), messages)
+        return Body(data, checksum if binds else None)
+
     def read_window(self, body: bytes) -> int | None:
-        """Raises `msgspec.DecodeError`."""
+        """The window in an answer from `window_route`. Raises `msgspec.DecodeError`."""
         models = msgspec.json.decode(body, type=_Listing).data
         for model in models:
             if model.id == self._info.id or len(models) == 1:  # llama-server answers to any name.
@@ -90,39 +132,19 @@ class Dialect(ABC):
                 return window if isinstance(window, int) and window > 0 else None
         return None
 
-    def encoded(self, messages: Sequence[Message]) -> list[bytes]:
-        """Each message's bytes, made once and then kept with it.
-
-        The first also keeps the whole of the last request, which the next one usually extends.
-        """
-        if not messages:
-            return []
-        key, memo, others = self._cache_key, vars(messages[0]), [*messages[1:]]
-        last: _Sent | None = memo.get(self._request_key)
-        parts: list[bytes] = []
-        if last and last.edition == self._edition and others[: len(last.others)] == last.others:
-            parts += last.parts
-        parts += [vars(new).get(key) or self._keep(new, new) for new in messages[len(parts) :]]
-        memo[self._request_key] = _Sent(self._edition, others, parts)
-        return [*parts]
-
-    def substitute(self, message: Message, sent_as: Message) -> None:
-        """From now on, send `sent_as` to this model in place of `message`."""
-        self._keep(message, sent_as)
-        self._edition += 1
-
-    def _keep(self, message: Message, sent_as: Message) -> bytes:
-        data = self.encode(self._acceptable(sent_as))
-        vars(message)[self._cache_key] = data
-        return data
-
-    def route(self, method: str, path: str, headers: dict[str, str | None]) -> Route:
-        usual = {
+    def route(self, method: str, path: str, key_header: str = "", **headers: str) -> Route:
+        """`key_header` is where the API wants its key, if not in `Authorization: Bearer`."""
+        key, key_header = self.endpoint.api_key, self.endpoint.key_header or key_header
+        if key_header in ("", "authorization"):
+            key, key_header = key and f"Bearer {key}", "authorization"
+        sent = {
             "user-agent": "turnkeeper",
             "content-type": "application/json",
             "accept-encoding": "identity",
+            key_header: key,
+            **{name.replace("_", "-"): value for name, value in headers.items()},
+            **self.endpoint.headers,
         }
-        sent = {**usual, **headers, **self.endpoint.headers}
         target = f"{path}?{self.endpoint.query}" if self.endpoint.query else path
         return Route(
             method,
@@ -130,38 +152,55 @@ class Dialect(ABC):
             tuple((name, value) for name, value in sent.items() if value),
         )
 
-    def bearer(self) -> dict[str, str | None]:
-        return {"authorization": self.endpoint.api_key and f"Bearer {self.endpoint.api_key}"}
+    def top_p(self, request: ModelRequest) -> float | None:
+        """The configured `top_p`, where the model takes one."""
+        top_p = self.params.top_p
+        return top_p if top_p and takes_temperature(self.rules, request.thinking_level) else None
 
-    def _acceptable(self, message: Message) -> Message:
-        if isinstance(message.content, str):
-            return message
-        info = self._info
-        is_own = isinstance(message, AssistantMessage) and (
-            (message.api, message.provider, message.model) == (info.api, info.provider, info.id)
-            and not message.failed
-        )
-        blocks: list[Block] = [
-            IMAGE_LEFT_OUT if isinstance(block, Image) and not info.supports_images else block
-            for block in message.content
-            if is_own or not isinstance(block, Thinking)  # Only its author can check a signature.
-        ]
-        return replace(message, content=tuple(blocks))
+    def cache_mark(self) -> Json | None:
+        """The `cache_control` of a block, for a provider that caches only up to such marks."""
+        retention = self.params.cache_retention
+        if self.rules.cache_control_format != "anthropic" or retention == "none":
+            return None
+        return {"type": "ephemeral", "ttl": "1h"} if retention == "long" else {"type": "ephemeral"}
+
+    def cache_key_fields(self, request: ModelRequest) -> Json:
+        """OpenAI routes requests to a cache by a key. A session's own may name a person."""
+        retention = self.params.cache_retention
+        if not self.rules.supports_prompt_cache_key or retention == "none":
+            return {}
+        key = request.session_key and hashlib.sha256(request.session_key.encode()).hexdigest()[:32]
+        return {
+            "prompt_cache_key": key,
+            "prompt_cache_retention": "24h" if retention == "long" else None,
+        }
+
+    def schema_format(self, schema: Json) -> Json:
+        """An output schema with the name and the strictness that both of OpenAI's APIs want."""
+        is_strict = self.rules.output_schema_profile != "any" and self.rules.supports_strict_mode
+        return {"name": "answer", "schema": schema} | ({"strict": True} if is_strict else {})
+
+    def _encoded_tool(self, tool: ToolSpec) -> bytes:
+        kept = self._tools.get(tool.name)
+        if kept is None or kept[0] != tool:
+            if len(self._tools) >= _MAX_KEPT_TOOLS:
+                self._tools.clear()
+            rules = self.rules
+            schema = tool_schema(
+                tool.parameters, rules.tool_schema_profile, rules.unsupported_tool_schema_keywords
+            )
+            data = jsontext.encode(self.tool(portable_name(tool.name), tool.description, schema))
+            kept = self._tools[tool.name] = (tool, data)
+        return kept[1]
 
 
-def with_messages(fields: Json, messages: Sequence[bytes]) -> bytes:
-    """A request's body. Fields that are `None` are left out."""
-    head = jsontext.encode({name: value for name, value in fields.items() if value is not None})
-    return b'%b,"messages":[%b]}' % (head[:-1], b",".join(messages))
+def data_url(block: Image | Document) -> str:
+    """A picture or a PDF as both of OpenAI's APIs take it."""
+    return f"data:{block.mime_type};base64,{block.data}"
 
 
-def function_tools(request: ModelRequest) -> list[Json] | None:
-    """Tools as OpenAI and Ollama both spell them."""
-    return [{"type": "function", "function": tool} for tool in request.tools] or None
-
-
-def portable_call_id(call_id: str) -> str:
-    """An id that every API accepts, whichever one issued it."""
-    if _PORTABLE_CALL_ID.fullmatch(call_id):
-        return call_id
-    return "call_" + hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:24]
+def usage_with_cache(prompt: int, output: int, read: int | None, written: int | None) -> Usage:
+    """From counts whose `prompt` includes what the cache served and took in, as OpenAI's do."""
+    read = min(read or 0, prompt)
+    written = min(written or 0, prompt - read)
+    return Usage(prompt - read - written, output, read, written, prompt + output)

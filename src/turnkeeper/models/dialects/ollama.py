@@ -1,11 +1,13 @@
 """Ollama's own API. Its OpenAI endpoint drops history that does not fit, and says nothing."""
 
+from collections.abc import Sequence
+
 import msgspec
 
 from turnkeeper import jsontext
-from turnkeeper.models.dialects.dialect import BLANK, Dialect, Json, function_tools, with_messages
+from turnkeeper.models.dialects.dialect import BLANK, Dialect, Json
 from turnkeeper.models.framing import Lines
-from turnkeeper.models.model import ModelRequest
+from turnkeeper.models.model import ModelRequest, StopReason
 from turnkeeper.models.reply import ErrorEvent, Reply
 from turnkeeper.models.transport.exchange import Route
 from turnkeeper.transcript.messages import (
@@ -27,6 +29,7 @@ _THINK: dict[str | None, bool | str] = {
     "xhigh": "high",
     "max": "high",
 }
+_ENDINGS: dict[str, StopReason] = {"": "stop", "stop": "stop", "length": "length"}
 
 
 class _Function(msgspec.Struct):
@@ -67,34 +70,40 @@ _CHUNK = msgspec.json.Decoder(_Chunk)
 
 
 class OllamaChat(Dialect):
+    """The API `ollama`."""
+
     framing = Lines
 
     def routes(self) -> tuple[Route, Route]:
         base = self.endpoint.path.removesuffix("/v1").removesuffix("/api")
-        return (
-            self.route("POST", f"{base}/api/chat", self.bearer()),
-            self.route("GET", f"{base}/api/ps", self.bearer()),
-        )
+        return self.route("POST", f"{base}/api/chat"), self.route("GET", f"{base}/api/ps")
 
-    def body(self, request: ModelRequest) -> bytes:
+    def fields(self, request: ModelRequest, parts: Sequence[bytes]) -> Json:
         options = {
             "num_ctx": self.settings.context_window,
             "num_predict": request.max_output_tokens,
+            "temperature": request.temperature,
+            "top_p": self.top_p(request),
         }
         think = _THINK.get(request.thinking_level)
-        fields = {
-            "model": self.settings.id,
+        return {
+            "model": self.model_id,
             "stream": True,
             "truncate": False,
             "shift": False,  # Nor may a long reply push the history out.
             "think": bool(think) if think and "gpt-oss" not in self.settings.id else think,
-            "options": {name: value for name, value in options.items() if value} or None,
-            "tools": function_tools(request),
+            "options": {k: value for k, value in options.items() if value is not None} or None,
+            "format": request.output_schema,
         }
-        messages = self.encoded(request.messages)
+
+    def tool(self, name: str, description: str, schema: Json) -> Json:
+        function = {"name": name, "description": description, "parameters": schema}
+        return {"type": "function", "function": function}
+
+    def messages(self, request: ModelRequest, parts: list[bytes]) -> list[bytes]:
         if request.system:
-            messages.insert(0, jsontext.encode({"role": "system", "content": request.system}))
-        return with_messages(fields, messages)
+            parts.insert(0, jsontext.encode({"role": "system", "content": request.system}))
+        return parts
 
     def encode(self, message: Message) -> bytes:
         encoded: Json = {"role": "user", "content": message.text or BLANK}
@@ -134,7 +143,7 @@ class OllamaChat(Dialect):
         if chunk.done:
             prompt, output = chunk.prompt_eval_count, chunk.eval_count
             reply.usage = Usage(prompt, output, total_tokens=prompt + output)
-            reply.ending = "length" if chunk.done_reason == "length" else "stop"
+            reply.ending = _ENDINGS.get(chunk.done_reason, "interrupted")
             reply.close()
 
     def read_window(self, body: bytes) -> int | None:
