@@ -25,7 +25,7 @@ from turnkeeper.config.tree import Node
 from turnkeeper.config.variables import combine_environment
 from turnkeeper.disk import Disk
 from turnkeeper.errors import ConfigError, InvalidRequestError
-from turnkeeper.models.providers import key_variable
+from turnkeeper.models.providers import key_variables
 from turnkeeper.runtime.background.heartbeat import CHECKLIST
 from turnkeeper.storage.backups import replace_file
 from turnkeeper.storage.files.lifecycle import open_files
@@ -214,7 +214,7 @@ class _Import:
         path, lines = self._target / ".env", []
         defined = combine_environment({}, path, Node(None, ""))
         for provider, key in credentials.keys.items():
-            if (variable := key_variable(provider)) not in defined:
+            if (variable := key_variables(provider)[0]) not in defined:
                 lines.append(f"{variable}='{key.secret}'\n")
                 self.report.notes.append(f"The API key of {key.profile} is {variable} in {path}.")
             elif defined[variable] != key.secret:
