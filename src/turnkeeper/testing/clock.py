@@ -1,5 +1,6 @@
-"""A wall clock that follows trio's."""
+"""Simulated time: a wall clock that follows trio's, and a clock for trio itself."""
 
+import math
 from datetime import UTC, datetime, tzinfo
 
 import trio
@@ -30,3 +31,25 @@ class FakeClock(Clock):
 
     def jump(self, seconds: float) -> None:
         self._offset_seconds += seconds
+
+
+class JumpingClock(trio.abc.Clock):
+    """Mock time for trio that is cheaper than `MockClock`, and has no `wait_all_tasks_blocked`.
+
+    Trio asks how long to sleep only when no task can run. This clock then goes to the deadline.
+    """
+
+    def __init__(self) -> None:
+        self._now = 0.0
+
+    def start_clock(self) -> None:
+        pass
+
+    def current_time(self) -> float:
+        return self._now
+
+    def deadline_to_sleep_time(self, deadline: float) -> float:
+        if deadline == math.inf:
+            return deadline
+        self._now = max(self._now, deadline)
+        return 0

@@ -39,13 +39,13 @@ class SimulatedDisk(Disk):
     async def _lag(self) -> None:
         machine, process = self._machine, self.process
         if machine.latency_seconds and process.alive and machine.chance.random() < 0.3:
-            with trio.CancelScope(shield=True):
-                await trio.sleep(machine.chance.uniform(0, machine.latency_seconds))
+            await _wait_until(
+                trio.current_time() + machine.chance.random() * machine.latency_seconds
+            )
         else:
             await trio.lowlevel.cancel_shielded_checkpoint()
-        while process.alive and trio.current_time() < process.frozen_until:
-            with trio.CancelScope(shield=True):
-                await trio.sleep_until(process.frozen_until)
+        while process.frozen_until and process.alive and trio.current_time() < process.frozen_until:
+            await _wait_until(process.frozen_until)
 
     def open(self, path: str, mode: Mode) -> int:
         self.process.require_alive()
@@ -152,3 +152,9 @@ class SimulatedDisk(Disk):
 
     def _maybe(self) -> bool:
         return self._machine.chance.random() < 0.5
+
+
+async def _wait_until(deadline: float) -> None:
+    """Like work in a thread, this cannot be cancelled."""
+    with trio.CancelScope(deadline=deadline, shield=True):
+        await trio.sleep_forever()

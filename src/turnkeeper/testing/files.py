@@ -4,6 +4,7 @@ import errno
 import os
 import random
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from itertools import count
 
 SECTOR_BYTES = 512
@@ -76,7 +77,7 @@ class Files:
 
     def find(self, path: str, *, durable: bool = False) -> File | None:
         file: File | None = self._root
-        for name in filter(None, path.split("/")):
+        for name in _names_in(path):
             if not isinstance(file, Folder):
                 return None
             file = (file.synced_names if durable else file.names).get(name)
@@ -167,6 +168,11 @@ class Files:
         for change in reversed(saved):
             _apply(change, synced=True)
         self._unsynced = left[::-1]
+
+
+@lru_cache(maxsize=256)
+def _names_in(path: str) -> tuple[str, ...]:
+    return tuple(filter(None, path.split("/")))
 
 
 def _apply(change: _Change, *, synced: bool) -> None:

@@ -11,6 +11,7 @@ import trio
 import trio.testing
 
 from turnkeeper.config.load import load_config
+from turnkeeper.config.schema import Config
 from turnkeeper.runtime.opening import open_runtime
 from turnkeeper.runtime.runtime import Runtime
 from turnkeeper.testing.clock import FakeClock
@@ -53,7 +54,7 @@ class Simulation(Machine):
     async def open_runtime(
         self,
         *,
-        config: Mapping[str, Any] | None = None,
+        config: Config | Mapping[str, Any] | None = None,
         disk: SimulatedDisk | None = None,
         **options: Any,
     ) -> AsyncIterator[Runtime]:
@@ -65,8 +66,9 @@ class Simulation(Machine):
         disk, began = disk or SimulatedDisk(self), False
         self.process = process = disk.process
         self._runtime_pids.add(process.pid)
-        settings = load_config(STATE_DIR, config, environ={})
-        opening = open_runtime(config=settings, clock=self.clock, disk=disk, **options)
+        if not isinstance(config, Config):
+            config = load_config(STATE_DIR, config, environ={})
+        opening = open_runtime(config=config, clock=self.clock, disk=disk, **options)
         try:
             with running(process):
                 async with opening as runtime:
@@ -115,15 +117,23 @@ class Simulation(Machine):
     def _count_down(self, step: Step) -> None:
         if step.pid in self._runtime_pids or self.processes[step.pid] is self.process:
             self.steps += 1
-            if due := next((each for each in self._countdowns if each.step < self.steps), None):
-                self._countdowns.remove(due)
-                due.action(step)
+            for countdown in self._countdowns:
+                if countdown.step < self.steps:
+                    self._countdowns.remove(countdown)
+                    countdown.action(step)
+                    break
 
 
-def simulate(test: Callable[[Simulation], Awaitable[T]], *, seed: int = 0) -> T:
+def simulate(
+    test: Callable[[Simulation], Awaitable[T]],
+    *,
+    seed: int = 0,
+    trio_clock: trio.abc.Clock | None = None,
+) -> T:
     """Run `test` on a new machine, in mock time. Call it from outside trio.
 
     While it runs, `random` and trio's scheduler are seeded, and threads' work is done in line.
+    `trio_clock` takes the place of a `MockClock` that jumps whenever every task waits.
     """
 
     async def main() -> T:
@@ -138,7 +148,7 @@ def simulate(test: Callable[[Simulation], Awaitable[T]], *, seed: int = 0) -> T:
             patch("trio._core._run._r", random.Random(seed)),
             patch("trio.to_thread.run_sync", _in_line),
         ):
-            return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+            return trio.run(main, clock=trio_clock or trio.testing.MockClock(autojump_threshold=0))
     except BaseException as error:
         error.add_note(f"The simulation's seed was {seed}.")
         raise

@@ -14,7 +14,7 @@ from turnkeeper.plugins.registry import CompactionRequest, ModelCall, Plugins, R
 from turnkeeper.testing.chaos.checker.ledger import EVERY_SESSION, UNFIT, Call, Said, Work, tags_in
 from turnkeeper.testing.chaos.checker.verdict import Promise
 from turnkeeper.testing.chaos.stage import InjectedError, Node, Stage
-from turnkeeper.tools.function import ToolContext
+from turnkeeper.tools.function import ToolContext, tool
 from turnkeeper.transcript.messages import (
     AssistantMessage,
     Message,
@@ -38,6 +38,7 @@ class Provider:
         self._node = node
         self._stage, self._ledger, self._random = stage, stage.ledger, stage.random
         self.models = [_Model(name, self) for name in ("first", "second")]
+        self.tools = [tool(self.work)]
         self._notes: dict[str, Call] = {}
         self._has_budget = "refused call" in stage.settings.rates
 
@@ -82,7 +83,7 @@ class Provider:
         await trio.lowlevel.checkpoint()
         kind: Literal["turn", "flush", "summary"] = "summary"
         if request.tools:
-            kind = "turn" if any(tool.name == "work" for tool in request.tools) else "flush"
+            kind = "turn" if any(each.name == "work" for each in request.tools) else "flush"
         session, key = request.system.split()[:2] if request.tools else (_summarising.get(), "")
         with self._working(kind, session, key, model) as work:
             work.request = list(map(_said, request.messages))

@@ -1,5 +1,6 @@
 """One trial: a script plays against a runtime that is started again whenever it stops."""
 
+import gc
 import hashlib
 import logging
 import traceback
@@ -13,6 +14,7 @@ from unittest.mock import patch
 
 import trio
 
+from turnkeeper.config.load import load_config
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.tasks import open_services
 from turnkeeper.testing.chaos.checker.ledger import EVERY_SESSION, NEVER, Call, Message
@@ -34,8 +36,9 @@ from turnkeeper.testing.chaos.stage import (
     Stage,
     current_node,
 )
+from turnkeeper.testing.clock import JumpingClock
 from turnkeeper.testing.machine import Step
-from turnkeeper.testing.simulation import FULL_SECONDS, Fault, Simulation, simulate
+from turnkeeper.testing.simulation import FULL_SECONDS, STATE_DIR, Fault, Simulation, simulate
 
 T = TypeVar("T")
 AnyTrial = TypeVar("AnyTrial", bound="Trial")
@@ -74,6 +77,7 @@ class Trial(Stage):
         self.outsiders = Outsiders(self)
         self.clients: dict[Node, Clients] = {}
         """Of each node whose runtime has started and not yet stopped."""
+        self._config = load_config(STATE_DIR, settings.config, environ={})
         self._finished = False
         self._lock_witness = LockWitness(
             self.verdict, self.files, simulation.clock.now_ms, STALE_MS
@@ -178,10 +182,10 @@ class Trial(Stage):
             with ExitStack() as listening, node.scope:
                 try:
                     async with self.simulation.open_runtime(
-                        config=self.settings.config,
+                        config=self._config,
                         disk=node.disk,
                         models=provider.models,
-                        tools=[provider.work],
+                        tools=provider.tools,
                         plugins=[provider.plugin],
                         instructions=provider.instructions,
                         drain_seconds=1,
@@ -255,12 +259,12 @@ class Trial(Stage):
             )
 
     async def _until(self, condition: Callable[[], T | None], otherwise: str) -> T:
-        deadline = trio.current_time() + PATIENCE_SECONDS
+        started = trio.current_time()
         while not (result := condition()):
-            if trio.current_time() > deadline:
+            if (waited := trio.current_time() - started) > PATIENCE_SECONDS:
                 self.verdict.require(Promise.OWN_TROUBLE, False, otherwise)
                 await trio.sleep_forever()
-            await trio.sleep(0.25)
+            await trio.sleep(max(0.25, waited / 4))
         return result
 
     def _watch(self, step: Step) -> None:
@@ -310,11 +314,23 @@ def run_trial(
         return trial
 
     # Plugins that happen to be installed would make a seed mean something else on each machine.
-    with patch("importlib.metadata.entry_points", lambda **selection: ()):
-        trial = simulate(main, seed=seed)
+    with patch("importlib.metadata.entry_points", lambda **selection: ()), _without_collector():
+        trial = simulate(main, seed=seed, trio_clock=JumpingClock())
     trace, verdict = trial.ledger.trace, trial.verdict
     digest = hashlib.sha256("\n".join(trace).encode()).hexdigest()[:16]
     return Report(name, verdict.violations, trial.ledger.faults, verdict.checks, digest, trace)
+
+
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """A trial is short, so one collection after it is cheaper than many within it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from datetime import datetime
+from functools import lru_cache
 
 from turnkeeper.testing.chaos.checker.transcripts import Json, parse
 from turnkeeper.testing.chaos.checker.verdict import Promise, Verdict
@@ -37,4 +38,9 @@ class LockWitness:
                 )
 
     def _claim(self, path: str) -> Json:
-        return parse(self._files.read(path) or b"") or {}
+        return _parse_claim(self._files.read(path) or b"")
+
+
+@lru_cache(maxsize=32)
+def _parse_claim(data: bytes) -> Json:
+    return parse(data) or {}

@@ -38,7 +38,7 @@ class Transcript:
         self._leaf, is_damaged = -1, False
         for line in data.split(b"\n"):
             is_damaged |= b"\0" in line
-            if (entry := parse(line)) and entry.get("type") == "session":
+            if (entry := _parse_entry(line)) and entry.get("type") == "session":
                 self.header = entry
             elif entry:
                 self._add(entry, is_damaged)
@@ -130,6 +130,10 @@ def parse(line: bytes) -> Json | None:
     except ValueError:
         return None
     return value if isinstance(value, dict) else None
+
+
+_parse_entry = lru_cache(maxsize=1024)(parse)
+"""A transcript is read many times in a trial. Nothing may change what this returns."""
 
 
 def role_of(entry: Json) -> str:
