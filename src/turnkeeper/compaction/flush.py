@@ -11,6 +11,7 @@ from turnkeeper.compaction.notes import APPEND_TOOL, memory_tools
 from turnkeeper.config.schema import CompactionConfig
 from turnkeeper.errors import CompactionError, ModelError, RunFailedError
 from turnkeeper.models.model import Completion, Model, ModelInfo, ModelRequest
+from turnkeeper.runs.settings import Settings
 from turnkeeper.storage.interface import Notes
 from turnkeeper.transcript.context import Context
 from turnkeeper.transcript.messages import (
@@ -88,6 +89,7 @@ async def run_flush(
         tools=memory_tools(notes, today, writable=True),
         withheld=tuple,
         needs_tools=True,
+        settings=Settings(),
         max_model_calls=MAX_MODEL_CALLS,
     )
     prompt = UserMessage((flush.prompt or _PROMPT).replace(_DATE, today), turn.clock.now_ms())

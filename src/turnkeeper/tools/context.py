@@ -11,7 +11,7 @@ from turnkeeper.transcript.messages import Sender
 MAX_PROGRESS_CHARS = 1000
 
 
-class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
+class ToolProgress(msgspec.Struct, frozen=True, omit_defaults=True):
     """How far a tool call has come: a line for people, and perhaps `done` out of `total`."""
 
     text: str = ""
@@ -29,7 +29,7 @@ class ToolContext(msgspec.Struct, frozen=True):
     metadata: Mapping[str, Any] = msgspec.field(default_factory=dict)
     call_id: str = ""
     """Names this call and no other, and stays the same after a restart. Empty outside a tool."""
-    on_progress: Callable[[Progress], None] | None = None
+    on_progress: Callable[[ToolProgress], None] | None = None
     """Where `progress` reports to."""
 
     def progress(
@@ -48,4 +48,4 @@ class ToolContext(msgspec.Struct, frozen=True):
         if self.on_progress:
             line = jsontext.well_formed(str(text)[:MAX_PROGRESS_CHARS])
             amounts = (None if amount is None else float(amount) for amount in (done, total))
-            self.on_progress(Progress(line, *amounts))
+            self.on_progress(ToolProgress(line, *amounts))

@@ -41,7 +41,7 @@ def checker(schema: Schema) -> Callable[[Any], Any]:
 
     Raises `NotUnderstoodError` if `schema` is not valid, or refers to anything outside itself.
     """
-    import jsonschema  # type: ignore[import-untyped]  # Slow to import.
+    import jsonschema  # Slow to import, and typed functions never need it.
     from referencing import Registry
 
     kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
@@ -86,6 +86,16 @@ def unquoted(value: Any, schema: Schema, root: Schema | None = None) -> Any:
     if isinstance(value, list):
         return [unquoted(item, _inner(options, at), root) for at, item in enumerate(value)]
     return {key: unquoted(item, _inner(options, key), root) for key, item in value.items()}
+
+
+def rooted(schema: Schema) -> Schema:
+    """`schema` with the definition that it only refers to, as for a class, written at its top."""
+    if not isinstance(target := _target(schema.get("$ref", ""), schema), dict):
+        return schema
+    top = {**target, **{key: each for key, each in schema.items() if key != "$ref"}}
+    used = set(_references(top))
+    kept = {name: each for name, each in top.pop("$defs", {}).items() if f"#/$defs/{name}" in used}
+    return {**top, "$defs": kept} if kept else top
 
 
 def alternatives(schema: Any, root: Schema, seen: frozenset[str] = frozenset()) -> Iterator[Schema]:

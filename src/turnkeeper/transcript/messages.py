@@ -79,6 +79,8 @@ class ToolCall(_Block, frozen=True, tag="toolCall"):
     """What the model wrote, when that was not a JSON object."""
     with_previous: bool = False
     """It runs beside the call before it. If not, it starts once all earlier results are stored."""
+    unique_id: str | None = None
+    """The tool's `context.call_id`. A provider's `id` may repeat from message to message."""
     thought_signature: str | None = None
     """Opaque state that the provider wants back with this call."""
 

@@ -2,8 +2,7 @@
 
 Invariants:
 
-- A message is stored before any of its calls starts, and each result before the next call starts.
-  `transcript.replay` relies on that order to tell, after a crash, which calls can have started.
+- A message is stored before any of its calls starts. `calls` has the order in which they run.
 - No call runs from a message that is not whole.
 - No markup is shown or stored.
 - Every model call that returned is counted in the run's `Progress`, whatever becomes of the run.
@@ -22,7 +21,11 @@ from turnkeeper.errors import ModelError, RunFailedError
 from turnkeeper.models import prices
 from turnkeeper.models.fallback import call_with_fallback
 from turnkeeper.models.model import Completion, Model, ModelInfo, ModelRequest
-from turnkeeper.tools.function import AnyTool, ToolContext, ToolResult
+from turnkeeper.plugins.registry import Plugins
+from turnkeeper.runs.settings import Settings
+from turnkeeper.tools import outputs
+from turnkeeper.tools.context import ToolContext, ToolProgress
+from turnkeeper.tools.tool import Tool
 from turnkeeper.transcript.entries import REFUSALS
 from turnkeeper.transcript.markup import MarkupFilter, blocks_without_markup
 from turnkeeper.transcript.messages import (
@@ -34,13 +37,12 @@ from turnkeeper.transcript.messages import (
     Usage,
 )
 from turnkeeper.transcript.refusals import EARLIER_MESSAGES, FILTERED, without_earlier
+from turnkeeper.turn import demands
+from turnkeeper.turn.calls import Caller, planned
 from turnkeeper.turn.progress import Progress
 from turnkeeper.turn.prompt import estimate_prompt
 
 MAX_MODEL_CALLS = 200
-_CUT_OFF = ToolResult.failure(
-    "Not run: your message reached the output limit before its end. Make smaller calls."
-)
 _AFTER_A_REFUSAL = "What was refused is left out of later requests."
 _FREE = Cost(0.0, 0.0, 0.0, 0.0, 0.0)
 
@@ -50,17 +52,19 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True):
 
     models: Sequence[Model]
     system: str
-    tools: Sequence[AnyTool]
+    tools: Sequence[Tool]
     context: ToolContext
     clock: Clock
     thinking_level: str | None = None
+    settings: Settings = Settings()
+    plugins: Plugins = Plugins()
     max_model_calls: int = MAX_MODEL_CALLS
     needs_tools: bool = False
     """Whether any tool is the program's own, so that the model must not be asked without them."""
     withheld: Callable[[], Collection[str]] = tuple
     """The names of the tools that are of no use yet. A compaction or a note may change that."""
 
-    def offered(self, model: ModelInfo) -> Sequence[AnyTool]:
+    def offered(self, model: ModelInfo) -> Sequence[Tool]:
         """The tools that the next request to `model` names."""
         withheld = self.withheld()
         return [t for t in self.tools if t.name not in withheld] if model.supports_tools else ()
@@ -89,6 +93,9 @@ class TurnHost(ABC):
         """All that may be shown of the run so far. A retry takes back the failed attempt's text."""
         return
 
+    def on_tool_progress(self, call: ToolCall, progress: ToolProgress) -> None:
+        return
+
     def on_fallback(self, model: Model, error: ModelError) -> None:
         return
 
@@ -98,42 +105,29 @@ async def run_turn(turn: Turn, host: TurnHost, progress: Progress) -> AssistantM
 
     Raises `ModelError` if no model answers; after an overflow, the caller may make room and call
     again with the same `progress`. Raises `RunFailedError` if the request is refused for its
-    content, or if the model's calls lead nowhere.
+    content, if the model's calls lead nowhere, or if it will not do what `turn.settings` demand.
     """
     asker = _Asker(turn, host, progress)
     for _ in range(turn.max_model_calls):
         await host.before_call(asker.model.info)
         message = await asker.ask()
-        progress.add(message)
         if not message.tool_calls:
+            progress.add(message)
             return message
+        progress.add(message := planned(message, turn.tools, turn.clock))
         await host.store(message)
         host.on_text(progress.text)
-        progress.repetition.check(message, await _run_calls(message, turn, host))
+        progress.repetition.check(message, await caller_for(turn, host).answer_all(message))
     raise RunFailedError(
         "tool_loop", f"The model called tools {turn.max_model_calls} times without answering."
     )
 
 
-async def _run_calls(
-    message: AssistantMessage, turn: Turn, host: TurnHost
-) -> list[ToolResultMessage]:
-    """Answer each call, and store its result before the next one starts."""
-    results = []
-    for call in message.tool_calls:
-        answer = _CUT_OFF if message.stop_reason == "length" else await _answer(call, turn)
-        result = ToolResultMessage(
-            answer.content, call.id, call.name, answer.is_error, turn.clock.now_ms()
-        )
-        await host.store(result)
-        results.append(result)
-    return results
-
-
-async def _answer(call: ToolCall, turn: Turn) -> ToolResult:
-    if tool := next((tool for tool in turn.tools if tool.name == call.name), None):
-        return await tool.answer(call, turn.context)
-    return ToolResult.failure(f"Not run: there is no tool named {call.name!r}.")
+def caller_for(turn: Turn, host: TurnHost) -> Caller:
+    """What answers the turn's tool calls."""
+    return Caller(
+        turn.tools, turn.context, turn.plugins, turn.clock, host.store, host.on_tool_progress
+    )
 
 
 class _Asker:
@@ -143,6 +137,10 @@ class _Asker:
         self._turn, self._host, self._progress = turn, host, progress
         self._models = turn.models
         self._sent: Sequence[Message] = ()
+        self._output = outputs.restored(turn.settings.output) if turn.settings.output else None
+        self._choice: str | None = None
+        self._retry: Sequence[Message] = ()
+        """The last answer and what was wrong with it, if it fell short of the run's settings."""
 
     @property
     def model(self) -> Model:
@@ -150,6 +148,21 @@ class _Asker:
         return self._models[0]
 
     async def ask(self) -> AssistantMessage:
+        """The next message, which makes a call that is forced, or fits the run's output."""
+        self._choice = demands.choice_now(self._turn.settings.tool_choice, self._progress.messages)
+        self._retry, attempts = (), 0
+        while True:
+            message, attempts = await self._ask_past_refusals(), attempts + 1
+            verdict = demands.accepted(message, self._choice, self._output)
+            if isinstance(verdict, AssistantMessage):
+                return verdict
+            self._discard(message)
+            self._progress.write("")
+            if attempts == demands.MAX_ATTEMPTS or not verdict.correction:
+                raise verdict.error(self.model.info.ref, attempts)
+            self._retry = verdict.retry(message)
+
+    async def _ask_past_refusals(self) -> AssistantMessage:
         """The next message. After a refusal for content, it may leave out earlier messages."""
         answer = await self._ask_chain(alone=False)
         # The cause may be a message that the model has never answered, such as one overheard in a
@@ -200,12 +213,19 @@ class _Asker:
 
         on_text("")
         self._sent = host.messages(model.info)
+        messages = without_earlier(self._sent) if alone else self._sent
+        specs, settings = [tool.spec for tool in turn.offered(model.info)], turn.settings
+        if self._choice:
+            demands.require_offered(self._choice, [spec.name for spec in specs], model.info.ref)
         request = ModelRequest(
             turn.system,
-            without_earlier(self._sent) if alone else self._sent,
-            [tool.spec for tool in turn.offered(model.info)],
-            model.info.max_output_tokens,
+            [*messages, *self._retry] if self._retry else messages,
+            specs,
+            settings.max_output_tokens or model.info.max_output_tokens,
             turn.thinking_level,
+            temperature=settings.temperature,
+            tool_choice=self._choice if specs else None,
+            output_schema=self._output.asked_schema if self._output else None,
             needs_tools=turn.needs_tools,
             session_key=turn.context.session_key,
         )
