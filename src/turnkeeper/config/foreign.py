@@ -6,7 +6,7 @@ _KEYS: dict[type[schema.Section], str] = {
     schema.Config: """
         accessGroups acp approvals attachments audio audit auth bindings broadcast browser
         canvasHost channels cli cloudWorkers commitments crestodian desktop diagnostics
-        discovery hooks logging marketplaces mcp media nodeHost plugins proxy security skills
+        discovery hooks logging marketplaces media nodeHost plugins proxy security skills
         surfaces talk telemetry transcripts tts tui ui update web worktreeAcceleration
         worktreeRoot""",
     schema.AgentConfig: """
@@ -61,6 +61,8 @@ _KEYS: dict[type[schema.Section], str] = {
         agentToAgent byProvider codeMode elevated exec experimental fs github links
         loopDetection media message profile sandbox sessions sessions_spawn subagents swarm
         toolsBySender toolSearch updatePlan web""",
+    schema.McpConfig: "sessionIdleTtlMs",
+    schema.McpServer: "codex oauth",
     schema.MemoryConfig: "backend citations qmd search",
     schema.CommandsConfig: """
         bash bashForegroundMs config debug mcp native nativeSkills ownerAllowFrom ownerDisplay

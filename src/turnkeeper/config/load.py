@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from turnkeeper.config.agents import read_agents, with_agent_list
 from turnkeeper.config.files import absolute_path, read_settings
 from turnkeeper.config.gateway import read_gateway
+from turnkeeper.config.mcp import read_mcp
 from turnkeeper.config.providers import read_models
 from turnkeeper.config.reader import Reader
 from turnkeeper.config.schema import (
@@ -104,6 +105,7 @@ def _read_config(reader: Reader, root: Node, state_dir: Path, path: Path) -> Con
         session=read_session(reader, root["session"], state_dir, agents),
         gateway=read_gateway(reader, root["gateway"]),
         tools=read_tool_policy(reader, root["tools"]),
+        mcp=read_mcp(reader, root["mcp"]),
         commands=_read_commands(reader, root["commands"]),
     )
     return replace(config, ignored=tuple(sorted(reader.ignored)))

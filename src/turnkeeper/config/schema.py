@@ -380,6 +380,42 @@ class CronConfig(Section, frozen=True):
     run_log: RunLogConfig = RunLogConfig()
 
 
+class ToolFilter(Section, frozen=True):
+    """Patterns of a server's own names for its tools. An empty `include` admits all."""
+
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+
+
+class McpServer(Section, frozen=True):
+    """One entry of `mcp.servers`: a program to run, or an address."""
+
+    derived = ("timeout_seconds", "connect_seconds")
+
+    command: str | None = None
+    args: tuple[str, ...] = ()
+    env: dict[str, Secret] = field(default_factory=dict)
+    cwd: Path | None = None
+    url: Secret | None = None
+    transport: Literal["streamable-http", "sse"] | None = None
+    """`None` tries them in this order."""
+    headers: dict[str, Secret] = field(default_factory=dict)
+    ssl_verify: bool = True
+    client_cert: Path | None = None
+    client_key: Path | None = None
+    supports_parallel_tool_calls: bool = False
+    tool_filter: ToolFilter = ToolFilter()
+    timeout_seconds: float = 60
+    connect_seconds: float | None = None
+
+    def __repr__(self) -> str:  # It holds credentials.
+        return "<McpServer>"
+
+
+class McpConfig(Section, frozen=True):
+    servers: dict[str, McpServer] = field(default_factory=dict)
+
+
 class Config(Section, frozen=True):
     """Everything, after the files, the environment and the defaults have been combined."""
 
@@ -394,6 +430,7 @@ class Config(Section, frozen=True):
     session: SessionConfig = SessionConfig()
     gateway: GatewayConfig = GatewayConfig()
     tools: ToolPolicy = ToolPolicy()
+    mcp: McpConfig = McpConfig()
     memory: MemoryConfig = MemoryConfig()
     commands: CommandsConfig = CommandsConfig()
     cron: CronConfig = CronConfig()
