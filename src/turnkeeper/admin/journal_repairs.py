@@ -24,7 +24,7 @@ from turnkeeper.storage.files import journal
 from turnkeeper.storage.format.layout import Layout
 from turnkeeper.storage.format.patches import RowPatch
 from turnkeeper.storage.sql.deliveries import Delivery
-from turnkeeper.storage.sql.migrations import VERSION
+from turnkeeper.storage.sql.migrations import VERSION, columns_by_table
 from turnkeeper.storage.sql.tokens import Token
 
 _RECORDS: dict[str, tuple[str, type]] = {
@@ -65,6 +65,8 @@ def check_journal(disk: Disk, layout: Layout, clock: Clock, *, fix: bool) -> lis
 
 
 def _is_whole(database: sqlite3.Connection) -> bool:
+    for table, columns in columns_by_table().items():  # Raises if a name is damaged.
+        database.execute(f"SELECT {', '.join(columns)} FROM {table} LIMIT 0")
     is_sound = database.execute("PRAGMA integrity_check(1)").fetchone() == ("ok",)
     return is_sound and not any(_undecodable(database, table) for table in _RECORDS)
 

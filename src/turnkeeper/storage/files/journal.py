@@ -9,7 +9,7 @@
 """
 
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple, TypeVar, cast
@@ -32,6 +32,10 @@ T = TypeVar("T")
 
 _FORGET_EVERY_MS = 1000
 _PATCH = msgspec.json.Decoder(RowPatch)
+_CORRUPT = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_UNREADABLE = (*_CORRUPT, sqlite3.SQLITE_ERROR, 0)
+"""For statements that are known to be right, a missing table or text not in UTF-8 is damage too."""
+_HIGHEST_LIKELY_VERSION = 200
 
 Unretired = tuple[str, str, str]
 """Agent, file name and reason of a transcript that its row no longer names."""
@@ -91,7 +95,7 @@ class Journal:
 
     def open(self, *, read_only: bool = False) -> list[tuple[int, RowPatch]]:
         """Blocks. Returns the patches that may not have reached their store's file."""
-        with naming_damage(self._path):
+        with _naming_damage(self._path, _UNREADABLE):
             self._database = database = connect(self._disk, self._path, read_only=read_only)
             found = database.execute("SELECT number, patch FROM patches ORDER BY number").fetchall()
             patches = [(number, _PATCH.decode(patch)) for number, patch in found]
@@ -162,7 +166,7 @@ class Journal:
             if isinstance(job, _Erase)
         }
         assert self._database is not None
-        with naming_damage(self._path):
+        with _naming_damage(self._path):
             try:
                 with self._database as database:
                     results = self._apply(database, jobs, times)
@@ -177,7 +181,7 @@ class Journal:
     def _apply_alone(self, database: sqlite3.Connection, job: _Job, times: _Times) -> object:
         database.execute("SAVEPOINT job")
         try:
-            with naming_damage(self._path):
+            with _naming_damage(self._path):
                 [result] = self._apply(database, [job], times)
         except Exception as error:
             if _is_the_disks_fault(error) or not database.in_transaction:
@@ -215,7 +219,7 @@ class Journal:
 
     def _erase(self, key: str) -> None:
         assert self._database is not None
-        with naming_damage(self._path):
+        with _naming_damage(self._path):
             with self._database as database:
                 for table in migrations.tables_with("session_key"):
                     database.execute(f"DELETE FROM {table} WHERE session_key = ?", (key,))
@@ -234,6 +238,8 @@ def connect(disk: Disk, path: str, *, read_only: bool = False) -> sqlite3.Connec
     database = _in_memory() if is_absent else disk.connect(path, read_only=read_only)
     try:
         (version,) = database.execute("PRAGMA user_version").fetchone()
+        if not 0 <= version <= _HIGHEST_LIKELY_VERSION:
+            raise sqlite3.DatabaseError(f"its version is {version}")
         if version > migrations.VERSION:
             raise StorageError(f"{path} was written by a newer Turnkeeper. Upgrade this one.")
         if version < migrations.VERSION:
@@ -258,18 +264,20 @@ def migrate(database: sqlite3.Connection, version: int, target: int = migrations
 def read(disk: Disk, layout: Layout, statements: Callable[[sqlite3.Connection], T]) -> T:
     """Run `statements` on the journal without changing it. Safe beside a live runtime. Blocks."""
     path = layout.journal
-    with naming_damage(path), closing(connect(disk, path, read_only=True)) as database:
+    with (
+        _naming_damage(path, _UNREADABLE),
+        closing(connect(disk, path, read_only=True)) as database,
+    ):
         return statements(database)
 
 
 @contextmanager
-def naming_damage(path: str) -> Iterator[None]:
+def _naming_damage(path: str, codes: Container[int] = _CORRUPT) -> Iterator[None]:
     """Turn the errors that mean a damaged journal into a `CorruptStoreError` that names it."""
     try:
         yield
-    except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
-        is_record = isinstance(error, msgspec.DecodeError)
-        if not (is_record or _code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)):
+    except (sqlite3.DatabaseError, msgspec.DecodeError, UnicodeDecodeError) as error:
+        if isinstance(error, sqlite3.DatabaseError) and _code(error) not in codes:
             raise
         raise CorruptStoreError(
             f"The journal {path} is damaged: {error}. To salvage it, run: turnkeeper doctor --fix"

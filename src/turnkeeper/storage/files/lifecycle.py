@@ -103,8 +103,6 @@ async def _load_stores(storage: FileStorage, patches: list[tuple[int, RowPatch]]
 
 
 async def _save_stores(storage: FileStorage) -> None:
-    if storage.journal.failure and not storage.disk.stamp(storage.layout.state_dir):
-        return  # Saving would bring back part of a directory that someone has removed.
     for store in storage.stores.values():
         try:
             await store.flush()

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from turnkeeper.storage.sql.connection import Sql, Transact, query, storable, write
+from turnkeeper.storage.steady_clock import SteadyClock
 
 
 class JobColumns(NamedTuple):
@@ -32,8 +33,8 @@ class RunColumns(NamedTuple):
 class CronTables:
     """`Storage.cron`. A job's record and a run's entry are bytes that only the scheduler reads."""
 
-    def __init__(self, transact: Transact) -> None:
-        self._transact = transact
+    def __init__(self, transact: Transact, clock: SteadyClock) -> None:
+        self._transact, self._clock = transact, clock
 
     async def add(self, job_id: str, columns: JobColumns) -> bool:
         """Returns `False`, and changes nothing, if there is a job with this id."""
@@ -68,6 +69,10 @@ class CronTables:
             if columns
             else "DELETE FROM cron_jobs"
         )
+
+        if run:
+            ended_at = max(run.ended_at, self._clock.floor_ms())
+            run = run._replace(ended_at=ended_at, words=storable(run.words))
 
         def swap(sql: Sql) -> bool:
             values = (*(columns or ()), job_id, revision)
@@ -143,7 +148,7 @@ def _log(sql: Sql, run: RunColumns, keep_lines: int) -> None:
     sql.execute(
         f"""INSERT INTO cron_runs ({", ".join(run._fields)}) VALUES ({_marks(run)})
         ON CONFLICT DO NOTHING""",
-        run._replace(words=storable(run.words)),
+        run,
     )
     sql.execute(
         """DELETE FROM cron_runs WHERE job_id = ? AND number <=

@@ -113,7 +113,13 @@ def waiting(
         WHERE number > ? AND created_at + ? >= ?
         AND channel = coalesce(?, channel) AND account = coalesce(?, account)
         ORDER BY number LIMIT 100""",
-        (after, KEPT_MS, now_ms, channel and channel.strip().lower(), account),
+        (
+            after,
+            KEPT_MS,
+            now_ms,
+            channel and storable(channel.strip().lower()),
+            account and storable(account),
+        ),
     ).fetchall()
     return [(number, _DELIVERY.decode(delivery)) for number, delivery in rows]
 

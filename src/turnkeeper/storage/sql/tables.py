@@ -17,7 +17,7 @@ class SharedTables:
 
     def __init__(self, transact: Transact, clock: SteadyClock) -> None:
         self.steady_clock = clock
-        self.cron = CronTables(transact)
+        self.cron = CronTables(transact, clock)
         self.deliveries = Outbox(transact, clock)
         self.tokens = Tokens(transact)
         self._transact = transact
