@@ -5,6 +5,7 @@ import pytest
 
 from turnkeeper.config.load import load_config
 from turnkeeper.config.schema import HeartbeatConfig, ModelChoice
+from turnkeeper.errors import ConfigError
 
 
 def agents(*entries, **defaults):
@@ -128,3 +129,17 @@ def test_openclaws_keys_under_messages_are_no_typos(tmp_path, caplog):
     config = load_config(tmp_path, {"messages": messages}, environ={})
     assert config.ignored == ("messages.ackReactionScope", "messages.queue.drop")
     assert ["messages.qeue" in each for each in caplog.messages if "unknown" in each] == [True]
+
+
+@pytest.mark.parametrize(
+    ("hours", "cause"),
+    [
+        ({"start": "8am"}, "start: expected a time"),
+        ({"end": "24:01"}, "end: expected a time"),
+        ({"start": "09:00", "end": "09:00"}, "empty"),
+        ({"timezone": "Mars/Olympus"}, "expected a time zone"),
+    ],
+)
+def test_active_hours_that_make_no_sense_are_refused(tmp_path, hours, cause):
+    with pytest.raises(ConfigError, match=cause):
+        load_config(tmp_path, {"agents": {"defaults": {"heartbeat": {"activeHours": hours}}}})

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from turnkeeper.config.reader import Reader
-from turnkeeper.config.schema import AgentConfig, CompactionConfig, ModelChoice
+from turnkeeper.config.schema import ActiveHours, AgentConfig, CompactionConfig, ModelChoice
 from turnkeeper.config.toolpolicy import read_tool_policy
 from turnkeeper.config.tree import Node, as_model_choice, merge
 
@@ -109,6 +109,7 @@ def _read_agent(reader: Reader, node: Node, agent_id: str, workspace: Path) -> A
     )
     if agent.user_timezone is not None:
         _check_time_zone(agent.user_timezone, node["userTimezone"])
+    _check_active_hours(agent.heartbeat.active_hours, node["heartbeat"]["activeHours"])
     return replace(agent, heartbeat=replace(agent.heartbeat, every=agent.heartbeat.every or None))
 
 
@@ -120,6 +121,16 @@ def _read_compaction(reader: Reader, node: Node) -> CompactionConfig:
         mode="safeguard" if compaction.provider else compaction.mode,
         quality_guard=replace(compaction.quality_guard, max_retries=retries),
     )
+
+
+def _check_active_hours(hours: ActiveHours, node: Node) -> None:
+    for key, time in (("start", hours.start), ("end", hours.end)):
+        if not re.fullmatch(r"([01][0-9]|2[0-3]):[0-5][0-9]|24:00", time):
+            raise node[key].error('expected a time from "00:00" to "24:00", such as "08:30"')
+    if hours.start in (hours.end, "24:00"):
+        raise node.error('this span is empty; the whole day is from "00:00" to "24:00"')
+    if hours.timezone not in ("user", "local"):
+        _check_time_zone(hours.timezone, node["timezone"])
 
 
 def _check_time_zone(name: str, node: Node) -> None:

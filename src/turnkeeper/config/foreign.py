@@ -23,7 +23,7 @@ _KEYS: dict[type[schema.Section], str] = {
         typingIntervalSeconds typingMode utilityModel videoGenerationModel voiceModel""",
     schema.CompactionConfig: "postIndexSync thinkingLevel",
     schema.HeartbeatConfig: """
-        ackMaxChars activeHours agentId directPolicy includeReasoning includeSystemPromptSection
+        ackMaxChars agentId directPolicy includeReasoning includeSystemPromptSection
         isolatedSession lightContext session skipWhenBusy suppressToolErrorWarnings
         timeoutSeconds""",
     schema.SandboxConfig: """
@@ -65,7 +65,7 @@ _KEYS: dict[type[schema.Section], str] = {
     schema.McpServer: "codex oauth",
     schema.MemoryConfig: "backend citations qmd search",
     schema.CommandsConfig: """
-        bash bashForegroundMs config debug mcp native nativeSkills ownerAllowFrom ownerDisplay
+        bash bashForegroundMs config debug mcp native nativeSkills ownerDisplay
         ownerDisplaySecret plugins restart useAccessGroups""",
     schema.MessagesConfig: """
         ackReaction ackReactionScope groupChat inbound messagePrefix removeAckAfterReply

@@ -112,6 +112,18 @@ def _read_config(reader: Reader, root: Node, state_dir: Path, path: Path) -> Con
 
 
 def _read_commands(reader: Reader, node: Node) -> CommandsConfig:
-    if not reader.optional(bool, node["text"], True):
-        node = node.without("allowFrom")  # Then no sender's text is a command.
-    return reader.section(CommandsConfig, node, ["text"])
+    commands = reader.section(CommandsConfig, node, ["text"])
+    if not commands.owner_allow_from:
+        owners = [
+            str(sender)
+            if channel == "*"
+            else f"{channel}:{str(sender).removeprefix(f'{channel}:')}"
+            for channel, senders in commands.allow_from.items()
+            for sender in senders
+            if sender != "*"
+        ]
+        commands = replace(commands, owner_allow_from=tuple(owners))
+    # With `text: false`, no sender's text is a command.
+    return (
+        commands if reader.optional(bool, node["text"], True) else replace(commands, allow_from={})
+    )

@@ -210,15 +210,25 @@ class SandboxConfig(Section, frozen=True):
     workspace_access: Literal["rw", "ro", "none"] = "rw"
 
 
+class ActiveHours(Section, frozen=True):
+    """From `start` until just before `end`, each `HH:MM`. The span may cross midnight."""
+
+    start: str = "00:00"
+    end: str = "24:00"
+    timezone: str = "user"
+    """`user` for the agent's `userTimezone`, `local` for the host's zone, or a zone's name."""
+
+
 class HeartbeatConfig(Section, frozen=True):
     every: Duration | None = None
     """`None` when the agent has no heartbeat; never zero."""
     model: str | None = None
     prompt: str | None = None
     target: str = "none"
-    """Where replies go: `none`, `last` or a channel."""
+    """Where replies go: `none`, `last`, `owner` or a channel."""
     to: str | None = None
     account_id: str | None = None
+    active_hours: ActiveHours = ActiveHours()
 
 
 class AgentConfig(Section, frozen=True):
@@ -366,6 +376,11 @@ class MemoryConfig(Section, frozen=True):
 
 class CommandsConfig(Section, frozen=True):
     allow_from: dict[str, tuple[str | int, ...]] = field(default_factory=dict)
+    owner_allow_from: tuple[str | int, ...] = ()
+    """The operator, as `channel:id` or a bare id. It says where alerts go, and admits nobody.
+
+    If it is not written, the loader fills it with the senders that `allow_from` names.
+    """
 
 
 class RunLogConfig(Section, frozen=True):

@@ -68,6 +68,8 @@ class Row(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     last_account_id: str | None = None
     last_to: str | None = None
     last_thread_id: str | int | None = None
+    heartbeat_alerts: dict[str, int] | None = None
+    """When each of the latest alerts was sent, by its digest."""
     # Toggles
     thinking_level: str | None = None
     verbose_level: str | None = None

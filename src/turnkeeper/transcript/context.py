@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 import msgspec
 
+from turnkeeper.transcript.background import ends_quiet_heartbeat
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.memo import cached_property
 from turnkeeper.transcript.messages import AssistantMessage, Message
@@ -78,10 +79,14 @@ class Context(msgspec.Struct, frozen=True, dict=True):
         A count from before the compaction describes a context that is gone. `overhead_tokens`
         stands for the system prompt and the tools, which a count already includes.
         """
-        later = 0
+        later, quiet_run_id = 0, None
         for entry in reversed(self.entries):
             if entry is self.compaction:
                 break
+            if ends_quiet_heartbeat(entry):
+                quiet_run_id = entry.run_id
+            if quiet_run_id and entry.run_id == quiet_run_id:
+                continue  # It is not sent, and its counts are of requests that included it.
             message = entry.for_model
             usage = message.usage if isinstance(message, AssistantMessage) else None
             if message and usage and usage.prompt_tokens:

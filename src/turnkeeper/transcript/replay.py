@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from turnkeeper.transcript.background import ends_quiet_heartbeat
 from turnkeeper.transcript.entries import REFUSALS, Entry
 from turnkeeper.transcript.messages import (
     GATEWAY_PROVIDER,
@@ -35,7 +36,8 @@ _FLUSH_STUB_ENDING = "OpenClaw runtime event."
 class Replay(NamedTuple):
     """The messages of some entries. Later entries make a new one, with no second look at these.
 
-    Every tool call is followed at once by exactly one result, and no result stands alone.
+    Every tool call is followed at once by exactly one result, and no result stands alone. A
+    heartbeat that ended with nothing to say is left out whole.
     """
 
     messages: Sequence[Message] = ()
@@ -59,6 +61,10 @@ class Replay(NamedTuple):
                     messages = without_earlier(messages)
                 if stored.stop_reason in REFUSALS or stored.error_type == FILTERED:
                     messages = without_newest(messages)
+                if opening and opening.run_id == entry.run_id and ends_quiet_heartbeat(entry):
+                    del messages[start:], ids[start:]
+                    opening, unanswered = None, {}
+                    continue
             if message is None or entry.type == "compaction":
                 if opening and _ends_housekeeping(opening, entry, len(messages) - start):
                     del messages[start:], ids[start:]

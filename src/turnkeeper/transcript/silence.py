@@ -5,6 +5,8 @@ import re
 from turnkeeper.transcript.markup import without_markup
 
 TOKEN = "NO_REPLY"
+HEARTBEAT_TOKEN = "HEARTBEAT_OK"
+"""It means the same on a background turn. Checklists that were written for OpenClaw ask for it."""
 
 _WRAPPER = r"[*_`\"']{0,3}"
 _WRAPPED = rf"{_WRAPPER}{TOKEN}[.!。]?{_WRAPPER}[.!。]?"
@@ -47,7 +49,11 @@ def streamable(text: str) -> str:
 
 
 def _without_token(text: str, background: bool = False) -> str:
-    if "_" not in text or "no_reply" not in text.lower():
+    if "_" not in text:
+        return text
+    if background and HEARTBEAT_TOKEN in text:
+        return text if deliverable(text.replace(HEARTBEAT_TOKEN, TOKEN), background=True) else ""
+    if "no_reply" not in text.lower():
         return text
     if _FENCE.sub("", _squeezed(text)) in (_ENVELOPE, TOKEN.lower()):
         return ""
