@@ -9,9 +9,17 @@ import trio
 
 from turnkeeper.compaction.prompts import HEADINGS
 from turnkeeper.errors import ModelError, ModelFault
-from turnkeeper.models.model import Completion, ModelInfo, ModelRequest
+from turnkeeper.models.model import Completion, ModelInfo, ModelRequest, StopReason
 from turnkeeper.plugins.registry import CompactionRequest, ModelCall, Plugins, RefuseCall
-from turnkeeper.testing.chaos.checker.ledger import EVERY_SESSION, UNFIT, Call, Said, Work, tags_in
+from turnkeeper.testing.chaos.checker.ledger import (
+    EVERY_SESSION,
+    REASONING,
+    UNFIT,
+    Call,
+    Said,
+    Work,
+    tags_in,
+)
 from turnkeeper.testing.chaos.checker.verdict import Promise
 from turnkeeper.testing.chaos.stage import InjectedError, Node, Stage
 from turnkeeper.tools.function import ToolContext, tool
@@ -92,15 +100,30 @@ class Provider:
             answer = {"turn": self._turn, "flush": self._flush, "summary": self._summary}[kind](
                 work
             )
-            text = answer if isinstance(answer, str) else ""
-            for piece in (text[:8], text[8:]):
-                await trio.sleep(self._random.uniform(0, self._stage.settings.model_seconds))
-                on_text(piece)
-            work.answer = text
-            if not isinstance(answer, str):
-                return Completion(tuple(answer), "toolUse", Usage(tokens, 10))
-            stop: Literal["stop", "length"] = "length" if text.endswith(UNFIT) else "stop"
-            return Completion((Text(text),), stop, Usage(tokens, len(text) // 4))
+            return await self._say(work, answer, tokens, on_text)
+
+    async def _say(
+        self, work: Work, answer: str | list[ToolCall], tokens: int, on_text: Callable[[str], None]
+    ) -> Completion:
+        def strikes(fault: str) -> bool:
+            return work.kind == "turn" and self._stage.strikes(fault, work.session)
+
+        text, calls = (answer, []) if isinstance(answer, str) else ("", answer)
+        work.tool_tags = tuple(call.arguments["tag"] for call in calls if call.name == "work")
+        if work.tool_tags and self._random.random() < 0.5:
+            text = f"Starting {work.tool_tags[0]}."
+        written = f"{REASONING}\n<final>{text}</final>" if strikes("markup") else text
+        for piece in (written[:4], written[4:]):
+            await trio.sleep(self._random.uniform(0, self._stage.settings.model_seconds))
+            on_text(piece)
+        stop: StopReason = "toolUse" if calls else "length" if text.endswith(UNFIT) else "stop"
+        if strikes("unfinished message"):
+            work.is_whole = False
+            stop = "length" if calls and self._random.random() < 0.7 else "interrupted"
+            work.fault = "output_limit" if stop == "length" else "server_error"
+        work.answer = None if stop == "interrupted" else text
+        said = [Text(written)] if written else []
+        return Completion((*said, *calls), stop, Usage(tokens, 10 if calls else len(text) // 4))
 
     def _require_not_cancelled(self) -> None:
         """Trio would stop the call anyway, but one that does not wait first would have acted."""
@@ -118,7 +141,8 @@ class Provider:
         try:
             yield work
         except (ModelError, InjectedError) as error:
-            work.fault = error.kind if isinstance(error, ModelError) else "internal"
+            fault = error.kind if isinstance(error, ModelError) else "internal"
+            work.fault = work.fault or fault
             raise
         finally:
             work.ended_seconds = trio.current_time()
@@ -140,6 +164,9 @@ class Provider:
             if self._random.random() < 0.1:
                 raise InjectedError
             raise ModelError(self._random.choice(_ERRORS), "The provider is at fault.")
+        if work.kind == "turn" and strikes("filter", session):
+            work.fault = "filtered"
+            raise ModelError("bad_request", "The input was flagged.", filtered=True)
         if strikes("hung model", session):
             await trio.sleep_forever()
 

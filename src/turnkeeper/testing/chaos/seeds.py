@@ -34,6 +34,9 @@ _CALL_FAULTS = {
     "overflow": 0.04,
     "bad summary": 0.3,
     "refused call": 0.15,
+    "markup": 0.3,
+    "unfinished message": 0.15,
+    "filter": 0.05,
     "slow tool": 0.4,
     "failing tool": 0.2,
 }

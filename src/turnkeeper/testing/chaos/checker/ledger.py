@@ -10,6 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 NEVER = math.inf
@@ -19,6 +20,8 @@ TURN_SECONDS = 40
 """The agent's time-out."""
 UNFIT = "unfit-to-store"
 """In each summary that was cut off, or is too long."""
+REASONING = "<think>Not for people.</think>"
+"""Before the text of each message that has markup."""
 
 CALLERS_SUMMARY = "That branch led nowhere."
 REWINDS = ("navigate", "trim", "restore")
@@ -84,6 +87,11 @@ class Ending(NamedTuple):
     error_kind: str | None
     message_id: str | None
     answered_by: str | None
+
+    @property
+    def paragraphs(self) -> list[str]:
+        """Of a reply: the text of each of its messages."""
+        return self.text.split("\n\n")
 
 
 @dataclass
@@ -155,6 +163,10 @@ class Work:
     request: list[Said] = field(default_factory=list)
     ended_seconds: float = NEVER
     answer: str | None = None
+    """Its text, without markup."""
+    tool_tags: tuple[str, ...] = ()
+    """The calls to `work` that came with the answer."""
+    is_whole: bool = True
     fault: str | None = None
     quiet_seconds: float = 0
     """The `Retry-After` of its 429."""
@@ -242,6 +254,17 @@ class Ledger:
             if session in self.parents
             else [session]
         )
+
+    def refused_tags(self, before: float = NEVER) -> set[str]:
+        """Those that a filter refused before any model had answered them. They may be left out."""
+        return {
+            tag
+            for work in self.work
+            if work.fault == "filtered" and work.began < before
+            for said in takewhile(lambda said: said.role != "assistant", reversed(work.request))
+            for tag in tags_in(said.text)
+            if tag.islower()
+        }
 
     def may_be_erased(self, session: str, tick: float) -> bool:
         """Whether an erasure may have taken what the session was given at `tick`."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from turnkeeper.testing.chaos.checker.ledger import (
     NEVER,
+    REASONING,
     REWINDS,
     SUMMARISED_NAVIGATION,
     Call,
@@ -14,17 +15,23 @@ from turnkeeper.testing.chaos.checker.ledger import (
     tags_in,
 )
 from turnkeeper.testing.chaos.checker.verdict import Promise, Verdict
+from turnkeeper.transcript.stand_ins import NOT_STARTED
 
 ENDS_A_CONVERSATION = ("reset", "delete", "erase", "row deleted")
 
 
 def check_requests(ledger: Ledger, verdict: Verdict) -> None:
+    ran = {(work.session, f"call-{work.name}") for work in ledger.work if work.kind == "tool"}
     for work in ledger.work:
         if work.kind == "tool":
             continue
         where = f"the {work.kind} request of {work.session} at {work.began}"
         flaw = flaw_of(work.request)
         verdict.require(Promise.VALID_REQUEST, not flaw, f"{where} {flaw}")
+        has_markup = any(REASONING in said.text for said in work.request)
+        verdict.require(Promise.NO_LOSS_OR_LEAK, not has_markup, f"{where} holds markup")
+        denied = {(work.session, s.call_ids[0]) for s in work.request if s.text == NOT_STARTED}
+        verdict.require(Promise.ONCE_IN_ORDER, not denied & ran, f"{where} denies a call that ran")
         lineage = ledger.lineage(work.session)
         tags = {tag.lower() for said in work.request for tag in tags_in(said.text)}
         leaked = sorted(tag for tag in tags if ledger.owners[tag] not in lineage)
@@ -73,7 +80,7 @@ def _check_context(ledger: Ledger, verdict: Verdict, work: Work, where: str) -> 
             due |= _remembered(ledger, ledger.parents[session], first, fork.told, ended=True)
     rewind = _last_rewind(ledger, session, work.began)
     kept = rewind.kept if rewind else None
-    due |= kept or set()
+    due = (due | (kept or set())) - ledger.refused_tags(work.began)
     require(Promise.DURABLE, due <= shown, f"{where} lacks {sorted(due - shown)}")
 
     commands = [text for text in spoken if text.startswith("/") or "memory_append" in text]

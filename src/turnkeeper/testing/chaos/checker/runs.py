@@ -103,8 +103,26 @@ def _check_ending(ledger: Ledger, verdict: Verdict, message: Message, ending: En
             shown = {t.lower() for c in answered for said in c.request for t in tags_in(said.text)}
             holds = ending.status == "silence" and tag in shown
         else:
-            holds = any(call.answer == (ending.text or "NO_REPLY") for call in answered)
+            holds = any(call.answer == (ending.paragraphs[-1] or "NO_REPLY") for call in answered)
+            if ending.status == "reply":
+                _check_text_beside_calls(ledger, verdict, message, ending, answered)
         require(Promise.ONCE_IN_ORDER, holds, f"no model gave {tag} its outcome, {ending}")
+
+
+def _check_text_beside_calls(
+    ledger: Ledger, verdict: Verdict, message: Message, ending: Ending, answered: list[Work]
+) -> None:
+    """A reply holds what was said beside each call that ran: once, in order, and nothing else."""
+    ran = {work.name for work in ledger.work if work.kind == "tool"}
+    told = ending.paragraphs[:-1]
+    due = [
+        call.answer
+        for call in sorted(answered, key=lambda call: call.began)
+        if call.answer
+        and call.tool_tags
+        and (call.answer in told or (call.key == message.key and call.tool_tags[0] in ran))
+    ]
+    verdict.require(Promise.NO_LOSS_OR_LEAK, told == due, f"{message.tag} got {told}, not {due}")
 
 
 def _inherited(ledger: Ledger, message: Message) -> list[Work]:
@@ -166,6 +184,10 @@ def _check_work(ledger: Ledger, verdict: Verdict) -> None:
     require = verdict.require
     for tag, count in Counter(work.name for work in ledger.work if work.kind == "tool").items():
         require(Promise.ONCE_IN_ORDER, count == 1, f"tool call {tag} ran {count} times")
+    unfinished = {tag for work in ledger.work if not work.is_whole for tag in work.tool_tags}
+    for work in ledger.work:
+        is_forbidden = work.kind == "tool" and work.name in unfinished
+        require(Promise.ONCE_IN_ORDER, not is_forbidden, f"the unfinished call {work.name} ran")
     newest: dict[str, Message] = {}
     limited = [work for work in ledger.work if work.quiet_seconds]
     for work in ledger.work:

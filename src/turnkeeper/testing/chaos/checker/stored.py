@@ -35,9 +35,9 @@ def check_stored(ledger: Ledger, verdict: Verdict, files: Mapping[str, bytes]) -
     for transcript in read_transcripts(files):
         asked = ledger.find(transcript.session or "", "navigate", SUMMARISED_NAVIGATION)
         check_branch(verdict, transcript, {c.value for c in asked if not c.was_needless})
-        _check_branch_summaries(verdict, transcript)
+        _check_branch_summaries(ledger, verdict, transcript)
         _check_order(verdict, transcript, messages)
-        _check_compactions(verdict, transcript)
+        _check_compactions(ledger, verdict, transcript)
         for entry in transcript.entries:
             if tag := tag_of(entry):
                 ids[tag].add(entry["id"])
@@ -113,10 +113,10 @@ def _check_order(verdict: Verdict, transcript: Transcript, messages: Mapping[str
             require(Promise.ONCE_IN_ORDER, is_first, f"{transcript.path}: run {key} replied twice")
 
 
-def _check_branch_summaries(verdict: Verdict, transcript: Transcript) -> None:
+def _check_branch_summaries(ledger: Ledger, verdict: Verdict, transcript: Transcript) -> None:
     for entry, left, _ in transcript.moves:
         if entry["type"] == "branch_summary" and entry["summary"] != CALLERS_SUMMARY:
-            before = visible_tags(transcript.branch_to(left))
+            before = visible_tags(transcript.branch_to(left)) - ledger.refused_tags()
             missing = sorted(before - visible_tags(transcript.branch_to(entry["id"])))
             where = f"branch summary {entry['id']} in {transcript.path}"
             verdict.require(Promise.REAL_SUMMARY, not missing, f"{where} leaves out {missing}")
@@ -124,7 +124,7 @@ def _check_branch_summaries(verdict: Verdict, transcript: Transcript) -> None:
             verdict.require(Promise.REAL_SUMMARY, is_real, f"{where} is cut off or too long")
 
 
-def _check_compactions(verdict: Verdict, transcript: Transcript) -> None:
+def _check_compactions(ledger: Ledger, verdict: Verdict, transcript: Transcript) -> None:
     """A copy may lack what its compaction kept, so each is checked where it was written."""
     for entry in transcript.entries:
         if entry["type"] != "compaction" or not transcript.wrote(entry["id"]):
@@ -133,7 +133,7 @@ def _check_compactions(verdict: Verdict, transcript: Transcript) -> None:
         previous, before = context_of(branch[:-1])
         summary, after = context_of(branch)
         removed = {tag for tag in tags_in(previous) if tag.isupper()}
-        removed |= {tag.upper() for tag in _tags(before) - _tags(after)}
+        removed |= {tag.upper() for tag in _tags(before) - _tags(after) - ledger.refused_tags()}
         missing = sorted(removed - set(tags_in(summary)))
         where = f"summary {entry['id']} in {transcript.path}"
         verdict.require(Promise.REAL_SUMMARY, not missing, f"{where} leaves out {missing}")

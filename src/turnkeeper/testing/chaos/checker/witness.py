@@ -50,7 +50,7 @@ class Witness:
             entries = self._durable(str(ending.message_id))
             self._require(
                 Promise.DURABLE,
-                any(role_of(e) == "reply" and text_of(e) == ending.text for e in entries),
+                any(role_of(e) == "reply" and text_of(e) == ending.paragraphs[-1] for e in entries),
                 f"the reply to {message.tag} was told before it was durable",
             )
 
