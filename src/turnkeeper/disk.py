@@ -80,7 +80,7 @@ class Stamp(NamedTuple):
 
 
 class FileReader(Protocol):
-    """The part of `Disk` that reading transcripts needs. A database can play it too."""
+    """The part of `Disk` that reading transcripts needs. A database implements it too."""
 
     async def run(self, job: Callable[[], T]) -> T: ...
 
@@ -107,7 +107,7 @@ class Disk:
 
     @property
     def sync_seconds(self) -> float:
-        """What the quicker of the latest syncs took. The others also waited for the interpreter."""
+        """The lower quartile of recent sync times. Slower ones include waits for the GIL."""
         latest = sorted(self._syncs.copy())
         return latest[len(latest) // 4]
 
@@ -317,7 +317,7 @@ class Disk:
     def make_folder(self, path: str) -> None:
         """Make a private folder, and those above it, durably.
 
-        That one exists does not make it durable: whoever made it may have died before the sync.
+        A folder that exists is synced too: whoever made it may have died before the sync.
         """
         exists, parent = self.stamp(path) is not None, os.path.dirname(path)
         if (exists and path in self._durable_folders) or parent == path:

@@ -1,4 +1,9 @@
-"""Checking a state directory, and repairing it. Whatever is changed is backed up first."""
+"""Checking a state directory, and repairing it.
+
+- Without `fix`, nothing is written, and it is safe beside a live runtime.
+- With `fix`, the directory is locked, and whatever is changed is backed up first.
+- The stores and the journal are repaired first, because the other checks need the directory open.
+"""
 
 import os
 from collections.abc import Iterator, Mapping

@@ -30,7 +30,7 @@ def whole_rows(data: bytes) -> dict[str, bytes]:
 def rebuilt_rows(
     data: bytes, rows: Mapping[str, bytes], files: Sequence[StoredFile], agent_id: str, folder: str
 ) -> dict[str, bytes]:
-    """A row for each transcript that the damage left without one, lest it pass for an orphan."""
+    """A row for each transcript that the damage left without one, or clean-up would remove it."""
     named, references = set[str](), References(files)
     for key, row in zip(rows, map(read_row, rows.values()), strict=True):
         named.add(name := transcript_name(key, row))

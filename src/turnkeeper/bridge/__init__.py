@@ -2,5 +2,5 @@
 
 A trio program gets the real objects. For any other, they live on a trio loop in a thread of its
 own (`loop`), and the program holds handles that pass each call over (`handles`). Its own async
-functions are passed back to its own loop (`host`). Nothing here knows what a method does.
+functions are passed back to its own loop (`callbacks`). Nothing here knows what a method does.
 """

@@ -1,6 +1,8 @@
-"""A block that the program is in, and that a task on the trio loop keeps open for it.
+"""A `with` block of the program's, which a task on the trio loop holds open for it.
 
-As on trio, a block that ends well is left in good order, and one that raises is cancelled.
+- The real context manager is entered and left by that one task, as trio requires.
+- A block that ends normally is left normally. One that raises is cancelled, as on trio.
+- The program leaves its block only after that task has ended, and gets the task's error.
 """
 
 import asyncio
@@ -29,7 +31,7 @@ class Block:
 
     @contextmanager
     def blocking(self) -> Iterator[Any]:
-        """A thread cannot be interrupted: it hears of a failure at each call, and at the end."""
+        """A thread cannot be cancelled, so a failure is raised by each call and at the end."""
         call = self._loop.start(self._hold)
         try:
             wait([self._opened, call.future], return_when=FIRST_COMPLETED)

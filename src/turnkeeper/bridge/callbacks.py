@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 CLEAN_UP_SECONDS = 5
 
 
-class Host:
+class ProgramLoop:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._context = copy_context()
@@ -72,7 +72,7 @@ class Host:
     def _adopt_model(self, model: Model) -> Model:
         if model.complete.__module__.startswith("turnkeeper."):  # Ours are written for trio.
             return model
-        return _HostedModel(model, self._adopt(model.complete))
+        return _ProgramModel(model, self._adopt(model.complete))
 
     async def _run(self, function: Callable[[], Awaitable[Any]]) -> Any:
         start = partial(asyncio.run_coroutine_threadsafe, self._await(function), self._loop)
@@ -97,18 +97,18 @@ class Host:
 
 
 @contextmanager
-def open_host() -> Iterator[Host]:
+def open_program_loop() -> Iterator[ProgramLoop]:
     """For a program that has no loop: an asyncio one, in a thread of its own."""
     with open_portal("asyncio", "turnkeeper-functions") as portal:
-        host, pid = Host(portal.call(asyncio.get_running_loop)), os.getpid()
+        program, pid = ProgramLoop(portal.call(asyncio.get_running_loop)), os.getpid()
         try:
-            yield host
+            yield program
         finally:
             if os.getpid() == pid:  # A forked child does not have the loop's thread.
-                portal.call(host.wait_for_clean_up)
+                portal.call(program.wait_for_clean_up)
 
 
-class _HostedModel:
+class _ProgramModel:
     def __init__(self, model: Model, complete: Callable[..., Any]) -> None:
         self._model, self._complete = model, complete
 

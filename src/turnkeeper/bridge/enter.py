@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 
 from turnkeeper.bridge.blocks import Block
-from turnkeeper.bridge.callbacks import Host, open_host
+from turnkeeper.bridge.callbacks import ProgramLoop, open_program_loop
 from turnkeeper.bridge.handles import AsyncHandle, BlockingHandle, Handle
 from turnkeeper.bridge.loop import Loop, open_loop
 from turnkeeper.runtime.opening import open_runtime
@@ -21,23 +21,23 @@ Opener = Callable[..., Any]
 async def from_asyncio(
     opener: Opener, args: tuple[Any, ...], options: Mapping[str, Any]
 ) -> AsyncIterator[Any]:
-    host = Host(asyncio.get_running_loop())
+    program = ProgramLoop(asyncio.get_running_loop())
     if opener is open_runtime:
-        options = host.adopt_options(options)
+        options = program.adopt_options(options)
     try:
         with _block(opener, args, options) as (loop, block):
             async with block.awaiting() as value:
                 yield AsyncHandle(loop, value)
     finally:
         with anyio.CancelScope(shield=True):
-            await host.wait_for_clean_up()
+            await program.wait_for_clean_up()
 
 
 @contextmanager
 def from_thread(opener: Opener, args: tuple[Any, ...], options: Mapping[str, Any]) -> Iterator[Any]:
     with ExitStack() as stack:
         if opener is open_runtime:
-            options = stack.enter_context(open_host()).adopt_options(options)
+            options = stack.enter_context(open_program_loop()).adopt_options(options)
         with _block(opener, args, options) as (loop, block), block.blocking() as value:
             yield BlockingHandle(loop, value)
 

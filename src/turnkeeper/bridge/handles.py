@@ -1,6 +1,8 @@
 """What a program holds in place of an object that lives on the trio loop.
 
-An object lives there if it has an async method. Its methods and its `with` blocks are passed over.
+- An object lives on the loop if it has an async method. Any other value is returned as it is.
+- A handle runs each method and `with` block of its object on the loop, and wraps the results.
+- An item that an iterator has fetched is kept until it is read, even if its reader was cancelled.
 """
 
 import asyncio
@@ -22,7 +24,7 @@ from turnkeeper.bridge.blocks import Block
 from turnkeeper.bridge.loop import Loop
 
 _IN_PLACE = frozenset({"session", "route", "deliveries", "stream", "outcome_nowait"})
-"""These touch nothing that the loop changes, so that a turn need not hold up an asyncio loop."""
+"""Methods that use nothing the loop changes. They run in the caller's thread, and never wait."""
 
 
 class Handle(ABC):
@@ -68,7 +70,7 @@ class Handle(ABC):
             yield self._held(value)
 
     async def _fetch(self) -> None:
-        """An item waits here, so that one which comes just as its reader gives up is not lost."""
+        """Buffer the next item, so that it is not lost if its reader is cancelled meanwhile."""
         self._fetched.append(await anext(self._target))
 
     @abstractmethod

@@ -1,4 +1,11 @@
-"""A trio loop in a thread of its own, and calls into it from anywhere else."""
+"""A trio loop in a thread of its own, and calls into it from any other thread or loop.
+
+- Calls take their first step in the order that they were made, so messages keep their order.
+- Every call's future ends: with the result, with the error, or with `UnavailableError` once the
+  loop has stopped. A caller that is cancelled waits until its call has been cancelled too.
+- A call that could never be answered raises at once: one from the loop's own thread, or one from a
+  forked child, which does not have that thread.
+"""
 
 import os
 from collections import deque
@@ -19,7 +26,7 @@ from turnkeeper.errors import UnavailableError
 Job = Callable[[], Awaitable[Any]]
 
 
-class Call:
+class PendingCall:
     """A job on the loop. Its future always ends: with `None`, if its caller cancelled it."""
 
     def __init__(self, job: Job) -> None:
@@ -32,7 +39,7 @@ class Loop:
 
     def __init__(self, name: str) -> None:
         self.name, self._pid = name, os.getpid()
-        self._waiting: deque[Call] = deque()
+        self._waiting: deque[PendingCall] = deque()
         self._failure: BaseException | None = None
 
     @property
@@ -46,20 +53,20 @@ class Loop:
             task_status.started()
             await trio.sleep_forever()
 
-    def start(self, job: Job) -> Call:
+    def start(self, job: Job) -> PendingCall:
         """Jobs take their first step in the order that they are started, as calls do on trio."""
         if self.is_inherited:
             raise forked_error()
         if get_ident() == self._thread:
             raise RuntimeError("A callback cannot wait for the runtime that is calling it.")
-        self._waiting.append(call := Call(job))
+        self._waiting.append(call := PendingCall(job))
         try:
             self._token.run_sync_soon(self._spawn)
         except trio.RunFinishedError:
             self._refuse(self._waiting.popleft())
         return call
 
-    def cancel(self, call: Call) -> None:
+    def cancel(self, call: PendingCall) -> None:
         self.soon(call.scope.cancel)
 
     def stop(self, failure: BaseException | None = None) -> None:
@@ -93,7 +100,7 @@ class Loop:
                 call.future.exception()
 
     def call(self, function: Callable[[], Any]) -> Any:
-        """Call a plain function there. The loop waits for no other, so this is never long."""
+        """Call a plain function on the loop. The wait is short, since the loop never blocks."""
 
         async def job() -> Any:
             return function()
@@ -120,7 +127,7 @@ class Loop:
             if not call.future.done():
                 self._refuse(call)
 
-    def _refuse(self, call: Call) -> None:
+    def _refuse(self, call: PendingCall) -> None:
         why = f"was stopped by an error. {self._failure}" if self._failure else "has ended."
         call.future.set_exception(UnavailableError(f"The block of {self.name}() {why}"))
 

@@ -1,4 +1,8 @@
-"""Takes settings out of a JSON5 file, and leaves every other byte: comments, order and spacing."""
+"""Takes settings out of a JSON5 file, and leaves every other byte: comments, order and spacing.
+
+The text is known to parse, so a small tokenizer is enough to find a setting's span. A file that was
+plain JSON stays plain JSON. Nothing here writes a file.
+"""
 
 import re
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,8 @@
-"""Turns a tree of written settings into the schema's types, and notes the keys left over."""
+"""Turns a tree of written settings into the schema's types, and notes the keys left over.
+
+- Every error names the file and the path of the setting, and never quotes its value.
+- Only the sections that are asked for are read, so a variable in an unused one may be missing.
+"""
 
 import functools
 import math
@@ -47,7 +51,7 @@ class Reader:
         for key, field in fields.items():
             if field.name in given:
                 continue
-            # To some, a null retention would mean "for ever", and the default deletes.
+            # A user may mean "for ever" by a null retention, while the default would delete.
             if node[key].is_set or (key in node.members and _is(_plain(field.type), Retention)):
                 values[field.name] = self.read(field.type, node[key])
             elif field.required:

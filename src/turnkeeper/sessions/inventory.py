@@ -37,7 +37,7 @@ class StoredFile(msgspec.Struct, frozen=True, gc=False):
     since: int
     """When it was archived, or else last written."""
     transcript: str
-    """The transcript that it is, was, or belongs beside."""
+    """The file's own name, its name before it was archived, or a sidecar's transcript."""
     session_id: str | None = None
     owner: str | None = None
     """The session key that it names."""
@@ -73,7 +73,7 @@ class References:
                 name = self._parent(name) if self._counts[name] == 1 else None
 
     def drop(self, names: Iterable[str | None]) -> Iterator[StoredFile]:
-        """Take back an `add`, and yield the files that nothing leads to any more."""
+        """Undo an `add`, and yield the files that are no longer referenced."""
         for name in names:
             while name:
                 self._counts[name] -= 1
@@ -101,5 +101,5 @@ class Inventory(msgspec.Struct, frozen=True):
 
 
 def names_of(row: StoredRow) -> tuple[str, ...]:
-    # A `sessionFile` that is wrong must not cost the row the file that bears its id.
+    # The file named after the session id is kept too, in case `sessionFile` is wrong.
     return (row.transcript, f"{row.session_id}.jsonl", *row.checkpoints)

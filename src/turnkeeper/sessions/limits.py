@@ -15,7 +15,7 @@ _SHARED_CHATS = ("group", "channel", "room", "thread")
 
 
 class Age(msgspec.Struct, frozen=True):
-    """How long something is kept. A default does not apply to what is a person's."""
+    """How long something is kept. Unless it is `written` in the config, people's data is spared."""
 
     ms: float
     written: bool

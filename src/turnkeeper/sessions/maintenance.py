@@ -1,4 +1,10 @@
-"""What maintenance removes. One pure plan serves dry run, warn and enforce."""
+"""What maintenance removes. One pure plan serves dry run, warn and enforce.
+
+- A protected or busy row is never removed, and neither is a file that a remaining row leads to.
+- A default limit never removes a person's conversation. Only a limit in the config does.
+- Limits apply in this order: missing transcripts, probes, age, the cap, then the disk budget.
+- For the budget, files go before rows, and a person's data goes after all synthetic data.
+"""
 
 import heapq
 from collections import Counter
@@ -20,7 +26,8 @@ class Occasion(msgspec.Struct, frozen=True, kw_only=True):
     busy: Container[str] = ()
     """The keys that are running, and the caller's own."""
     on_demand: bool = True
-    """After a mere write, the cap waits for its high-water mark and orphans for a disk budget."""
+    """False after a write. The cap then waits for its high-water mark, and files that no row
+    leads to are removed only for the disk budget."""
     fix_missing: bool = False
 
 
@@ -31,11 +38,11 @@ class Plan(msgspec.Struct):
     shared: set[str] = set()
     """Transcripts that several rows name, which stay where they are."""
     repairs: list[tuple[StoredRow, str]] = []
-    """Rows that name a file which is not there, with the one that bears their id."""
+    """Each row whose transcript is missing, with the file that is named after its session id."""
     counted: set[str] = set()
     """The keys that use up the cap afterwards."""
     used_bytes: int = 0
-    """What the budget is held against: all that the other limits leave."""
+    """The bytes that remain after the other limits. The disk budget is compared with this."""
 
 
 def plan_cleanup(inventory: Inventory, limits: Limits, occasion: Occasion) -> Plan:
@@ -92,7 +99,7 @@ class _Planner:
             if self._has_expired(file, files):
                 files.remove(file, "age")
         for row, _ in self.plan.rows:
-            files.release(row)  # After the above: their archives are new.
+            files.release(row)  # After the ages above, because these rows' archives are new.
         self.plan.used_bytes = files.used_bytes
         if self._limits.max_bytes and files.used_bytes > self._limits.max_bytes:
             for _ in self._free_space(files):
@@ -102,7 +109,7 @@ class _Planner:
     def _has_expired(self, file: StoredFile, files: "_Files") -> bool:
         archived = file.kind in ARCHIVES
         owner = files.owner(file)
-        if archived:  # One whose owner is unknown may be anyone's.
+        if archived:  # An archive with no known owner is treated as a person's.
             personal = not (owner and is_synthetic(owner))
         else:
             is_persons = not is_synthetic(owner) if owner else file.torn
@@ -142,7 +149,7 @@ class _Files:
         self.used_bytes = sum(file.size for file in inventory.files)
         self._left = {file.name: file for file in inventory.files if file.kind != "other"}
         self._archives = {file.name for file in inventory.files if file.kind in ARCHIVES}
-        for name in self._archives:  # While it is kept, so is the start of its conversation.
+        for name in self._archives:  # An archive keeps the transcript that it continues.
             self._references.add([self._left[name].parent])
         self._keys_by_id = {id_: row.key for row in inventory.rows for id_ in row.earlier_ids}
         self._keys_by_name = {file.transcript: file.owner for file in inventory.files if file.owner}
@@ -158,7 +165,7 @@ class _Files:
         return file.kind == "reset" and owner is not None and not is_synthetic(owner)
 
     def loose(self) -> Iterator[StoredFile]:
-        """The files that nothing leads to, oldest first; and those that removing one sets free."""
+        """The unreferenced files, oldest first, including any that a removal leaves so."""
         self._queue = []
         for file in self._left.values():
             if file not in self._references:

@@ -8,7 +8,10 @@ from turnkeeper.sessions.inventory import ARCHIVES, Inventory, StoredFile
 def own_transcripts(
     inventory: Inventory, key: str, names: Iterable[str], ids: Collection[str]
 ) -> set[str]:
-    """`names` and `ids` are known to be the session's. A file that says otherwise is left out."""
+    """The names of the session's transcripts, starting from `names` and `ids` known to be its.
+
+    A file that names another session, or that another row names, is not added.
+    """
     files = inventory.files
     own = set(names)
     others = {file.transcript for file in files if file.owner not in (None, key)}

@@ -1,4 +1,8 @@
-"""From where a message came to the session that it belongs in."""
+"""From where a message came to the session that it belongs in.
+
+A key is lower case and split at colons, while a channel's ids are any text. So ids are escaped, and
+two different chats share a key only where `dmScope` or `identityLinks` says that they should.
+"""
 
 import re
 from typing import Literal

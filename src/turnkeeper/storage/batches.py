@@ -1,4 +1,11 @@
-"""Group commit: whatever arrives while one batch is at the disk shares the next."""
+"""Group commit: the jobs that arrive while one batch is at the disk share the next batch.
+
+- Jobs are handled in order of submission, one batch at a time.
+- A submitted job is always carried out, and its caller always waits for the result, even when
+  cancelled. So no caller is left unsure whether its write happened.
+- A handler returns an exception as the result of the job that caused it. An exception that the
+  handler raises goes to every job of the batch.
+"""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -19,9 +26,9 @@ _SECONDS_A_THREAD = 0.0004
 
 
 class Batcher(Generic[J]):
-    """An actor that hands its mail to `handle` in batches. An exception is a result too.
+    """Passes jobs to `handle` in batches. `handle` returns one result for each job.
 
-    Each waiting task has one job here, so the number of tasks bounds the mailbox.
+    Each waiting task has one job here, so the number of tasks bounds the queue.
     """
 
     def __init__(self, handle: Callable[[list[J]], Awaitable[Sequence[object]]]) -> None:
@@ -46,7 +53,7 @@ class Batcher(Generic[J]):
         return results[0]
 
     async def serve(self) -> None:
-        """Until `close`, whatever is cancelled: those who clean up need the disk."""
+        """Run until `close`, even when cancelled: tasks that are cleaning up need to write."""
         with trio.CancelScope(shield=True):
             while self._jobs or not self._closed:
                 if not self._jobs:
@@ -70,7 +77,7 @@ class Batcher(Generic[J]):
 
 
 class Lanes:
-    """Ways to the disk, kept apart so that a quick job never waits behind a slow one."""
+    """Two queues of disk jobs, so that a quick job never waits behind a sync."""
 
     def __init__(self, disk: Disk) -> None:
         self.disk = disk

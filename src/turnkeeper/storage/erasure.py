@@ -1,7 +1,8 @@
-"""What is one session's, for an erasure, on any backend. All of this blocks.
+"""Finding the transcripts and log lines of one session, on any backend. All of this blocks.
 
-It is written down before anything goes, since the row and the files are what lead to each other.
-So a second erasure finishes one that was cut short.
+- A session's row and files are what lead to each other, so its `Traces` are stored before any of
+  them is removed. A second erasure reads that record, and finishes one that was cut short.
+- A file that may be another session's is never included.
 """
 
 import json
@@ -28,7 +29,7 @@ class Traces(msgspec.Struct, frozen=True):
     forks: set[str] = set()
 
     def mentions(self, key: str) -> re.Pattern[bytes]:
-        """The key, but not a longer one that starts with it; or an id of the session."""
+        """Matches the session's key and ids, but not a longer key that starts with this one."""
         spellings = {json.dumps(key, ensure_ascii=flag)[1:-1] for flag in (True, False)}
         keys = (re.escape(each) + r"(?![:.]?[\w@+-])" for each in {key, *spellings})
         ids = (re.escape(id_) for id_ in self.ids if len(id_) >= _SHORTEST_TELLING_ID)
@@ -44,7 +45,10 @@ def find_traces(
     stores: Iterable[Mapping[str, Facts]],
     record: bytes | None,
 ) -> tuple[Traces, list[str]]:
-    """With those in the `record` of an earlier try; and the archives that may be anyone's."""
+    """Returns the session's traces, and the names of the archives whose session is unknown.
+
+    `record` holds the traces that an earlier attempt found, and they are included.
+    """
     known = msgspec.json.decode(record, type=Traces) if record else Traces()
     names, ids = set(known.transcripts), set(known.ids)
     if row:
@@ -65,7 +69,7 @@ def find_traces(
 
 
 def clean_logs(disk: Disk, layout: Layout, mentions: re.Pattern[bytes]) -> None:
-    """In place, because the gateway has its log open."""
+    """Remove the log records that mention a session. In place, as the gateway has the log open."""
     for name in disk.names(layout.own):
         path = f"{layout.own}/{name}"
         found = disk.read(path) if name.startswith("gateway.log") else None

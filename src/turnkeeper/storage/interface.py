@@ -86,7 +86,7 @@ class Survey(Protocol):
     async def off_loop(self, job: Callable[[], T]) -> T: ...
 
     async def rows(self, wanted: Callable[[str], bool] = ...) -> Sequence[StoredRow]:
-        """All of them, or those whose keys are `wanted`."""
+        """Every row, or the rows whose keys are `wanted`."""
 
     async def files(self) -> Sequence[StoredFile]: ...
 
@@ -99,14 +99,14 @@ class Survey(Protocol):
         """The size of `files`, without reading them."""
 
     async def oldest_archive(self) -> int | None:
-        """When it was archived."""
+        """When the oldest archive was archived; `None` if there is none."""
 
     async def remove(self, files: Sequence[StoredFile], retired: Collection[str]) -> None:
-        """The `retired` transcripts have become archives since they were surveyed."""
+        """Delete `files`. Those named in `retired` were archived after the survey found them."""
 
 
 class Erasure(Protocol):
-    """Call `find`, remove the row, and then call `finish`. A second one finishes the first."""
+    """Call `find`, remove the row, then call `finish`. If that is cut short, do it all again."""
 
     @property
     def forks(self) -> Collection[str]: ...
@@ -124,28 +124,34 @@ class Rows(Protocol):
     """Sessions' rows. They are read from memory, and written by `Runs` and `Transcripts.move`."""
 
     on_edited: Callable[[Collection[str]], None]
-    """Is told the keys of rows that were changed or deleted from outside."""
+    """Called with the keys of rows that were changed or deleted from outside."""
 
     async def refresh(self, agent_id: str | None = None) -> None:
         """Notice changes that were made from outside."""
 
-    async def refresh_row(self, key: str) -> None: ...
+    async def refresh_row(self, key: str) -> None:
+        """As `refresh`, for one session."""
 
-    def row(self, key: str) -> Row | None: ...
+    def row(self, key: str) -> Row | None:
+        """The session's row as of the last refresh or commit; `None` if it has none."""
 
     def own_row(self, key: str) -> Row | None:
-        """The row as its actor knows it. A row that is saved is compared with this one."""
+        """The row as this runtime's actor last read or wrote it.
+
+        Only the fields that differ from this one are saved, so another node's changes survive.
+        """
 
     def table(self, agent_id: str) -> RowTable:
         """An agent's rows, only to be read."""
 
     def row_json(self, key: str) -> bytes | None:
-        """The row with the fields that we do not know."""
+        """The row as it is stored, including the fields that Turnkeeper does not know."""
 
-    def select(self, query: Query) -> Listing: ...
+    def select(self, query: Query) -> Listing:
+        """One page of the rows that match `query`."""
 
     def label_owner(self, agent_id: str, label: str) -> str | None:
-        """The key that has this label, or is about to."""
+        """The key that has this label, or is committing it. `None` if only a commit can tell."""
 
     def located(self, key: str, row: Row) -> Row:
         """`row` with `session_file` saying where its transcript is here."""
@@ -166,19 +172,20 @@ class Runs(Protocol):
         """Save runs and a row, all or none."""
 
     async def find_run(self, key: str | None, run_id: str) -> RunRecord | None:
-        """With no key, the latest run of that id in any session."""
+        """The session's run of that id, unless it has expired. With no key, any session's."""
 
     async def unfinished_runs(self) -> Sequence[RunRecord]:
-        """Each session's in order of arrival."""
+        """Every run that has work left. Each session's runs are in order of arrival."""
 
     async def abandoned_runs(self) -> Sequence[RunRecord]:
-        """The unfinished runs that are a starting runtime's to take up, without being told."""
+        """The unfinished runs that a runtime resumes as it starts. See also `Ownership.unowned`."""
 
 
 class Transcripts(Protocol):
     """Writing, replacing, reading and searching sessions' transcripts."""
 
-    def transcript(self, key: str, row: Row) -> Transcript: ...
+    def transcript(self, key: str, row: Row) -> Transcript:
+        """A writer for the transcript that `row` names. Nothing is read or locked yet."""
 
     async def move(
         self,
@@ -224,7 +231,7 @@ class Workspaces(Protocol):
         """The workspace's notes, or without one the session's private notes."""
 
     async def workspace_files(self, workspace: Path, names: Sequence[str]) -> Mapping[str, str]:
-        """The text of those that exist."""
+        """The text of each named file that exists in `workspace`."""
 
 
 class Upkeep(Protocol):
@@ -235,7 +242,10 @@ class Upkeep(Protocol):
     def erasure(self, key: str) -> Erasure: ...
 
     async def close_agent(self, agent_id: str, keys: Collection[str], trash: str | None) -> None:
-        """Its sessions, `keys`, have been deleted. Their archives and notes go to any `trash`."""
+        """Finish deleting an agent, whose sessions were `keys`.
+
+        If a `trash` folder is given, the sessions' archives and notes are moved there.
+        """
 
 
 class Addresses(Protocol):

@@ -1,4 +1,10 @@
-"""One session's recall index on any backend: filling it, and asking it. All of this blocks."""
+"""One session's recall index on any backend: filling it, and asking it. All of this blocks.
+
+- The index is a cache. `Progress` records how far each transcript has been read.
+- A transcript is only appended to. If one has changed in any other way, or is gone, the index
+  raises `OutdatedError` and is built again.
+- A message that a rotation copied is indexed once. Places number the passages in order.
+"""
 
 import re
 import zlib
@@ -75,7 +81,7 @@ class PassageIndex(ABC):
 
     @abstractmethod
     def _add(self, hits: list[Hit]) -> None:
-        """One message's passages; unless one with its id and its time is there already."""
+        """Index one message's passages, unless a message with the same id and time is there."""
 
     def _advance(self, known: dict[str, Progress], paths: Sequence[str]) -> bool:
         """Index one slice, and bring `known` up to it. Returns whether that was all."""

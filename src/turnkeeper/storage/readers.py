@@ -1,4 +1,4 @@
-"""The part of `Storage` that only reads transcripts, which every backend shares."""
+"""The methods of `Transcripts` that only read. Every backend inherits them."""
 
 from collections.abc import Sequence
 from functools import partial

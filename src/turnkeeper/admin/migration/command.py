@@ -1,4 +1,4 @@
-"""`turnkeeper migrate`, with both sides held still. It blocks, and runs a trio loop of its own."""
+"""`turnkeeper migrate`, with both sides locked. It blocks, and runs a trio loop of its own."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -60,7 +60,7 @@ def _held_database(database: Database) -> Iterator[DatabaseSide]:
     """All that is written in the block is committed at its end, or none of it."""
     sql = database.connect()
     try:
-        sql.raw.prepare_threshold = None  # A plan that suits empty tables would be kept.
+        sql.raw.prepare_threshold = None  # Or a plan made for empty tables would be reused.
         sql.execute(_SETTINGS)
         sql.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
         migrate(sql)  # A node that starts now waits for its lock.

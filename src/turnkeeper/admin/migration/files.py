@@ -84,7 +84,7 @@ class FileSide:
         with disk.opened(draft, "create") as fd:
             for written_at, data in records:
                 disk.write(fd, data)
-                if written_at:  # Ages go by it.
+                if written_at:  # Maintenance counts a file's age from this.
                     os.utime(fd, ns=(written_at * 1_000_000,) * 2)
             disk.sync(fd, draft)
         disk.rename(draft, path)

@@ -17,12 +17,12 @@ Record = Sequence[Any]
 """Of a file or a note, `(time, bytes)`; of rows, `(key, bytes)`; of a table, its columns."""
 
 OnProgress = Callable[[str, int, int], None]
-"""Is told the stage, how many of its parts are done, and how many it has."""
+"""Called with the stage, how many of its parts are done, and how many it has."""
 
 
 class Part(NamedTuple):
     kind: Literal["file", "note", "rows", "table"]
-    """In the order of copying: nothing names a transcript before that is there."""
+    """The kinds sort in the order of copying, so a transcript arrives before its row."""
     place: str
     """A folder, an agent or a table."""
     name: str = ""
@@ -44,7 +44,7 @@ class Side(Protocol):
     name: str
 
     def parts(self) -> Iterable[Part]:
-        """An empty store or table is none."""
+        """Every part that this side holds. Empty stores and tables are left out."""
 
     def read(self, part: Part) -> Iterator[Record]: ...
 
@@ -74,8 +74,8 @@ def copy_all(source: Side, target: Side, on_progress: OnProgress) -> Migrated:
         raise InvalidRequestError(f"There is nothing in {source.name} to migrate.")
     if there == {_ADDRESSES}:
         target.clear(there.pop().place)
-    if strangers := there - set(parts):
-        raise _not_empty(target, min(strangers))
+    if unexpected := there - set(parts):
+        raise _not_empty(target, min(unexpected))
 
     def each(stage: str, some: Sequence[Part]) -> Iterator[Part]:
         for done, part in enumerate(some, 1):
@@ -110,7 +110,10 @@ def copy_all(source: Side, target: Side, on_progress: OnProgress) -> Migrated:
 
 
 def _is_there(source: Side, target: Side, part: Part) -> bool:
-    """Raises if the target holds something else. A note that the source has added to may go."""
+    """Whether the target has this part already. Raises if it has a different version.
+
+    A workspace note that the source has only added to may be replaced, so it gives `False`.
+    """
     if part.is_in_a_workspace:
         new, old = (b"".join(data for _, data in side.read(part)) for side in (source, target))
         if new.startswith(old):
@@ -121,7 +124,7 @@ def _is_there(source: Side, target: Side, part: Part) -> bool:
 
 
 def _digest(part: Part, side: Side) -> tuple[int, int]:
-    """And how many records there are. Only a file's have an order."""
+    """A part's digest and its number of records. Order counts only in a file or a note."""
     whole, summed, count = hashlib.sha256(), 0, 0
     for record in side.read(part):
         if part.kind in ("file", "note"):

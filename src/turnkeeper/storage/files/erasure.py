@@ -1,4 +1,9 @@
-"""Removing every trace of one session from a state directory."""
+"""Removing every trace of one session from a state directory.
+
+The traces are recorded first, under `turnkeeper/erasing/`, and that record is removed last. Each
+step between can be repeated. The store is flushed before the journal is scrubbed, because the
+journal keeps a row's patches until the store's file has them.
+"""
 
 import os
 from collections.abc import Collection, Sequence

@@ -95,7 +95,8 @@ async def _load_stores(storage: FileStorage, patches: list[tuple[int, RowPatch]]
         except CorruptStoreError as error:
             advice = "Nothing was changed. Mend it, or run: turnkeeper doctor --fix"
             raise CorruptStoreError(f"{error} {advice}") from None
-    # The journal does not tell of a deletion by hand, so of a row made twice the last one counts.
+    # A row can be made, deleted by hand and made again. The journal has no record of the deletion,
+    # so only the last patch that makes a row is applied.
     last_made = {patch.key: number for number, patch in patches if patch.makes_row}
     for number, patch in patches:
         if not patch.makes_row or number == last_made[patch.key]:

@@ -1,8 +1,12 @@
 """`<transcript>.lock`: one writer at a time, across tasks and processes. All of this blocks.
 
-A check followed by a write is no fence, so every check-and-write and every take-over happens
-under a short `flock` on the transcript. The holder also keeps an `flock` on the lock file itself:
-the kernel drops that when the holder dies, whatever has become of its pid.
+- The *write lock* is the lock file, in OpenClaw's format. It is held for a whole turn, and another
+  writer may take it over once it is stale or its holder is dead.
+- The *fence* is a short `flock` on the transcript itself. A holder checks that the lock is still
+  its own and writes while it has the fence, and a take-over needs the fence too. So no write can
+  follow the loss of the lock. Nothing slow, such as a sync, happens under the fence.
+- The holder also keeps an `flock` on the lock file. The kernel drops that when the holder dies, so
+  a reused pid never passes for a live holder.
 """
 
 import os
@@ -36,7 +40,7 @@ _CLAIM = msgspec.json.Decoder(Claim, strict=False)
 
 
 class LockFactory:
-    """What all the write locks of one process have in common."""
+    """Writes this process's lock files, and judges those of others."""
 
     def __init__(self, disk: Disk, clock: Clock, config: WriteLockConfig) -> None:
         self.disk, self.clock, self.config = disk, clock, config
@@ -60,7 +64,7 @@ class LockFactory:
             age_ms = self.clock.now_ms() - ((claim and epoch_ms(claim.created_at)) or modified_ms)
             if age_ms > self.config.stale_ms:
                 return
-            # An empty one was left by a crash: a live writer fills it in behind the fence.
+            # An empty one was left by a crash: a live writer fills it in while it has the fence.
             if claim is None and data.strip(b"\0") and age_ms < UNREADABLE_GRACE_MS:
                 raise SessionBusyError(f"The session is busy: {path} cannot be read.", None)
             if claim and self._is_alive(claim, fd):
@@ -98,12 +102,12 @@ class WriteLock:
         return self._lock_fd >= 0
 
     def enter(self) -> Stamp:
-        """Go behind the fence as the lock's holder, and return the transcript's stamp.
+        """Take the fence, and the lock if it is not held. Returns the transcript's stamp.
 
         Nothing that can be slow, such as a sync, may come before `leave`.
         """
         if not self.held and self._disk.stamp(self._lock_path):
-            self._locks.refuse_if_held(self._lock_path)  # Waiters keep off the holder's fence.
+            self._locks.refuse_if_held(self._lock_path)  # A waiter must not take the fence.
         try:
             stamp = self._fence()
             try:
@@ -122,7 +126,7 @@ class WriteLock:
         self._disk.unlock(self.fd)
 
     def release(self) -> None:
-        """If the fence is taken, the file stays; but with its `flock` gone it stops nobody."""
+        """Remove the lock file. If the fence is busy the file stays, unlocked, and is stale."""
         try:
             if self.held and self._disk.try_lock(self.fd):
                 try:

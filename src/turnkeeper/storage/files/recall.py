@@ -34,7 +34,7 @@ _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 
 class _Queue:
-    """Those who want one session's database."""
+    """The tasks that wait for one session's database."""
 
     def __init__(self) -> None:
         self.lock = trio.Lock()
@@ -62,7 +62,7 @@ class RecallIndex:
         return await self._caught_up(key, row, lambda passages: passages.search(query))
 
     async def update(self, key: str, row: Row) -> None:
-        """Do now what the next search would have to."""
+        """Index the session's new entries now, so that the next search need not."""
         current = self._layout.transcript(key, row)
         await self._caught_up(key, row, lambda passages: (), unless_missing=current)
 

@@ -1,4 +1,11 @@
-"""`Storage` on a state directory."""
+"""`Storage` on a state directory.
+
+- The journal is where a change becomes durable. A row changes in memory only after its commit.
+- A move to another transcript has three steps: write and sync the new file; commit the row, with a
+  note of the old file; retire the old file and delete the note. The next start retires any file
+  whose note is left, so a crash leaves exactly one current transcript.
+- A label is reserved in memory during its commit, so two sessions cannot take the same one.
+"""
 
 import logging
 import os
@@ -208,7 +215,7 @@ class FileStorage(TranscriptReaders, SharedTables):
     async def close_agent(self, agent_id: str, keys: Collection[str], trash: str | None) -> None:
         await self._store(agent_id).flush()
         if trash:
-            # A new dict, because others may be half way through the old one.
+            # A new dict, because another task may be iterating over the old one.
             self.stores = {name: store for name, store in self.stores.items() if name != agent_id}
             places = {f"{self.layout.agents}/{agent_id}": "agent"}
             places |= notes_in_trash(self.layout, keys)
@@ -253,7 +260,7 @@ class FileStorage(TranscriptReaders, SharedTables):
         self._store(agent_of(patch.key)).apply(number, patch)
 
     async def _name_owner(self, key: str, old: Transcript) -> None:
-        """Once its row is gone, nothing else would tell erasure whose a file of OpenClaw's was."""
+        """Write the session's key in a transcript that OpenClaw began, so erasure can find it."""
         if old.size_bytes and not any(entry.custom_type == OWNER for entry in old.context.entries):
             named = msgspec.to_builtins(Owner(key))
             await old.append([Entry("custom", self.clock.new_id(), custom_type=OWNER, data=named)])

@@ -1,6 +1,11 @@
 """The store actor: the only writer of one agent's `sessions.json`.
 
-A patch is durable once the journal has it. The file follows, whole and atomically.
+- A patch is durable once the journal has it. The file follows, whole and atomically, and only then
+  may the journal forget the patch.
+- `table` is always the file's rows, with the patches that are not written yet on top.
+- The file is never overwritten while it holds an edit that has not been merged: its stamp is
+  compared just before the rename.
+- An edit that does not parse is set aside. It is never read as an empty store.
 """
 
 import logging
@@ -31,7 +36,7 @@ class Merge(msgspec.Struct, frozen=True):
     rows: dict[str, bytes | None]
     """What each row that the editor touched is now; `None` where it is deleted."""
     stale: list[str]
-    """Rows that the editor saved an older copy of. Ours stand."""
+    """Rows of which the editor saved an older copy. The store's own rows are kept."""
 
 
 def merge_edit(

@@ -1,4 +1,11 @@
-"""A transcript file, as its writer sees it."""
+"""A transcript file, as its writer sees it.
+
+- Bytes are appended only under the lock's fence, and only if the file has the size and inode that
+  this writer last saw. Otherwise the writer reads what others added, and links its entries again.
+- A failed write is cut off again. After a torn line of someone else's, an append starts a new line.
+- An append that wrote its entries and then failed can be repeated: they are not written twice.
+- The first sync also syncs the folder, because whoever made the file may have died before that.
+"""
 
 import logging
 import os

@@ -27,7 +27,7 @@ def entries_after(
     for path in _newest_first(reader, layout, key, row):
         entries = read_tail_of(reader, path, enough).entries
         ids = [entry.id for entry in entries]
-        # What a rotation copied is told from the file that it came from, which lacks nothing.
+        # Entries that a rotation copied are read from the older file, which has all of them.
         opening = read_opening(reader, path)
         last_copy = opening.owner.copied_until if opening and opening.owner else None
         start = ids.index(last_copy) + 1 if last_copy in ids else 0
@@ -44,7 +44,7 @@ def entries_after(
             break
         if after in (row.session_id, opening and opening.session_id):
             return list(filter(is_shown, later))
-    else:  # A fork's, or those of a file that has been cleaned up, are known only by their copies.
+    else:  # The oldest file's copies have no older source: it is a fork's parent, or is gone.
         later = [*copies, *later]
     ids = [entry.id for entry in later]
     if after and after not in ids:

@@ -59,7 +59,7 @@ def describe(disk: FileReader, folder: str, name: str) -> StoredFile | None:
     try:
         with disk.opened(path, "read") as fd:
             opening = disk.read_at(fd, 0, OPENING_BYTES)
-            # A transcript that OpenClaw began can say whose it was only at its end.
+            # In a transcript that OpenClaw began, the session's key is on the last line.
             start = max(stamp.size - _CLOSING_BYTES, 0)
             closing = disk.read_at(fd, start, _CLOSING_BYTES) if kind != "transcript" else b""
     except FileNotFoundError:

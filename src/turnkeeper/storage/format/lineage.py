@@ -1,4 +1,10 @@
-"""Which transcripts are one session's own. All of this blocks."""
+"""Which transcripts are one session's own, across its resets and rotations. All of this blocks.
+
+- A file that names its session, as Turnkeeper's do, belongs to that session and no other.
+- A file that names none is OpenClaw's. It counts only if the row's earlier ids or the session's
+  own files lead to it, and that link cannot be a fork's link to its parent.
+- A file in doubt is left out. So search and erasure never reach another session's text.
+"""
 
 import os
 import re
@@ -38,9 +44,9 @@ class FolderCache:
         self._absent: set[str] = set()
 
     def find(self, disk: FileReader, folder: str, name: str, listed: set[str]) -> list[str]:
-        """What has become of the transcript that was, or would plainly be, called `name`.
+        """The paths of the transcript `name`, or of its archived or time-prefixed forms.
 
-        `listed` holds the folders that this caller has had listed already.
+        A folder is listed at most once for each `listed` set, which this adds to.
         """
         if not (named := _NAME.fullmatch(name)):
             return []

@@ -1,4 +1,9 @@
-"""Rows as bytes, and the patches that change them. Fields that we do not know pass through."""
+"""Rows as bytes, and the patches that change them.
+
+- A patch holds absolute values, so applying it twice does no harm.
+- A patch names the session id that it was made for, and is ignored once the row has another.
+- Fields that Turnkeeper does not know, and values of the wrong type, stay in the row.
+"""
 
 from typing import Any, TypeVar
 
@@ -18,7 +23,7 @@ _NO_ROW = astuple(Row())
 
 
 class RowPatch(msgspec.Struct, frozen=True, array_like=True):
-    """Absolute values, so that applying it twice does no harm."""
+    """A change to one row."""
 
     key: str
     session_id: str | None
@@ -61,7 +66,7 @@ def read_row(data: bytes) -> Row:
 
 
 def session_row(data: bytes | None) -> Row | None:
-    """A row that names no session is as good as none."""
+    """The row; or `None` if there is no row, or it has no session id."""
     row = read_row(data) if data else None
     return row if row and row.session_id else None
 

@@ -1,4 +1,8 @@
-"""What a node believes of one session that has an actor there, and how each write changes that."""
+"""What a node knows of one session that has an actor there, and how each write changes that.
+
+Another node's changes reach the actor only through `enter`, between two of its requests. A write
+that finds such changes marks the claim as `behind`, and leaves the actor's view of the row alone.
+"""
 
 from turnkeeper.storage.format.patches import read_facts
 from turnkeeper.storage.postgres.writes import KnownVersions, SessionWrite, WriteResult
@@ -8,7 +12,7 @@ class SessionClaim:
     def __init__(self) -> None:
         self.known = KnownVersions()
         self.behind = False
-        """There is news that only `enter` can give the actor."""
+        """Another node has changed the session, and the actor must call `enter`."""
         self.watching = False
         """The actor holds runs of the session, whoever owns it."""
 
@@ -21,9 +25,9 @@ class SessionClaim:
         self.watching = bool(result.runs) if result.missed_runs else self.watching
 
     def wrote(self, write: SessionWrite, result: WriteResult) -> None:
-        """Others' changes wait for `enter`, so that nothing shifts under a letter.
+        """Record a write's result, but hold back other nodes' changes until the next `enter`.
 
-        A letter that read the row before such a change would take it back with its next write.
+        A request that read the row before such a change would undo the change with its next write.
         """
         before, known = self.known, _as_stored(result)
         was_deposed = self.owned and not result.is_mine and not write.leaves
@@ -34,7 +38,7 @@ class SessionClaim:
             row = write.patch.applied_to(before.row) if write.patch and is_applied else before.row
             known = known._replace(row_version=-1, row=row)
         self.known = known
-        # The owner may have left between our look and our message.
+        # The owner may have left between this node's `enter` and its new run.
         is_orphan = bool(write.new_run) and result.owner is None
         self.behind |= known.runs_version < 0 or is_orphan or (self.owned and result.missed_row)
         self.watching = (self.watching or bool(write.new_run)) and write.leaves != "if idle"

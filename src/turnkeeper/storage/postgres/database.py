@@ -1,4 +1,11 @@
-"""A pool of connections to PostgreSQL. psycopg's async API needs asyncio, so we use threads."""
+"""A pool of connections to PostgreSQL. psycopg's async API needs asyncio, so jobs run in threads.
+
+- A job runs to its end. It is repeated only if an idle connection turns out to be dead at the job's
+  first statement.
+- A connection goes back to the pool only outside a transaction. After an error in one it is closed,
+  which rolls the transaction back.
+- A commit whose answer is lost raises `UncertainCommitError`. Any other error changed nothing.
+"""
 
 import os
 import time

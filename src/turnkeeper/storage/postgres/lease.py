@@ -1,4 +1,10 @@
-"""This node's proof of life. It runs by the database's clock, so that ours does not matter."""
+"""This node's lease: its line in `nodes`, which tells the others that it is alive.
+
+- A lease runs by the database's clock, so a node's own clock does not matter.
+- A lease only decides when a session may be taken over. What keeps a late write out is the fence
+  in `writes`, so a node that overruns its lease does no harm.
+- After an outage a node takes over nothing for a few seconds, so that the others can renew too.
+"""
 
 import logging
 import math
@@ -31,7 +37,7 @@ pg_postmaster_start_time()::text"""
 
 class Lease:
     def __init__(self, database: Database, on_lapse: Callable[[], None]) -> None:
-        """`on_lapse` is called when we are back, if we were away or the server is another."""
+        """`on_lapse` is called at the first renewal after an outage or a server restart."""
         self._database, self._on_lapse = database, on_lapse
         self.peers = 0
         self.trouble: str | None = None
@@ -45,7 +51,7 @@ class Lease:
 
     @property
     def may_inherit(self) -> bool:
-        """If we were out of touch, so may the others have been: they get a moment to renew."""
+        """Whether this node may take over the sessions of a node whose lease has expired."""
         return self.is_fresh and trio.current_time() > self._back_at + _GRACE_SECONDS
 
     async def renew(self) -> None:
@@ -75,7 +81,7 @@ class Lease:
                 await self.renew()
             except TurnkeeperError as error:
                 self.trouble = str(error)
-                if trio.current_time() - asked_at > _REFUSAL_SECONDS:  # It met silence too.
+                if trio.current_time() - asked_at > _REFUSAL_SECONDS:  # It timed out.
                     self._database.cut_silent_connections(_REFUSAL_SECONDS)
                 if not was_in_trouble:
                     logger.error("Messages are refused until the database is back. %s", error)
@@ -84,5 +90,5 @@ class Lease:
                     logger.info("The database is back.")
 
     def resign(self, sql: Sql) -> None:
-        """Every session of ours is then another node's to take."""
+        """End the lease now, so that other nodes may take this node's sessions."""
         sql.execute("UPDATE nodes SET expires_at = now() WHERE id = ?", (self._database.node_id,))

@@ -1,4 +1,11 @@
-"""This runtime's part in the cluster: the sessions that it owns, and its writes to any."""
+"""This runtime's part in the cluster: the sessions that it owns, and its writes to any session.
+
+- A `SessionClaim` is only what this node last saw. The database decides who owns a session, in the
+  transaction of each write (see `writes`).
+- After a commit whose result is unknown, the claim is dropped, and the actor reloads the session.
+- A session whose ownership is in doubt is in `_unsettled`. Each poll wakes its actor until an
+  `enter` succeeds, so a lost notification only delays work.
+"""
 
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
@@ -27,7 +34,7 @@ class ClusterNode:
         self.batcher = Batcher[SessionWrite](partial(in_halves, self._commit_batch))
         self._claims: dict[str, SessionClaim] = {}
         self._unsettled: set[str] = set()
-        """Sessions that may be ours with no actor knowing it, or that may be ours no longer."""
+        """Sessions for which the database and this node may disagree about the owner."""
         self._may_claim = True
         self._on_news: Callable[[str], None] = lambda key: None
 
@@ -102,12 +109,12 @@ class ClusterNode:
         await self.peers.serve(self, on_broadcast)
 
     async def commit(self, write: SessionWrite) -> WriteResult:
-        """Commit a write, with whatever other sessions have ready."""
+        """Commit a write, in one transaction with the writes that other sessions have ready."""
         key, claim = write.key, self._claim_on(write.key)
         write.known = claim.known
         write.may_claim, write.may_inherit = self._may_claim, self.lease.may_inherit
         try:
-            if self.lease.trouble:  # Every caller need not wait to find that out.
+            if self.lease.trouble:  # Fail at once: the database is known to be away.
                 raise WritesRefusedError(self.lease.trouble)
             result: WriteResult = await self.batcher.submit(write)
         except UncertainCommitError:

@@ -1,4 +1,9 @@
-"""News from the other nodes, and for them. A notification only spares us the next poll."""
+"""News from the other nodes, and for them.
+
+- Nothing depends on a notification arriving. A poll each second finds every session that has work
+  and no living owner, or whose runs have changed. A notification only makes that sooner.
+- A broadcast carries previews of events. It may be lost, and nothing durable relies on one.
+"""
 
 import json
 import logging

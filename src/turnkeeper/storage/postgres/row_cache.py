@@ -1,4 +1,10 @@
-"""Each node's copy of the rows. Lists are served from it, once it has asked what has changed."""
+"""Each node's copy of the rows. Lists are served from it, once it has asked what has changed.
+
+- A row is replaced only by a higher version of it, so answers may arrive in any order.
+- Changes are found by transaction snapshot. A counter would skip some: commits are out of order.
+- A deleted row stays in the database for a while with no data, so that every node sees the
+  deletion. A node that may have missed one, or seen a fail-over, reads all the rows again.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -51,11 +57,11 @@ class RowCache:
         await self.batcher.submit(key)
 
     def doubt(self) -> None:
-        """We may have missed a deletion, or a fail-over may have taken changes back."""
+        """Read all rows at the next refresh: a deletion or a fail-over may have been missed."""
         self._doubted = True
 
     async def keep_up(self) -> None:
-        """Hear of each deletion while the database still tells of it, and then forget it."""
+        """Refresh often enough to see every deletion, and drop the versions of deleted rows."""
         while True:
             deleted, self._deleted = self._deleted, {}
             await trio.sleep(TOMBSTONE_SECONDS / 10)
@@ -81,7 +87,7 @@ class RowCache:
         return [None] * len(keys)
 
     def _take_back(self, known: dict[_Name, int], everything: Sequence[Any]) -> None:
-        """Drop what we knew before asking, and the database does not."""
+        """Drop the cached rows and versions that the database no longer has."""
         stored = {(key, agent_id): version for key, agent_id, version, _ in everything}
         for (key, agent_id), version in known.items():
             if stored.get((key, agent_id), 0) < version == self._versions.get((key, agent_id)):

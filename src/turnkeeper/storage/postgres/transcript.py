@@ -1,4 +1,9 @@
-"""A transcript in the database, as its writer sees it. To own the session is to hold its lock."""
+"""A transcript in the database, as its writer sees it.
+
+- Owning the session is holding its write lock, and each append is fenced (see `writes`).
+- The context in memory is valid for one version of the session's transcripts. That version is
+  forgotten before each append, so after a failed one the transcript is read again.
+"""
 
 from collections.abc import Sequence
 
