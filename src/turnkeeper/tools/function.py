@@ -64,7 +64,7 @@ class FunctionTool(base.Tool, Generic[P, R]):
         context_name = next((each.name for each in parameters if is_context(each.hint)), None)
         call = by_keywords(function, context_name)
         super().__init__(str(name), description, shape.schema, call, check=check, **options)
-        self.__wrapped__ = function
+        self.function = self.__wrapped__ = function
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.__wrapped__(*args, **kwargs)

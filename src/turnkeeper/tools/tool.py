@@ -83,6 +83,8 @@ class Tool:
         except (msgspec.ValidationError, NotUnderstoodError, TypeError) as error:
             raise ConfigError(f"Tool {name}: {error}.") from None
         self.name, self.call = name, call
+        self.function: Callable[..., Any] = call
+        """The function that the tool was made of."""
         self.tokens = estimate_tokens(jsontext.encode(self.spec).decode())
 
     @staticmethod
@@ -108,14 +110,8 @@ class Tool:
         except NotUnderstoodError as error:
             raise ConfigError(f"Tool {name}: {error}.") from None
         check = tool._check
-        return Tool(
-            name,
-            description,
-            schema,
-            by_keywords(function, context_name),
-            check=lambda given: {key: each for key, each in check(given).items() if is_passed(key)},
-            **options,
-        )
+        tool._check = lambda given: {k: each for k, each in check(given).items() if is_passed(k)}
+        return tool.with_call(by_keywords(function, context_name))
 
     @property
     def description(self) -> str:

@@ -23,6 +23,7 @@ from turnkeeper.transcript.messages import AssistantMessage, Message, Text, User
 logger = logging.getLogger(__name__)
 
 MAX_ATTEMPTS = 3
+INVALID_OUTPUT = "invalid_output"
 
 
 class Shortfall(msgspec.Struct, frozen=True):
@@ -88,14 +89,14 @@ def _verdict(
             text = jsontext.encode(output.read(message.text)).decode()
     except (MismatchError, ToolError) as error:
         return Shortfall(
-            "invalid_output",
+            INVALID_OUTPUT,
             f"gave an answer that does not fit the output's schema: {error}",
             f"That answer cannot be used: {error}. Answer again, with only the corrected JSON.",
         )
     except Exception as error:
         logger.warning("A validator of a run's output failed", exc_info=True)
         cause = f"answered, but checking the answer failed with {type(error).__name__}"
-        return Shortfall("invalid_output", cause, None)
+        return Shortfall(INVALID_OUTPUT, cause, None)
     if text == message.text:
         return message
     others = [block for block in message.blocks if not isinstance(block, Text)]

@@ -22,7 +22,7 @@ from turnkeeper.models import prices
 from turnkeeper.models.fallback import call_with_fallback
 from turnkeeper.models.model import Completion, Model, ModelInfo, ModelRequest
 from turnkeeper.plugins.registry import Plugins
-from turnkeeper.runs.settings import Settings
+from turnkeeper.runs.settings import NONE, Settings
 from turnkeeper.tools import outputs
 from turnkeeper.tools.context import ToolContext, ToolProgress
 from turnkeeper.tools.tool import Tool
@@ -161,6 +161,8 @@ class _Asker:
             if attempts == demands.MAX_ATTEMPTS or not verdict.correction:
                 raise verdict.error(self.model.info.ref, attempts)
             self._retry = verdict.retry(message)
+            if verdict.kind == demands.INVALID_OUTPUT:
+                self._choice = NONE  # Some servers can enforce a schema only with no tool to call.
 
     async def _ask_past_refusals(self) -> AssistantMessage:
         """The next message. After a refusal for content, it may leave out earlier messages."""

@@ -1,0 +1,1 @@
+"""The tools of MCP servers. Only `connection` imports the SDK, and only on first use."""
