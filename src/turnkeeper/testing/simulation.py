@@ -14,6 +14,7 @@ from turnkeeper.config.load import load_config
 from turnkeeper.config.schema import Config
 from turnkeeper.runtime.opening import open_runtime
 from turnkeeper.runtime.runtime import Runtime
+from turnkeeper.testing.asyncio_guard import refusing_asyncio
 from turnkeeper.testing.clock import FakeClock
 from turnkeeper.testing.disk import SimulatedDisk
 from turnkeeper.testing.files import os_error
@@ -133,6 +134,7 @@ def simulate(
     """Run `test` on a new machine, in mock time. Call it from outside trio.
 
     While it runs, `random` and trio's scheduler are seeded, and threads' work is done in line.
+    Raises `AssertionError` if a tool or a hook used asyncio, which cannot run here.
     `trio_clock` takes the place of a `MockClock` that jumps whenever every task waits.
     """
 
@@ -147,6 +149,7 @@ def simulate(
             patch("trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING", True),
             patch("trio._core._run._r", random.Random(seed)),
             patch("trio.to_thread.run_sync", _in_line),
+            refusing_asyncio(),
         ):
             return trio.run(main, clock=trio_clock or trio.testing.MockClock(autojump_threshold=0))
     except BaseException as error:
