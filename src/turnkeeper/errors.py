@@ -93,7 +93,7 @@ class StateDirInUseError(StorageError):
 
 
 class CorruptStoreError(StorageError):
-    """A `sessions.json` does not parse. It is left as it is."""
+    """A `sessions.json` or the journal is damaged. It is left as it is, for `doctor --fix`."""
 
 
 class TranscriptRetiredError(StorageError):
