@@ -77,8 +77,8 @@ class MarkupFilter:
         """Where in `_kept` the last reasoning was."""
         self._after_tag = False
         """Only whitespace has followed the last tag that was removed."""
-        self._searched = (0, 0)
-        """Where an unclosed tag or fence is, and how far its end has been looked for."""
+        self._searched: dict[re.Pattern[str], int] = {}
+        """How far each closing tag or fence has been looked for in vain."""
 
     def visible(self, text: str, *, finished: bool = False) -> str:
         """What may be shown of `text`, which starts with the text of the previous call."""
@@ -143,10 +143,10 @@ class MarkupFilter:
         return end.end() if end else len(text) if finished else None
 
     def _find(self, end: re.Pattern[str], token: re.Match[str], text: str) -> re.Match[str] | None:
-        opened_at, searched = self._searched
-        start = searched - _MAX_TAG_CHARS if opened_at == token.start() else 0
-        self._searched = (token.start(), len(text))
-        return end.search(text, max(start, token.end()))
+        start = max(self._searched.get(end, 0) - _MAX_TAG_CHARS, token.end())
+        if not (found := end.search(text, start)):
+            self._searched[end] = len(text)
+        return found
 
     def _undecided(self, token: re.Match[str], text: str) -> str:
         """What may be shown from `token` on, while its end has not come."""
