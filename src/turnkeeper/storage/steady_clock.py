@@ -10,6 +10,8 @@
 Use it only on the trio loop.
 """
 
+from typing import NamedTuple
+
 import trio
 from msgspec.structs import replace
 
@@ -21,6 +23,18 @@ TOLERANCE_MS = 60_000
 """A smaller jump is believed at once."""
 SLEEP_MS = 3 * 86_400_000
 """A jump forward of up to this much is most likely a machine that was suspended."""
+
+
+class Times(NamedTuple):
+    """One reading of the steady clock. The first two are the wall time unless that has jumped."""
+
+    now_ms: int
+    """By this a look-up passes over what has expired. A look-up deletes nothing, so this trusts
+    the clock at the start, and after a suspension."""
+    earliest_ms: int
+    """The earliest that it may really be. Anything that is deleted for its age goes by this."""
+    floor_ms: int
+    """The least time from which to count a new record's age: 0 unless the clock went back."""
 
 
 class _Estimate:
@@ -54,22 +68,29 @@ class SteadyClock:
         """Doubt the time that seems to have passed since the store was last used."""
         self._since_last_use = _Estimate(last_used_ms)
 
-    def now_ms(self) -> int:
-        """The time by which a look-up passes over what has expired.
+    def times(self) -> Times:
+        """Read both clocks."""
+        wall_ms, monotonic_ms = self._clock.now_ms(), _monotonic_ms()
+        since_start_ms = self._since_start.given(wall_ms, monotonic_ms)
+        since_last_use_ms = self._since_last_use.given(wall_ms, monotonic_ms)
+        latest_ms = max(since_start_ms, since_last_use_ms)
+        return Times(
+            since_start_ms if wall_ms - since_start_ms > SLEEP_MS else wall_ms,
+            min(wall_ms, since_start_ms, since_last_use_ms),
+            latest_ms if latest_ms - wall_ms > HOLD_SECONDS * 1000 else 0,
+        )
 
-        A look-up deletes nothing, so this trusts the clock at the start, and after a suspension.
-        """
-        wall_ms, since_start_ms, _ = self._readings()
-        return since_start_ms if wall_ms - since_start_ms > SLEEP_MS else wall_ms
+    def now_ms(self) -> int:
+        """See `Times`."""
+        return self.times().now_ms
 
     def earliest_ms(self) -> int:
-        """The earliest that it may really be. Anything that is deleted for its age goes by this."""
-        return min(self._readings())
+        """See `Times`."""
+        return self.times().earliest_ms
 
     def floor_ms(self) -> int:
-        """The least time from which to count a new record's age: 0 unless the clock went back."""
-        readings = self._readings()
-        return latest_ms if (latest_ms := max(readings)) > readings[0] + HOLD_SECONDS * 1000 else 0
+        """See `Times`."""
+        return self.times().floor_ms
 
     def stamp_ms(self) -> int:
         """The time from which to count the age of something that is stored now."""
@@ -82,10 +103,6 @@ class SteadyClock:
             return row
         is_new = not before or before.updated_at != updated_at
         return replace(row, updated_at=floor_ms) if is_new else row
-
-    def _readings(self) -> tuple[int, int, int]:
-        both = (self._clock.now_ms(), _monotonic_ms())
-        return both[0], self._since_start.given(*both), self._since_last_use.given(*both)
 
 
 def _monotonic_ms() -> int:

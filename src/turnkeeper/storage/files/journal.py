@@ -10,7 +10,7 @@
 
 import sqlite3
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import NamedTuple, TypeVar, cast
 
@@ -26,7 +26,7 @@ from turnkeeper.storage.format.layout import Layout
 from turnkeeper.storage.format.patches import RowPatch
 from turnkeeper.storage.sql import inbox, migrations
 from turnkeeper.storage.sql.connection import for_each_row, query, write
-from turnkeeper.storage.steady_clock import SteadyClock
+from turnkeeper.storage.steady_clock import SteadyClock, Times
 
 T = TypeVar("T")
 
@@ -53,14 +53,6 @@ class Commit(msgspec.Struct, frozen=True):
 
 class _Erase(NamedTuple):
     key: str
-
-
-class _Times(NamedTuple):
-    """The steady clock's readings, taken on the loop for one batch."""
-
-    now_ms: int
-    earliest_ms: int
-    floor_ms: int
 
 
 class _Patched(NamedTuple):
@@ -112,13 +104,15 @@ class Journal:
     def check_in_place(self) -> None:
         """Raise `StorageError` if the next start would not find what is committed here."""
         for path, inode in self._inodes.items():
-            with suppress(OSError):  # A `stat` that fails does not show that the file is gone.
+            try:
                 stamp = self._disk.stamp(path)
-                if not (self.failure or (stamp and stamp.inode == inode)):
-                    self.failure = StorageError(
-                        f"{path} was removed or replaced while in use. Stopping, because messages "
-                        "could no longer be kept."
-                    )
+            except OSError:  # A `stat` that fails does not show that the file is gone.
+                continue
+            if not (self.failure or (stamp and stamp.inode == inode)):
+                self.failure = StorageError(
+                    f"{path} was removed or replaced while in use. Stopping, because messages "
+                    "could no longer be kept."
+                )
         if self.failure:
             raise self.failure
 
@@ -149,7 +143,7 @@ class Journal:
     async def _commit_batch(self, jobs: list[_Job]) -> list[object]:
         if failure := self._disk.failure or self.failure:
             raise failure
-        times = _Times(self._clock.now_ms(), self._clock.earliest_ms(), self._clock.floor_ms())
+        times = self._clock.times()
         results = await self._disk.run(partial(self._run_batch, jobs, times))
         self.check_in_place()
         for at, result in enumerate(results):
@@ -159,7 +153,7 @@ class Journal:
 
     # The rest runs off the loop.
 
-    def _run_batch(self, jobs: list[_Job], times: _Times) -> list[object]:
+    def _run_batch(self, jobs: list[_Job], times: Times) -> list[object]:
         erased = {  # First, because VACUUM cannot run in a transaction.
             at: self._disk.result_of(partial(self._erase, job.key))
             for at, job in enumerate(jobs)
@@ -178,7 +172,7 @@ class Journal:
                     results = [self._apply_alone(database, job, times) for job in jobs]
         return [erased.get(at, result) for at, result in enumerate(results)]
 
-    def _apply_alone(self, database: sqlite3.Connection, job: _Job, times: _Times) -> object:
+    def _apply_alone(self, database: sqlite3.Connection, job: _Job, times: Times) -> object:
         database.execute("SAVEPOINT job")
         try:
             with _naming_damage(self._path):
@@ -191,7 +185,7 @@ class Journal:
         database.execute("RELEASE job")
         return result
 
-    def _apply(self, database: sqlite3.Connection, jobs: list[_Job], times: _Times) -> list[object]:
+    def _apply(self, database: sqlite3.Connection, jobs: list[_Job], times: Times) -> list[object]:
         new_runs = [job.new_run for job in jobs if isinstance(job, Commit) and job.new_run]
         if new_runs and abs(times.earliest_ms - self._forgot_at) > _FORGET_EVERY_MS:
             self._forgot_at = times.earliest_ms

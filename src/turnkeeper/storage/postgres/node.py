@@ -172,7 +172,7 @@ class ClusterNode:
         return self._claims.get(key) or self._claims.setdefault(key, SessionClaim())
 
     async def _commit_batch(self, writes: list[SessionWrite]) -> list[WriteResult]:
-        now_ms, floor_ms = self._clock.now_ms(), self._clock.floor_ms()
+        now_ms, _, floor_ms = self._clock.times()
         job = partial(apply_writes, self._database.node_id, writes, now_ms, floor_ms)
         sync = any(write.sync for write in writes)
         return await self._database.transact(job, urgent=True, sync=sync)
