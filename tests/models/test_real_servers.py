@@ -21,9 +21,15 @@ def providers():
     with llama_server(WINDOW) as llama, ollama(WINDOW) as own:
         yield {
             "openai-completions": {"baseUrl": f"{llama}/v1"},
+            "openai-responses": {"baseUrl": f"{llama}/v1", "api": "openai-responses"},
             "anthropic-messages": {"baseUrl": llama, "api": "anthropic-messages"},
             "ollama": {"baseUrl": own},
         }
+
+
+@pytest.fixture(params=["openai-completions", "openai-responses", "anthropic-messages", "ollama"])
+def api(request):
+    return request.param
 
 
 @pytest.fixture
@@ -43,6 +49,11 @@ async def test_a_reply_streams_with_usage_and_the_window_is_learnt(models, api):
     assert 10 < completion.usage.prompt_tokens < 80
     assert 1 < completion.usage.output <= 12
     assert models[api].info.context_window == WINDOW
+
+
+async def test_a_reply_that_the_limit_cut_says_so(models, api):
+    completion = await ask(models[api], "Tell a long story about a dragon.", max_output_tokens=16)
+    assert (completion.stop_reason, completion.usage.output) == ("length", 16)
 
 
 async def test_a_history_that_is_too_long_is_refused_and_not_cut(models, api):
@@ -79,9 +90,9 @@ async def test_a_conversation_moves_across_the_apis_and_earlier_turns_are_cached
             history.append(said_by(model, *completion.content))
             usages.append(completion.usage)
     prompts = [usage.prompt_tokens for usage in usages]
-    assert prompts[:4] == sorted(set(prompts[:4]))
-    assert prompts[5] > prompts[4] > prompts[2]
-    assert all(usages[at].cache_read >= prompts[at - 1] - 1 for at in (1, 2, 3))
+    assert prompts[:6] == sorted(set(prompts[:6]))
+    assert prompts[7] > prompts[6] > prompts[4]
+    assert all(usages[at].cache_read >= prompts[at - 1] - 1 for at in range(1, 6))
 
 
 async def test_a_model_that_ollama_lacks_says_how_to_get_it(providers):

@@ -14,7 +14,7 @@ def origin():
         yield origin
 
 
-@pytest.mark.parametrize("api", ["openai-completions", "anthropic-messages"])
+@pytest.mark.parametrize("api", ["openai-completions", "openai-responses", "anthropic-messages"])
 async def test_the_tool_is_called_and_the_reply_comes_from_its_result(tmp_path, origin, api):
     asked = []
 

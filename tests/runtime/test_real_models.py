@@ -15,7 +15,7 @@ PLANTS = ["basil", "mint", "thyme", "sage", "dill", "chives", "fennel", "parsley
 
 
 def provider(api, origin, **model):
-    base = f"{origin}/v1" if api == "openai-completions" else origin
+    base = f"{origin}/v1" if api.startswith("openai") else origin
     listed = {"id": MODEL, "maxTokens": 160, "compat": {"supportsTools": False}, **model}
     return {"baseUrl": base, "apiKey": "none", "api": api, "models": [listed]}
 
@@ -64,7 +64,8 @@ async def test_a_real_overflow_is_recovered_and_the_conversation_goes_on(tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("server", "api"), [(llama_server, "anthropic-messages"), (ollama, "ollama")]
+    ("server", "api"),
+    [(llama_server, "openai-responses"), (llama_server, "anthropic-messages"), (ollama, "ollama")],
 )
 async def test_several_windows_pass_with_nothing_truncated(tmp_path, server, api, caplog):
     with server(WINDOW) as origin:
