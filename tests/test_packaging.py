@@ -36,6 +36,7 @@ def test_an_install_runs_a_chat_that_continues(tmp_path, source):
     run("uv", "pip", "install", "--python", "env", package, cwd=tmp_path)
     (installed,) = tmp_path.glob("env/lib/*/site-packages/turnkeeper")
     assert (installed / "py.typed").exists()
+    assert (installed / "models/published/LICENSE").exists()
     assert (installed / "server/console/index.html").exists()
     (state := tmp_path / "state").mkdir()
     with MockProvider() as provider:

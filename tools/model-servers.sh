@@ -34,7 +34,8 @@ from huggingface_hub import snapshot_download
 files = ["model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"]
 shutil.copytree(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files), sys.argv[1])
 PYTHON
-echo 'FROM ./weights' > "$work/Modelfile"
+# One thread, so that two tests can run at once on two cores.
+printf '%s\n' 'FROM ./weights' 'PARAMETER num_thread 1' > "$work/Modelfile"
 
 # Ollama converts the weights. Its home is the scratch folder, so that it leaves no key behind.
 cat > "$work/convert.sh" <<'SHELL'

@@ -42,12 +42,12 @@ async def models(providers):
 async def test_a_reply_streams_with_usage_and_the_window_is_learnt(models, api):
     pieces = []
     completion = await ask(
-        models[api], "Count from one to ten.", on_text=pieces.append, max_output_tokens=12
+        models[api], "Count from one to ten.", on_text=pieces.append, max_output_tokens=16
     )
     assert len(pieces) > 1
     assert completion.text == "".join(pieces)
     assert 10 < completion.usage.prompt_tokens < 80
-    assert 1 < completion.usage.output <= 12
+    assert 1 < completion.usage.output <= 16
     assert models[api].info.context_window == WINDOW
 
 

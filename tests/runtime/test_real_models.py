@@ -42,12 +42,13 @@ def diary(day):
 
 async def talk_for_windows(session, windows):
     """Returns each reply's prompt size."""
-    prompts, said = [], 0
-    while said < windows * WINDOW:
+    prompts = []
+    # Each turn is about as long as the first, which is what the second prompt grew by.
+    while len(prompts) < 2 or len(prompts) * (prompts[1] - prompts[0]) < windows * WINDOW:
         reply = await (await session.send(diary(len(prompts)))).reply()
         assert reply.text.strip()
         prompts.append(reply.usage.prompt_tokens)
-        said += len(diary(0)) // 4 + reply.usage.output
+        assert len(prompts) < 2 or prompts[1] > prompts[0]
     assert len(await texts(session)) >= 2 * len(prompts)
     return prompts
 
