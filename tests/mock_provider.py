@@ -1,4 +1,4 @@
-"""A scriptable model server on loopback. It speaks OpenAI's, Anthropic's and Ollama's APIs.
+"""A scriptable model server on loopback, which refuses what a real one would.
 
     with MockProvider() as provider:
         provider.script("Hello.", Say(calls=[("find", {"n": 1})]), Fail(429, "Slow down."))
@@ -8,10 +8,12 @@
 
 Once the script is used up, `provider.respond(body)` answers: by default, `re: <last user text>`.
 It runs in threads, so it serves trio tests and subprocesses alike.
+
+It speaks all four APIs, and checks every request by the rules of its API. With `vendor`, it also
+keeps that provider's own rules and answers in its manner. Both are in `tests/vendors`.
 """
 
 import json
-import re
 import socket
 import threading
 from collections import deque
@@ -19,7 +21,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-APIS = ("openai-completions", "anthropic-messages", "ollama")
+from tests.vendors.checks import complaints
+from tests.vendors.streams import AFTER_TEXT, STREAMS, Asked
+from tests.vendors.streams import sse as sse
+
+APIS = ("openai-completions", "openai-responses", "anthropic-messages", "ollama")
+_API_BY_PATH = dict(zip(("completions", "responses", "messages", "chat"), APIS, strict=True))
 
 
 @dataclass
@@ -36,6 +43,8 @@ class Say:
     cached_tokens: int = 0
     cut_off: bool = False
     """End as a reply does that reaches its output limit."""
+    ending: str | None = None
+    """The API's own word for why the reply stopped, in place of the usual one."""
     hold: threading.Event | None = None
     """After the text, wait for this. The server's shutdown ends the wait too."""
     drop: bool = False
@@ -59,12 +68,19 @@ class Raw:
 
 
 def last_user_text(body):
-    content = next(m["content"] for m in reversed(body["messages"]) if m["role"] == "user")
+    messages = body.get("messages") or body["input"]
+    content = next(m["content"] for m in reversed(messages) if m.get("role") == "user")
     return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
 
 
 class MockProvider:
-    def __init__(self, *, context_window=None, api_key=None, tls=None):
+    def __init__(self, *, context_window=None, api_key=None, tls=None, vendor=None, sdk_types=None):
+        self.vendor = vendor
+        self.sdk_types = sdk_types
+        """`tests.vendors.sdk_types`, to check requests and answers against the SDKs too."""
+        self.refused = []
+        """The complaints and the body of each request that broke a rule."""
+        self.issued = {}
         self.context_window = context_window
         """If set, a request of more than four bytes for each token is refused as too long."""
         self.api_key = api_key
@@ -116,16 +132,22 @@ class MockProvider:
             "agents": {"defaults": {"model": {"primary": f"mock/{model['id']}"}}},
         }
 
-    def _answer(self, path, headers, raw):
-        body = json.loads(raw)
+    def _answer(self, api, path, headers, raw, body):
         with self._lock:
             self.raw_requests.append(raw)
             self.headers.append(headers)
             self.paths.append(path)
             self.requests.append(body)
             key = headers.get("x-api-key") or headers.get("authorization", "").split(" ")[-1]
+            key = headers.get("api-key") if self.vendor == "azure" else key
             if self.api_key and key != self.api_key:
                 return Fail(401, f"Incorrect API key provided: {key}.")
+            found = list(complaints(self.vendor, api, body, self.issued))
+            if self.sdk_types:
+                found += self.sdk_types.request_complaints(self.vendor, api, body)
+            if found:
+                self.refused.append((found, body))
+                return Fail(400, found[0])
             if self.context_window and len(raw) // 4 > self.context_window:
                 return Fail(
                     400,
@@ -166,18 +188,24 @@ class _Handler(BaseHTTPRequestHandler):
         if len(raw := self.rfile.read(length)) < length:
             return
         headers = {name.lower(): value for name, value in self.headers.items()}
-        answer = self.provider._answer(self.path, headers, raw)
+        provider, body = self.provider, json.loads(raw)
+        api = _API_BY_PATH[self.path.partition("?")[0].rpartition("/")[2]]
+        answer = provider._answer(api, self.path, headers, raw, body)
         if isinstance(answer, Fail):
             is_text = isinstance(answer.body, str)
-            body = {"error": {"message": answer.body}} if is_text else answer.body
-            self._send(answer.status, body, answer.headers)
+            error = {"error": {"message": answer.body}} if is_text else answer.body
+            self._send(answer.status, error, answer.headers)
         elif isinstance(answer, Raw):
             self._stream(answer.pieces, Say())
         else:
             say = Say(answer) if isinstance(answer, str) else answer
             tokens = len(raw) // 4 if say.prompt_tokens is None else say.prompt_tokens
-            api = {"messages": _anthropic, "chat": _ollama}.get(self.path.split("/")[-1], _openai)
-            self._stream(api(say, tokens, len(self.provider.requests)), say)
+            asked = Asked(provider.vendor, body, len(provider.requests), tokens, provider.issued)
+            pieces = list(STREAMS[api](say, asked))
+            for piece in pieces if provider.sdk_types else ():
+                if piece is not AFTER_TEXT:
+                    provider.sdk_types.check_event(provider.vendor, api, piece)
+            self._stream(pieces, say)
 
     def _send(self, status, document, headers=None):
         body = json.dumps(document).encode()
@@ -192,7 +220,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("transfer-encoding", "chunked")
         self.end_headers()
         for piece in pieces:
-            if piece is not _AFTER_TEXT:
+            if piece is not AFTER_TEXT:
                 self.wfile.write(b"%x\r\n%b\r\n" % (len(piece), piece))
                 continue
             while say.hold and not say.hold.wait(0.02) and not self.provider._closing.is_set():
@@ -201,81 +229,3 @@ class _Handler(BaseHTTPRequestHandler):
                 self.close_connection = True
                 return
         self.wfile.write(b"0\r\n\r\n")
-
-
-_AFTER_TEXT = object()
-
-
-def sse(**event):
-    return b"data: %b\n\n" % json.dumps(event).encode()
-
-
-def _words(say):
-    return re.findall(r"\s*\S+|\s+", say.text)
-
-
-def _halves(arguments):
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-    return text[: len(text) // 2], text[len(text) // 2 :]
-
-
-def _openai(say, tokens, number):
-    def chunk(finish=None, **delta):
-        return sse(id=f"reply-{number}", choices=[{"delta": delta, "finish_reason": finish}])
-
-    yield chunk(role="assistant", content=None, reasoning_content=say.thinking)
-    yield from (chunk(content=word) for word in _words(say))
-    yield _AFTER_TEXT
-    for index, (name, arguments) in enumerate(say.calls):
-        call = {"index": index, "id": f"call_{number}_{index}", "function": {"name": name}}
-        yield chunk(tool_calls=[call])
-        for half in _halves(arguments):
-            yield chunk(tool_calls=[{"index": index, "function": {"arguments": half}}])
-    yield chunk("length" if say.cut_off else "tool_calls" if say.calls else "stop")
-    usage = {"prompt_tokens": tokens, "completion_tokens": len(_words(say))}
-    details = {"cached_tokens": say.cached_tokens}
-    yield sse(choices=[], usage={**usage, "prompt_tokens_details": details})
-    yield b"data: [DONE]\n\n"
-
-
-def _anthropic(say, tokens, number):
-    def event(kind, **fields):
-        return f"event: {kind}\n".encode() + sse(type=kind, **fields)
-
-    def block(index, start, *deltas):
-        yield event("content_block_start", index=index, content_block=start)
-        yield from (event("content_block_delta", index=index, delta=delta) for delta in deltas)
-        yield event("content_block_stop", index=index)
-
-    cached = say.cached_tokens
-    usage = {"input_tokens": tokens - cached, "cache_read_input_tokens": cached}
-    yield event("message_start", message={"id": f"reply-{number}", "content": [], "usage": usage})
-    yield event("ping")
-    if say.thinking or say.signature:
-        thought = {"type": "thinking_delta", "thinking": say.thinking}
-        signed = {"type": "signature_delta", "signature": say.signature}
-        yield from block(0, {"type": "thinking", "thinking": ""}, thought, signed)
-    words = [{"type": "text_delta", "text": word} for word in _words(say)]
-    yield from block(1, {"type": "text", "text": ""}, *words)
-    yield _AFTER_TEXT
-    for index, (name, arguments) in enumerate(say.calls):
-        start = {"type": "tool_use", "id": f"call_{number}_{index}", "name": name, "input": {}}
-        halves = [{"type": "input_json_delta", "partial_json": h} for h in _halves(arguments)]
-        yield from block(2 + index, start, *halves)
-    reason = "max_tokens" if say.cut_off else "tool_use" if say.calls else "end_turn"
-    yield event("message_delta", delta={"stop_reason": reason}, usage={"output_tokens": len(words)})
-    yield event("message_stop")
-
-
-def _ollama(say, tokens, number):
-    def line(message, **fields):
-        return json.dumps({"message": message, "done": False, **fields}).encode() + b"\n"
-
-    yield line({"content": "", "thinking": say.thinking})
-    yield from (line({"content": word}) for word in _words(say))
-    yield _AFTER_TEXT
-    for index, (name, arguments) in enumerate(say.calls):
-        call = {"id": f"call_{number}_{index}", "function": {"name": name, "arguments": arguments}}
-        yield line({"content": "", "tool_calls": [call]})
-    counts = {"prompt_eval_count": tokens, "eval_count": len(_words(say))}
-    yield line({}, done=True, done_reason="length" if say.cut_off else "stop", **counts)

@@ -122,3 +122,31 @@ def test_the_wait_is_read_from_headers_and_then_from_words(headers, text, second
 @example(429, "retry in " + "9" * 5000)
 def test_any_body_gets_a_kind(status, body):
     assert classify(status, body).kind in get_args(ModelFault)
+
+
+@pytest.mark.parametrize("name", ["set_quota", "get_quota_left", "rate_limit", "timeout", "image"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Invalid schema for function '{}': array schema missing items.",
+        "tools.0.input_schema.properties.{}: not a valid schema",
+        "The tool `{}` is named twice.",
+    ],
+)
+def test_a_name_of_the_users_in_an_error_is_not_read_as_its_cause(name, text):
+    fault = classify(400, text.format(name))
+    assert (fault.kind, fault.refused in (None, "tool_schema")) == ("bad_request", True)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"error": {"code": "content_filter", "message": "The prompt was blocked."}}',
+        "Content Exists Risk",
+        "The request was rejected because it was considered high risk",
+        "Input data may contain inappropriate content.",
+    ],
+)
+def test_a_filters_refusal_is_marked(body):
+    fault = classify(400, body)
+    assert (fault.kind, fault.filtered) == ("bad_request", True)

@@ -10,6 +10,7 @@ import trio
 from tests.mock_provider import Fail, Raw, Say, sse
 from tests.models.setting import FIND, ask, failure, said_by
 from turnkeeper.models import stream
+from turnkeeper.models.history import without_state
 from turnkeeper.transcript.messages import (
     AssistantMessage,
     Image,
@@ -24,7 +25,7 @@ LONG = "the quick brown fox jumps over a lazy dog " * 2900  # About 30,000 token
 
 
 def budget_of(body):
-    return body.get("max_tokens") or body["options"]["num_predict"]
+    return body.get("max_tokens") or body.get("max_output_tokens") or body["options"]["num_predict"]
 
 
 async def test_a_reply_streams_and_its_pieces_add_up(connect, provider, api):
@@ -38,7 +39,7 @@ async def test_a_reply_streams_and_its_pieces_add_up(connect, provider, api):
 async def test_tool_calls_are_put_together(connect, provider, api):
     provider.script(Say("Looking.", calls=[("find", {"number": "A-1"}), ("find", {})]))
     completion = await ask(connect(api), tools=[FIND])
-    assert completion.content == (
+    assert without_state(completion.content) == (
         Text("Looking."),
         ToolCall("call_1_0", "find", {"number": "A-1"}),
         ToolCall("call_1_1", "find", {}),
@@ -215,25 +216,41 @@ async def test_a_model_without_vision_is_told_that_an_image_was_there(connect, p
     assert b"An image was left out" in provider.raw_requests[0]
 
 
+async def thoughtful_call(model, provider):
+    provider.script(Say("visible", [("find", {})], thinking="private", signature="c2ln"))
+    completion = await ask(model)
+    provider.raw_requests.clear()
+    return completion.content, ToolResultMessage("done", completion.content[-1].id)
+
+
 async def test_thinking_of_another_model_or_an_abort_is_left_out(connect, provider, api):
     model = connect(api)
-    blocks = (Thinking("private", "reasoning_content"), Text("visible"), ToolCall("c", "find", {}))
+    blocks, result = await thoughtful_call(model, provider)
     for author in (
         AssistantMessage(blocks, api=api, provider="other", model="mock"),
         said_by(model, *blocks, stop_reason="aborted"),
         said_by(model, *blocks),
     ):
-        await ask(model, "hi", author, ToolResultMessage("done", "c"), "and?")
+        await ask(model, "hi", author, result, "and?")
     assert [b"private" in raw for raw in provider.raw_requests] == [False, False, True]
     assert all(b"visible" in raw for raw in provider.raw_requests)
 
 
-async def test_a_refused_signature_costs_one_retry_and_later_turns_none(connect, provider, api):
-    provider.script(Fail(400, "messages.1.content.0: Invalid `signature` in `thinking` block"))
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        "messages.1.content.0: Invalid `signature` in `thinking` block",
+        {"error": {"code": "invalid_encrypted_content", "message": "It cannot be verified."}},
+    ],
+)
+async def test_a_refused_signature_costs_one_retry_and_later_turns_none(
+    connect, provider, api, refusal
+):
     model = connect(api)
-    signed = said_by(model, Thinking("private", "reasoning_content"), ToolCall("c", "find", {}))
+    blocks, result = await thoughtful_call(model, provider)
+    provider.script(Fail(400, refusal))
     for _ in range(2):
-        await ask(model, "hi", signed, ToolResultMessage("done", "c"), "and?")
+        await ask(model, "hi", said_by(model, *blocks), result, "and?")
     assert [b"private" in raw for raw in provider.raw_requests] == [True, False, False]
 
 

@@ -38,15 +38,17 @@ class History:
     It is kept on the first message, so that it lives as long as the session's context does.
     """
 
-    __slots__ = ("_checksums", "_encode", "_ids", "_info", "_rules", "_sources", "parts")
+    __slots__ = ("_checksums", "_encode", "_ids", "_info", "_media", "_parts", "_rules", "_sources")
 
     def __init__(
         self, info: ModelInfo, rules: Rules, encode: Callable[[Message], bytes], checksum: int
     ) -> None:
         self._info, self._rules, self._encode = info, rules, encode
         self._sources: list[Message | None] = []
-        self.parts: list[bytes] = []
-        """Each message's encoding. Callers must not change the list."""
+        self._parts: list[bytes] = []
+        self._media: dict[int, Message] = {}
+        """By position, the mended messages with pictures or PDFs. Their encodings are not kept,
+        because that would hold each picture in memory twice."""
         self._checksums = [checksum]
         """Of the prompt and the tools, and then of those and each further message."""
         self._ids: dict[str, int] = {}
@@ -61,8 +63,8 @@ class History:
         """What thinking in the reply to these messages is bound to."""
         return self._checksums[-1]
 
-    def update(self, messages: Sequence[Message], holder: Message) -> None:
-        """Make `parts` the encodings of `messages`. `holder` is the message that keeps this."""
+    def encoded(self, messages: Sequence[Message], holder: Message) -> list[bytes]:
+        """The encoding of each of `messages`. `holder` is the message that keeps this."""
         wanted: list[Message | None] = [*messages]
         if wanted[0] is holder:
             wanted[0] = None  # A cycle would keep a session's messages after it has gone.
@@ -73,16 +75,24 @@ class History:
         while 0 < same < len(messages) and type(messages[same]) is ToolResultMessage:
             same -= 1  # A result takes its id from its call.
         if same < len(self._sources):
-            del self._sources[same:], self.parts[same:], self._checksums[same + 1 :]
+            del self._sources[same:], self._parts[same:], self._checksums[same + 1 :]
+            self._media = {at: message for at, message in self._media.items() if at < same}
             while self._ids and next(reversed(self._ids.values())) >= same:
                 self._ids.popitem()
+        parts = [*self._parts]
+        for at, message in self._media.items():
+            parts[at] = self._encode(message)
         unanswered: list[tuple[str, str]] = []
         for at in range(same, len(messages)):
-            part = self._encode(self._mended(messages[at], unanswered))
+            message = self._mended(messages[at], unanswered)
+            parts.append(part := self._encode(message))
             binds = self._rules.binds_thinking
             self._checksums.append(zlib.crc32(part, self.checksum) if binds else 0)
+            if messages[at].has_media:
+                self._media[at], part = message, b""
             self._sources.append(wanted[at])
-            self.parts.append(part)
+            self._parts.append(part)
+        return parts
 
     def _mended(self, message: Message, unanswered: list[tuple[str, str]]) -> Message:
         """`unanswered` has the stored id and the sent id of each call that awaits its result."""
@@ -123,7 +133,7 @@ class History:
         while not sent or sent in self._ids:
             sent = form.format(digest=_digest(f"{stored} {number}"), name=name, number=number)
             number += 1
-        self._ids[sent] = len(self.parts)
+        self._ids[sent] = len(self._parts)
         return sent
 
 
@@ -137,7 +147,9 @@ def portable_name(name: str) -> str:
 def signatures(message: Message) -> list[str]:
     """The opaque state in a message that a provider checks."""
     found = [
-        block.thinking_signature if isinstance(block, Thinking) else block.thought_signature
+        (block.thinking_signature or block.thinking)
+        if isinstance(block, Thinking)
+        else block.thought_signature
         for block in message.blocks
         if isinstance(block, Thinking | ToolCall)
     ]

@@ -24,6 +24,12 @@ _NAMED_SCHEMAS = ("properties", "patternProperties")
 _STRUCTURE = {"type", "description", "enum", "properties", "required", "items", "anyOf"}
 _GEMINI = {*_STRUCTURE, "minItems", "maxItems", "minimum", "maximum"}
 _CLOSED = {*_STRUCTURE, "additionalProperties"}
+_SHAPES: dict[str, type | tuple[type, ...]] = {
+    "$ref": str,
+    "type": (str, list),
+    **dict.fromkeys((*_MANY_SCHEMAS, "oneOf", "enum", "required"), (list, tuple)),
+    **dict.fromkeys((*_NAMED_SCHEMAS, *_DEFINITIONS), dict),
+}
 _UNSUPPORTED = {"llamacpp": ("pattern", "maxLength")}
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", type(None): "null"}
 
@@ -34,7 +40,7 @@ def tool_schema(schema: Schema, profile: str, unsupported: Collection[str] = ())
     The profile `references` keeps `$ref`, and all others inline it. `gemini` keeps only the few
     keywords that Gemini takes. No profile keeps those in `unsupported`.
     """
-    refused = {*unsupported, *_UNSUPPORTED.get(profile, ())}
+    schema, refused = _well_formed(schema), {*unsupported, *_UNSUPPORTED.get(profile, ())}
     keeps_references = profile == "references" and not refused & {"$ref", *_DEFINITIONS}
     rewriter = _Rewriter(schema, _GEMINI if profile == "gemini" else None, refused)
     root = _one_object(rewriter.rewrite(schema, inline=True))
@@ -84,21 +90,20 @@ class _Rewriter:
         for step in reference.split("/")[1:]:
             key = step.replace("~1", "/").replace("~0", "~")
             found = found.get(key) if isinstance(found, dict) else None
-        return found if isinstance(found, dict) else {}
+        return _well_formed(found)
 
     def rewrite(self, schema: Any, *, inline: bool, within: tuple[str, ...] = ()) -> Schema:
         """`within` has the references that are being inlined around this schema."""
         self._nodes += 1
-        node: Schema = dict(schema) if isinstance(schema, dict) else {}
+        node = _well_formed(schema)
         while True:
-            if inline and isinstance(reference := node.pop("$ref", None), str):
+            if inline and (reference := node.pop("$ref", None)):
                 target = self.resolve(reference)
                 if reference in within or self._nodes > _MAX_NODES:
                     self.is_partial, target = True, {"type": target.get("type", "object")}
                 node, within = target | node, (*within, reference)
             elif len(node.get("allOf", ())) == 1:
-                only = node.pop("allOf")[0]
-                node = (only if isinstance(only, dict) else {}) | node
+                node = _well_formed(node.pop("allOf")[0]) | node
             else:
                 break
         if "$ref" in node:
@@ -118,6 +123,12 @@ class _Rewriter:
         if self._allowed is _GEMINI:
             node = _for_gemini(node)
         return _pruned(node, self._allowed, self._refused)
+
+
+def _well_formed(schema: Any) -> Schema:
+    """A copy without the keywords whose values have the wrong type, as some MCP servers' do."""
+    members = schema.items() if isinstance(schema, dict) else ()
+    return {key: value for key, value in members if isinstance(value, _SHAPES.get(key, object))}
 
 
 def _in_common_spelling(node: Schema) -> Schema:

@@ -110,8 +110,8 @@ class Dialect(ABC):
             if not (isinstance(history, History) and history.is_for(self.encode, checksum)):
                 history = History(self._info, self.rules, self.encode, checksum)
                 holder.memo.history = history
-            history.update(request.messages, holder)
-            parts, checksum = [*history.parts], history.checksum
+            parts = history.encoded(request.messages, holder)
+            checksum = history.checksum
         fields = self.fields(request, parts)
         if tools:
             fields["tools"] = msgspec.Raw(b"[%b]" % tools)
