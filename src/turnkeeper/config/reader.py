@@ -77,7 +77,7 @@ class Reader:
             return {
                 key: self.read(arguments[1], member)
                 for key, member in node.members.items()
-                if member.is_set and (not names or key in names)
+                if (member.is_set or arguments[1] is Any) and (not names or key in names)
             }
         if hint == Secret:
             return self._secrets.resolve(node)
