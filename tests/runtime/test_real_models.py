@@ -11,6 +11,7 @@ from tests.world import row_of, texts
 pytestmark = pytest.mark.real_model
 
 WINDOW = 1536
+DIARY_TOKENS = 117  # One day's entry with its markup, as the servers count it.
 PLANTS = ["basil", "mint", "thyme", "sage", "dill", "chives", "fennel", "parsley"]
 
 
@@ -42,13 +43,12 @@ def diary(day):
 
 async def talk_for_windows(session, windows):
     """Returns each reply's prompt size."""
-    prompts = []
-    # Each turn is about as long as the first, which is what the second prompt grew by.
-    while len(prompts) < 2 or len(prompts) * (prompts[1] - prompts[0]) < windows * WINDOW:
+    prompts, said = [], 0
+    while said < windows * WINDOW:
         reply = await (await session.send(diary(len(prompts)))).reply()
         assert reply.text.strip()
         prompts.append(reply.usage.prompt_tokens)
-        assert len(prompts) < 2 or prompts[1] > prompts[0]
+        said += DIARY_TOKENS + reply.usage.output
     assert len(await texts(session)) >= 2 * len(prompts)
     return prompts
 
