@@ -117,10 +117,12 @@ async def test_a_clock_that_is_ahead_for_a_while_deletes_and_hides_nothing(world
         assert await kept(runtime) == EVERYTHING
 
 
-async def test_a_start_with_a_clock_that_is_ahead_deletes_nothing(world):
+async def test_starts_with_a_clock_that_is_ahead_delete_nothing(world):
     async with world.open(PRUNING) as runtime:
         await plant(runtime)
     world.clock.jump(YEAR)
+    async with world.open(PRUNING) as runtime:
+        await say(runtime.session("other"), "this run is no proof of the time to the next start")
     async with world.open(PRUNING) as runtime:
         await work_for_a_while(runtime)
         world.clock.jump(-YEAR)

@@ -65,12 +65,19 @@ def unfinished(sql: Sql, keys: Sequence[str] | None = None) -> list[RunRecord]:
     return [_RUN.decode(record) for (record,) in rows]
 
 
-def last_ended_at(sql: Sql) -> int | None:
-    """When the newest finished run ended."""
-    found = sql.execute(
+def last_sure_time(sql: Sql, doubted_ms: int) -> int | None:
+    """When the last run ended, not counting those within `doubted_ms` of the newest.
+
+    Those may all have been dated by one wrong clock. They count only if there is no other run.
+    """
+    newest = sql.execute(
         "SELECT expires_at FROM runs WHERE expires_at IS NOT NULL ORDER BY number DESC LIMIT 1"
     ).fetchone()
-    return found[0] - IDEMPOTENCY_MS if found else None
+    if not newest:
+        return None
+    statement = "SELECT max(expires_at) FROM runs WHERE expires_at <= ?"
+    (earlier,) = sql.execute(statement, (newest[0] - doubted_ms,)).fetchone()
+    return int(earlier or newest[0]) - IDEMPOTENCY_MS
 
 
 def forget_expired(sql: Sql, now_ms: int) -> None:

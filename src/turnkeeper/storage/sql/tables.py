@@ -9,7 +9,7 @@ from turnkeeper.storage.sql.connection import Transact, query, write
 from turnkeeper.storage.sql.cron import CronTables
 from turnkeeper.storage.sql.deliveries import Outbox
 from turnkeeper.storage.sql.tokens import Tokens
-from turnkeeper.storage.steady_clock import SteadyClock
+from turnkeeper.storage.steady_clock import HOLD_SECONDS, SteadyClock
 
 
 class SharedTables:
@@ -25,7 +25,8 @@ class SharedTables:
 
     async def resume_clock(self) -> None:
         """Call it once at the start: the steady clock learns when the store was last used."""
-        if (ended_at := await self._transact(inbox.last_ended_at)) is not None:
+        ended_at = await self._transact(lambda sql: inbox.last_sure_time(sql, HOLD_SECONDS * 1000))
+        if ended_at is not None:
             self.steady_clock.continue_from(ended_at)
 
     async def find_run(self, key: str | None, run_id: str) -> RunRecord | None:
