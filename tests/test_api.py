@@ -33,6 +33,7 @@ NAMES = {
     """,
     turnkeeper.events: """
         Event RunStarted TextStreamed ToolStarted ToolFinished FellBack RunEnded EntryStored
+        RunParked RunResumed
         RowChanged CompactionStarted CompactionEnded Notice
     """,
     blocking: "Runtime Session Run Gateway Deliveries Cron Client TranscriptWriter",

@@ -17,6 +17,7 @@ from turnkeeper.runtime.background.cron import service
 from turnkeeper.runtime.background.maintenance import service as maintenance
 from turnkeeper.runtime.handles import deliveries as delivery_handles
 from turnkeeper.runtime.handles import run, session
+from turnkeeper.runtime.services.events import RunParked
 from turnkeeper.server import server
 from turnkeeper.sessions.patch import Changes
 from turnkeeper.sessions.routing import Inbound
@@ -62,11 +63,13 @@ class Run:
     session_key: str
     repeated: bool
     text: str
+    parked: RunParked | None
     outcome_nowait = _same(run.Run.outcome_nowait)
     outcome = _waits(run.Run.outcome)
     reply = _waits(run.Run.reply)
     stream = _Gives[Iterator[str]].of(run.Run.stream)
     abort = _waits(run.Run.abort)
+    retry = _Gives["Run"].of(run.Run.retry)
 
 
 class Session:
@@ -74,6 +77,7 @@ class Session:
     agent_id: str
     route: Inbound | None
     send = _Gives[Run].of(session.Session.send)
+    retry = _Gives[Run].of(session.Session.retry)
     submit = _Gives[Run].of(session.Session.submit)
     abort = _waits(session.Session.abort)
     patch = _waits(session.Session.patch)
@@ -150,6 +154,7 @@ class Client:
     call = _waits(client.Client.call)
     request = _waits(client.Client.request)
     abort = _waits(client.Client.abort)
+    retry = _Gives[Run].of(client.Client.retry)
     history = _waits(client.Client.history)
     active_runs = _Gives[list[Run]].of(client.Client.active_runs)
     subscribe = _waits(client.Client.subscribe)

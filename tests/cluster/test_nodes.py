@@ -12,7 +12,7 @@ from turnkeeper import Inbound, InvalidRequestError, StorageError, UnavailableEr
 from turnkeeper.clock import Clock
 from turnkeeper.disk import Disk
 from turnkeeper.runtime.background.cron.schedule import At
-from turnkeeper.runtime.services.peer_events import Relay
+from turnkeeper.runtime.background.peer_events import PeerEvents
 from turnkeeper.storage.postgres.database import UncertainCommitError
 from turnkeeper.testing import call
 
@@ -68,7 +68,7 @@ async def test_every_kind_of_event_reaches_the_other_node_whole(cluster, autojum
         await say(a.session(), "word " * 3000, sender="ann")
         await a.session().compact()
         await trio.sleep(2)
-        await Relay(b._supervisor, b.cron)._receive(
+        await PeerEvents(b._supervisor, b.cron)._receive(
             b'[{"type":"OfALaterVersion","session_key":"k"}]'
         )
     here, there = (

@@ -45,9 +45,9 @@ async def test_what_waiting_will_not_mend_moves_on_at_once(autojump_clock, error
     assert trio.current_time() == 0
 
 
-async def test_the_last_model_is_waited_for_longer_but_not_for_ever(autojump_clock):
+async def test_the_last_model_can_be_waited_for_longer_but_not_for_ever(autojump_clock):
     model = Flaky("a", ModelError("rate_limit", "Later.", retry_after_seconds=30))
-    assert await answer(model) == "a"
+    assert await answer(model, last_patience_seconds=60) == "a"
     assert 30 <= model.called_at[1] < 31
     with pytest.raises(ModelError, match="own/a: Tomorrow"):
         await answer(Flaky("a", ModelError("rate_limit", "Tomorrow.", retry_after_seconds=9999)))

@@ -11,7 +11,7 @@ from turnkeeper import (
     UnavailableError,
     events,
 )
-from turnkeeper.runtime import inbox
+from turnkeeper.runtime.actor import intake
 from turnkeeper.runtime.supervision.loop import IDLE_SECONDS
 from turnkeeper.runtime.supervision.supervisor import MAX_RESTARTS
 from turnkeeper.testing import InlineDisk, call
@@ -192,12 +192,12 @@ async def test_patching_many_rows_leaves_no_actor_behind(world):
 
 
 async def test_a_crashed_actor_resumes_its_run_and_past_its_budget_refuses(world, monkeypatch):
-    real = inbox.accept
+    real = intake.accept
 
     async def accept(state, record):
         return await real(state, record) if record.request.text != "crash" else 1 / 0
 
-    monkeypatch.setattr(inbox, "accept", accept)
+    monkeypatch.setattr(intake, "accept", accept)
     world.model.seconds = 1
     async with world.open() as runtime:
         session = runtime.session()
@@ -226,7 +226,7 @@ async def test_an_actor_that_gives_up_during_a_drain_does_not_fail_the_drain(wor
         with pytest.raises(UnavailableError, match="crash"):
             await runtime.session().send("crash")
 
-    monkeypatch.setattr(inbox, "accept", accept)
+    monkeypatch.setattr(intake, "accept", accept)
     async with world.open() as runtime, trio.open_nursery() as nursery:
         for _ in range(MAX_RESTARTS + 2):
             nursery.start_soon(crash)

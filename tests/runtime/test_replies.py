@@ -103,7 +103,8 @@ async def test_no_call_runs_from_a_message_that_is_not_whole(world, why):
         assert "Seen ." not in await texts(runtime.session())
     kinds = {"length": "output_limit", "interrupted": "server_error"}
     assert outcome.error_kind == kinds.get(why, "filtered")
-    assert outcome.usage.output == 10 * len(world.model.requests) <= 30
+    asked = [request for request in world.model.requests if request.system]  # Not a probe.
+    assert outcome.usage.output == 10 * len(asked) <= 30
 
 
 async def test_calls_that_go_round_in_a_circle_end_the_run(world):

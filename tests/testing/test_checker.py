@@ -11,7 +11,7 @@ from tests.testing.test_chaos import CI_SEEDS
 from turnkeeper.compaction import compact
 from turnkeeper.disk import Disk
 from turnkeeper.errors import ModelError
-from turnkeeper.models.pause import Pausing
+from turnkeeper.models.health import GuardedModel, ModelHealth
 from turnkeeper.storage.files.lock import WriteLock
 from turnkeeper.storage.format.layout import Layout
 from turnkeeper.storage.sql import inbox
@@ -51,7 +51,7 @@ def no_idempotency_check(patch):
 
 
 def no_reraise_of_an_abort(patch):
-    complete = Pausing.complete
+    complete = GuardedModel.complete
 
     async def swallowing(*arguments):
         try:
@@ -59,7 +59,7 @@ def no_reraise_of_an_abort(patch):
         except trio.Cancelled:
             raise ModelError("bad_request", "It was interrupted.") from None
 
-    patch(Pausing, "complete", swallowing)
+    patch(GuardedModel, "complete", swallowing)
     patch(trio.lowlevel, "checkpoint_if_cancelled", trio.lowlevel.cancel_shielded_checkpoint)
 
 
@@ -74,10 +74,7 @@ def no_repair_of_tool_pairs(patch):
 
 
 def no_shared_pause(patch):
-    async def go_ahead(model, cause):
-        pass
-
-    patch(Pausing, "_wait", go_ahead)
+    patch(ModelHealth, "_pause_if_asked", lambda health, error: None)
 
 
 def notes_in_one_folder(patch):

@@ -9,7 +9,7 @@ import trio
 
 from tests.world import hang, texts
 from turnkeeper import TurnkeeperError, events, lock_transcript
-from turnkeeper.models.pause import Pausing
+from turnkeeper.models.health import ModelHealth
 from turnkeeper.testing import ScriptedModel, SimulatedDisk, call, simulate
 from turnkeeper.testing.simulation import running
 from turnkeeper.tools.function import call_function
@@ -317,7 +317,8 @@ async def test_a_call_that_would_act_before_it_waits_does_not_begin_once_cancell
         scope.cancel()
         if kind == "tool":
             await call_function(act)
-        await Pausing(SimpleNamespace(complete=act)).complete(None, None)
+        model = SimpleNamespace(complete=act)
+        await ModelHealth(model, start_task=None).call(model, None, None)
     assert began == []
 
 

@@ -1,7 +1,7 @@
 """The params that need `operator.admin`, in methods that otherwise need less. All pure."""
 
 from turnkeeper.protocol.params import chat, sessions
-from turnkeeper.runtime.commands import parse_command
+from turnkeeper.runtime.actor.commands import parse_command
 
 _WRITERS_FIELDS = frozenset({"label", "category", "pinned", "archived", "unread"})
 _RESET_COMMANDS = ("new", "reset")

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from turnkeeper.access.grant import ForbiddenError
 from turnkeeper.protocol.params.chat import ChatSend, Person
-from turnkeeper.runtime.commands import parse_command
+from turnkeeper.runtime.actor.commands import parse_command
 from turnkeeper.sessions import keys
 from turnkeeper.storage.interface import Storage
 from turnkeeper.storage.sql.tokens import Token
@@ -26,6 +26,7 @@ _SENT = frozenset({"message", "idempotency_key", "attachments", "session_id", "d
 
 END_USER_PARAMS = {
     "chat.send": _OF_CHAT | _SENT,
+    "chat.retry": _OF_CHAT | {"run_id", "idempotency_key"},
     "chat.abort": _OF_CHAT | {"run_id", "preserve_side_runs"},
     "chat.history": _OF_CHAT | {"limit", "offset", "max_chars"},
     "chat.message.get": _OF_CHAT | {"message_id", "max_chars"},

@@ -77,7 +77,7 @@ async def _answer(conversation: Conversation, screen: Screen, text: str) -> None
 
 
 async def _converse(conversation: Conversation, screen: Screen) -> None:
-    from turnkeeper.runtime.commands import COMMANDS
+    from turnkeeper.runtime.actor.commands import COMMANDS
 
     screen.start_editing(
         history=[text for role, text in conversation.earlier if role == "user"],

@@ -5,9 +5,8 @@ import ssl
 import uuid
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import trio
 
@@ -113,10 +112,22 @@ class Client:
 
         It is sent again under the same key on each new connection, so it runs exactly once.
         """
-        await trio.lowlevel.checkpoint_if_cancelled()
         run_id = str(uuid.uuid4()) if idempotency_key is None else idempotency_key
+        return await self._start("chat.send", session_key, run_id, {**params, "message": text})
+
+    async def retry(
+        self, session_key: str, run_id: str, *, idempotency_key: str | None = None
+    ) -> Run:
+        """Give a failed run a new one, as `Session.retry` does. Asking twice gives one run."""
+        new_id = idempotency_key or f"retry:{uuid.uuid5(uuid.NAMESPACE_OID, run_id)}"
+        return await self._start("chat.retry", session_key, new_id, {"runId": run_id})
+
+    async def _start(
+        self, method: str, session_key: str, run_id: str, params: dict[str, object]
+    ) -> Run:
+        await trio.lowlevel.checkpoint_if_cancelled()
         mirrors, dialling = self._line.mirrors, self._line.dialling
-        run = mirrors.send(self._key(session_key), run_id, {**params, "message": text})
+        run = mirrors.start(method, self._key(session_key), run_id, params)
         try:
             with trio.move_on_after(dialling.timeout_seconds + dialling.reconnect_seconds):
                 ack = await run.acknowledged.wait()
@@ -248,7 +259,20 @@ class Client:
         return canonical_key(session_key, self._spelling)
 
     def _handle(self, run: Mirror, *, repeated: bool) -> Run:
-        return Run(cast(Any, run), partial(self.abort, run.session_key), repeated)
+        return Run(run, _RemoteSession(self, run.session_key), repeated)
+
+
+class _RemoteSession:
+    """See `RunControls`."""
+
+    def __init__(self, client: Client, key: str) -> None:
+        self._client, self._key = client, key
+
+    async def abort(self, run_id: str | None = None) -> Sequence[str]:
+        return await self._client.abort(self._key, run_id)
+
+    async def retry(self, run_id: str, *, idempotency_key: str | None = None) -> Run:
+        return await self._client.retry(self._key, run_id, idempotency_key=idempotency_key)
 
 
 def _is_interim(payload: object) -> bool:

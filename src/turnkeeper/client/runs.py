@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Self
 
 import trio
 
@@ -11,41 +10,20 @@ from turnkeeper.client.exchange import Exchange, Pending, Told
 from turnkeeper.client.payloads import Ack, ChatEvent, Message, read
 from turnkeeper.errors import TurnkeeperError, UnavailableError
 from turnkeeper.runs.record import Outcome
+from turnkeeper.runtime.services.run_feed import RunFeed
 from turnkeeper.tasks import Answer
 
 RESEND_SECONDS = 1
 
 
-class Mirror:
+class Mirror(RunFeed):
     """What the gateway's events have told of one run. A `Run` reads it."""
 
     def __init__(self, session_key: str, run_id: str) -> None:
-        self.session_key, self.id = session_key, run_id
-        self.text = ""
-        self.outcome: Outcome | None = None
-        self.ended = Answer[Outcome]()
-        self.changed = trio.lowlevel.ParkingLot()
+        super().__init__(session_key, run_id)
         self.acknowledged = Answer[Ack]()
         self.sending: Pending | None = None
         """`None` for a run that another client began."""
-
-    @property
-    def record(self) -> Self:
-        """`Run` reads `session_key` and `outcome` from here."""
-        return self
-
-    def show(self, text: str) -> None:
-        self.text = text
-        self.changed.unpark_all()
-
-    def end(self, outcome: Outcome | TurnkeeperError) -> None:
-        """Give the run its outcome, or the error that hides it. Only the first call counts."""
-        if isinstance(outcome, TurnkeeperError):
-            self.ended.fail(outcome)
-        elif not self.ended.given:
-            self.outcome = outcome
-            self.ended.give(outcome)
-        self.changed.unpark_all()
 
 
 class Mirrors:
@@ -59,11 +37,13 @@ class Mirrors:
         self._exchange, self._nursery = exchange, nursery
         self._runs: dict[tuple[str, str], list[Mirror]] = {}
 
-    def send(self, session_key: str, run_id: str, params: dict[str, object]) -> Mirror:
+    def start(
+        self, method: str, session_key: str, run_id: str, params: dict[str, object]
+    ) -> Mirror:
         run = Mirror(session_key, run_id)
         params = {**params, "sessionKey": session_key, "idempotencyKey": run_id}
         tell = partial(self._told, run)
-        run.sending = self._exchange.post("chat.send", params, tell, repeatable=True)
+        run.sending = self._exchange.post(method, params, tell, repeatable=True)
         return self._add(run)
 
     def watch(self, session_key: str, run_id: str) -> Mirror:

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 import msgspec
 
-from turnkeeper.config.schema import CompactionConfig
+from turnkeeper.config.schema import AgentConfig, CompactionConfig
+from turnkeeper.models.model import ModelInfo
 from turnkeeper.transcript.messages import Message
 
 DEFAULT_RESERVE_TOKENS = 16_384
@@ -68,3 +69,10 @@ def total_tokens(messages: Iterable[Message]) -> int:
 def scale_of(counted_tokens: int, estimated_tokens: int) -> float:
     """What to multiply estimates by, given a provider's count of something that was estimated."""
     return min(max(counted_tokens / max(estimated_tokens, 1), 1), MAX_SCALE)
+
+
+def budget_for(model: ModelInfo, agent: AgentConfig) -> Budget:
+    """The budget of a model's window, as far as the agent's settings let it be used."""
+    window = min(model.context_window, agent.context_tokens or model.context_window)
+    is_chosen = model.window_is_configured or agent.context_tokens is not None
+    return Budget.of(window, agent.compaction, is_chosen=is_chosen)

@@ -19,6 +19,8 @@ from turnkeeper.transcript.silence import is_silence
 from turnkeeper.transcript.tokens import MESSAGE_TOKENS, estimate_tokens
 
 MAX_STAGES = 8
+LAST_PATIENCE_SECONDS = 60
+"""A summary is never parked, so it waits this long for the last model that could write it."""
 MAX_OVERFLOWS = 6
 MAX_OUTPUT_TOKENS = 16_384
 MIN_CHUNK_TOKENS = 64
@@ -100,6 +102,7 @@ class Summariser:
                     self._models,
                     lambda model: self._attempt(model, ask, passages),
                     on_fallback=self._drop_first_model,
+                    last_patience_seconds=LAST_PATIENCE_SECONDS,
                 )
             except ModelError as error:
                 self._overflows += 1

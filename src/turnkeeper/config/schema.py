@@ -244,6 +244,7 @@ class AgentConfig(Section, frozen=True):
     """For every model. Those in `models` are laid over them."""
     context_tokens: Positive | None = None
     timeout_seconds: Positive = 3600
+    outage_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 1800
     user_timezone: str | None = None
     date_in_prompt: bool = True
     verbose_default: Literal["off", "on", "full"] = "off"

@@ -8,7 +8,7 @@ from turnkeeper.protocol.messages import Json
 from turnkeeper.protocol.params import Params
 from turnkeeper.protocol.params.system import Commands, DeleteAgent, Models
 from turnkeeper.protocol.rows import defaults_of, model_of
-from turnkeeper.runtime.commands import COMMANDS
+from turnkeeper.runtime.actor.commands import COMMANDS
 
 
 async def agents_list(call: Call, params: Params) -> Json:

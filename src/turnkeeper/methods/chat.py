@@ -1,14 +1,23 @@
 """The handlers of `chat.*`."""
 
+from functools import partial
+
 from turnkeeper import jsontext
 from turnkeeper.methods.agents import agents_list, commands_list, models_list
 from turnkeeper.methods.call import Call
-from turnkeeper.methods.submission import aborted, acknowledgement, submit
+from turnkeeper.methods.submission import aborted, acknowledgement, start_run, submit
 from turnkeeper.protocol.attachments import images_of
 from turnkeeper.protocol.frames import MAX_FRAME_BYTES
 from turnkeeper.protocol.messages import Json, message_of, page_of
 from turnkeeper.protocol.params import Params
-from turnkeeper.protocol.params.chat import ChatAbort, ChatHistory, ChatInject, ChatSend, MessageGet
+from turnkeeper.protocol.params.chat import (
+    ChatAbort,
+    ChatHistory,
+    ChatInject,
+    ChatRetry,
+    ChatSend,
+    MessageGet,
+)
 from turnkeeper.protocol.params.system import Commands, Models, OfAgent
 from turnkeeper.protocol.rows import defaults_of, row_of
 from turnkeeper.runs.record import Request
@@ -43,6 +52,16 @@ async def send_message(call: Call, params: ChatSend) -> Run:
 async def chat_abort(call: Call, params: ChatAbort) -> Json:
     """End one run, or all of a session's and any compaction. Gives `{aborted, runIds}`."""
     return aborted(await call.session(*params.target).abort(params.run_id))
+
+
+async def chat_retry(call: Call, params: ChatRetry) -> Json:
+    """Give the failed run `runId` a new one, which goes on from its last stored entry.
+
+    Gives what `chat.send` does. It is refused once a later message has come.
+    """
+    session, new_id = call.session(*params.target), params.idempotency_key
+    retry = partial(session.retry, params.run_id, idempotency_key=new_id)
+    return acknowledgement(await start_run(call, session, new_id, retry))
 
 
 async def chat_history(call: Call, params: ChatHistory) -> Json:

@@ -11,7 +11,6 @@ from turnkeeper.config.schema import AgentConfig, Config, ModelChoice, ModelOpti
 from turnkeeper.errors import ConfigError
 from turnkeeper.models import local
 from turnkeeper.models.model import Model, ModelInfo
-from turnkeeper.models.pause import Pausing
 from turnkeeper.models.providers import (
     APIS,
     BUILT_IN,
@@ -42,7 +41,7 @@ class Catalog:
     ) -> None:
         self._config = config
         self._own_refs = tuple(overrides)
-        self._models = {ref: Pausing(model) for ref, model in overrides.items()}
+        self._models = dict(overrides)
         self._chains: dict[tuple[str, ModelChoice, str | None], Sequence[Model]] = {}
         self._described: dict[str, ModelInfo] = {}
         self._transports = Transports(config.environ)
@@ -110,7 +109,6 @@ class Catalog:
         from turnkeeper.models.client import HttpModel
 
         model = self.chain(agent)[0]
-        model = getattr(model, "inner", model)
         if isinstance(model, HttpModel | local.LocalModel):
             await model.prepare()
 
@@ -186,12 +184,12 @@ class Catalog:
             self._described[ref] = describe(self._config, provider, model_id, _NO_PARAMS).info
         return self._described[ref]
 
-    def _model(self, ref: str, params: Params) -> Pausing:
+    def _model(self, ref: str, params: Params) -> Model:
         """Agents share a model unless they give it different `params`."""
         is_plain = params == _NO_PARAMS or ref in self._own_refs or ref == local.INFO.ref
         key = ref if is_plain else f"{ref} {jsontext.encode(params).decode()}"
         if key not in self._models:
-            self._models[key] = Pausing(self._build(ref, params))
+            self._models[key] = self._build(ref, params)
         return self._models[key]
 
     def _build(self, ref: str, params: Params) -> Model:

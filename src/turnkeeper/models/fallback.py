@@ -15,10 +15,36 @@ T = TypeVar("T")
 ATTEMPTS = 3
 FIRST_BACK_OFF_SECONDS = 0.5
 PATIENCE_SECONDS = 10
-"""The longest `Retry-After` that is waited for while another model could answer."""
-LAST_PATIENCE_SECONDS = 60
+"""The longest `Retry-After` that is waited for in place. Past it, a run falls back or is parked."""
 
 _TRANSIENT = {"rate_limit", "overloaded", "server_error", "timeout", "unreachable", "empty_reply"}
+
+
+class NotAskedError(ModelError):
+    """No request was sent, as the model is known to be out. `cause` is what it last failed with."""
+
+    def __init__(self, cause: ModelError) -> None:
+        super().__init__(cause.kind, str(cause), retry_after_seconds=cause.retry_after_seconds)
+
+
+class ChainError(ModelError):
+    """Every model of a chain has failed. It has the first model's kind, and names every cause."""
+
+    def __init__(self, failures: Sequence[tuple[Model, ModelError]]) -> None:
+        causes = [
+            str(error) if model.info.ref in str(error) else f"{model.info.ref}: {error}"
+            for model, error in failures
+        ]
+        _, first = failures[0]
+        super().__init__(
+            first.kind,
+            causes[0] if len(causes) == 1 else "Every model failed. " + " | ".join(causes),
+            retry_after_seconds=first.retry_after_seconds,
+            waiting_helps=any(error.waiting_helps for _, error in failures),
+            filtered=first.filtered,
+        )
+        self.failures = {model.info.ref: error for model, error in failures}
+        """Each model's last error, by `provider/model`, in the order that they were asked."""
 
 
 async def call_with_fallback(
@@ -26,11 +52,13 @@ async def call_with_fallback(
     attempt: Callable[[Model], Awaitable[T]],
     *,
     on_fallback: Callable[[Model, ModelError], None] | None = None,
+    last_patience_seconds: float = PATIENCE_SECONDS,
 ) -> T:
-    """What `attempt` returns for the first model of `chain` that answers.
+    """Return what `attempt` returns for the first model of `chain` that answers.
 
     `on_fallback` is given the model that failed and its error, before the next one is tried.
-    An overflow is raised at once, because only the caller can shrink the request.
+    `last_patience_seconds` is the longest `Retry-After` that the last model is given.
+    Raises `ChainError`; or an overflow at once, because only the caller can shrink the request.
     """
     failures: list[tuple[Model, ModelError]] = []
     for model in chain:
@@ -39,77 +67,59 @@ async def call_with_fallback(
             try:
                 return await attempt(model)
             except ModelError as error:
-                patience = LAST_PATIENCE_SECONDS if is_last else PATIENCE_SECONDS
-                return await _retry(model, attempt, error, patience)
+                patience = last_patience_seconds if is_last else PATIENCE_SECONDS
+                if not _is_worth_waiting_for(error, patience):
+                    raise
+                await trio.sleep(_back_off_seconds(error, 1))
+            return await _retry(model, attempt, patience)
         except ModelError as error:
             if error.kind == "overflow":
                 _correct_window(model, error)
                 raise
+            await trio.lowlevel.checkpoint_if_cancelled()  # An abort wins over the next model.
             failures.append((model, error))
             if on_fallback and not is_last:
                 on_fallback(model, error)
-    raise _chain_failure(failures)
+    raise ChainError(failures)
 
 
-async def _retry(
-    model: Model, attempt: Callable[[Model], Awaitable[T]], first: ModelError, patience: float
-) -> T:
-    """Carry on after a first attempt that was made without tenacity, whose set-up is slow."""
+async def _retry(model: Model, attempt: Callable[[Model], Awaitable[T]], patience: float) -> T:
+    """The attempts after the first, which is made without tenacity because its set-up is slow."""
     import tenacity
 
-    latest = first
-
-    def is_worth_waiting_for(error: BaseException) -> bool:
-        return (
-            isinstance(error, ModelError)
-            and error.kind in _TRANSIENT
-            and error.waiting_helps
-            and (error.retry_after_seconds or 0) <= patience
-        )
-
     def wait_seconds(state: tenacity.RetryCallState) -> float:
-        back_off = FIRST_BACK_OFF_SECONDS * 2.0 ** (state.attempt_number - 1)
-        return max(latest.retry_after_seconds or 0, back_off / 2) + random.uniform(0, back_off)
+        error = state.outcome and state.outcome.exception()
+        assert isinstance(error, ModelError)
+        return _back_off_seconds(error, state.attempt_number + 1)
 
     async def next_attempt() -> T:
-        nonlocal latest
-        if retrying.statistics["attempt_number"] == 1:
-            raise first
-        try:
-            return await attempt(model)
-        except ModelError as error:
-            latest = error
-            raise
+        return await attempt(model)
 
     retrying = tenacity.AsyncRetrying(
         sleep=trio.sleep,
-        retry=tenacity.retry_if_exception(is_worth_waiting_for),
-        stop=tenacity.stop_after_attempt(ATTEMPTS),
+        retry=tenacity.retry_if_exception(lambda error: _is_worth_waiting_for(error, patience)),
+        stop=tenacity.stop_after_attempt(ATTEMPTS - 1),
         wait=wait_seconds,
         reraise=True,
     )
-    try:
-        return await retrying(next_attempt)
-    except ModelError:
-        await trio.lowlevel.checkpoint_if_cancelled()  # An abort wins over the next model.
-        raise
+    return await retrying(next_attempt)
+
+
+def _is_worth_waiting_for(error: BaseException, patience: float) -> bool:
+    return (
+        isinstance(error, ModelError)
+        and not isinstance(error, NotAskedError)
+        and error.kind in _TRANSIENT
+        and error.waiting_helps
+        and (error.retry_after_seconds or 0) <= patience
+    )
+
+
+def _back_off_seconds(error: ModelError, failures: int) -> float:
+    back_off = FIRST_BACK_OFF_SECONDS * 2.0 ** (failures - 1)
+    return max(error.retry_after_seconds or 0, back_off / 2) + random.uniform(0, back_off)
 
 
 def _correct_window(model: Model, overflow: ModelError) -> None:
     if overflow.limit_tokens and overflow.limit_tokens < model.info.context_window:
         model.info = replace(model.info, context_window=overflow.limit_tokens)
-
-
-def _chain_failure(failures: Sequence[tuple[Model, ModelError]]) -> ModelError:
-    """One error of the first model's kind, which names every model and its cause."""
-    causes = [
-        str(error) if model.info.ref in str(error) else f"{model.info.ref}: {error}"
-        for model, error in failures
-    ]
-    _, first = failures[0]
-    return ModelError(
-        first.kind,
-        causes[0] if len(causes) == 1 else "Every model failed. " + " | ".join(causes),
-        retry_after_seconds=first.retry_after_seconds,
-        waiting_helps=any(error.waiting_helps for _, error in failures),
-    )

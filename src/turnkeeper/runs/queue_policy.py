@@ -1,4 +1,4 @@
-"""What happens to messages that arrive while their session is busy."""
+"""How long runs wait, and what happens to messages that arrive while their session is busy."""
 
 from collections.abc import Hashable, Sequence
 from itertools import takewhile
@@ -7,26 +7,62 @@ from typing import cast, get_args
 import msgspec
 from msgspec.structs import replace
 
+from turnkeeper import jsontext
 from turnkeeper.config.schema import QueueConfig, QueueMode
+from turnkeeper.runs.record import Request, RunRecord
+from turnkeeper.runs.work import Message, asks_for_a_reply
 from turnkeeper.sessions.rows import Row
 
 _MODES = get_args(QueueMode)
 
 
 class Waiting(msgspec.Struct, frozen=True):
+    """A run, as the queue modes see it."""
+
     arrived_ms: int
-    kin: Hashable | None
+    batch_key: Hashable | None
     """Messages may share a turn only if this is equal: same sender, route and options.
 
     `None` for one that never shares, and never interrupts.
     """
 
 
-class Step(msgspec.Struct, frozen=True):
+class QueueStep(msgspec.Struct, frozen=True):
     take: int = 0
     """How many waiting messages the next turn answers, or the running turn takes in."""
     not_before_ms: int = 0
     interrupt: bool = False
+
+
+def waiting_of(record: RunRecord) -> Waiting:
+    """Only a person's message that asks for a reply can share a turn, or interrupt one."""
+    request = record.request
+    if not (request and request.origin == "person" and request.respond):
+        return Waiting(record.accepted_at, None)
+    if record.given_up or not isinstance(record.work, Message):
+        return Waiting(record.accepted_at, None)
+    options = (request.model, request.thinking_level, request.extra_instructions)
+    return Waiting(record.accepted_at, jsontext.encode((request.sender, request.route, options)))
+
+
+def principal_of(request: Request) -> Hashable:
+    """Whose share of the slots a run takes: a sender's, a chat's, or the operator's (`None`)."""
+    route, sender = request.route, request.sender
+    if route:
+        return route.channel, sender.id if sender else route.peer
+    return sender and sender.id
+
+
+def parking_deadline(record: RunRecord, outage_seconds: float) -> int | None:
+    """Until when, by the wall clock, a run may wait for its models; `None` if it never waits.
+
+    The next heartbeat replaces a failed one. A compaction or a navigation changes nothing if it
+    fails, and would hold up the chat for the sake of a model that the chat may not use.
+    """
+    request = record.request
+    if not (outage_seconds and request and asks_for_a_reply(record.work)):
+        return None
+    return None if request.origin == "heartbeat" else record.accepted_at + int(outage_seconds * 1e3)
 
 
 def queue_settings(config: QueueConfig, row: Row | None, channel: str | None) -> QueueConfig:
@@ -45,17 +81,21 @@ def queue_settings(config: QueueConfig, row: Row | None, channel: str | None) ->
     )
 
 
-def next_step(settings: QueueConfig, running: Waiting | None, waiting: Sequence[Waiting]) -> Step:
+def next_step(
+    settings: QueueConfig, running: Waiting | None, waiting: Sequence[Waiting]
+) -> QueueStep:
     """`running` is the message that the turn in progress answers, if there is one."""
     if not waiting:
-        return Step()
-    kin = (running or waiting[0]).kin
-    alike = list(takewhile(lambda message: kin is not None and message.kin == kin, waiting))
+        return QueueStep()
+    batch_key = (running or waiting[0]).batch_key
+    alike = list(
+        takewhile(lambda message: batch_key is not None and message.batch_key == batch_key, waiting)
+    )
     match settings.mode, running:
         case "collect", None if alike:
-            return Step(len(alike), alike[-1].arrived_ms + settings.debounce_ms)
+            return QueueStep(len(alike), alike[-1].arrived_ms + settings.debounce_ms)
         case "steer", Waiting():
-            return Step(len(alike))
+            return QueueStep(len(alike))
         case "interrupt", Waiting():
-            return Step(interrupt=kin is not None and waiting[-1].kin is not None)
-    return Step(0 if running else 1)
+            return QueueStep(interrupt=batch_key is not None and waiting[-1].batch_key is not None)
+    return QueueStep(0 if running else 1)

@@ -1,9 +1,13 @@
 """What is kept of a run, from before it is acknowledged until a day after it ends."""
 
+import hashlib
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
+from turnkeeper import jsontext
+from turnkeeper.runs.work import Message, Work
 from turnkeeper.sessions.routing import Inbound
 from turnkeeper.sessions.rows import Row
 from turnkeeper.transcript.messages import Image, Sender, Usage
@@ -56,6 +60,10 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     resume_session_id: str | None = None
     """A reconnecting UI names the session that it shows, and this send does not expire it."""
 
+    def without_content(self) -> "Request":
+        """Who asked, and with what options, for a later run that brings no message of its own."""
+        return replace(self, text="", images=())
+
 
 class ReplyTo(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a delivery needs of a routed request."""
@@ -65,7 +73,29 @@ class ReplyTo(msgspec.Struct, frozen=True, omit_defaults=True):
     metadata: dict[str, Any] | None = None
 
 
+class FailedTurn(msgspec.Struct, frozen=True):
+    """What a retry needs. Every run that the failed turn had to answer holds the same one."""
+
+    request: Request
+    """That of the turn's leader, without its content."""
+    message_id: str
+    """The entry of the turn's last message."""
+    retry_id: str
+    """The retry's run id, fixed here so that asking twice gives one run."""
+
+
+class Outage(msgspec.Struct, frozen=True):
+    """Why a run was parked."""
+
+    models: tuple[str, ...]
+    """The `provider/model` of each that is out."""
+    kind: str
+    reason: str
+
+
 class RunRecord(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """A run as storage keeps it. The stored field names are a format."""
+
     session_key: str
     run_id: str
     """The idempotency key."""
@@ -74,17 +104,44 @@ class RunRecord(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     entry_id: str
     """Fixed before the run starts, so that recovery finds its entry or appends it, never both."""
     accepted_at: int
-    kind: Literal["message", "compact", "command", "abort"] = "message"
-    argument: str | None = None
-    """What a compaction should dwell on, or the one run that an abort is for."""
+    work: Work = Message()
     request: Request | None = None
-    """`None` once there is nothing left to do: the run has ended and its message is stored."""
+    """What a person or a job sent, if one did.
+
+    A record that has an outcome keeps this only until its message is durably in the transcript.
+    Storage counts a run as finished once it has an outcome and no request.
+    """
     reply_to: ReplyTo | None = None
+    """Saving a record that has both this and an outcome makes a delivery."""
     outcome: Outcome | None = None
-    owed_to: Row | None = None
-    """The transcript that awaits its message, even if the row is deleted by hand."""
+    failed_turn: FailedTurn | None = None
+    awaited_by: Row | None = msgspec.field(default=None, name="owed_to")
+    """The transcript that the message must reach, even if the session's row is deleted by hand."""
     interruptions: int = 0
+    """How many crashes the run was at the head of its queue for."""
+    parked_by: Outage | None = None
+    """Set when the run is first parked. The next crash is then not counted against it."""
+    after_clean_stop: bool = False
+    """The runtime stopped in good order, so the next start counts no interruption."""
+    isolated: bool = msgspec.field(default=False, name="alone")
+    """The run was resumed with nothing else running, so another crash is its own doing."""
     given_up: str | None = None
     """Why it will not be run again. If its reply was stored, that is still its outcome."""
-    alone: bool = False
-    """It was resumed with nothing else running, so another crash is its own doing."""
+
+
+def new_record(
+    key: str, work: Work, request: Request | None, *, run_id: str, entry_id: str, now_ms: int
+) -> RunRecord:
+    """The record of a run that is about to be accepted."""
+    asked = request and (request.text, request.images, request.sender and request.sender.id)
+    routed = request and request.respond and request.route
+    return RunRecord(
+        session_key=key,
+        run_id=run_id,
+        fingerprint=hashlib.blake2b(jsontext.encode(asked), digest_size=12).hexdigest(),
+        entry_id=entry_id,
+        accepted_at=now_ms,
+        work=work,
+        request=request,
+        reply_to=ReplyTo(routed, request.origin, request.metadata) if request and routed else None,
+    )

@@ -1,4 +1,9 @@
-"""What becomes of the runs that a crash left without an outcome. All of this is pure."""
+"""What becomes of the runs that a crash left without an outcome.
+
+A crash is counted against the run at the head of each queue, as only that one can have been
+running. After two, the run is a suspect, and is resumed with nothing else running. A crash during
+that shows it to be the cause, and it is given up.
+"""
 
 from collections.abc import Container, Sequence
 
@@ -12,35 +17,33 @@ SUSPECT_AFTER_INTERRUPTIONS = 2
 
 
 def recovered(runs: Sequence[RunRecord], agent_ids: Container[str], now_ms: int) -> list[RunRecord]:
-    """One session's runs, in order. Only the first that has not ended can have been running."""
+    """One session's unfinished runs, in order, as they must be committed before any is resumed."""
     head = next((run for run in runs if run.outcome is None), None)
     return [_recovered(run, run is head, agent_ids, now_ms) for run in runs]
 
 
-def is_suspect(run: RunRecord) -> bool:
+def is_crash_suspect(run: RunRecord) -> bool:
     return not (run.outcome or run.given_up) and run.interruptions >= SUSPECT_AFTER_INTERRUPTIONS
 
 
-def excused(run: RunRecord) -> RunRecord:
-    """A clean stop is not the run's doing: take off the interruption that the next start adds."""
-    return replace(run, interruptions=run.interruptions - 1, alone=False)
+def interrupted(why: str, now_ms: int) -> Outcome:
+    """The outcome of a run that was given up."""
+    return Outcome("error", why, "interrupted", ended_at=now_ms)
 
 
-def _recovered(run: RunRecord, was_running: bool, agent_ids: Container[str], now: int) -> RunRecord:
+def _recovered(run: RunRecord, is_head: bool, agent_ids: Container[str], now: int) -> RunRecord:
     if run.outcome:
         return replace(run, reply_to=None)  # It was delivered when it ended.
-    if run.given_up and was_running:  # Even looking for its reply did not go well.
+    if run.after_clean_stop or run.parked_by:  # It was not running when the process ended.
+        run, is_head = replace(run, after_clean_stop=False, parked_by=None, isolated=False), False
+    if run.given_up and is_head:  # Even the search for its stored reply ended in a crash.
         return replace(run, outcome=interrupted(run.given_up, now))
     if (agent_id := agent_of(run.session_key)) not in agent_ids:
         return replace(run, outcome=interrupted(f"There is no longer an agent {agent_id!r}.", now))
     if now - run.accepted_at > MAX_AGE_MS:
         why = "The message was more than a day old when the runtime came back, so it was not run."
-    elif run.alone:
+    elif run.isolated:
         why = "The process died three times while this message ran, so it is not run again."
     else:
-        return replace(run, interruptions=run.interruptions + was_running)
+        return replace(run, interruptions=run.interruptions + is_head)
     return replace(run, given_up=why)
-
-
-def interrupted(why: str, now_ms: int) -> Outcome:
-    return Outcome("error", why, "interrupted", ended_at=now_ms)

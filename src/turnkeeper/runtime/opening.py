@@ -17,10 +17,11 @@ from turnkeeper.errors import ConfigError
 from turnkeeper.models.catalog import Catalog
 from turnkeeper.models.model import Model
 from turnkeeper.plugins.registry import Plugin, load_plugins
+from turnkeeper.runtime.background.peer_events import PeerEvents
 from turnkeeper.runtime.runtime import Runtime
-from turnkeeper.runtime.services.admission import Admission
-from turnkeeper.runtime.services.peer_events import Relay
+from turnkeeper.runtime.services.outages import Outages
 from turnkeeper.runtime.services.shared import Instructions, Services
+from turnkeeper.runtime.services.slots import Slots
 from turnkeeper.runtime.supervision.supervisor import Supervisor
 from turnkeeper.storage.opening import open_storage
 from turnkeeper.tasks import open_services
@@ -60,6 +61,7 @@ async def open_runtime(
     async with (
         aclosing(Catalog(settings, own)) as catalog,
         open_storage(settings, clock, disk or Disk()) as storage,
+        open_services() as probes,
     ):
         services = Services(
             config=settings,
@@ -69,14 +71,15 @@ async def open_runtime(
             plugins=loaded_plugins,
             tools=checked_tools,
             instructions=instructions,
-            admission=Admission(settings.max_concurrent),
+            slots=Slots(settings.max_concurrent),
+            outages=Outages(storage, probes),
             started_at=clock.now_ms(),
         )
         async with _supervising(services) as supervisor, open_services() as timers:
             await supervisor.recover(resume=resume)
             runtime = Runtime(supervisor)
-            relay = Relay(supervisor, runtime.cron)
-            timers.start_soon(relay.serve, supervisor.wake if resume else lambda key: None)
+            peer_events = PeerEvents(supervisor, runtime.cron)
+            timers.start_soon(peer_events.serve, supervisor.wake if resume else lambda key: None)
             if resume:
                 runtime._start_timers(timers)
             yield runtime

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 import trio
 
 from turnkeeper.models.catalog import Catalog
+from turnkeeper.runtime.actor.live_run import LiveRun
 from turnkeeper.runtime.actor.state import SessionState
 from turnkeeper.runtime.agents import AgentDeleted, delete_agent
 from turnkeeper.runtime.background.cron.service import Cron
@@ -13,7 +14,7 @@ from turnkeeper.runtime.background.maintenance.service import Maintenance
 from turnkeeper.runtime.handles.deliveries import Deliveries
 from turnkeeper.runtime.handles.info import SessionPage, describe
 from turnkeeper.runtime.handles.inspection import Activity, activity
-from turnkeeper.runtime.handles.run import LiveRun, Run
+from turnkeeper.runtime.handles.run import Run
 from turnkeeper.runtime.handles.session import Session
 from turnkeeper.runtime.services.events import Listener
 from turnkeeper.runtime.supervision.supervisor import Supervisor
@@ -59,13 +60,13 @@ class Runtime:
             return None
         session = Session(self._supervisor, record.session_key)
         if record.outcome:
-            return Run(LiveRun(record), session.abort, repeated=False)
+            return Run(LiveRun(record), session, repeated=False)
 
         async def look(state: SessionState) -> LiveRun | None:
-            return next((run for run in state.queue if run.id == run_id), None)
+            return state.queue.find(run_id)
 
         if live := await self._supervisor.ask(record.session_key, look, urgent=True):
-            return Run(live, session.abort, repeated=False)
+            return Run(live, session, repeated=False)
         return await self.find_run(run_id, key)  # It has ended since it was read.
 
     def deliveries(self, channel: str | None = None, account: str | None = None) -> Deliveries:

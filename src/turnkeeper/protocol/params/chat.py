@@ -114,6 +114,11 @@ class ChatAbort(InChat, frozen=True, kw_only=True):
     preserve_side_runs: bool = False
 
 
+class ChatRetry(InChat, frozen=True, kw_only=True):
+    run_id: Name
+    idempotency_key: Name
+
+
 class ChatInject(InChat, frozen=True, kw_only=True):
     message: str
     label: Annotated[str, Meta(max_length=100)] | None = None

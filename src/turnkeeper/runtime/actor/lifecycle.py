@@ -1,14 +1,16 @@
-"""Letters that make or remove a session, or take it to another point of its history."""
+"""Steps that make or remove a session, or take it to another point of its history."""
 
 from collections.abc import Callable, Sequence
 
+import msgspec
+import trio
 from msgspec.structs import replace
 
 from turnkeeper.errors import InvalidRequestError, UnavailableError
 from turnkeeper.runtime.actor import transcripts
+from turnkeeper.runtime.actor.patches import patched_row
 from turnkeeper.runtime.actor.state import SessionState
 from turnkeeper.runtime.actor.sync import become_owner
-from turnkeeper.runtime.patching import patched_row
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.patch import Changes
 from turnkeeper.sessions.reset import gone_back, succeeded
@@ -19,6 +21,20 @@ from turnkeeper.transcript.entries import Entry
 
 Source = tuple[Sequence[Entry], str | None]
 """Entries to start a transcript with, and the `session_file` that they came from."""
+
+_CHILDREN_SECONDS = 5
+
+
+class Erased(msgspec.Struct, frozen=True, rename="camel"):
+    """What an erasure found."""
+
+    key: str
+    had_row: bool
+    removed_files: int
+    forks: tuple[str, ...]
+    """The sessions that began from this one. They may hold a copy of it, and are not erased."""
+    unattributed: tuple[str, ...]
+    """The agent's archives that OpenClaw left with no sign of whose they are. They stay."""
 
 
 async def create(
@@ -69,6 +85,25 @@ async def delete(
     return True
 
 
+async def erase(state: SessionState) -> Erased:
+    """If this is cut short, or raises, calling it again finishes the work."""
+    had_row, erasure = state.row is not None, state.storage.erasure(state.key)
+    try:
+        await transcripts.clear(state)
+        # A tool or a memory flush that was cancelled may still be writing a note.
+        with trio.move_on_after(_CHILDREN_SECONDS):
+            while state.nursery.child_tasks:  # noqa: ASYNC110
+                await trio.sleep(0.005)
+        await erasure.find()
+        if state.storage.row_json(state.key) is not None:
+            await transcripts.move(state, None, "delete", "deleted")
+    finally:
+        await state.queue.release_lock_if_idle()
+    removed = await erasure.finish()
+    forks = tuple(sorted(erasure.forks))
+    return Erased(state.key, had_row, removed, forks, tuple(erasure.unattributed))
+
+
 async def continue_from(state: SessionState, source: Source, reason: str) -> Row:
     """Start a transcript with these entries. The one that is left stays on disk."""
     await transcripts.clear(state)
@@ -83,18 +118,25 @@ async def continue_from(state: SessionState, source: Source, reason: str) -> Row
 
 async def trim(state: SessionState, max_lines: int) -> int | None:
     """Keep the last entries, with no summary. Returns how many lines, or `None` if it had fewer."""
-    if (row := state.row) is None:
+    kept = max(max_lines - 2, 1)  # The header and the entry that names the session are lines too.
+
+    async def what_stays() -> Source | None:
+        if (row := state.row) is None:
+            return None
+        branch = await state.storage.tail(state.key, row, lambda tail: len(tail) > kept + 1)
+        file = state.storage.located(state.key, row).session_file
+        return (branch.entries[-kept:], file) if len(branch.entries) > kept + 1 else None
+
+    if not await what_stays():
         return None
     await transcripts.clear(state)
-    kept = max(max_lines - 2, 1)  # The header and the entry that names the session are lines too.
     try:
-        branch = await state.storage.tail(state.key, row, lambda tail: len(tail) > kept + 1)
+        source = await what_stays()  # The aborted runs have added their messages.
     finally:
-        await state.release()
-    if len(branch.entries) <= kept + 1:
+        await state.writer.release()
+    if source is None:
         return None
-    file = state.storage.located(state.key, row).session_file
-    await continue_from(state, (branch.entries[-kept:], file), "compact")
+    await continue_from(state, source, "compact")
     return kept + 2
 
 
@@ -122,14 +164,28 @@ async def checkpoint_source(storage: Storage, key: str, checkpoint_id: str, befo
 
 async def add_entry(state: SessionState, entry: Entry) -> Entry:
     """Raises `SessionBusyError` at once if another process has the transcript."""
-    if goes_back := entry.type in ("leaf", "branch_summary"):
-        if state.unended:
-            raise UnavailableError("The session has an active run, so it cannot change branch.")
-        state.stop_chore()
     try:
-        (stored,) = await state.append([entry])
+        (stored,) = await state.writer.append([entry])
     finally:
-        await state.release_if_idle()
-    row, now = state.row_or_new(), state.clock.now_ms()
-    await state.save(gone_back(row, now) if goes_back else replace(row, updated_at=now), "patch")
+        await state.queue.release_lock_if_idle()
+    await state.save(replace(state.row_or_new(), updated_at=state.clock.now_ms()), "patch")
     return stored
+
+
+async def change_branch(state: SessionState, entry: Entry, leaf_id: str | None) -> bool:
+    """Append an entry that moves the leaf, unless the leaf is no longer `leaf_id`.
+
+    A `leaf` entry is on no branch, so a second attempt could not find the first. It is therefore
+    left out if the leaf is its target already.
+    """
+    state.stop_compaction()
+    transcript = state.writer.transcript
+    await transcript.lock()
+    leaf_now = transcript.context.leaf_id
+    if leaf_now not in (entry.id, entry.target_id):
+        if leaf_now != leaf_id:
+            return False
+        await state.writer.append([entry])
+    state.rotation_due = False
+    await state.save(gone_back(state.row_or_new(), state.clock.now_ms()), "patch")
+    return True

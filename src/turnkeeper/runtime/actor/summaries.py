@@ -1,4 +1,4 @@
-"""Letters that store what housekeeping made."""
+"""Steps that store what a compaction made."""
 
 import logging
 
@@ -20,27 +20,27 @@ _CHECKPOINT_REASONS = {"manual": "manual", "overflow": "overflow-retry"}
 
 async def splice(state: SessionState, job: Job, summary: Summary, entry_id: str) -> Summary | None:
     """Store a summary of `job`'s snapshot; or return `None` if a model call is under way."""
-    if state.turn and not state.turn.between_calls.is_set():
+    if (turn := state.queue.turn) and not turn.between_calls.is_set():
         return None
     try:
-        await state.transcript.lock()
-        context = state.transcript.context
+        await state.writer.transcript.lock()
+        context = state.writer.transcript.context
         if not (context.compaction and context.compaction.id == entry_id):  # As after a full disk.
-            await state.append([_entry(job.context, context, summary, entry_id)])
-        entry = state.transcript.context.compaction
+            await state.writer.append([_entry(job.context, context, summary, entry_id)])
+        entry = state.writer.transcript.context.compaction
         assert entry is not None
         summary = replace(summary, first_kept_entry_id=entry.first_kept_entry_id)
         await state.save(_compacted_row(state, job, summary, entry), "compact")
     finally:
-        await state.release_if_idle()
-    state.summary_failed_at = None
+        await state.queue.release_lock_if_idle()
+    state.failed_summary = None
     state.rotation_due = job.config.truncate_after_compaction
     return summary
 
 
 async def rotate_if_due(state: SessionState) -> None:
     """Files rotate between turns, so that recovery finds all of a run in one."""
-    if state.rotation_due and not any(run.stored or run.in_doubt for run in state.unended):
+    if state.rotation_due and not state.queue.has_begun_a_message:
         try:
             await transcripts.rotate(state)
         except TurnkeeperError as error:
@@ -109,6 +109,6 @@ def _compacted_row(state: SessionState, job: Job, summary: Summary, entry: Entry
         compaction_count=(row.compaction_count or 0) + 1,
         compaction_checkpoints=(*(row.compaction_checkpoints or ()), checkpoint)[-MAX_CHECKPOINTS:],
         memory_flush_failure_count=None,
-        total_tokens=state.transcript.context.size(job.overhead_tokens).tokens,
+        total_tokens=state.writer.transcript.context.size(job.overhead_tokens).tokens,
         total_tokens_fresh=False,
     )

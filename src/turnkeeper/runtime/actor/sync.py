@@ -1,6 +1,8 @@
 """Keeping an actor in step with what others do: an editor of the store, or another runtime.
 
-An actor that does not own its session holds the session's runs only to watch them.
+Where runtimes share a storage, any of them may accept a run, but only the session's owner works on
+it. An actor that is not the owner holds the session's runs only to watch them. To abort them it
+queues an `AbortOrder`, which the owner obeys.
 """
 
 from functools import partial
@@ -9,129 +11,113 @@ from msgspec.structs import replace
 
 from turnkeeper.errors import SessionBusyError, TurnkeeperError
 from turnkeeper.runs import recovery
-from turnkeeper.runs.record import Outcome, Request, RunRecord
-from turnkeeper.runtime.aborting import abort, abort_runs, interrupt_if_asked
+from turnkeeper.runs.machine import Placement
+from turnkeeper.runs.queue_policy import next_step, waiting_of
+from turnkeeper.runs.record import RunRecord
+from turnkeeper.runs.work import AbortOrder
+from turnkeeper.runtime.actor.live_run import LiveRun
 from turnkeeper.runtime.actor.state import SessionState
-from turnkeeper.runtime.endings import announce, end_runs
-from turnkeeper.runtime.handles.run import LiveRun, new_record
-from turnkeeper.runtime.outcomes import stop_outcome
-from turnkeeper.runtime.services.events import RunEnded
 from turnkeeper.storage.ownership import Standing
 
 
-async def keep_in_step(state: SessionState) -> None:
-    """This comes before every caller's letter, and whenever storage says that we are behind."""
-    standing = await state.ownership.enter(state.key)
-    if standing:
+async def sync_with_storage(state: SessionState) -> None:
+    """This comes before every caller's step, and whenever storage says that the actor is behind."""
+    update = await state.ownership.enter(state.key)
+    if update:
         try:
-            await _take_in(state, standing)
+            await _take_in(state, update)
         except TurnkeeperError:
             state.ownership.forget(state.key)  # So that all of it is told again.
             raise
     if not state.is_owner:
         return
+    queue = state.queue
     if _row_has_left(state):
-        if not (standing and standing.claimed):  # It was edited by hand, under its runs.
-            await abort(state)
-            await end_runs(state, {})
+        if not (update and update.claimed):  # It was edited by hand, under its runs.
+            await state.abort()
+            await settle_if_possible(state)
         await state.close_transcript()
-        for run in state.queue:  # What is still owed may go to a new row's transcript.
-            run.in_doubt, run.stored = True, False
-    for run in state.unended:
-        if run.record.kind == "abort":
-            await _obey_abort(state, run)
-    if standing and state.unended:
-        await interrupt_if_asked(state, state.unended[-1])
+        queue.doubt_messages()
+    if queue:
+        await queue.obey_abort_orders()
+        if update and (active := queue.active):
+            await interrupt_if_asked(state, active[-1])
 
 
 def is_out_of_step(state: SessionState) -> bool:
     return state.ownership.is_behind(state.key) or (
-        state.is_owner and any(run.record.kind == "abort" for run in state.unended)
+        state.is_owner and bool(state.queue.abort_orders)
     )
 
 
-async def ask_owner_to_abort(
-    state: SessionState, run_id: str | None = None, record: RunRecord | None = None
+async def settle_if_possible(state: SessionState) -> None:
+    """Store the queue's leftovers, unless the transcript or storage is out of reach for now."""
+    try:
+        await state.queue.settle()
+    except TurnkeeperError:
+        if state.queue.is_ending:
+            raise
+
+
+async def interrupt_if_asked(state: SessionState, run: LiveRun) -> None:
+    """In `interrupt` mode, a person's new message aborts the people's messages before it."""
+    turn = state.queue.turn
+    if not turn or run in turn.runs:
+        return
+    settings = state.queue_settings(run.request)
+    if next_step(settings, waiting_of(turn.leader.record), [waiting_of(run.record)]).interrupt:
+        earlier = [other for other in state.queue.active if other is not run]
+        await state.queue.abort([r for r in earlier if waiting_of(r.record).batch_key is not None])
+
+
+async def order_abort(
+    state: SessionState, run_id: str | None = None, command: RunRecord | None = None
 ) -> LiveRun:
-    """The request queues like a message, so it is obeyed even if the owner dies first."""
-    record = record or new_record(state.key, Request(text=""), None, state.clock)
-    record = replace(record, kind="abort", argument=run_id)
-    earlier = await state.storage.accept(record)
-    state.queue.append(run := LiveRun(earlier or record))
-    return run
+    """Have the owner abort one run, or all. `command` is the `/stop` that asked for it."""
+    work = AbortOrder(run_id)
+    order = await state.queue.accept(
+        replace(command, work=work) if command else state.new_record(work)
+    )
+    return LiveRun(order) if isinstance(order, RunRecord) else order
 
 
 async def become_owner(state: SessionState, *, aborting: bool) -> None:
-    """Wait, in the actor's own loop, for the owner to have nothing left to do."""
+    """Wait, within the current step, for the owner to have nothing left to do."""
 
     async def attempt() -> None:
-        await keep_in_step(state)
+        await sync_with_storage(state)
         if state.is_owner:
             return
-        if aborting and not any(run.record.kind == "abort" for run in state.unended):
-            await ask_owner_to_abort(state)
+        if aborting and not state.queue.abort_orders:
+            await order_abort(state)
         raise SessionBusyError("The session is busy: another gateway is at work on it.", None)
 
     if not state.is_owner:
         await state.when_unlocked(attempt)
 
 
-def hear_of_end(state: SessionState, run: LiveRun, outcome: Outcome) -> None:
-    """Another runtime has ended a run that we were watching."""
-    if not run.ended.given:
-        run.record = replace(run.record, outcome=outcome)
-        run.end(outcome)
-        if run.is_chat:
-            state.services.events.repeat(RunEnded(state.key, run.id, outcome, run.request.origin))
+def quarantine_suspects(state: SessionState) -> None:
+    suspects = [run for run in state.queue if recovery.is_crash_suspect(run.record)]
+    state.services.quarantine.add(suspects)
 
 
-async def _take_in(state: SessionState, standing: Standing) -> None:
-    told = [run.record for run in state.queue] if standing.runs is None else standing.runs
-    records = told
-    known = {run.id: run for run in state.queue}
-    carries_on = state.is_owner and not standing.claimed
-    if not carries_on:
-        state.forget_work()
-    if standing.inherited and records:
-        records = recovery.recovered(records, state.services.config.agents, state.clock.now_ms())
-    queue = []
-    for record in records:
-        run = known.pop(record.run_id, None) or LiveRun(record)
-        if not carries_on:
-            run.in_doubt, run.stored = True, False
-        queue.append(run)
-    if standing.inherited and records:
-        await state.storage.commit(state.key, records)
-    for run in known.values():
-        if not run.ended.given:
-            ended = await state.storage.find_run(state.key, run.id)
-            gone = Outcome("aborted", ended_at=state.clock.now_ms())  # Its session was erased.
-            hear_of_end(state, run, (ended and ended.outcome) or gone)
-    for run, record, before in zip(queue, records, told, strict=True):
-        if before.outcome:
-            hear_of_end(state, run, before.outcome)
-        run.record = record
-        if record.outcome and not before.outcome:  # Recovery has given up on it.
-            announce(state, run, record.outcome)
-    state.queue = queue
-    if standing.inherited:
-        state.services.admission.quarantine([r for r in queue if recovery.is_suspect(r.record)])
+async def _take_in(state: SessionState, update: Standing) -> None:
+    queue = state.queue
+    was_owner_all_along = state.is_owner and not update.claimed
+    if not was_owner_all_along:
+        queue.interrupt()
+    if update.runs is not None:
+        placement = Placement.PENDING if was_owner_all_along else Placement.UNKNOWN
+        await queue.replace_runs(update.runs, placement)
+    if update.inherited:
+        await queue.count_crash()
+        quarantine_suspects(state)
 
 
 def _row_has_left(state: SessionState) -> bool:
     """Whether the row is gone, or names another transcript than the open one."""
-    row = state.row
-    if state.open is None:
-        return row is None and any(run.record.kind != "abort" for run in state.queue)
+    row, opened_for = state.row, state.writer.opened_for
+    if opened_for is None:
+        return row is None and any(not isinstance(run.work, AbortOrder) for run in state.queue)
     place = partial(state.storage.located, state.key)
-    return row is None or place(row).session_file != place(state.open[0]).session_file
-
-
-async def _obey_abort(state: SessionState, order: LiveRun) -> None:
-    target = order.record.argument
-    earlier = state.unended[: state.unended.index(order)]
-    runs = [run for run in earlier if target in (None, run.id) and run.record.kind != "abort"]
-    if target is None:
-        state.stop_chore()
-    stopped = await abort_runs(state, runs)
-    await end_runs(state, {order: replace(stop_outcome(stopped), ended_at=state.clock.now_ms())})
+    return row is None or place(row).session_file != place(opened_for).session_file

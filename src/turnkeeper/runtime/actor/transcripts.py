@@ -1,15 +1,18 @@
-"""Letters that give a session another transcript: reset, rotation, fork, restore and delete."""
+"""Steps that give a session another transcript: reset, rotation, fork, restore and delete.
 
-from collections.abc import Callable, Sequence
+Each of them is a *move*. The old transcript first gets every message that it is due, and the row,
+the waiting runs and the new transcript are then committed together.
+"""
+
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from turnkeeper.compaction.successor import successor_entries
-from turnkeeper.runtime.aborting import abort
+from turnkeeper.runs.record import Outcome, RunRecord
+from turnkeeper.runtime.actor.live_run import LiveRun
 from turnkeeper.runtime.actor.state import SessionState
 from turnkeeper.runtime.actor.sync import become_owner
-from turnkeeper.runtime.endings import end_runs, updated_record
-from turnkeeper.runtime.handles.run import LiveRun
 from turnkeeper.runtime.services.events import Notice, RowChanged
 from turnkeeper.sessions.reset import expiry, policy_for, reset_row, succeeded
 from turnkeeper.sessions.rows import Row
@@ -33,63 +36,60 @@ async def move(
     entries: Sequence[Entry] = (),
     *,
     parent: str | None = None,
-    runs: Sequence[LiveRun] = (),
-) -> None:
-    """Raises `SessionBusyError` at once if another process has the old transcript.
+    command: RunRecord | None = None,
+    answer: Outcome | None = None,
+) -> LiveRun | None:
+    """With no `row`, delete the session. Raises `SessionBusyError` at once if the lock is taken.
 
-    `runs` are committed with the move. Like those that wait, they belong to the new transcript.
+    A `/new` or `/reset` is committed with its move, as `command`. It has its `answer`, or else it
+    is the first message of the new transcript. Its run is returned.
     """
-    try:
-        old = await _settled(state)
-        following = {
-            run: updated_record(run.record, None, row) if row and run.record.request else run.record
-            for run in (*(state.queue if row else ()), *runs)
-        }
+
+    async def commit(runs: Sequence[RunRecord]) -> None:
         await state.storage.move(
-            state.key,
-            row,
-            entries,
-            old=state.transcript if old else None,
-            retirement=retirement,
-            parent=parent,
-            runs=list(following.values()),
+            state.key, row, entries, old=old, retirement=retirement, parent=parent, runs=runs
         )
+
+    try:
+        old = state.writer.transcript if await _settled(state) else None
+        run = await state.queue.commit_move(commit, row, command, answer)
     finally:
-        await state.release_if_idle()
-    for run, record in following.items():
-        run.record = record
-    state.stop_chore()
+        await state.queue.release_lock_if_idle()
+    state.stop_compaction()
     await state.close_transcript()
     state.publish(RowChanged(state.key, reason))
+    return run
 
 
 async def clear(state: SessionState) -> None:
     """Abort everything and take the lock, ahead of a move that a caller asked for.
 
-    This is the one wait in the actor's own loop: nothing is left running that could need the
-    actor, and messages that come later must not overtake the move.
+    The actor may wait here, for another runtime or another writer. Nothing is left running that
+    could need the actor, and messages that come later must not overtake the move.
     """
     await become_owner(state, aborting=True)
-    await abort(state)
+    await state.abort()
     await state.when_unlocked(lambda: _settled(state))
 
 
-async def reset(
-    state: SessionState,
-    runs: Sequence[LiveRun] = (),
-    adjust: Callable[[Row], Row] = lambda row: row,
-) -> Row:
+async def reset(state: SessionState) -> Row:
+    """Abort everything, and start an empty transcript."""
     await clear(state)
-    row = reset_row(state.row, state.clock.new_id(), state.clock.now_ms()) if state.row else None
-    row = adjust(row or state.row_or_new())
-    await move(state, row, "reset", "reset", runs=runs)
+    await move(state, row := fresh_row(state), "reset", "reset")
     return state.row or row
+
+
+def fresh_row(state: SessionState) -> Row:
+    """The row that a reset now would give the session."""
+    if state.row is None:
+        return state.row_or_new()
+    return reset_row(state.row, state.clock.new_id(), state.clock.now_ms())
 
 
 async def reset_if_expired(state: SessionState, run: LiveRun) -> None:
     """A person's message, at its turn, may be the first of a new day or of a long silence's end."""
     row = state.row
-    if not row or run.request.origin != "person" or run.record.kind != "message":
+    if not row or run.request.origin != "person":
         return
     if row.session_started_at is None:
         header = await state.storage.header(state.key, row)
@@ -111,10 +111,10 @@ async def rotate(state: SessionState) -> None:
     try:
         row = await _settled(state)
     except BaseException:
-        await state.release_if_idle()
+        await state.queue.release_lock_if_idle()
         raise
     if row:
-        entries = successor_entries(state.transcript.context)
+        entries = successor_entries(state.writer.transcript.context)
         parent = state.storage.located(state.key, row).session_file
         successor = succeeded(row, state.clock.new_id(), state.clock.now_ms())
         await move(state, successor, "compact", entries=entries, parent=parent)
@@ -132,9 +132,8 @@ async def fork_source(
 
 
 async def _settled(state: SessionState) -> Row | None:
-    """Store what the transcript is owed, and hold its lock."""
-    if state.writing_to:
-        await end_runs(state, {}, must_store=True)
+    """Store the queue's leftovers, and hold the transcript's lock."""
+    await state.queue.settle()
     if state.row:
-        await state.transcript.lock()
+        await state.writer.transcript.lock()
     return state.row

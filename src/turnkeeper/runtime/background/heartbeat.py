@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from turnkeeper.config.schema import AgentConfig, HeartbeatConfig
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.runs.record import Request
-from turnkeeper.runtime.endings import SYSTEM_EVENT
+from turnkeeper.runtime.actor.outcomes import SYSTEM_EVENT
 from turnkeeper.runtime.handles.session import Session
 from turnkeeper.runtime.services.shared import Services
 from turnkeeper.runtime.supervision.supervisor import Supervisor

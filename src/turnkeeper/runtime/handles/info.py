@@ -29,5 +29,5 @@ def describe(supervisor: Supervisor, listed: Listed) -> SessionInfo:
     services, state = supervisor.services, supervisor.sessions.get(listed.key)
     agent = services.config.agents.get(listed.agent_id)
     model = services.catalog.describe(agent, listed.row.chosen_model) if agent else None
-    active = [run.id for run in state.unended] if state else ()
+    active = [run.id for run in state.queue.active] if state else ()
     return SessionInfo(listed.key, listed.agent_id, listed.row, model, active)

@@ -8,11 +8,11 @@ from typing import Literal
 import msgspec
 import trio
 
-from turnkeeper.compaction.budget import Budget
+from turnkeeper.compaction.budget import Budget, budget_for
 from turnkeeper.models.model import ModelInfo, ToolSpec
 from turnkeeper.runs.record import Request
 from turnkeeper.runtime.actor.state import SessionState
-from turnkeeper.runtime.handles.run import LiveRun, new_record
+from turnkeeper.runtime.actor.view import SessionView
 from turnkeeper.runtime.services.shared import Services
 from turnkeeper.runtime.supervision.supervisor import Supervisor
 from turnkeeper.runtime.work import setup
@@ -24,6 +24,8 @@ from turnkeeper.turn.prompt import estimate_prompt
 
 PREVIEW_RUN_ID = "preview"
 """What an `instructions` function is given as the run's id, when nothing is going to run."""
+
+_Doing = Literal["waiting for lock", "waiting for model", "answering", "housekeeping", "queued"]
 
 
 class NextRequest(msgspec.Struct, frozen=True, kw_only=True):
@@ -68,7 +70,7 @@ class TokenHistory(msgspec.Struct, frozen=True, rename="camel"):
 
 class BusyActor(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     key: str
-    doing: Literal["waiting for lock", "answering", "housekeeping", "queued"]
+    doing: _Doing
     queued: int
     run_id: str | None = None
     running_ms: int | None = None
@@ -95,11 +97,10 @@ class Activity(msgspec.Struct, frozen=True, rename="camel", kw_only=True):
 
 
 async def next_request(services: Services, key: str, context: Context) -> NextRequest:
-    state = SessionState(key, services)  # No actor's: it is only read.
-    run = LiveRun(new_record(key, Request(text=""), PREVIEW_RUN_ID, services.clock))
-    turn = await setup.brief(state, run, context)
+    session = SessionView(key, services)
+    turn = await setup.prepare_turn(session, PREVIEW_RUN_ID, Request(text=""), lambda: context)
     model = turn.models[0].info
-    budget = setup.budget_for(model, state.agent)
+    budget = budget_for(model, session.agent)
     overhead, system_tokens = turn.overhead_tokens(model), estimate_prompt(turn.system)
     return NextRequest(
         model=model,
@@ -109,7 +110,7 @@ async def next_request(services: Services, key: str, context: Context) -> NextRe
         system_tokens=system_tokens,
         tools=[tool.spec for tool in turn.offered(model)],
         tool_tokens=overhead - system_tokens,
-        messages=setup.messages_for(context, budget, state.agent),
+        messages=setup.messages_for(context, budget, session.agent),
         starts_with_summary=bool(context.summary),
     )
 
@@ -131,13 +132,13 @@ def token_history(entries: Sequence[Entry], checkpoints: Sequence[Checkpoint]) -
 
 def activity(supervisor: Supervisor, limit: int) -> Activity:
     services, states = supervisor.services, supervisor.sessions.values()
-    blocked, slots = services.statistics.blocked, services.admission.slots
-    busy = [_busy(each) for each in states if each.queue or each.chore or each.key in blocked]
+    blocked, slots = services.statistics.blocked, services.slots
+    busy = [_busy(each) for each in states if each.queue or each.compaction or each.key in blocked]
     return Activity(
         actors=len(states),
         busy=len(busy),
-        turns=slots.borrowed_tokens,
-        turn_slots=int(slots.total_tokens),
+        turns=slots.taken,
+        turn_slots=slots.total,
         queued=sum(actor.queued for actor in busy),
         locks_held=sum(actor.lock_ms is not None and actor.key not in blocked for actor in busy),
         lock_waiters=len(blocked),
@@ -153,16 +154,18 @@ def _checkpointed(made: Checkpoint) -> Compacted:
 
 
 def _busy(state: SessionState) -> BusyActor:
-    turn, blocked = state.turn, state.services.statistics.blocked.get(state.key)
+    turn, blocked = state.queue.turn, state.services.statistics.blocked.get(state.key)
     started_at = turn.started_at if turn else None
     running = turn.runs if turn and started_at is not None else ()
-    locked_at = state.open[1].locked_at if state.open else None
+    locked_at = state.writer.locked_at
     since, pid = blocked or (locked_at, None if locked_at is None else os.getpid())
-    idle: Literal["housekeeping", "queued"] = "housekeeping" if state.chore else "queued"
+    doing: _Doing = "housekeeping" if state.compaction else "queued"
+    if running:
+        doing = "waiting for model" if running[0].parked else "answering"
     return BusyActor(
         key=state.key,
-        doing="waiting for lock" if blocked else "answering" if running else idle,
-        queued=sum(run not in running for run in state.unended) if state.is_owner else 0,
+        doing="waiting for lock" if blocked else doing,
+        queued=sum(run not in running for run in state.queue.active) if state.is_owner else 0,
         run_id=running[0].id if running else None,
         running_ms=None if started_at is None else state.clock.now_ms() - started_at,
         lock_pid=pid,

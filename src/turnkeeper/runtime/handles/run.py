@@ -1,77 +1,16 @@
-"""A run: one message and its outcome."""
+"""The public handle on one run: a message and its outcome."""
 
-import hashlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
+from typing import Protocol
 
 import msgspec
-import trio
 
-from turnkeeper import jsontext
-from turnkeeper.clock import Clock
 from turnkeeper.errors import RunAbortedError, RunFailedError
-from turnkeeper.runs.queue_policy import Waiting
-from turnkeeper.runs.record import Outcome, ReplyTo, Request, RunRecord
-from turnkeeper.tasks import Answer
+from turnkeeper.runs.record import Outcome
+from turnkeeper.runtime.services.events import RunParked
+from turnkeeper.runtime.services.run_feed import RunFeed
 from turnkeeper.transcript.messages import Usage
 from turnkeeper.turn.progress import continuation
-
-
-def new_record(key: str, request: Request, run_id: str | None, clock: Clock) -> RunRecord:
-    content = jsontext.encode((request.text, request.images, request.sender and request.sender.id))
-    route = request.route if request.respond else None
-    return RunRecord(
-        session_key=key,
-        run_id=run_id or clock.new_id(),
-        fingerprint=hashlib.blake2b(content, digest_size=12).hexdigest(),
-        entry_id=clock.new_id(),
-        accepted_at=clock.now_ms(),
-        request=request,
-        reply_to=ReplyTo(route, request.origin, request.metadata) if route else None,
-    )
-
-
-class LiveRun:
-    """A run as its session's actor holds it."""
-
-    def __init__(self, record: RunRecord, *, in_doubt: bool = False) -> None:
-        self.record = record
-        self.id = record.run_id
-        self.request = record.request or Request(text="")
-        self.in_doubt = in_doubt
-        """Only the transcript knows how far it got, as after a crash."""
-        self.stored = False
-        """Its message is in the transcript."""
-        self.text = ""
-        self.ended: Answer[Outcome] = Answer()
-        self.changed = trio.lowlevel.ParkingLot()
-        if record.outcome:
-            self.ended.give(record.outcome)
-
-    @property
-    def is_chat(self) -> bool:
-        """`Session.compact` and `Session.abort` queue like messages, but nobody wrote them."""
-        return self.record.kind not in ("compact", "abort") or bool(self.request.text)
-
-    @property
-    def waiting(self) -> Waiting:
-        request = self.request
-        is_asking = self.record.kind == "message" and request.origin == "person" and request.respond
-        if not is_asking or self.record.given_up:
-            return Waiting(self.record.accepted_at, None)
-        options = (request.model, request.thinking_level, request.extra_instructions)
-        kin = jsontext.encode((request.sender, request.route, options))
-        return Waiting(self.record.accepted_at, kin)
-
-    def show(self, text: str) -> None:
-        self.text = text
-        self.changed.unpark_all()
-
-    def end(self, outcome: Outcome | Exception) -> None:
-        if isinstance(outcome, Outcome):
-            self.ended.give(outcome)
-        else:
-            self.ended.fail(outcome)
-        self.changed.unpark_all()
 
 
 class Reply(msgspec.Struct, frozen=True):
@@ -80,27 +19,37 @@ class Reply(msgspec.Struct, frozen=True):
     text: str
     """All that the model said in the run, around its tool calls too. Empty for silence."""
     silent: bool
+    """Whether the model chose to say nothing, or another run's reply covers this message."""
     model: str | None
     """The `provider/model` that answered."""
     usage: Usage | None
+    """Tokens and cost, summed over the run's model calls."""
     message_id: str | None
+    """The transcript entry that holds the reply."""
     stop_reason: str | None = None
     """`stop` for a whole reply, and otherwise why it is not whole. `None` for a command."""
     left_out: tuple[str, ...] = ()
     """What the provider refused, so that the model answered without it."""
 
 
+class RunControls(Protocol):
+    """What a run needs of its session, which is in this process or on a gateway."""
+
+    async def abort(self, run_id: str | None = None) -> Sequence[str]: ...
+
+    async def retry(self, run_id: str, *, idempotency_key: str | None = None) -> "Run": ...
+
+
 class Run:
     """A message that has been acknowledged. It runs whether or not anyone waits for it."""
 
-    def __init__(
-        self, live: LiveRun, abort: Callable[[str], Awaitable[Sequence[str]]], repeated: bool
-    ) -> None:
-        self._live, self._abort = live, abort
-        self.id = live.id
-        self.session_key = live.record.session_key
+    def __init__(self, feed: RunFeed, session: RunControls, repeated: bool) -> None:
+        self._feed, self._session = feed, session
+        self.id = feed.id
+        """The idempotency key, or an id that was made up in its place."""
+        self.session_key = feed.session_key
         self.repeated = repeated
-        """Its idempotency key was known, so this is the earlier run."""
+        """Whether the idempotency key was known, so that this is the earlier run."""
 
     def __repr__(self) -> str:
         return f"<Run {self.id!r} of {self.session_key}>"
@@ -108,26 +57,41 @@ class Run:
     @property
     def text(self) -> str:
         """What has been streamed of the reply so far."""
-        return self._live.text
+        return self._feed.text
+
+    @property
+    def parked(self) -> RunParked | None:
+        """Why and until when the run waits for a model that is out; `None` if it does not."""
+        return self._feed.parked
 
     def outcome_nowait(self) -> Outcome | None:
-        return self._live.record.outcome
+        """Return how the run ended, or `None` if it has not."""
+        return self._feed.outcome
 
     async def outcome(self) -> Outcome:
-        """How it ended, once that is durable. `UnavailableError` if the runtime stops first."""
-        return await self._live.ended.wait()
+        """Wait for the run to end, and return how it did. The outcome is durable by then.
+
+        Raises:
+            UnavailableError: The runtime stopped first. The run resumes when it next starts.
+        """
+        return await self._feed.ended.wait()
 
     async def reply(self) -> Reply:
-        """Raises `RunFailedError`, or its subclass `RunAbortedError`, if there is none."""
+        """Wait for the run to end, and return its reply.
+
+        Raises:
+            RunAbortedError: The run was stopped by an abort, a reset or a delete.
+            RunFailedError: The run ended with an error, whose `kind` names the cause.
+            UnavailableError: The runtime stopped first.
+        """
         outcome = await self.outcome()
         if outcome.status == "aborted":
             raise RunAbortedError
         if outcome.status == "error":
             raise RunFailedError(outcome.error_kind or "internal", outcome.text)
-        silent = outcome.status == "silence"
         return Reply(
             outcome.text,
-            silent,
+            outcome.status == "silence",
             outcome.model,
             outcome.usage,
             outcome.message_id,
@@ -136,27 +100,31 @@ class Run:
         )
 
     def stream(self) -> AsyncIterator[str]:
-        """Pieces of text as they come, ending or raising as `reply` does.
+        """Return the pieces of text as they come. The iterator ends or raises as `reply` does.
 
         The pieces add up to the reply, unless a model call is retried or the run ends in silence.
         A retry's text follows that of the failed attempt after a blank line.
         """
-        return _Pieces(self, self._live)
+        return _Pieces(self, self._feed)
 
     async def abort(self) -> bool:
-        """`False` if it had already ended."""
-        return bool(await self._abort(self.id))
+        """Stop the run, with any that share its turn. Returns `False` if it had already ended."""
+        return bool(await self._session.abort(self.id))
+
+    async def retry(self, *, idempotency_key: str | None = None) -> "Run":
+        """Give a failed run a new one, as `Session.retry` does."""
+        return await self._session.retry(self.id, idempotency_key=idempotency_key)
 
 
 class _Pieces(AsyncIterator[str]):
-    def __init__(self, run: Run, live: LiveRun) -> None:
-        self._run, self._live = run, live
+    def __init__(self, run: Run, feed: RunFeed) -> None:
+        self._run, self._feed = run, feed
         self._told = ""
 
     async def __anext__(self) -> str:
-        while not self._live.ended.given and self._told.startswith(self._live.text):
-            await self._live.changed.park()
-        text = (await self._run.reply()).text if self._live.ended.given else self._live.text
+        while not self._feed.ended.given and self._told.startswith(self._feed.text):
+            await self._feed.changed.park()
+        text = (await self._run.reply()).text if self._feed.ended.given else self._feed.text
         if not text or text == self._told:
             raise StopAsyncIteration
         told, self._told = self._told, text

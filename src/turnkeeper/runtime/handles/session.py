@@ -7,12 +7,13 @@ from typing import Any, TypeVar, Unpack
 from turnkeeper.compaction.job import Summary
 from turnkeeper.errors import CompactionError, InvalidRequestError, RunFailedError
 from turnkeeper.runs.record import Request
-from turnkeeper.runtime import aborting, commands, inbox, patching
-from turnkeeper.runtime.actor import lifecycle, transcripts
+from turnkeeper.runs.work import Compact, Message, Navigate, Retry, Work
+from turnkeeper.runtime.actor import commands, intake, lifecycle, patches, transcripts
+from turnkeeper.runtime.actor.lifecycle import Erased, erase
+from turnkeeper.runtime.actor.live_run import LiveRun
 from turnkeeper.runtime.actor.state import SessionState
 from turnkeeper.runtime.actor.summaries import stored_summary
-from turnkeeper.runtime.actor.sync import ask_owner_to_abort
-from turnkeeper.runtime.erasing import Erased, erase
+from turnkeeper.runtime.actor.sync import order_abort
 from turnkeeper.runtime.handles.info import SessionInfo, describe
 from turnkeeper.runtime.handles.inspection import (
     NextRequest,
@@ -20,9 +21,14 @@ from turnkeeper.runtime.handles.inspection import (
     next_request,
     token_history,
 )
-from turnkeeper.runtime.handles.run import LiveRun, Run, new_record
-from turnkeeper.runtime.handles.validate import as_text, checked, injected_note, storable
-from turnkeeper.runtime.navigating import entry_that_moves
+from turnkeeper.runtime.handles.run import Run
+from turnkeeper.runtime.handles.validate import (
+    as_text,
+    check_run_id,
+    checked,
+    injected_note,
+    storable,
+)
 from turnkeeper.runtime.supervision.supervisor import Supervisor
 from turnkeeper.sessions.keys import agent_of, is_synthetic
 from turnkeeper.sessions.listing import Listed
@@ -90,33 +96,55 @@ class Session:
         if command and authorised is None:
             authorised = commands.may_command(request, self._services.config)
 
-        async def step(state: SessionState) -> inbox.Accepted:
-            record = new_record(self.key, request, idempotency_key, state.clock)
+        async def step(state: SessionState) -> intake.Accepted:
+            record = state.new_record(Message(), request, idempotency_key)
             if command and authorised:
                 return await commands.obey(state, record, *command)
-            return await inbox.accept(state, record)
+            return await intake.accept(state, record)
 
         is_stop = bool(command and authorised and command[0].name == "stop")
         return self._handle(*await self._ask(step, urgent=is_stop))
+
+    async def retry(self, run_id: str, *, idempotency_key: str | None = None) -> Run:
+        """Give a failed run a new one, which goes on from the last entry that it stored.
+
+        No message is stored twice, and no tool runs again. The new run has the failed one's sender,
+        route and options.
+
+        Args:
+            run_id: A run of the last 24 hours that ended with an error.
+            idempotency_key: The new run's id. Without one, asking twice gives the same run too.
+
+        Raises:
+            InvalidRequestError: The run did not fail, or a later message has come.
+        """
+        check_run_id(idempotency_key)
+
+        async def step(state: SessionState) -> intake.Accepted:
+            record = await state.storage.find_run(self.key, run_id)
+            if not (failed := record and record.failed_turn):
+                raise InvalidRequestError(f"There is no failed run {run_id!r} to retry.")
+            new_id = idempotency_key or failed.retry_id
+            return await intake.accept(
+                state, state.new_record(Retry(failed.message_id), failed.request, new_id)
+            )
+
+        return self._handle(*await self._ask(step))
 
     async def abort(self, run_id: str | None = None) -> Sequence[str]:
         """End one run, or all of them and any compaction. Returns the ids of those that ended."""
 
         async def step(state: SessionState) -> list[str] | LiveRun:
-            if state.is_owner:
-                return await aborting.abort(state, run_id)
-            return await ask_owner_to_abort(state, run_id)
+            return await (state.abort(run_id) if state.is_owner else order_abort(state, run_id))
 
         stopped = await self._supervisor.ask(self.key, step, urgent=True)
-        return (
-            stopped
-            if isinstance(stopped, list)
-            else list((await stopped.ended.wait()).stopped or ())
-        )
+        if isinstance(stopped, list):
+            return stopped
+        return list((await stopped.ended.wait()).stopped or ())
 
     async def patch(self, **changes: Unpack[Changes]) -> Row:
         """Change the row, making it if there is none. Returns once that is durable."""
-        return await self._ask(partial(patching.patch, changes=changes))
+        return await self._ask(partial(patches.patch, changes=changes))
 
     async def reset(self) -> Row:
         """Abort all runs and start a new transcript. The old one is archived."""
@@ -127,22 +155,8 @@ class Session:
 
         Raises `CompactionError` if no summary could be made; the context is then as it was.
         """
-        focus = None if focus is None else as_text(focus, "A focus")
-
-        async def step(state: SessionState) -> inbox.Accepted | None:
-            record = inbox.as_compaction(
-                new_record(self.key, Request(text=""), None, state.clock), focus
-            )
-            return await inbox.accept(state, record) if state.row else None
-
-        if not (accepted := await self._ask(step)):
-            return None
-        try:
-            entry_id = (await self._handle(*accepted).reply()).message_id
-        except RunFailedError as error:
-            if error.kind == CompactionError.kind:
-                raise CompactionError(str(error)) from None
-            raise
+        work = Compact(None if focus is None else as_text(focus, "A focus") or None)
+        entry_id = await self._do(work) if await self._row() else None
         return stored_summary(await self._row(), entry_id)
 
     async def create(
@@ -210,9 +224,12 @@ class Session:
 
         The model is told of that branch by `summary`: your text, one written now, or nothing.
         """
-        row = await self._existing_row()
-        return await self._add(
-            await entry_that_moves(self._services, self.key, row, entry_id, summary)
+        entry_id = as_text(entry_id, "An entry's id")
+        summary = summary if isinstance(summary, bool) else as_text(summary, "A summary")
+        moved_id = await self._do(Navigate(entry_id, summary)) or ""
+        moved = await self.entry(moved_id)  # A `leaf` entry is read as its target.
+        return (
+            moved if moved and moved.id == moved_id else Entry("leaf", moved_id, target_id=entry_id)
         )
 
     async def inject(self, text: str, label: str | None = None) -> Entry:
@@ -285,11 +302,18 @@ class Session:
     def active_runs(self) -> list[Run]:
         """The run in progress, then those that wait. They may be from before a restart."""
         state = self._supervisor.sessions.get(self.key)
-        return (
-            [self._handle(run, False) for run in state.unended if run.record.kind != "abort"]
-            if state
-            else []
-        )
+        return [self._handle(run, False) for run in state.queue.active] if state else []
+
+    async def _do(self, work: Work) -> str | None:
+        """Queue work behind the messages that wait. Returns the id of the entry that it made."""
+        accepted = await self._ask(lambda state: intake.accept(state, state.new_record(work)))
+        try:
+            return (await self._handle(*accepted).reply()).message_id
+        except RunFailedError as error:
+            for kind in (CompactionError, InvalidRequestError):
+                if error.kind == kind.kind:
+                    raise kind(str(error)) from None
+            raise
 
     async def _add(self, entry: Entry) -> Entry:
         timeout_ms = self._services.config.session.write_lock.acquire_timeout_ms
@@ -313,4 +337,4 @@ class Session:
         return await self._supervisor.ask(self.key, step, urgent=urgent)
 
     def _handle(self, run: LiveRun, repeated: bool) -> Run:
-        return Run(run, self.abort, repeated)
+        return Run(run, self, repeated)

@@ -28,10 +28,7 @@ def checked(request: Request, run_id: str | None) -> Request:
     route = request.route
     if "\0" in request.text or (route and "\0" in f"{route.channel}{route.account}"):
         raise InvalidRequestError("A message must not contain null bytes.")
-    if run_id is not None and not _is_run_id(run_id):
-        raise InvalidRequestError(
-            f"An idempotency key is text of 1 to {MAX_RUN_ID_CHARS} characters."
-        )
+    check_run_id(run_id)
     if request.thinking_level not in (None, *THINKING_LEVELS):
         raise InvalidRequestError(f"A thinking level is one of {', '.join(THINKING_LEVELS)}.")
     if request.timeout_seconds is not None and not request.timeout_seconds > 0:
@@ -44,6 +41,13 @@ def checked(request: Request, run_id: str | None) -> Request:
         return _REQUEST.decode(encoded)
     except (TypeError, RecursionError, msgspec.MsgspecError) as error:
         raise InvalidRequestError(f"The message cannot be stored as JSON: {error}") from None
+
+
+def check_run_id(run_id: str | None) -> None:
+    if run_id is not None and not _is_run_id(run_id):
+        raise InvalidRequestError(
+            f"An idempotency key is text of 1 to {MAX_RUN_ID_CHARS} characters."
+        )
 
 
 def as_text(value: object, what: str) -> str:

@@ -1,4 +1,4 @@
-"""One timer for all actors. A cancel scope for each wait would cost more than a letter does."""
+"""One timer for all actors. A cancel scope for each wait would cost more than a step does."""
 
 import heapq
 import math

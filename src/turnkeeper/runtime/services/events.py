@@ -50,6 +50,24 @@ class FellBack(_Event, frozen=True):
     reason: str
 
 
+class RunParked(_Event, frozen=True):
+    """Every model that could answer the run is out. The run, and those behind it, wait."""
+
+    run_id: str
+    kind: str
+    """That of the model's error, such as `overloaded` or `unreachable`."""
+    reason: str
+    """The error's message. It names the model and its address, so it is for operators."""
+    until_ms: int
+    """When the run fails if no model is back, in milliseconds since the epoch."""
+
+
+class RunResumed(_Event, frozen=True):
+    """A model answers again, and a parked run goes on from its last stored entry."""
+
+    run_id: str
+
+
 class RunEnded(_Event, frozen=True):
     run_id: str
     outcome: Outcome
@@ -91,6 +109,8 @@ Event = (
     | ToolStarted
     | ToolFinished
     | FellBack
+    | RunParked
+    | RunResumed
     | RunEnded
     | EntryStored
     | RowChanged
@@ -98,6 +118,7 @@ Event = (
     | CompactionEnded
     | Notice
 )
+_OF_A_RUN = (RunStarted, TextStreamed, ToolStarted, ToolFinished, RunParked, RunResumed, RunEnded)
 Listener = Callable[[Event], None]
 
 
@@ -122,7 +143,7 @@ class Events:
 
     def repeat(self, event: Event) -> None:
         """Pass on another runtime's event. Of a run whose end was told, no more is told."""
-        if isinstance(event, RunStarted | TextStreamed | ToolStarted | ToolFinished | RunEnded):
+        if isinstance(event, _OF_A_RUN):
             ended, now = self._ended_elsewhere, trio.current_time()
             while ended and next(iter(ended.values())) < now - _ECHO_SECONDS:
                 ended.popitem(last=False)

@@ -1,4 +1,4 @@
-"""A session's mail. A letter is a short step that the actor takes on someone's behalf."""
+"""The steps that wait for one session's actor. Each is a short async function."""
 
 import math
 from collections.abc import Awaitable, Callable
@@ -12,32 +12,32 @@ from turnkeeper.tasks import Answer
 
 T = TypeVar("T")
 
-MAX_LETTERS = 1000
+MAX_STEPS = 1000
 
 
 class Mailbox:
     def __init__(self, alarms: Alarms) -> None:
         self._alarms, self._alarm_at = alarms, math.inf
-        self._letters: list[tuple[Callable[[], Awaitable[Any]], Answer[Any]]] = []
+        self._steps: list[tuple[Callable[[], Awaitable[Any]], Answer[Any]]] = []
         self._reader = trio.lowlevel.ParkingLot()
         self._closed: TurnkeeperError | None = None
 
     def __len__(self) -> int:
-        return len(self._letters)
+        return len(self._steps)
 
     def post(self, step: Callable[[], Awaitable[T]], *, urgent: bool = False) -> Answer[T]:
-        """An `urgent` letter, such as an abort or the end of a turn, is never refused for room."""
+        """An `urgent` step, such as an abort or the end of a turn, is never refused for room."""
         if self._closed:
             raise self._closed
-        if len(self._letters) >= MAX_LETTERS and not urgent:
-            raise UnavailableError(f"The session has {MAX_LETTERS} requests waiting. Try again.")
+        if len(self._steps) >= MAX_STEPS and not urgent:
+            raise UnavailableError(f"The session has {MAX_STEPS} requests waiting. Try again.")
         answer: Answer[T] = Answer()
-        self._letters.append((step, answer))
+        self._steps.append((step, answer))
         self._reader.unpark()
         return answer
 
-    def nudge(self, step: Callable[[], Awaitable[Any]] = trio.lowlevel.checkpoint) -> Answer[Any]:
-        """Have the actor look up from its wait, if it is still there."""
+    def wake(self, step: Callable[[], Awaitable[Any]] = trio.lowlevel.checkpoint) -> Answer[Any]:
+        """Post an urgent step, by default an empty one. A closed mailbox drops it with no error."""
         if self._closed:
             (refused := Answer[None]()).give(None)
             return refused
@@ -45,12 +45,12 @@ class Mailbox:
 
     async def wait(self, deadline: float) -> bool:
         """Whether there is mail, by the deadline."""
-        while not self._letters and trio.current_time() < deadline:
+        while not self._steps and trio.current_time() < deadline:
             if deadline < self._alarm_at:
                 self._alarm_at = deadline
                 self._alarms.set(deadline, self._ring)
             await self._reader.park()
-        return bool(self._letters)
+        return bool(self._steps)
 
     def _ring(self) -> None:
         if self._alarm_at <= trio.current_time():  # Or else an earlier alarm took its place.
@@ -59,7 +59,7 @@ class Mailbox:
 
     async def deliver(self) -> None:
         """Take the next step. An error that nobody foresaw is raised here too: it is a crash."""
-        step, answer = self._letters.pop(0)
+        step, answer = self._steps.pop(0)
         try:
             answer.give(await step())
         except TurnkeeperError as error:
@@ -73,5 +73,5 @@ class Mailbox:
 
     def close(self, error: TurnkeeperError) -> None:
         self._closed = error
-        while self._letters:
-            self._letters.pop(0)[1].fail(error)
+        while self._steps:
+            self._steps.pop(0)[1].fail(error)

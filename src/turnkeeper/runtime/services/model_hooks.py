@@ -7,35 +7,29 @@ from msgspec.structs import asdict
 
 from turnkeeper.compaction.budget import total_tokens
 from turnkeeper.errors import ModelError
-from turnkeeper.models.model import Completion, Model, ModelInfo, ModelRequest
-from turnkeeper.plugins.registry import ModelCall, ModelCallResult, Plugins, Purpose
-from turnkeeper.tools.function import ToolContext
+from turnkeeper.models.model import Completion, Model, ModelRequest
+from turnkeeper.models.prices import priced
+from turnkeeper.models.wrapper import ModelWrapper
+from turnkeeper.plugins.registry import ModelCall, ModelCallResult, Purpose
+from turnkeeper.runtime.services.shared import Services
+from turnkeeper.tools.context import ToolContext
 from turnkeeper.transcript.tokens import estimate_tokens
-from turnkeeper.turn.loop import priced
 
 
 def metered(
-    models: Sequence[Model], plugins: Plugins, context: ToolContext, purpose: Purpose
+    models: Sequence[Model], services: Services, context: ToolContext, purpose: Purpose
 ) -> Sequence[Model]:
-    if not plugins.watches_model_calls:
+    if not services.plugins.watches_model_calls:
         return models
-    bare = (model.inner if isinstance(model, _Metered) else model for model in models)
-    return [_Metered(model, plugins, context, purpose) for model in bare]
+    return [_Metered(model, services, context, purpose) for model in models]
 
 
-class _Metered:
+class _Metered(ModelWrapper):
     def __init__(
-        self, inner: Model, plugins: Plugins, context: ToolContext, purpose: Purpose
+        self, inner: Model, services: Services, context: ToolContext, purpose: Purpose
     ) -> None:
-        self.inner, self._plugins, self._context, self._purpose = inner, plugins, context, purpose
-
-    @property
-    def info(self) -> ModelInfo:
-        return self.inner.info
-
-    @info.setter
-    def info(self, info: ModelInfo) -> None:
-        self.inner.info = info
+        super().__init__(inner)
+        self._services, self._context, self._purpose = services, context, purpose
 
     async def complete(self, request: ModelRequest, on_text: Callable[[str], None]) -> Completion:
         call = ModelCall(
@@ -47,11 +41,13 @@ class _Metered:
             purpose=self._purpose,
             estimated_tokens=estimate_tokens(request.system) + total_tokens(request.messages),
         )
-        if reason := await self._plugins.before_model_call(call):
+        if reason := await self._services.plugins.before_model_call(call):
             raise ModelError("refused", f"The call to {call.model} was refused: {reason}")
         completion = await self.inner.complete(request, on_text)
-        usage = priced(completion.usage, self.info.prices)
+        usage = priced(completion.usage, self.info.prices, self._services.clock.now_ms())
         with trio.CancelScope(shield=True):  # It was paid for, aborted or not.
-            await self._plugins.after_model_call(ModelCallResult(**asdict(call), usage=usage))
+            await self._services.plugins.after_model_call(
+                ModelCallResult(**asdict(call), usage=usage)
+            )
         await trio.lowlevel.checkpoint_if_cancelled()
         return completion

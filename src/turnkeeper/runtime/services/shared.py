@@ -8,9 +8,11 @@ from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Config
 from turnkeeper.models.catalog import Catalog
 from turnkeeper.plugins.registry import Plugins
-from turnkeeper.runtime.services.admission import Admission
 from turnkeeper.runtime.services.alarms import Alarms
 from turnkeeper.runtime.services.events import Events
+from turnkeeper.runtime.services.outages import Outages
+from turnkeeper.runtime.services.quarantine import Quarantine
+from turnkeeper.runtime.services.slots import Slots
 from turnkeeper.runtime.services.statistics import Statistics
 from turnkeeper.storage.interface import Storage
 from turnkeeper.tools.function import AnyTool, ToolContext
@@ -27,7 +29,9 @@ class Services(msgspec.Struct, kw_only=True):
     plugins: Plugins
     tools: Sequence[AnyTool]
     instructions: Instructions | None
-    admission: Admission
+    slots: Slots
+    outages: Outages
+    quarantine: Quarantine = msgspec.field(default_factory=Quarantine)
     alarms: Alarms = msgspec.field(default_factory=Alarms)
     events: Events = msgspec.field(default_factory=Events)
     statistics: Statistics = msgspec.field(default_factory=Statistics)

@@ -1,4 +1,9 @@
-"""The session actor: one loop that takes a session's letters in order, and minds its lock."""
+"""The session actor: one loop that takes a session's steps in order, and starts its turns.
+
+The loop knows none of the steps, so a feature is a module of steps and not a branch here. Between
+steps it starts the next turn, minds the write lock's time limit, repeats commits that failed, and
+retires the actor once it is idle.
+"""
 
 import logging
 import math
@@ -7,10 +12,10 @@ from collections.abc import Callable
 import trio
 
 from turnkeeper.errors import TurnkeeperError
+from turnkeeper.runtime.actor.ports import TurnPort
 from turnkeeper.runtime.actor.state import SessionState
-from turnkeeper.runtime.actor.sync import is_out_of_step, keep_in_step
-from turnkeeper.runtime.endings import end_runs
-from turnkeeper.runtime.work.turn import start_next_turn
+from turnkeeper.runtime.actor.sync import is_out_of_step, sync_with_storage
+from turnkeeper.runtime.work.turn import take_turn
 
 logger = logging.getLogger(__name__)
 
@@ -18,57 +23,70 @@ IDLE_SECONDS = 300
 RETRY_SECONDS = 2
 
 
-async def run_actor(state: SessionState, retire: Callable[[], None]) -> None:
-    """Return once idle. `retire` is called with no checkpoint since the mailbox was seen empty."""
+async def run_actor(state: SessionState, retire: Callable[[], None], *, has_crashed: bool) -> None:
+    """Return once idle. `retire` is called with no checkpoint since the mailbox was seen empty.
+
+    An actor that has crashed, or has read its transcript, stays for `IDLE_SECONDS`: to keep the
+    count of its crashes, or to save reading it again. One that only patched a row leaves at once.
+    """
+    stays_a_while = has_crashed
     try:
         async with trio.open_nursery() as state.nursery:
             while True:
                 await _move_on(state)
-                deadline = min(trio.current_time() + _patience(state), _lock_deadline(state))
+                stays_a_while |= state.writer.opened_for is not None
+                patience = _patience_seconds(state, stays_a_while)
+                deadline = min(trio.current_time() + patience, _lock_deadline(state))
                 if await state.mailbox.wait(deadline):
                     await state.mailbox.deliver()
-                elif not (state.queue or state.chore or state.nursery.child_tasks):
+                elif not (state.queue or state.nursery.child_tasks):
                     return retire()
-                elif state.turn is None:
+                elif _waits_for_storage(state):
                     await _try_again(state)
                 if trio.current_time() >= _lock_deadline(state):
                     logger.warning("%s held its write lock for maxHoldMs; releasing it", state.key)
-                    await state.release()
+                    await state.writer.release()
     finally:
         with trio.CancelScope(shield=True):
             await state.close_transcript()
 
 
-def _patience(state: SessionState) -> float:
-    if state.queue:
+def _patience_seconds(state: SessionState, stays_a_while: bool) -> float:
+    if _waits_for_storage(state):
         return RETRY_SECONDS
-    return IDLE_SECONDS if state.is_warm or state.chore or state.nursery.child_tasks else 0
+    return IDLE_SECONDS if stays_a_while or state.queue or state.nursery.child_tasks else 0
+
+
+def _waits_for_storage(state: SessionState) -> bool:
+    """Whether there are runs that no turn will move on: they are watched, ending or left over."""
+    queue = state.queue
+    return bool(queue) and (queue.turn is None or queue.is_ending)
 
 
 def _lock_deadline(state: SessionState) -> float:
-    """The watchdog's. The turn goes on, and its next write takes the lock again."""
-    locked_at = state.open[1].locked_at if state.open else None
-    if locked_at is None:
+    """When the lock must be released. The turn goes on, and its next write takes the lock again."""
+    if (locked_at := state.writer.locked_at) is None:
         return math.inf
     return locked_at + state.services.config.session.write_lock.max_hold_ms / 1000
 
 
 async def _move_on(state: SessionState) -> None:
     """Start the next turn; or, with nothing to do, let another runtime have the session."""
-    ownership = state.ownership
+    ownership, queue = state.ownership, state.queue
     try:
         while True:
             if is_out_of_step(state):
-                await keep_in_step(state)
-            if not state.is_owner or state.turn:
+                await sync_with_storage(state)
+            if not state.is_owner or queue.turn or queue.is_ending:
                 return
             hands_over = state.services.stopping and ownership.has_peers
-            if state.queue and not hands_over:
-                start_next_turn(state)
+            if queue and not hands_over:
+                if turn := queue.next_turn():
+                    state.nursery.start_soon(take_turn, TurnPort(state, turn))
                 return
-            if state.mailbox or (state.chore and not hands_over):
+            if state.mailbox or (state.compaction and not hands_over):
                 return
-            state.stop_chore()
+            state.stop_compaction()
             await ownership.leave(state.key, with_runs=hands_over)
             if not ownership.is_behind(state.key):
                 return
@@ -77,10 +95,9 @@ async def _move_on(state: SessionState) -> None:
 
 
 async def _try_again(state: SessionState) -> None:
-    """Look at the runs that we only watch, or store the messages that the transcript is owed."""
     try:
-        await keep_in_step(state)
+        await sync_with_storage(state)
         if state.is_owner:
-            await end_runs(state, {})
+            await state.queue.settle()
     except TurnkeeperError as error:
         logger.debug("%s waits for storage: %s", state.key, error)

@@ -8,18 +8,15 @@ import logging
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from functools import partial
-from itertools import groupby
 from typing import TypeVar
 
 import trio
 
 from turnkeeper.errors import TurnkeeperError, UnavailableError
-from turnkeeper.runs import recovery
 from turnkeeper.runs.record import Outcome, RunRecord
+from turnkeeper.runtime.actor.live_run import LiveRun
 from turnkeeper.runtime.actor.state import SessionState
-from turnkeeper.runtime.actor.sync import keep_in_step
-from turnkeeper.runtime.endings import announce, updated_record
-from turnkeeper.runtime.handles.run import LiveRun
+from turnkeeper.runtime.actor.sync import quarantine_suspects, sync_with_storage
 from turnkeeper.runtime.services.events import RowChanged
 from turnkeeper.runtime.services.mailbox import Mailbox
 from turnkeeper.runtime.services.shared import Services
@@ -51,75 +48,75 @@ class Supervisor:
         """Have the key's actor take `step`. Calls take effect in the order that they are made."""
         if self._stopped:
             raise UnavailableError("The runtime has stopped.")
-        state = self.sessions.get(key) or self._start(key)
+        state = self._state_of(key)
 
-        async def letter() -> T:
-            await keep_in_step(state)
+        async def synced_step() -> T:
+            await sync_with_storage(state)
             return await step(state)
 
-        return await state.mailbox.post(letter, urgent=urgent).wait()
+        return await state.mailbox.post(synced_step, urgent=urgent).wait()
 
     async def recover(self, *, resume: bool) -> None:
-        """Take up what was acknowledged and has no outcome. Attempts are counted first.
+        """Take up what was acknowledged and has no outcome. The crash is counted first.
 
         Unless `resume`, a session's runs are left alone until it is asked to do something.
         """
-        services = self.services
-        found = await services.storage.abandoned_runs()
+        found = await self.services.storage.abandoned_runs()
+        for record in found:
+            self._dormant.setdefault(record.session_key, []).append(record)
         if not resume:
-            for record in found:
-                self._dormant.setdefault(record.session_key, []).append(record)
             return
-        sessions = {
-            key: recovery.recovered(list(runs), services.config.agents, services.clock.now_ms())
-            for key, runs in groupby(sorted(found, key=_key_of), _key_of)
-        }
+        states = [self._new_state(key) for key in sorted(self._dormant)]
         async with trio.open_nursery() as commits:
-            for key, records in sessions.items():
-                commits.start_soon(services.storage.commit, key, records)
-        self._dormant.update(sessions)
-        for key in sessions:
-            self._start(key)
-        runs = [run for state in self.sessions.values() for run in state.queue]
-        services.admission.quarantine([run for run in runs if recovery.is_suspect(run.record)])
-        if runs:
-            logger.info("Resuming %d run(s) in %d session(s)", len(runs), len(sessions))
-        await self._look_at(await services.storage.ownership.unowned())
+            for state in states:
+                commits.start_soon(state.queue.count_crash)
+        for state in states:
+            quarantine_suspects(state)
+            self._start(state)
+        if found:
+            logger.info("Resuming %d run(s) in %d session(s)", len(found), len(states))
+        await self._look_at(await self.services.storage.ownership.unowned())
 
     def wake(self, key: str) -> None:
         """Storage has news of a session."""
         if not self._stopped:
-            state = self.sessions.get(key) or self._start(key)
+            state = self._state_of(key)
             if not state.mailbox:
-                state.mailbox.nudge(partial(keep_in_step, state))
+                state.mailbox.wake(partial(sync_with_storage, state))
 
     async def watch(self, keys: Collection[str]) -> None:
         """Learn of the runs that these sessions have in other runtimes, for `active_runs`."""
         await self._look_at(await self.services.storage.ownership.at_work_elsewhere(keys))
 
     async def drain(self, seconds: float) -> None:
-        """Refuse new messages, and give those that were accepted a while to finish."""
+        """Refuse new messages, and give those that were accepted a while to finish.
+
+        A parked run is not waited for, nor are those behind it. They resume at the next start.
+        """
         self.services.stopping = True
         self.services.storage.ownership.stop_claiming()
-        runs = [run for state in self.sessions.values() for run in state.unended]
+        states = list(self.sessions.values())
         with trio.move_on_after(seconds):
-            while runs:
-                for run in runs:
-                    await run.ended.wait()
+            while busy := [(s, runs) for s in states if (runs := _finishing_soon(s))]:
+                for state, runs in busy:
+                    for run in runs:
+                        while not run.ended.given and _finishing_soon(state):
+                            await run.changed.park()
                 # Not for those that have come to other runtimes since: they may never stop coming.
-                runs = [run for s in self.sessions.values() if s.is_owner for run in s.unended]
-            for state in list(self.sessions.values()):  # Let the letters in hand be finished.
-                if self.sessions.get(state.key) is state and (state.mailbox or state.open):
-                    await _looked(state.mailbox.nudge())
+                states = [state for state in self.sessions.values() if state.is_owner]
+            for state in list(self.sessions.values()):  # Let the steps in hand be finished.
+                is_at_work = state.mailbox or state.writer.opened_for
+                if self.sessions.get(state.key) is state and is_at_work:
+                    await _looked(state.mailbox.wake())
 
     async def hand_over(self) -> None:
         """After the actors have gone: what is unfinished waits for the next start."""
         error = UnavailableError("The runtime stopped first. The run resumes when it next starts.")
         async with trio.open_nursery() as commits:
             for state in self.sessions.values():
-                if (runs := state.unended) and state.is_owner:
-                    commits.start_soon(self._commit, state, [recovery.excused(runs[0].record)])
-                for run in runs:
+                if state.is_owner and state.queue:
+                    commits.start_soon(_record, state, state.queue.record_clean_stop)
+                for run in state.queue:
                     run.end(error)
                 state.mailbox.close(UnavailableError("The runtime has stopped."))
 
@@ -128,16 +125,24 @@ class Supervisor:
 
     async def _look_at(self, keys: Collection[str]) -> None:
         if keys and not self._stopped:
-            states = [self.sessions.get(key) or self._start(key) for key in keys]
-            looks = [state.mailbox.nudge(partial(keep_in_step, state)) for state in states]
+            states = [self._state_of(key) for key in keys]
+            looks = [state.mailbox.wake(partial(sync_with_storage, state)) for state in states]
             with trio.move_on_after(_WATCH_SECONDS):  # A read does not wait for a busy actor.
                 for look in looks:
                     await _looked(look)
 
-    def _start(self, key: str) -> SessionState:
-        state = self.sessions[key] = SessionState(key, self.services)
-        state.queue = [LiveRun(record, in_doubt=True) for record in self._dormant.pop(key, ())]
-        self._nursery.start_soon(self._supervise, state, name=key)
+    def _state_of(self, key: str) -> SessionState:
+        return self.sessions.get(key) or self._start(self._new_state(key))
+
+    def _new_state(self, key: str) -> SessionState:
+        state = SessionState(key, self.services)
+        if records := self._dormant.pop(key, None):
+            state.queue.take_up(records)
+        return state
+
+    def _start(self, state: SessionState) -> SessionState:
+        self.sessions[state.key] = state
+        self._nursery.start_soon(self._supervise, state, name=state.key)
         return state
 
     async def _supervise(self, state: SessionState) -> None:
@@ -145,11 +150,10 @@ class Supervisor:
         crashes: list[float] = []
         while self.sessions.get(state.key) is state:
             try:
-                await run_actor(state, partial(self._retire, state))
+                await run_actor(state, partial(self._retire, state), has_crashed=bool(crashes))
             except* Exception:
                 logger.exception("The actor of %s crashed", state.key)
-                state.forget_work()
-                state.is_warm = True  # So that its crashes are still counted.
+                state.queue.interrupt()
                 crashes = [*crashes[-MAX_RESTARTS:], trio.current_time()]
                 if len(crashes) > MAX_RESTARTS and crashes[-1] - crashes[0] < RESTART_SECONDS:
                     await self._give_up_for_now(state)
@@ -163,33 +167,29 @@ class Supervisor:
         why = f"Session {state.key} keeps crashing; see the log. Try again in a minute."
         state.mailbox.close(UnavailableError(why))
         outcome = Outcome("error", why, "crashed", ended_at=self.services.clock.now_ms())
-        row = state.writing_to
-        ended = {run: updated_record(run.record, outcome, row) for run in state.unended}
-        if state.is_owner and await self._commit(state, list(ended.values())):
-            for run, record in ended.items():
-                run.record = record
-                announce(state, run, outcome)
+        if state.is_owner:
+            await _record(state, partial(state.queue.fail_all, outcome))
         await trio.sleep(RESTART_SECONDS)
         state.mailbox = Mailbox(self.services.alarms)
-
-    async def _commit(self, state: SessionState, records: list[RunRecord]) -> bool:
-        try:
-            await state.storage.commit(state.key, records)
-        except TurnkeeperError as error:
-            about = {"session_key": state.key}
-            logger.error("Could not record the runs of %s: %s", state.key, error, extra=about)
-            return False
-        return True
 
     def _rows_edited(self, keys: Collection[str]) -> None:
         for key in keys:
             self.services.events.publish(RowChanged(key, "edit"))
             if state := self.sessions.get(key):
-                state.mailbox.nudge(partial(keep_in_step, state))
+                state.mailbox.wake(partial(sync_with_storage, state))
 
 
-def _key_of(run: RunRecord) -> str:
-    return run.session_key
+def _finishing_soon(state: SessionState) -> list[LiveRun]:
+    runs = state.queue.active
+    return [] if runs and runs[0].parked else runs
+
+
+async def _record(state: SessionState, commit: Callable[[], Awaitable[None]]) -> None:
+    try:
+        await commit()
+    except TurnkeeperError as error:
+        about = {"session_key": state.key}
+        logger.error("Could not record the runs of %s: %s", state.key, error, extra=about)
 
 
 async def _looked(look: Answer[object]) -> None:

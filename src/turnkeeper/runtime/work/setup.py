@@ -1,6 +1,6 @@
 """What a turn is given: its models, its system prompt and its tools."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import date, datetime, tzinfo
 from math import inf
 from zoneinfo import ZoneInfo
@@ -14,10 +14,12 @@ from turnkeeper.compaction.notes import APPEND_TOOL, memory_tools
 from turnkeeper.compaction.pruning import prune
 from turnkeeper.config.schema import AgentConfig
 from turnkeeper.errors import ConfigError
-from turnkeeper.models.model import ModelInfo
-from turnkeeper.runtime.actor.state import SessionState
-from turnkeeper.runtime.handles.run import LiveRun
+from turnkeeper.models.model import Model
+from turnkeeper.plugins.registry import Purpose
+from turnkeeper.runs.record import Request
+from turnkeeper.runtime.actor.view import SessionView
 from turnkeeper.runtime.services.model_hooks import metered
+from turnkeeper.runtime.services.shared import Services
 from turnkeeper.runtime.work.recall import history_tool
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.rows import Row
@@ -33,70 +35,69 @@ WORKSPACE_FRESH_SECONDS = 1
 _NOTE_READERS = ("memory_read", "memory_search")
 
 
-async def brief(state: SessionState, run: LiveRun, preview: Context | None = None) -> Turn:
-    """The turn for `run`. `preview` is the context of a session whose transcript is not open."""
-
-    def current() -> Context:
-        return preview or state.transcript.context
-
-    agent, request, row = state.agent, run.request, state.row_or_new()
-    context = ToolContext(state.key, agent.id, run.id, request.sender, request.metadata or {})
-    instructions, day = await _instructions(state, context), _date(state)
-    models = state.services.catalog.chain(agent, request.model or row.chosen_model)
-    own = [tool for tool in state.services.tools if allows(state, tool.name)]
-    notes = _SessionNotes(state)
-    built_in = _built_in_tools(state, notes, day)
+async def prepare_turn(
+    session: SessionView, run_id: str, request: Request, current: Callable[[], Context]
+) -> Turn:
+    """What a run's turn is given. `current` returns the session's context as it is by then."""
+    agent, row = session.agent, session.row_or_new()
+    context = ToolContext(session.key, agent.id, run_id, request.sender, request.metadata or {})
+    instructions, day = await _instructions(session, context), _date(session)
+    models = session.services.catalog.chain(agent, request.model or row.chosen_model)
+    own = [tool for tool in session.services.tools if allows(session, tool.name)]
+    notes = _SessionNotes(session)
+    built_in = _built_in_tools(session, notes, day)
     names = {tool.name for tool in built_in}
     if not names.isdisjoint(_NOTE_READERS):
         await notes.look(current())
     return Turn(
-        models=metered(models, state.services.plugins, context, "reply"),
+        models=callable_models(session.services, models, context, "reply"),
         system=system_prompt(
             instructions, request.extra_instructions, day if agent.date_in_prompt else None
         ),
         tools=[*own, *built_in],
         context=context,
-        clock=state.clock,
+        clock=session.clock,
         thinking_level=request.thinking_level or row.thinking_level,
         needs_tools=bool(own),
-        withheld=lambda: names.intersection(_of_no_use_yet(state.row, current(), notes)),
+        withheld=lambda: names.intersection(_of_no_use_yet(session.row, current(), notes)),
     )
 
 
-def budget_for(model: ModelInfo, agent: AgentConfig) -> Budget:
-    window = min(model.context_window, agent.context_tokens or model.context_window)
-    is_chosen = model.window_is_configured or agent.context_tokens is not None
-    return Budget.of(window, agent.compaction, is_chosen=is_chosen)
+def callable_models(
+    services: Services, models: Sequence[Model], context: ToolContext, purpose: Purpose
+) -> Sequence[Model]:
+    """The catalog's `models`, behind their health checks and the plugins' hooks."""
+    return metered(services.outages.guarded(models), services, context, purpose)
 
 
 def messages_for(context: Context, budget: Budget, agent: AgentConfig) -> Sequence[Message]:
     return prune(fit_results(context.messages, budget), agent.context_pruning, budget.window_tokens)
 
 
-def notes_of(state: SessionState) -> Notes:
-    return _SessionNotes(state)
+def notes_of(session: SessionView) -> Notes:
+    return _SessionNotes(session)
 
 
-def today(state: SessionState) -> str:
-    return _date(state).isoformat()
+def today(session: SessionView) -> str:
+    return _date(session).isoformat()
 
 
-def allows(state: SessionState, tool_name: str) -> bool:
-    return permits((state.services.config.tools, state.agent.tools), tool_name)
+def allows(session: SessionView, tool_name: str) -> bool:
+    return permits((session.services.config.tools, session.agent.tools), tool_name)
 
 
-async def workspace_files(state: SessionState) -> Mapping[str, str]:
+async def workspace_files(session: SessionView) -> Mapping[str, str]:
     """Read at most once a second for an agent, however many of its sessions are busy."""
-    agent, cache = state.agent, state.services.workspaces
+    agent, cache = session.agent, session.services.workspaces
     fresh_until, files = cache.get(agent.id, (0.0, None))
     if files is None or trio.current_time() >= fresh_until:
-        files = await state.storage.workspace_files(agent.workspace, PUBLIC_FILES + PRIVATE_FILES)
+        files = await session.storage.workspace_files(agent.workspace, PUBLIC_FILES + PRIVATE_FILES)
         cache[agent.id] = (trio.current_time() + WORKSPACE_FRESH_SECONDS, files)
     return files
 
 
-async def _instructions(state: SessionState, context: ToolContext) -> str:
-    instructions = state.services.instructions or state.agent.instructions
+async def _instructions(session: SessionView, context: ToolContext) -> str:
+    instructions = session.services.instructions or session.agent.instructions
     if callable(instructions):
         text = await call_function(instructions, context)
         if not isinstance(text, str):
@@ -104,27 +105,27 @@ async def _instructions(state: SessionState, context: ToolContext) -> str:
         return jsontext.well_formed(text)
     if instructions:
         return instructions
-    private = keys.is_main(state.key, state.services.config)
-    return workspace_prompt(await workspace_files(state), state.agent, private=private)
+    private = keys.is_main(session.key, session.services.config)
+    return workspace_prompt(await workspace_files(session), session.agent, private=private)
 
 
-def _zone(state: SessionState) -> tzinfo | None:
-    name = state.agent.user_timezone
-    return ZoneInfo(name) if name else state.clock.zone
+def _zone(session: SessionView) -> tzinfo | None:
+    name = session.agent.user_timezone
+    return ZoneInfo(name) if name else session.clock.zone
 
 
-def _date(state: SessionState) -> date:
-    return datetime.fromtimestamp(state.clock.now_ms() / 1000, _zone(state)).date()
+def _date(session: SessionView) -> date:
+    return datetime.fromtimestamp(session.clock.now_ms() / 1000, _zone(session)).date()
 
 
-def _built_in_tools(state: SessionState, notes: Notes, day: date) -> Sequence[AnyTool]:
+def _built_in_tools(session: SessionView, notes: Notes, day: date) -> Sequence[AnyTool]:
     """Those that the config allows, unless the program has its own of the same name."""
-    agent, access = state.agent, state.agent.sandbox.workspace_access
-    tools = [history_tool(state.storage, state.key, _zone(state))]
+    agent, access = session.agent, session.agent.sandbox.workspace_access
+    tools = [history_tool(session.storage, session.key, _zone(session))]
     if agent.compaction.memory_flush.enabled and access != "none":
         tools += memory_tools(notes, day.isoformat(), writable=access == "rw")
-    replaced = {tool.name for tool in state.services.tools}
-    return [tool for tool in tools if tool.name not in replaced and allows(state, tool.name)]
+    replaced = {tool.name for tool in session.services.tools}
+    return [tool for tool in tools if tool.name not in replaced and allows(session, tool.name)]
 
 
 def _of_no_use_yet(row: Row | None, context: Context, notes: "_SessionNotes") -> Sequence[str]:
@@ -144,30 +145,32 @@ def _has_past(row: Row | None, context: Context) -> bool:
 class _SessionNotes:
     """A session's `Notes`, which also remember whether there are any, so a turn seldom reads."""
 
-    def __init__(self, state: SessionState) -> None:
-        config, self._state = state.services.config, state
-        shared = config.memory.shared or keys.is_main(state.key, config)
-        self._shared_as = f"{state.agent.id}/memory" if shared else None
-        self._stored = state.storage.notes(state.key, state.agent.workspace if shared else None)
+    def __init__(self, session: SessionView) -> None:
+        config, self._session = session.services.config, session
+        shared = config.memory.shared or keys.is_main(session.key, config)
+        self._shared_as = f"{session.agent.id}/memory" if shared else None
+        self._stored = session.storage.notes(
+            session.key, session.agent.workspace if shared else None
+        )
 
     @property
     def exist(self) -> bool:
         """As far as is known since the last `look`."""
         if self._shared_as:
-            return bool(self._state.services.workspaces.get(self._shared_as, (0, {}))[1])
-        row = self._state.row
-        return row is not None and self._state.notes_found == (row.session_id, True)
+            return bool(self._session.services.workspaces.get(self._shared_as, (0, {}))[1])
+        row = self._session.row
+        return row is not None and self._session.notes_found == (row.session_id, True)
 
     async def look(self, context: Context) -> None:
         """Find out whether there are notes, if that may have changed."""
-        state, row = self._state, self._state.row
+        session, row = self._session, self._session.row
         if self._shared_as:  # People write these by hand too.
-            fresh_until, _ = state.services.workspaces.get(self._shared_as, (-inf, {}))
+            fresh_until, _ = session.services.workspaces.get(self._shared_as, (-inf, {}))
             if not self.exist and trio.current_time() >= fresh_until:
                 await self.read()
         # Private notes come from a flush, or from a call that is in the context or in the past.
         elif row and (row.memory_flush_at or _has_past(row, context)):
-            looked_in = state.notes_found and state.notes_found[0]
+            looked_in = session.notes_found and session.notes_found[0]
             if looked_in != row.session_id:
                 await self.read()
 
@@ -181,9 +184,9 @@ class _SessionNotes:
         return notes
 
     def _remember(self, names: Sequence[str]) -> None:
-        state = self._state
+        session = self._session
         if self._shared_as:
             fresh_until = trio.current_time() + WORKSPACE_FRESH_SECONDS
-            state.services.workspaces[self._shared_as] = (fresh_until, dict.fromkeys(names, ""))
-        elif state.row:
-            state.notes_found = (state.row.session_id, bool(names))
+            session.services.workspaces[self._shared_as] = (fresh_until, dict.fromkeys(names, ""))
+        elif session.row:
+            session.notes_found = (session.row.session_id, bool(names))

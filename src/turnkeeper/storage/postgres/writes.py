@@ -13,6 +13,7 @@ from turnkeeper.errors import (
 )
 from turnkeeper.jsontext import well_formed
 from turnkeeper.runs.record import RunRecord
+from turnkeeper.runs.work import AbortOrder, Command, Compact, Navigate
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.storage.format.patches import RowPatch, read_facts
 from turnkeeper.storage.postgres import chunks
@@ -67,7 +68,11 @@ class SessionWrite(msgspec.Struct, kw_only=True):
 
     @property
     def needs_ownership(self) -> bool:
-        return self.moves or bool(self.appends) or any(r.kind != "command" for r in self.runs)
+        return (
+            self.moves
+            or bool(self.appends)
+            or any(not isinstance(run.work, Command) for run in self.runs)
+        )
 
 
 class WriteResult(msgspec.Struct):
@@ -255,4 +260,5 @@ def _news_of(write: SessionWrite, result: WriteResult) -> News | None:
     if not result.is_mine:
         return "for owner" if write.new_run or write.patch else None
     # No event tells of the end of these.
-    return "for watchers" if any(run.kind in ("abort", "compact") for run in write.runs) else None
+    is_untold = any(isinstance(run.work, AbortOrder | Compact | Navigate) for run in write.runs)
+    return "for watchers" if is_untold else None

@@ -7,6 +7,7 @@ import msgspec
 
 from turnkeeper import jsontext
 from turnkeeper.runs.record import Origin, RunRecord
+from turnkeeper.runs.work import Command
 from turnkeeper.sessions.routing import Inbound
 from turnkeeper.storage.sql.connection import Sql, Transact, for_each_row, storable
 from turnkeeper.storage.steady_clock import SteadyClock
@@ -62,7 +63,7 @@ def delivery_of(run: RunRecord) -> Delivery | None:
     status = outcome.status
     if status != "reply" and (status != "error" or address.origin == "heartbeat"):
         return None
-    is_own_text = status == "reply" or run.kind == "command"
+    is_own_text = status == "reply" or isinstance(run.work, Command)
     is_whole = outcome.stop_reason not in ("length", "refused", "filtered")
     text = outcome.text if is_whole else outcome.text + _INCOMPLETE
     return Delivery(

@@ -1,5 +1,9 @@
 """The migration from version 1 of the schema to version 2. See `migrations` for the rules."""
 
+from typing import Any
+
+import msgspec
+
 from turnkeeper.storage.sql.connection import Sql
 
 SHARED = """
@@ -16,5 +20,21 @@ ALTER TABLE nodes ALTER COLUMN version DROP DEFAULT;
 
 
 def rewrite(sql: Sql) -> None:
-    """Version 1 did not record which addresses had answered, so all are assumed to have."""
+    """Bring the data of version 1 up to date."""
+    # Version 1 did not record which addresses had answered, so all are assumed to have.
     sql.execute("INSERT INTO answered_addresses VALUES ('*')")
+    # A finished run is kept only for its key and its outcome, which read as they are.
+    unfinished = sql.execute("SELECT number, record FROM runs WHERE expires_at IS NULL").fetchall()
+    for number, record in unfinished:
+        sql.execute("UPDATE runs SET record = ? WHERE number = ?", (_with_work(record), number))
+
+
+def _with_work(record: bytes) -> bytes:
+    """A run's `kind` and `argument` become its `work`. Work that nobody typed has no request."""
+    fields = msgspec.json.decode(record, type=dict[str, Any])
+    kind, argument = fields.pop("kind", "message"), fields.pop("argument", None)
+    if kind in ("compact", "abort"):
+        fields["work"] = {"kind": kind, "focus" if kind == "compact" else "run_id": argument}
+        if not (fields.get("outcome") or fields.get("request", {}).get("text")):
+            fields.pop("request", None)
+    return msgspec.json.encode(fields)

@@ -23,7 +23,7 @@ Weights = dict[Callable[[], object], float]
 
 MOVES = 60
 MAX_JUMPS = 3
-SWITCHED_OFF: tuple[str, ...] = ("_navigate", "_trim")
+SWITCHED_OFF: tuple[str, ...] = ()
 """Moves that fail for a known fault of the runtime."""
 _SESSIONS = (MAIN, *ROUTES, "agent:main:dashboard:d1", "agent:main:cron:job")
 _RIVALS: Sequence[Callable[..., Any]] = (Clients.send, Clients.send, Clients.reset, Clients.abort)

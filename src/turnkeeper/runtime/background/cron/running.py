@@ -9,6 +9,7 @@ from turnkeeper import jsontext
 from turnkeeper.errors import SessionBusyError, TurnkeeperError, UnavailableError
 from turnkeeper.runs.record import Outcome
 from turnkeeper.runtime.actor import transcripts
+from turnkeeper.runtime.actor.outcomes import failure
 from turnkeeper.runtime.actor.state import SessionState
 from turnkeeper.runtime.background.cron.editing import home_key, is_isolated, request_of, run_key
 from turnkeeper.runtime.background.cron.firing import finished, fresh_row, preferences_of, submitted
@@ -16,7 +17,6 @@ from turnkeeper.runtime.background.cron.jobs import Job, SystemEvent
 from turnkeeper.runtime.background.cron.ledger import Firing, Ledger, Record
 from turnkeeper.runtime.background.heartbeat import heartbeat_route, route_to, wake_request
 from turnkeeper.runtime.handles.session import Session
-from turnkeeper.runtime.outcomes import failure
 from turnkeeper.runtime.services.shared import Services
 from turnkeeper.runtime.supervision.supervisor import Supervisor
 from turnkeeper.sessions.routing import Inbound

@@ -153,7 +153,13 @@ class Maintenance:
 
     async def _busy(self) -> set[str]:
         waiting = {run.session_key for run in await self._services.storage.unfinished_runs()}
-        return waiting | {key for key, state in self._supervisor.sessions.items() if state.chore}
+        return waiting | {
+            key for key, state in self._supervisor.sessions.items() if state.compaction
+        }
+
+
+async def _release_lock(state: SessionState) -> None:
+    await state.queue.release_lock_if_idle()
 
 
 class _Actors:
@@ -185,7 +191,7 @@ class _Actors:
     async def settle(self, keys: Collection[str]) -> None:
         for key in keys:
             if key in self._supervisor.sessions:
-                await self._supervisor.ask(key, SessionState.release_if_idle, urgent=True)
+                await self._supervisor.ask(key, _release_lock, urgent=True)
 
     async def _each(
         self, rows: Sequence[StoredRow], step: Callable[[StoredRow, SessionState], Awaitable[None]]
@@ -194,7 +200,7 @@ class _Actors:
         waiting = iter(rows)
 
         async def if_untouched(row: StoredRow, state: SessionState) -> None:
-            is_idle = not (state.queue or state.chore or state.mailbox)
+            is_idle = not (state.queue or state.compaction or state.mailbox)
             if is_idle and state.storage.row_json(row.key) == row.data:
                 await step(row, state)
                 done.add(row.key)

@@ -1,4 +1,4 @@
-"""Letters that change a row at a caller's request."""
+"""Steps that change a row at a caller's request."""
 
 from turnkeeper.errors import ConfigError, InvalidRequestError
 from turnkeeper.runtime.actor.state import SessionState
@@ -23,7 +23,7 @@ def patched_row(state: SessionState, row: Row, changes: Changes) -> Row:
         changes,
         state.clock.now_ms(),
         is_main=keys.is_main(state.key, state.services.config),
-        is_running=bool(state.unended),
+        is_running=bool(state.queue.active),
     )
     owner = changes.get("label") and state.storage.label_owner(state.agent.id, row.label or "")
     if owner and owner != state.key:

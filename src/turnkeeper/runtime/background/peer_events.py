@@ -6,10 +6,16 @@ from collections.abc import Callable, Iterator
 import msgspec
 
 from turnkeeper import jsontext
-from turnkeeper.runtime.actor.sync import hear_of_end
 from turnkeeper.runtime.background.cron.reports import CronEvent
 from turnkeeper.runtime.background.cron.service import Cron
-from turnkeeper.runtime.services.events import Event, RowChanged, RunEnded, TextStreamed
+from turnkeeper.runtime.services.events import (
+    Event,
+    RowChanged,
+    RunEnded,
+    RunParked,
+    RunResumed,
+    TextStreamed,
+)
 from turnkeeper.runtime.supervision.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
@@ -25,7 +31,7 @@ _LIST = msgspec.json.Decoder(list[msgspec.Raw])
 _EVENT: msgspec.json.Decoder[_News] = msgspec.json.Decoder(_News)
 
 
-class Relay:
+class PeerEvents:
     def __init__(self, supervisor: Supervisor, cron: Cron) -> None:
         self._supervisor, self._services = supervisor, supervisor.services
         self._ownership = self._services.storage.ownership
@@ -55,22 +61,25 @@ class Relay:
         if any(isinstance(event, RowChanged | RunEnded) for event in events):
             await self._services.storage.refresh()  # Listeners look at the row.
         for event in events:
-            if isinstance(event, TextStreamed | RunEnded):
+            if isinstance(event, TextStreamed | RunParked | RunResumed | RunEnded):
                 self._tell_watcher(event)
             if isinstance(event, _CronNews):
                 self._tell_cron(event.event)
             else:
                 self._services.events.repeat(event)
 
-    def _tell_watcher(self, event: TextStreamed | RunEnded) -> None:
+    def _tell_watcher(self, event: TextStreamed | RunParked | RunResumed | RunEnded) -> None:
+        """An actor that only watches writes nothing, so this need not wait for its mailbox."""
         state = self._supervisor.sessions.get(event.session_key)
-        if not state or state.is_owner:
+        run = state.queue.find(event.run_id) if state and not state.is_owner else None
+        if not (state and run) or run.outcome or state.queue.turn:
             return
-        for run in (run for run in state.unended if run.id == event.run_id):
-            if isinstance(event, RunEnded):
-                hear_of_end(state, run, event.outcome)
-            else:
-                run.show(event.text)
+        if isinstance(event, RunEnded):
+            state.queue.hear_of_end(run, event.outcome)
+        elif isinstance(event, TextStreamed):
+            run.show(event.text)
+        else:
+            run.show_parked(event if isinstance(event, RunParked) else None)
 
 
 def _known_events(message: bytes) -> Iterator[_News]:

@@ -1,4 +1,4 @@
-"""From what a turn did to what its caller is told and its row records. All of this is pure."""
+"""Pure translations between a run, its entries in the transcript, its outcome and its row."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,10 +7,14 @@ from msgspec.structs import replace
 
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.runs.record import Outcome, RunRecord
+from turnkeeper.runs.work import Compact, Retry, asks_for_a_reply
+from turnkeeper.sessions import keys
 from turnkeeper.sessions.rows import Row
 from turnkeeper.transcript.entries import Entry
-from turnkeeper.transcript.messages import AssistantMessage, Text, Usage
+from turnkeeper.transcript.messages import AssistantMessage, Text, Usage, UserMessage
 from turnkeeper.turn.progress import Progress
+
+SYSTEM_EVENT = "turnkeeper:system-event"
 
 _ROW_STATUS = {"reply": "done", "silence": "done", "error": "failed", "aborted": "killed"}
 
@@ -35,34 +39,86 @@ def outcome_of(progress: Progress, entry_id: str, background: bool) -> Outcome:
     )
 
 
+def shared(outcome: Outcome, leader_id: str) -> Outcome:
+    """The outcome of a run that had joined the turn of `leader_id`, whose own is `outcome`."""
+    if outcome.status in ("reply", "silence"):
+        return Outcome("silence", answered_by=leader_id, ended_at=outcome.ended_at)
+    return replace(outcome, answered_by=leader_id, usage=None)
+
+
 def stored_progress(tail: Sequence[Entry], record: RunRecord) -> Progress:
     """What a run's model had said and used before a crash, for the run to carry on from."""
     return Progress(message for _, message in _stored_messages(tail, record))
 
 
-def stored_outcome(tail: Sequence[Entry], record: RunRecord, background: bool) -> Outcome | None:
-    """The outcome of a run whose last message reached the transcript before a crash.
+def stored_outcome(tail: Sequence[Entry], record: RunRecord) -> Outcome | None:
+    """The outcome of a run whose last entry reached the transcript before a crash.
 
     That may be the reply of a run that it had joined, and that was given up before it told of it.
     """
+    if not asks_for_a_reply(record.work):
+        is_done = any(entry.id == record.entry_id for entry in tail)
+        text = "Compacted." if isinstance(record.work, Compact) else ""
+        return Outcome("reply", text, message_id=record.entry_id) if is_done else None
     said = _stored_messages(tail, record)
     if not said or said[-1][1].tool_calls:
         return None
+    background = not record.request or record.request.origin != "person"
     return outcome_of(stored_progress(tail, record), said[-1][0], background)
 
 
 def _stored_messages(
     tail: Sequence[Entry], record: RunRecord
 ) -> list[tuple[str, AssistantMessage]]:
-    """The model's messages since the run's own, each after the id of its entry."""
-    start = next((at for at, entry in enumerate(tail) if entry.id == record.entry_id), len(tail))
-    return [
-        (entry.id, entry.message)
-        for entry in tail[start:]
-        if entry.run_id
-        and isinstance(entry.message, AssistantMessage)
-        and (entry.run_id == record.run_id or not entry.message.failed)
-    ]
+    """The model's messages since the one that the run answers, each after the id of its entry.
+
+    A retry's reply includes what the failed run had said, but that run has reported its own usage.
+    """
+    work = record.work
+    message_id = work.message_id if isinstance(work, Retry) else record.entry_id
+    start = next((at for at, entry in enumerate(tail) if entry.id == message_id), len(tail))
+    said = []
+    for entry in tail[start:]:
+        if entry.run_id and isinstance(message := entry.message, AssistantMessage):
+            if entry.run_id == record.run_id:
+                said.append((entry.id, message))
+            elif not message.failed:
+                is_retry = isinstance(work, Retry)
+                said.append((entry.id, replace(message, usage=None) if is_retry else message))
+    return said
+
+
+def is_request(entry: Entry) -> bool:
+    """Whether the entry is one that a run's message becomes."""
+    return isinstance(entry.message, UserMessage) or entry.type == "custom_message"
+
+
+def message_entry(record: RunRecord) -> Entry:
+    """The entry that holds a run's message."""
+    request, run_id = record.request, record.run_id
+    assert request is not None
+    if request.origin == "system":
+        return Entry(
+            "custom_message",
+            record.entry_id,
+            run_id=run_id,
+            custom_type=SYSTEM_EVENT,
+            content=f"System: {request.text}",
+            display=False,
+        )
+    text = (Text(request.text),) if request.text else ()
+    route = request.route
+    message = UserMessage(
+        (*text, *request.images) if request.images else request.text,
+        timestamp=record.accepted_at,
+        idempotency_key=f"{run_id}:user",
+        sender=request.sender,
+        metadata=request.metadata,
+        in_group=route.chat_type != "direct" if route else keys.is_group(record.session_key),
+    )
+    # A run that was aborted while it waited has no closing message to say so.
+    stopped = bool(request.respond and record.outcome and record.outcome.status == "aborted")
+    return Entry("message", record.entry_id, run_id=run_id, message=message, stopped=stopped)
 
 
 def failure(error: Exception, usage: Usage | None = None) -> Outcome:
@@ -78,7 +134,9 @@ def stop_outcome(stopped: Sequence[str]) -> Outcome:
     return Outcome("reply", text, stopped=tuple(stopped))
 
 
-def closing_message(outcome: Outcome, row: Row | None, draft: str = "") -> AssistantMessage:
+def closing_message(
+    outcome: Outcome, row: Row | None, now_ms: int, draft: str = ""
+) -> AssistantMessage:
     """What the transcript records of a turn that failed or was aborted.
 
     `draft` is what had been shown of the unfinished message. No model is sent it.
@@ -91,7 +149,7 @@ def closing_message(outcome: Outcome, row: Row | None, draft: str = "") -> Assis
         model=(row and row.model) or "unknown",
         usage=Usage(),
         stop_reason=outcome.status,
-        timestamp=outcome.ended_at,
+        timestamp=now_ms,
         error_message=None if aborted else outcome.text,
         error_type=outcome.error_kind,
     )

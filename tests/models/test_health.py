@@ -1,15 +1,18 @@
 import pytest
 import trio
 
-from tests.models.setting import Flaky, ask, catalog_of, failure
+from tests.models.setting import Flaky, ask, failure
 from turnkeeper.errors import ModelError
 from turnkeeper.models.fallback import call_with_fallback
+from turnkeeper.models.health import GuardedModel, ModelHealth
 
 
 def chain_of(*models):
-    own = {model.info.ref: model for model in models}
-    catalog, agent = catalog_of(own=own, fallbacks=list(own)[1:])
-    return catalog.chain(agent)
+    def guarded(model):
+        health = ModelHealth(model, trio.lowlevel.spawn_system_task)
+        return GuardedModel(model, health, on_answer=lambda: None)
+
+    return list(map(guarded, models))
 
 
 @pytest.mark.parametrize("kind", ["rate_limit", "overloaded"])

@@ -1,31 +1,32 @@
 """Slash commands. None of them reaches the transcript, so none is part of a model's context."""
 
+import math
 import re
 from collections.abc import Awaitable, Callable
+from datetime import timedelta
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from turnkeeper import __version__
+from turnkeeper.compaction.budget import budget_for
 from turnkeeper.config.schema import Config
 from turnkeeper.errors import InvalidRequestError
+from turnkeeper.runs import work
 from turnkeeper.runs.record import Outcome, Request, RunRecord
-from turnkeeper.runtime import inbox
-from turnkeeper.runtime.aborting import abort
-from turnkeeper.runtime.actor import transcripts
+from turnkeeper.runtime.actor import intake, transcripts
+from turnkeeper.runtime.actor.intake import Accepted
+from turnkeeper.runtime.actor.outcomes import stop_outcome
+from turnkeeper.runtime.actor.patches import model_ref, patched_row
 from turnkeeper.runtime.actor.state import SessionState
-from turnkeeper.runtime.actor.sync import ask_owner_to_abort, become_owner
-from turnkeeper.runtime.endings import announce
-from turnkeeper.runtime.handles.run import LiveRun
-from turnkeeper.runtime.outcomes import stop_outcome
-from turnkeeper.runtime.patching import model_ref, patched_row
+from turnkeeper.runtime.actor.sync import become_owner, order_abort
 from turnkeeper.runtime.services.events import RowChanged
-from turnkeeper.runtime.status import status_card
 from turnkeeper.sessions.patch import Changes
 from turnkeeper.sessions.rows import Row
 
 _SYNTAX = re.compile(r"\s*/([a-z]+)(?:@\w+)?(?::\s*|\s+|\Z)(.*)", re.IGNORECASE | re.DOTALL)
 
-Handler = Callable[[SessionState, RunRecord, str], Awaitable[inbox.Accepted]]
+Handler = Callable[[SessionState, RunRecord, str], Awaitable[Accepted]]
 
 
 class Command(NamedTuple):
@@ -56,10 +57,8 @@ def may_command(request: Request, config: Config) -> bool:
     return any(str(allowed) in names for allowed in lists.get(channel, lists.get("*", ())))
 
 
-async def obey(
-    state: SessionState, record: RunRecord, command: Command, argument: str
-) -> inbox.Accepted:
-    if known := await inbox.find_repeat(state, record):
+async def obey(state: SessionState, record: RunRecord, command: Command, argument: str) -> Accepted:
+    if known := await intake.find_repeat(state, record):
         return known, True
     try:
         return await command.handler(state, record, argument)
@@ -67,75 +66,86 @@ async def obey(
         return await _answer(state, record, Outcome("error", str(error), error.kind))
 
 
-def _answered(state: SessionState, record: RunRecord, outcome: Outcome) -> RunRecord:
-    outcome = replace(outcome, ended_at=state.clock.now_ms())
-    return replace(record, kind="command", outcome=outcome, request=None)
-
-
-def _announced(state: SessionState, record: RunRecord) -> inbox.Accepted:
-    run = LiveRun(record)
-    assert record.outcome is not None
-    announce(state, run, record.outcome)
+async def _answer(
+    state: SessionState, record: RunRecord, answer: str | Outcome, row: Row | None = None
+) -> Accepted:
+    outcome = Outcome("reply", answer) if isinstance(answer, str) else answer
+    run = await state.queue.answer_at_once(replace(record, work=work.Command()), outcome, row)
+    if row:
+        state.publish(RowChanged(state.key, "patch"))
     return run, False
 
 
-async def _answer(
-    state: SessionState, record: RunRecord, answer: str | Outcome, row: Row | None = None
-) -> inbox.Accepted:
-    record = _answered(
-        state, record, Outcome("reply", answer) if isinstance(answer, str) else answer
-    )
-    await state.storage.commit(state.key, [record], row)
-    if row:
-        state.publish(RowChanged(state.key, "patch"))
-    return _announced(state, record)
+async def _status(state: SessionState, record: RunRecord, argument: str) -> Accepted:
+    row, services, turn = state.row_or_new(), state.services, state.queue.turn
+    model = services.catalog.describe(state.agent, row.chosen_model)
+    uptime = timedelta(seconds=max(state.clock.now_ms() - services.started_at, 0) // 1000)
+    used = row.total_tokens or 0
+    context = f"{'about ' if used and not row.total_tokens_fresh else ''}{used:,} tokens"
+    if model:
+        window = budget_for(model, state.agent).window_tokens
+        context += f" of {window:,} ({used / window:.0%})"
+    active = state.queue.active
+    parked = active[0].parked if active else None
+    doing = "answering" if turn else "tidying up" if state.compaction else "idle"
+    lines = [
+        f"Turnkeeper {__version__}, up {uptime}",
+        f"Session: {state.key}",
+        f"Model: {model.ref if model else 'none'}",
+        f"Last turn: {row.input_tokens or 0:,} tokens in, {row.output_tokens or 0:,} out, "
+        f"{row.cache_read or 0:,} cached",
+        f"Context: {context}",
+        f"🧹 Compactions: {row.compaction_count or 0}",
+        f"Queue: {'waiting for the model' if parked else doing}, "
+        f"{len(active) - bool(turn or parked)} waiting "
+        f"({state.queue_settings(record.request).mode})",
+    ]
+    if parked:
+        minutes = math.ceil(max(parked.until_ms - state.clock.now_ms(), 0) / 60_000)
+        lines.append(f"Outage: {parked.reason} The reply waits for up to {minutes} more min.")
+    return await _answer(state, record, "\n".join(lines))
 
 
-async def _status(state: SessionState, record: RunRecord, argument: str) -> inbox.Accepted:
-    return await _answer(state, record, status_card(state, LiveRun(record)))
-
-
-async def _help(state: SessionState, record: RunRecord, argument: str) -> inbox.Accepted:
+async def _help(state: SessionState, record: RunRecord, argument: str) -> Accepted:
     lines = [f"/{c.name} {c.arguments}".rstrip() + f": {c.description}" for c in COMMANDS.values()]
     return await _answer(state, record, "\n".join(lines))
 
 
-async def _stop(state: SessionState, record: RunRecord, argument: str) -> inbox.Accepted:
+async def _stop(state: SessionState, record: RunRecord, argument: str) -> Accepted:
     if not state.is_owner:
-        return await ask_owner_to_abort(state, None, record), False
-    return await _answer(state, record, stop_outcome(await abort(state)))
+        return await order_abort(state, command=record), False
+    return await _answer(state, record, stop_outcome(await state.abort()))
 
 
-async def _compact(state: SessionState, record: RunRecord, argument: str) -> inbox.Accepted:
+async def _compact(state: SessionState, record: RunRecord, argument: str) -> Accepted:
     if state.row is None:
         return await _answer(state, record, "There is nothing to compact yet.")
-    return await inbox.accept(state, inbox.as_compaction(record, argument))
+    return await intake.accept(state, replace(record, work=work.Compact(argument or None)))
 
 
 async def _reset(
     state: SessionState, record: RunRecord, argument: str, changes: Changes | None = None
-) -> inbox.Accepted:
+) -> Accepted:
     """Any text after the command is the new session's first message."""
     assert record.request is not None
     if argument:
-        record = replace(record, request=replace(record.request, text=argument))
-        inbox.check_open(state, LiveRun(record))
+        record, answer = replace(record, request=replace(record.request, text=argument)), None
+        intake.check_open(state, record)
     else:
-        record = _answered(state, record, Outcome("reply", "A new session has started."))
+        record = replace(record, work=work.Command())
+        answer = Outcome("reply", "A new session has started.")
     if not state.is_owner:
         await become_owner(state, aborting=True)
-        if known := await inbox.find_repeat(state, record):  # The owner was sent it too.
+        if known := await intake.find_repeat(state, record):  # The owner was sent it too.
             return known, True
-    await transcripts.reset(
-        state, [run := LiveRun(record)], lambda row: patched_row(state, row, changes or {})
-    )
-    if record.outcome:
-        return _announced(state, record)
-    state.queue.append(run)
+    await transcripts.clear(state)
+    row = patched_row(state, transcripts.fresh_row(state), changes or {})
+    run = await transcripts.move(state, row, "reset", "reset", command=record, answer=answer)
+    assert run is not None
     return run, False
 
 
-async def _new(state: SessionState, record: RunRecord, argument: str) -> inbox.Accepted:
+async def _new(state: SessionState, record: RunRecord, argument: str) -> Accepted:
     first, *rest = argument.split(maxsplit=1) or [""]
     if rest and first.lower() == "default":  # It is a word of the message.
         return await _reset(state, record, argument)
@@ -151,7 +161,7 @@ def _setting(
 ) -> Handler:
     """A command that sets one thing, or with no argument reports it."""
 
-    async def handler(state: SessionState, record: RunRecord, argument: str) -> inbox.Accepted:
+    async def handler(state: SessionState, record: RunRecord, argument: str) -> Accepted:
         row = state.row_or_new()
         changed = patched_row(state, row, change(argument)) if argument else None
         return await _answer(state, record, f"{title}: {show(state, changed or row)}", changed)

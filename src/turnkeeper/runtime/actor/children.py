@@ -1,0 +1,58 @@
+"""The actor's record of each of its two child tasks: the turn, and the compaction."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import trio
+
+from turnkeeper.runtime.actor.live_run import LiveRun
+from turnkeeper.runtime.services.slots import Slot
+from turnkeeper.turn.progress import Progress
+
+
+class Child:
+    """A task that does slow work for the actor.
+
+    Dismissing a child cancels it, and drops whatever it still asks of the actor. Nothing waits for
+    a dismissed child, so a tool that ignores cancellation cannot hold up a reset.
+    """
+
+    def __init__(self) -> None:
+        self.scope = trio.CancelScope()
+
+    @property
+    def dismissed(self) -> bool:
+        return self.scope.cancel_called
+
+    def dismiss(self) -> None:
+        self.scope.cancel()
+
+
+class ActiveTurn(Child):
+    """The work on the run at the head of the queue, until that run's outcome is committed."""
+
+    def __init__(self, leader: LiveRun, slot: Slot) -> None:
+        super().__init__()
+        # `RunQueue` writes these.
+        self.leader = leader
+        self.runs = [leader]
+        """The leading run, then the runs that were collected or steered into this turn."""
+        self.started_at: int | None = None
+        self.row_changes: Mapping[str, Any] = {}
+        """What the finished turn measured, to be committed with its outcome."""
+        # The turn's task writes these, and the actor only reads them.
+        self.slot = slot
+        self.progress = Progress()
+        self.between_calls = trio.Event()
+        """Set while no model call is under way, so that a summary may be stored."""
+        self.between_calls.set()
+
+
+class CompactionTask(Child):
+    """A memory flush, a summary, or one after the other."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.has_summary = False
+        """The summary is written, and waits for a gap between the turn's model calls."""
+        self.finished = trio.Event()

@@ -1,0 +1,115 @@
+"""Steps that take a run in. It is durable before anyone hears that it was accepted."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from turnkeeper.errors import InvalidRequestError, TurnkeeperError, UnavailableError
+from turnkeeper.runs.record import RunRecord
+from turnkeeper.runs.work import Compact, Message, Retry, asks_for_a_reply
+from turnkeeper.runtime.actor import lifecycle
+from turnkeeper.runtime.actor.live_run import LiveRun
+from turnkeeper.runtime.actor.state import SessionState
+from turnkeeper.runtime.actor.sync import interrupt_if_asked, sync_with_storage
+from turnkeeper.runtime.services.events import RowChanged
+from turnkeeper.sessions import keys
+from turnkeeper.sessions.routing import may_send, routed_row
+from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.messages import AssistantMessage, UserMessage
+
+Accepted = tuple[LiveRun, bool]
+"""A run, and whether it was known already."""
+
+
+async def accept(state: SessionState, record: RunRecord) -> Accepted:
+    """Queue a run, making the session if need be. A repeated key gives the earlier run."""
+    try:
+        check_open(state, record)
+        _check_room(state, record)
+        if isinstance(record.work, Retry):
+            await _check_retry(state, record.work)
+    except TurnkeeperError:
+        if known := await find_repeat(state, record):
+            return known, True
+        raise
+    parent_key = None if state.row else keys.thread_parent(state.key)
+    if parent_key:
+        await state.storage.refresh_row(parent_key)
+    if parent_key and state.storage.row(parent_key):
+        await lifecycle.create(state, {}, parent_key, fork=True)
+    before, request = state.row, record.request
+    came_from = request.route if request and request.origin == "person" else None
+    row = routed_row(state.row_or_new(), state.key, came_from)
+    run = await state.queue.accept(record, None if row == before else row)
+    if isinstance(run, RunRecord):
+        return await _same_run(state, record, run), True
+    if before is None:
+        state.publish(RowChanged(state.key, "create"))
+    with suppress(TurnkeeperError):  # It is accepted all the same, and the others end later.
+        await interrupt_if_asked(state, run)
+    return run, False
+
+
+def check_open(state: SessionState, record: RunRecord) -> None:
+    """Raise if the session takes no such work now."""
+    row = state.row
+    if state.services.stopping:
+        raise UnavailableError("The runtime is stopping. Try again once it is back.")
+    if row is None and not isinstance(record.work, Message):
+        raise InvalidRequestError(f"There is no session {state.key!r}.")
+    if row and row.archived_at is not None:
+        raise InvalidRequestError(f"Session {state.key!r} is archived. Restore it first.")
+    policy = state.services.config.session.send_policy
+    if asks_for_a_reply(record.work) and not may_send(state.key, row, policy):
+        raise InvalidRequestError(f"Session {state.key!r}: send blocked by session policy.")
+
+
+async def find_repeat(state: SessionState, record: RunRecord) -> LiveRun | None:
+    """The run that already has the record's id. Raises if that one is another message."""
+    earlier = await state.storage.find_run(state.key, record.run_id)
+    return await _same_run(state, record, earlier) if earlier else None
+
+
+def _check_room(state: SessionState, record: RunRecord) -> None:
+    if state.queue and len(state.queue) > (cap := state.queue_settings(record.request).cap):
+        raise UnavailableError(f"The session's queue is full ({cap} messages). Try again.")
+
+
+async def _check_retry(state: SessionState, retry: Retry) -> None:
+    """A failed turn can be taken up again only while it is the end of the conversation."""
+    queued = [run for run in state.queue if not isinstance(run.work, Compact)]
+    if queued:  # The failed message itself may still be there, waiting for the transcript.
+        is_last = queued[-1].record.entry_id == retry.message_id
+    else:
+        tail = await state.storage.tail(state.key, state.row_or_new(), _has_user_message)
+        is_last = _awaits_a_reply(tail.entries, retry.message_id)
+    if not is_last:
+        raise InvalidRequestError("The run cannot be retried: the conversation has gone on since.")
+
+
+def _has_user_message(entries: Sequence[Entry]) -> bool:
+    return any(isinstance(entry.message, UserMessage) for entry in entries)
+
+
+def _awaits_a_reply(entries: Sequence[Entry], message_id: str) -> bool:
+    """Whether that message is there, with no later message and no whole reply after it."""
+    for entry in reversed(entries):
+        message = entry.message
+        if entry.id == message_id or isinstance(message, UserMessage):
+            return entry.id == message_id
+        is_last_word = isinstance(message, AssistantMessage) and not (
+            message.failed or message.tool_calls
+        )
+        if is_last_word and entry.run_id:
+            return False
+    return False
+
+
+async def _same_run(state: SessionState, record: RunRecord, earlier: RunRecord) -> LiveRun:
+    if earlier.fingerprint != record.fingerprint:
+        raise InvalidRequestError(
+            f"Idempotency key {record.run_id!r} was already used for a different message."
+        )
+    if not (earlier.outcome or state.queue.find(record.run_id)):
+        await sync_with_storage(state)  # Another runtime has only just accepted it.
+        earlier = await state.storage.find_run(state.key, record.run_id) or earlier
+    return state.queue.find(record.run_id) or LiveRun(earlier)

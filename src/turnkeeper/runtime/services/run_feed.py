@@ -1,0 +1,37 @@
+"""What those who wait for a run can see of it."""
+
+import trio
+
+from turnkeeper.runs.record import Outcome
+from turnkeeper.runtime.services.events import RunParked
+from turnkeeper.tasks import Answer
+
+
+class RunFeed:
+    """The streamed text, the cause of any wait, and the end. None of it is the run's state."""
+
+    def __init__(self, session_key: str, run_id: str) -> None:
+        self.session_key, self.id = session_key, run_id
+        self.text = ""
+        self.parked: RunParked | None = None
+        self.outcome: Outcome | None = None
+        self.ended: Answer[Outcome] = Answer()
+        self.changed = trio.lowlevel.ParkingLot()
+        """Woken by each of the methods below."""
+
+    def show(self, text: str) -> None:
+        self.text = text
+        self.changed.unpark_all()
+
+    def show_parked(self, parked: RunParked | None) -> None:
+        self.parked = parked
+        self.changed.unpark_all()
+
+    def end(self, outcome: Outcome | Exception) -> None:
+        """An exception means that the outcome will not be known here. The first end stands."""
+        if isinstance(outcome, Outcome):
+            self.outcome = self.outcome or outcome
+            self.ended.give(outcome)
+        else:
+            self.ended.fail(outcome)
+        self.show_parked(None)

@@ -1,0 +1,76 @@
+"""The work of a run that moves its session to another branch of the same transcript."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from turnkeeper.compaction.budget import budget_for
+from turnkeeper.compaction.compact import compact
+from turnkeeper.compaction.job import Job
+from turnkeeper.errors import InvalidRequestError, UnavailableError
+from turnkeeper.runs.record import Outcome
+from turnkeeper.runs.work import Navigate
+from turnkeeper.runtime.actor.ports import TurnPort
+from turnkeeper.runtime.actor.view import SessionView
+from turnkeeper.runtime.work.setup import callable_models
+from turnkeeper.tools.function import ToolContext
+from turnkeeper.transcript.context import Context
+from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.messages import UserMessage
+
+QUOTED_TOKENS = 1000
+"""A branch this short is its own best summary."""
+ATTEMPTS = 3
+
+
+async def navigate(port: TurnPort, work: Navigate) -> Outcome:
+    """If a note is added while the summary is written, the summary is written again."""
+    for _ in range(ATTEMPTS):
+        await port.lock()
+        leaf_id = port.context.leaf_id
+        entry = await _entry_that_moves(port.session, port.run.record.entry_id, work)
+        if await port.change_branch(entry, leaf_id):
+            return Outcome("reply", message_id=entry.id)
+    raise UnavailableError("The conversation kept changing while its summary was written.")
+
+
+async def _entry_that_moves(session: SessionView, entry_id: str, work: Navigate) -> Entry:
+    """The entry that makes the target the leaf: a `branch_summary`, or with none a `leaf`."""
+    storage, key, row = session.storage, session.key, session.row_or_new()
+    target_id, summary = work.target_id, work.summary
+    target = (await storage.tail(key, row, lambda tail: False, target_id)).entries
+    if not target:
+        raise InvalidRequestError(f"Session {key!r} has no entry {target_id!r}.")
+    shared = {entry.id for entry in target}
+    current = (await storage.tail(key, row, lambda tail: any(e.id in shared for e in tail))).entries
+    if summary is True:
+        summary = await _summarise(session, [e for e in current if e.id not in shared])
+    if not summary:
+        return Entry("leaf", entry_id, target_id=target_id)
+    from_id = current[-1].id if current else target_id
+    return Entry("branch_summary", entry_id, target_id, summary=summary, from_id=from_id)
+
+
+async def _summarise(session: SessionView, left: Sequence[Entry]) -> str:
+    context, agent, services = Context.of(left), session.agent, session.services
+    tokens = sum(message.tokens for message in context.messages)
+    if tokens <= QUOTED_TOKENS:
+        return "\n".join(
+            f"{'User' if isinstance(message, UserMessage) else 'Assistant'}: {message.text}"
+            for message in context.messages
+            if message.text
+        )
+    chosen = agent.compaction.model or session.row_or_new().chosen_model
+    models = services.catalog.chain(agent, chosen)
+    job = Job(
+        session_key=session.key,
+        context=context,
+        budget=budget_for(models[0].info, agent),
+        config=replace(agent.compaction, keep_recent_tokens=None),
+        reason="manual",
+        models=callable_models(services, models, ToolContext(session.key, agent.id, ""), "summary"),
+        overhead_tokens=0,
+        tokens_before=tokens,
+        plugins=services.plugins,
+    )
+    return (await compact(job)).text

@@ -1,0 +1,86 @@
+"""A turn's wait through an outage of its models."""
+
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from itertools import count
+from typing import TypeVar
+
+import trio
+
+from turnkeeper.errors import RunFailedError, TurnkeeperError
+from turnkeeper.models.fallback import ChainError
+from turnkeeper.models.model import Model
+from turnkeeper.runs.queue_policy import parking_deadline
+from turnkeeper.runs.record import Outage
+from turnkeeper.runtime.actor.ports import TurnPort
+
+T = TypeVar("T")
+
+LONGEST_REST_SECONDS = 60
+
+
+async def outlast_outages(
+    port: TurnPort,
+    models: Sequence[Model],
+    attempt: Callable[[], Awaitable[T]],
+    time_limit: trio.CancelScope,
+) -> T:
+    """Return what `attempt` returns, and park the run whenever it fails for an outage.
+
+    `attempt` must carry on from what is stored. `time_limit` is the turn's, and is moved back by
+    the time spent parked unless the caller set it.
+    """
+    session, outages = port.session, port.session.services.outages
+    for round_number in count():
+        asked_at = trio.current_time()
+        try:
+            return await attempt()
+        except TurnkeeperError as error:
+            until_ms = parking_deadline(port.run.record, session.agent.outage_seconds)
+            failed = _chain_error_behind(error)
+            if not (failed and until_ms and session.clock.now_ms() < until_ms):
+                raise
+            port.turn.between_calls.set()
+            outage = await outages.explain(failed)
+            # A request that hung during an outage times out after it, when a probe passes.
+            may_have_hung = round_number == 0 and failed.kind in ("timeout", "unreachable")
+            if not (outage or outages.was_down(failed, asked_at, may_have_hung=may_have_hung)):
+                raise
+        if outage and not _was_cut_short(failed, models):
+            await _park(port, outage, until_ms, round_number, time_limit)
+    raise AssertionError("unreachable")
+
+
+async def _park(
+    port: TurnPort, outage: Outage, until_ms: int, round_number: int, time_limit: trio.CancelScope
+) -> None:
+    session = port.session
+    time_left = time_limit.deadline - trio.current_time()
+    if own_limit := port.run.request.timeout_seconds is None:
+        time_limit.deadline = math.inf
+    await port.park(outage, until_ms)
+    deadline = trio.current_time() + (until_ms - session.clock.now_ms()) / 1000
+    # A request that alone draws a 429, whenever it is sent, must not keep pausing everyone else.
+    rest_seconds = min(2.0 ** min(round_number, 10) - 1, LONGEST_REST_SECONDS)
+    await trio.sleep_until(min(trio.current_time() + rest_seconds, deadline))
+    if not await session.services.outages.wait_for_end(outage, deadline):
+        waited = f"No model came back within {session.agent.outage_seconds:g} s."
+        raise RunFailedError(outage.kind, f"{outage.reason} {waited}")
+    await port.turn.slot.take()
+    await port.resume()
+    await port.lock()
+    if own_limit:
+        time_limit.deadline = trio.current_time() + time_left
+
+
+def _was_cut_short(failed: ChainError, models: Sequence[Model]) -> bool:
+    """Whether the turn had fallen back earlier, and so did not ask its first model this time."""
+    refs = [model.info.ref for model in models]
+    return next(iter(failed.failures)) in refs[1:] and refs[0] not in failed.failures
+
+
+def _chain_error_behind(error: BaseException | None) -> ChainError | None:
+    """A turn may also fail because the summary that it needed could not be written."""
+    while error is not None and not isinstance(error, ChainError):
+        error = error.__cause__
+    return error
