@@ -73,11 +73,12 @@ async def test_absent_usage_is_zero_so_that_the_caller_estimates(connect, provid
     assert completion.usage.prompt_tokens == 0
 
 
-async def test_a_count_far_below_what_was_sent_is_an_overflow(connect, provider, api):
-    provider.script(Say("A guess.", prompt_tokens=4098))
+@pytest.mark.parametrize("counted", [5000, 16_386])
+async def test_a_count_far_below_what_was_sent_is_an_overflow(connect, provider, api, counted):
+    provider.script(Say("A guess.", prompt_tokens=counted))
     error = await failure(connect(api), LONG)
     assert (error.kind, error.limit_tokens) == ("overflow", None)
-    assert "read only 4098" in str(error)
+    assert f"read only {counted}" in str(error)
 
 
 @pytest.mark.parametrize(
@@ -86,10 +87,11 @@ async def test_a_count_far_below_what_was_sent_is_an_overflow(connect, provider,
         ([LONG], Say("Fine.", prompt_tokens=27_000, cached_tokens=26_900)),
         ([LONG, AssistantMessage("So."), LONG[:8000]], Say("Fine.", prompt_tokens=1900)),
         ([LONG], Say("Fine.", prompt_tokens=12)),
+        ([LONG], Say("Fine.", prompt_tokens=16_000)),
         ([("a" + " " * 99) * 1200], Say("Fine.", prompt_tokens=2500)),
         ([UserMessage((Image("QUJD" * 9999, "image/png"),) * 3)], Say("Fine.", prompt_tokens=1200)),
     ],
-    ids=["cached", "cached in silence", "no window is so small", "padding", "pictures"],
+    ids=["cached", "cached in silence", "no window is so small", "dense", "padding", "pictures"],
 )
 async def test_a_low_count_with_another_cause_is_not_a_cut(connect, provider, api, messages, say):
     provider.script(say)

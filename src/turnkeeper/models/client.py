@@ -5,6 +5,7 @@ remembered only once it has helped: a correction for the model, and a concession
 """
 
 import logging
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence, Set
 
@@ -42,6 +43,9 @@ _SMALLEST_CUT_TOKENS = 1000
 """Servers cut a prompt to at least half of their window, and none has a window under 2,048."""
 _CUT_SHARE = 0.4
 """Estimates err on the high side, but not by this much."""
+_CUT_SHARE_AT_A_WINDOW = 0.65
+"""For a count that is a power of two, as windows are. That is seldom chance."""
+_WINDOW_SLACK_TOKENS = 4
 _REPEATS = re.compile(r"(.)\1{3,}", re.DOTALL)
 _ATTACHMENTS: tuple[LeftOut, ...] = ("images", "documents")
 _NOTHING: Set[Concession] = frozenset()
@@ -239,7 +243,8 @@ def _tokens_if_cut(request: ModelRequest, counted: int) -> int | None:
     messages = request.messages
     in_messages = _text_tokens(messages)
     sent = estimate_tokens(request.system) + in_messages
-    if counted >= sent * _CUT_SHARE:
+    is_a_window = abs(counted - 2 ** round(math.log2(counted))) <= _WINDOW_SLACK_TOKENS
+    if counted >= sent * (_CUT_SHARE_AT_A_WINDOW if is_a_window else _CUT_SHARE):
         return None
     # Some servers leave out of the count what their cache served: the system prompt, or all of the
     # last request.

@@ -68,15 +68,18 @@ class Reply:
         """Whether the stream's last event has come."""
 
     def part(self, key: object, kind: Literal["text", "thinking", "call"]) -> Part:
+        """The part under `key`, which is added if it is new."""
         if (part := self.parts.get(key)) is None:
             part = self.parts[key] = Part(kind)
         return part
 
     def say(self, key: object, text: str) -> None:
+        """Add visible text to the part under `key`."""
         self.part(key, "text").pieces.append(text)
         self.fresh_text.append(text)
 
     def close(self) -> None:
+        """Note that the stream's last event has come."""
         self.closed = True
         self.ending = self.ending or "stop"
 
