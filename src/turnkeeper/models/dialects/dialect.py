@@ -38,6 +38,13 @@ class Body(NamedTuple):
     """What the reply's thinking is bound to, for a model that binds it."""
 
 
+class CacheCounts(msgspec.Struct, gc=False):
+    """The details of a prompt's tokens, in both of OpenAI's APIs."""
+
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+
+
 class _Listed(msgspec.Struct):
     id: str = ""
     max_model_len: int | None = None  # vLLM, SGLang

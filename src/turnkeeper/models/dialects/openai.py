@@ -6,7 +6,14 @@ from typing import Any
 import msgspec
 
 from turnkeeper import jsontext
-from turnkeeper.models.dialects.dialect import BLANK, Dialect, Json, data_url, usage_with_cache
+from turnkeeper.models.dialects.dialect import (
+    BLANK,
+    CacheCounts,
+    Dialect,
+    Json,
+    data_url,
+    usage_with_cache,
+)
 from turnkeeper.models.history import portable_name
 from turnkeeper.models.model import ModelRequest, StopReason
 from turnkeeper.models.reply import ErrorEvent, Part, Reply
@@ -92,16 +99,11 @@ class _Delta(msgspec.Struct, gc=False):
     tool_calls: list[_CallDelta] | None = None
 
 
-class _Cache(msgspec.Struct, gc=False):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-
-
 class _Usage(msgspec.Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
-    prompt_tokens_details: _Cache | None = None
+    prompt_tokens_details: CacheCounts | None = None
     prompt_cache_hit_tokens: int | None = None  # DeepSeek
     cached_tokens: int | None = None  # Moonshot
 
@@ -345,7 +347,7 @@ def _is_another_call(call: _CallDelta, function: _Function, earlier: Part) -> bo
 
 
 def _usage(usage: _Usage) -> Usage:
-    prompt, cache = usage.prompt_tokens or 0, usage.prompt_tokens_details or _Cache()
+    prompt, cache = usage.prompt_tokens or 0, usage.prompt_tokens_details or CacheCounts()
     # Gemini and xAI count thinking only in the total.
     output = max(usage.completion_tokens or 0, (usage.total_tokens or 0) - prompt if prompt else 0)
     read = cache.cached_tokens or usage.prompt_cache_hit_tokens or usage.cached_tokens

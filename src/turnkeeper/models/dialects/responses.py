@@ -11,7 +11,14 @@ from typing import Any
 import msgspec
 
 from turnkeeper import jsontext
-from turnkeeper.models.dialects.dialect import BLANK, Dialect, Json, data_url, usage_with_cache
+from turnkeeper.models.dialects.dialect import (
+    BLANK,
+    CacheCounts,
+    Dialect,
+    Json,
+    data_url,
+    usage_with_cache,
+)
 from turnkeeper.models.history import portable_name
 from turnkeeper.models.model import ModelRequest, StopReason
 from turnkeeper.models.reply import ErrorEvent, Reply
@@ -50,15 +57,10 @@ class _Item(msgspec.Struct):
     arguments: str | None = None
 
 
-class _Cache(msgspec.Struct, gc=False):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-
-
 class _Usage(msgspec.Struct, gc=False):
     input_tokens: int | None = None
     output_tokens: int | None = None
-    input_tokens_details: _Cache | None = None
+    input_tokens_details: CacheCounts | None = None
 
 
 class _Event(msgspec.Struct):
@@ -264,7 +266,7 @@ def _read_end(response: _Event, event_status: str, reply: Reply) -> None:
         for item in response.output or ():
             _read_item(item, reply)
     if usage := response.usage:
-        cache = usage.input_tokens_details or _Cache()
+        cache = usage.input_tokens_details or CacheCounts()
         counts = (usage.input_tokens or 0, usage.output_tokens or 0)
         reply.usage = usage_with_cache(*counts, cache.cached_tokens, cache.cache_write_tokens)
     if status not in ("completed", "done"):
