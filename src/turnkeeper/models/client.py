@@ -244,13 +244,14 @@ def _tokens_if_cut(request: ModelRequest, counted: int) -> int | None:
     in_messages = _text_tokens(messages)
     sent = estimate_tokens(request.system) + in_messages
     is_a_window = abs(counted - 2 ** round(math.log2(counted))) <= _WINDOW_SLACK_TOKENS
-    if counted >= sent * (_CUT_SHARE_AT_A_WINDOW if is_a_window else _CUT_SHARE):
+    share = _CUT_SHARE_AT_A_WINDOW if is_a_window else _CUT_SHARE
+    if counted >= sent * share:
         return None
     # Some servers leave out of the count what their cache served: the system prompt, or all of the
     # last request.
     replies = [at for at, message in enumerate(messages) if type(message) is AssistantMessage]
     uncached = [in_messages, *(_text_tokens(messages[at:]) for at in replies[-1:])]
-    return None if any(_CUT_SHARE * new <= counted <= 2 * new for new in uncached) else sent
+    return None if any(share * new <= counted <= 2 * new for new in uncached) else sent
 
 
 def _text_tokens(messages: Sequence[Message]) -> int:
