@@ -1,3 +1,4 @@
+import base64
 import re
 
 from hypothesis import HealthCheck, given, settings
@@ -15,7 +16,7 @@ from tests.compaction.conversations import (
 from turnkeeper.compaction.budget import Budget, total_tokens
 from turnkeeper.compaction.fit import fit_history, fit_results, squeeze_results
 from turnkeeper.config.schema import CompactionConfig
-from turnkeeper.transcript.messages import Image, ToolResultMessage, UserMessage
+from turnkeeper.transcript.messages import Document, Image, ToolResultMessage, UserMessage
 
 BUDGET = Budget.of(8192, CompactionConfig())
 HUGE = f"start {prose(3 * 8192)} end"
@@ -40,6 +41,15 @@ def test_pictures_that_do_not_fit_a_result_are_counted_in_a_marker():
     [fitted] = fit_results([pictures], Budget.of(32_000, CompactionConfig()))
     assert fitted.tokens <= 9600
     assert fitted.text.strip() == f"[truncated: {10 - len(fitted.blocks)} images left out]"
+
+
+def test_a_document_in_a_long_result_is_shortened_or_named():
+    log = Document(base64.b64encode(f"START {prose(20_000)}".encode()).decode(), "text/plain")
+    result = ToolResultMessage((log, Document("JVBERg==", "application/pdf", "a.pdf")), "a")
+    [fitted] = fit_results([result], Budget.of(32_000, CompactionConfig()))
+    assert fitted.tokens <= 9600
+    assert "START" in fitted.text
+    assert "a.pdf:\n[This PDF is too long" in fitted.text
 
 
 def test_squeezing_takes_from_the_largest_results_first():

@@ -9,6 +9,7 @@ from turnkeeper import jsontext
 from turnkeeper.transcript.memo import cached_property
 from turnkeeper.transcript.messages import (
     AssistantMessage,
+    Document,
     Image,
     Message,
     Text,
@@ -95,8 +96,13 @@ def _split(passage: Passage, max_tokens: int) -> tuple[Passage, Passage]:
 
 
 def _visible_text(message: Message) -> str:
-    return "".join(
-        block.text if isinstance(block, Text) else " [image] "
-        for block in message.blocks
-        if isinstance(block, Text | Image)
-    )
+    parts = []
+    for block in message.blocks:
+        match block:
+            case Text():
+                parts.append(block.text)
+            case Image():
+                parts.append(" [image] ")
+            case Document():
+                parts.append(f" [file {block.name}] {'' if block.is_pdf else block.as_text} ")
+    return "".join(parts)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from turnkeeper.compaction.budget import Budget, total_tokens
 from turnkeeper.transcript.messages import (
     AssistantMessage,
+    Document,
     Image,
     Message,
     Text,
@@ -82,7 +83,7 @@ def _capped(messages: Sequence[Message], max_tokens: int) -> Sequence[Message]:
 def _shortened(message: Message, max_tokens: int) -> Message:
     memo = message.memo  # Every later request asks again.
     if memo.shortened is None or memo.shortened[0] != max_tokens:
-        whole = memo.whole_text or message.text  # So that the marker counts all that is gone.
+        whole = memo.whole_text or _as_text(message)  # So that the marker counts all that is gone.
         images = [block for block in message.blocks if isinstance(block, Image)]
         shown = images[: max_tokens // 2 // IMAGE_TOKENS]
         text = whole
@@ -93,3 +94,15 @@ def _shortened(message: Message, max_tokens: int) -> Message:
         shortened.memo.whole_text = whole
         memo.shortened = (max_tokens, shortened)
     return memo.shortened[1]
+
+
+def _as_text(message: Message) -> str:
+    """With a text file's content, which can be shortened, and a note for a PDF, which cannot."""
+    parts = []
+    for block in message.blocks:
+        if isinstance(block, Text):
+            parts.append(block.text)
+        elif isinstance(block, Document):
+            content = "[This PDF is too long, and was left out.]" if block.is_pdf else block.as_text
+            parts.append(f"\n{block.name}:\n{content}\n")
+    return "".join(parts)
