@@ -14,6 +14,7 @@ from turnkeeper.testing.chaos.locks import Plan, contend_for_locks
 from turnkeeper.testing.chaos.pool import run_all
 from turnkeeper.testing.chaos.seeds import run_seed
 from turnkeeper.testing.chaos.steps import SCENARIOS, cases_of, run_case, steps_of
+from turnkeeper.testing.chaos.timers import run_timers_seed
 
 CI_SEEDS = range(300)
 FAULTS = {
@@ -38,6 +39,29 @@ def test_seeds_with_every_kind_of_fault_break_no_promise():
     assert failures(reports) == {}
     assert set(sum((report.faults for report in reports), Counter())) == FAULTS
     assert set(sum((report.checks for report in reports), Counter())) == set(Promise)
+
+
+@pytest.mark.chaos
+def test_reminders_arrive_once_through_crashes_and_outages():
+    reports = list(run_all(run_timers_seed, range(40)))
+    assert failures(reports) == {}
+    faults = {"kill", "power cut", "outage", "unconfirmed"}
+    assert set(sum((report.faults for report in reports), Counter())) == faults
+
+
+@pytest.mark.chaos
+@pytest.mark.parametrize(
+    ("name", "broken"),
+    [
+        ("runtime.background.cron.running.retry_at_ms", lambda *_: None),
+        ("runtime.background.announcements.session_of", lambda *_: "agent:main:elsewhere"),
+        ("runtime.work.turn.was_sent", lambda *_: False),
+        ("transcript.replay.ends_quiet_heartbeat", lambda _: False),
+    ],
+)
+def test_the_trial_of_timers_notices_a_broken_runtime(monkeypatch, name, broken):
+    monkeypatch.setattr(f"turnkeeper.{name}", broken)
+    assert any(run_timers_seed(seed).violations for seed in range(20))
 
 
 @pytest.mark.chaos

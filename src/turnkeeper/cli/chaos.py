@@ -18,6 +18,7 @@ from turnkeeper.testing.chaos.locks import Plan, contend_for_locks
 from turnkeeper.testing.chaos.pool import run_all
 from turnkeeper.testing.chaos.seeds import run_seed
 from turnkeeper.testing.chaos.steps import SCENARIOS, cases_of, run_case
+from turnkeeper.testing.chaos.timers import run_timers_seed
 from turnkeeper.testing.chaos.trial import Report
 
 F = TypeVar("F", bound=Callable[..., None])
@@ -73,6 +74,13 @@ def cluster(seeds: int | None, seed: int | None, trace: bool, jobs: int | None) 
     from turnkeeper.testing.chaos.cluster import run_cluster_seed
 
     _run_seeds("chaos cluster", run_cluster_seed, seeds, seed, trace, jobs)
+
+
+@command.command()
+@_seed_options
+def timers(seeds: int | None, seed: int | None, trace: bool, jobs: int | None) -> None:
+    """Crash a runtime whose jobs and heartbeats write to a chat, through a model's outage."""
+    _run_seeds("chaos timers", run_timers_seed, seeds, seed, trace, jobs)
 
 
 @command.command()

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
 import trio
+from msgspec.structs import replace
 
 from turnkeeper import jsontext
 from turnkeeper.config.schema import AgentConfig, Config, ModelChoice, ModelOptions, Params
@@ -52,11 +53,18 @@ class Catalog:
         ref = self._ref(name, agent)
         return self._model(ref, _params(ref, agent))
 
-    def chain(self, agent: AgentConfig, override: str | None = None) -> Sequence[Model]:
-        """The models to try, in order. One that was chosen for a session has no fallback.
+    def chain(
+        self, agent: AgentConfig, override: str | None = None, *, primary: str | None = None
+    ) -> Sequence[Model]:
+        """The models to try, in order.
+
+        `override` is a model that a person chose, which has no fallback. `primary` is one that a
+        job names: it takes the place of the agent's own, and has the agent's fallbacks.
 
         One that cannot be used is skipped. If none can, the first one's `ConfigError` is raised.
         """
+        if primary:
+            agent = replace(agent, model=replace(agent.model, primary=primary))
         key = (agent.id, agent.model, override)
         if (chain := self._chains.get(key)) is None:
             models, skipped = [], []

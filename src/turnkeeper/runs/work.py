@@ -10,6 +10,9 @@ class _Work(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="kind"):
 class Message(_Work, frozen=True, tag="message"):
     """Store the request's message, and answer it unless the request says not to."""
 
+    as_assistant: bool = False
+    """Store the text as the model's own message. The request must not ask for a response."""
+
 
 class Retry(_Work, frozen=True, tag="retry"):
     """Answer the messages of a failed turn, from the last entry that the turn stored."""

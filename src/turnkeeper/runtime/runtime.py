@@ -1,6 +1,7 @@
 """The public handle on a running state directory."""
 
 from contextlib import AbstractContextManager
+from functools import partial
 
 import trio
 
@@ -8,6 +9,7 @@ from turnkeeper.models.catalog import Catalog
 from turnkeeper.runtime.actor.live_run import LiveRun
 from turnkeeper.runtime.actor.state import SessionState
 from turnkeeper.runtime.agents import AgentDeleted, delete_agent
+from turnkeeper.runtime.background.announcements import store_in_chat
 from turnkeeper.runtime.background.cron.service import Cron
 from turnkeeper.runtime.background.heartbeat import Heartbeats
 from turnkeeper.runtime.background.maintenance.service import Maintenance
@@ -71,7 +73,8 @@ class Runtime:
 
     def deliveries(self, channel: str | None = None, account: str | None = None) -> Deliveries:
         """The replies of routed runs, for a channel adapter to pass on and then confirm."""
-        return Deliveries(self._supervisor.services, channel, account)
+        store = partial(store_in_chat, self._supervisor)
+        return Deliveries(self._supervisor.services, channel, account, store)
 
     async def delete_agent(self, agent_id: str, *, delete_files: bool = False) -> AgentDeleted:
         """Take an agent out of the config, and delete its sessions."""

@@ -6,11 +6,14 @@ A run that no person started is known by its id, which each of its entries carri
 import re
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from turnkeeper.transcript.entries import Entry
-from turnkeeper.transcript.messages import AssistantMessage
+from turnkeeper.transcript.messages import AssistantMessage, Text, Usage, UserMessage
 from turnkeeper.transcript.silence import deliverable
 
 _HEARTBEAT_ID = re.compile(r"heartbeat:\d{10,}")
+_ANNOUNCEMENT = "announcement:"
 _UNASKED_ID = re.compile(r"(?:heartbeat|wake|cron|manual|announcement):.{10}")
 
 
@@ -31,24 +34,46 @@ def ends_quiet_heartbeat(entry: Entry) -> bool:
     return message.failed or not (message.tool_calls or _speaks(message))
 
 
-def unanswered_announcements(entries: Sequence[Entry], since_ms: int) -> list[Entry]:
-    """What the assistant has said unasked after `since_ms`, and after the last thing it was asked.
+def announcement_id(delivery_id: str) -> str:
+    """The id of the run that stores a delivery in the session of the chat that gets it."""
+    return f"{_ANNOUNCEMENT}{delivery_id}"
 
-    Each reply comes with the entry that began its run, and without the run's tool calls.
+
+def is_announcement(entry: Entry) -> bool:
+    """Whether this is a message that was written in another session, for this chat."""
+    is_named_so = entry.run_id is not None and entry.run_id.startswith(_ANNOUNCEMENT)
+    return is_named_so and type(entry.message) is AssistantMessage
+
+
+def reaches_a_persons_turn(entries: Sequence[Entry]) -> bool:
+    """Whether the end of a branch is long enough for `unanswered_announcements`."""
+    return any(map(_is_of_a_persons_turn, entries))
+
+
+def unanswered_announcements(entries: Sequence[Entry], since_ms: int) -> list[Entry]:
+    """What the assistant has said unasked after `since_ms`, and after a person's last turn.
+
+    A reply comes with the entry that began its run, but without the run's tool calls, its thinking
+    and its counts, which describe a context that it is leaving.
     """
-    openings: dict[str, Entry] = {}
-    replies: dict[str, Entry] = {}
-    for entry in reversed(entries):
-        run_id, message = entry.run_id or "", entry.message
-        if not _UNASKED_ID.match(run_id):
-            if message:
-                break
-        elif type(message) is not AssistantMessage:
-            openings[run_id] = entry
-        elif _speaks(message) and not message.tool_calls and (message.timestamp or 0) > since_ms:
-            replies.setdefault(run_id, entry.without_thinking or entry)
-    runs = [run_id for run_id in reversed(replies) if run_id in openings]
-    return [entry for run_id in runs for entry in (openings[run_id], replies[run_id])]
+    kept: list[Entry] = []
+    opening: list[Entry] = []
+    for entry in entries:
+        message = entry.message
+        if _is_of_a_persons_turn(entry):
+            kept = []
+        elif type(message) is UserMessage:
+            opening = [entry]
+        elif type(message) is AssistantMessage and _speaks(message) and not message.tool_calls:
+            said = replace(message, content=(Text(message.text),), usage=Usage())
+            if (message.timestamp or 0) > since_ms:
+                kept += [*([] if is_announcement(entry) else opening), replace(entry, message=said)]
+            opening = []
+    return kept
+
+
+def _is_of_a_persons_turn(entry: Entry) -> bool:
+    return entry.message is not None and not _UNASKED_ID.match(entry.run_id or "")
 
 
 def _speaks(message: AssistantMessage) -> bool:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from turnkeeper.transcript.background import ends_quiet_heartbeat
+from turnkeeper.transcript.background import ends_quiet_heartbeat, is_announcement
 from turnkeeper.transcript.entries import REFUSALS, Entry
 from turnkeeper.transcript.messages import (
     GATEWAY_PROVIDER,
@@ -28,7 +28,7 @@ from turnkeeper.transcript.refusals import (
     without_newest,
 )
 from turnkeeper.transcript.silence import is_silence
-from turnkeeper.transcript.stand_ins import NOT_STARTED, STOPPED, UNKNOWN_OUTCOME
+from turnkeeper.transcript.stand_ins import ANNOUNCED, NOT_STARTED, STOPPED, UNKNOWN_OUTCOME
 
 _FLUSH_STUB_ENDING = "OpenClaw runtime event."
 
@@ -79,6 +79,9 @@ class Replay(NamedTuple):
                     if unanswered:
                         _doubt_next_group(messages, places[0])
             elif type(message) is AssistantMessage:
+                if is_announcement(entry):  # It answers nothing, and may open the conversation.
+                    messages.append(UserMessage(ANNOUNCED))
+                    ids.append(entry.id)
                 if messages and type(last := messages[-1]) is AssistantMessage:
                     messages[-1] = replace(message, content=(*last.blocks, *message.blocks))
                 else:

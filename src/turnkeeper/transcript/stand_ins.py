@@ -8,5 +8,8 @@ NOT_STARTED = "Not run: the turn was interrupted before this call began, so it h
 STOPPED = "[The request above was stopped. Do not carry on with it unless you are asked to.]"
 REFUSED_MESSAGE = "[A message was left out here, because it was refused for its content.]"
 REFUSED_RESULT = "[The call ended, but its result was left out: it was refused for its content.]"
+ANNOUNCED = "[Not from the user: a schedule ran, and you sent this chat the next message unasked.]"
 
-STAND_INS = frozenset((UNKNOWN_OUTCOME, NOT_STARTED, STOPPED, REFUSED_MESSAGE, REFUSED_RESULT))
+STAND_INS = frozenset(
+    (ANNOUNCED, UNKNOWN_OUTCOME, NOT_STARTED, STOPPED, REFUSED_MESSAGE, REFUSED_RESULT)
+)

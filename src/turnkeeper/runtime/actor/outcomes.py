@@ -7,14 +7,17 @@ from msgspec.structs import replace
 
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.runs.record import Outcome, RunRecord
-from turnkeeper.runs.work import Compact, Retry, asks_for_a_reply
-from turnkeeper.sessions import keys
+from turnkeeper.runs.work import Compact, Message, Retry, asks_for_a_reply
+from turnkeeper.sessions import alerts, keys
 from turnkeeper.sessions.rows import Row
+from turnkeeper.transcript.background import is_heartbeat
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import AssistantMessage, Text, Usage, UserMessage
 from turnkeeper.turn.progress import Progress
 
 SYSTEM_EVENT = "turnkeeper:system-event"
+OWN_PROVIDER = "turnkeeper"
+"""The `provider` of an assistant's message that no model of this session wrote."""
 
 _ROW_STATUS = {"reply": "done", "silence": "done", "error": "failed", "aborted": "killed"}
 
@@ -60,7 +63,7 @@ def stored_outcome(tail: Sequence[Entry], record: RunRecord) -> Outcome | None:
         is_done = any(entry.id == record.entry_id for entry in tail)
         text = "Compacted." if isinstance(record.work, Compact) else ""
         return Outcome("reply", text, message_id=record.entry_id) if is_done else None
-    said = _stored_messages(tail, record)
+    said = [] if _is_as_assistant(record) else _stored_messages(tail, record)
     if not said or said[-1][1].tool_calls:
         return None
     background = not record.request or record.request.origin != "person"
@@ -90,7 +93,13 @@ def _stored_messages(
 
 def is_request(entry: Entry) -> bool:
     """Whether the entry is one that a run's message becomes."""
-    return isinstance(entry.message, UserMessage) or entry.type == "custom_message"
+    if isinstance(message := entry.message, AssistantMessage):
+        return message.provider == OWN_PROVIDER
+    return isinstance(message, UserMessage) or entry.type == "custom_message"
+
+
+def _is_as_assistant(record: RunRecord) -> bool:
+    return isinstance(record.work, Message) and record.work.as_assistant
 
 
 def message_entry(record: RunRecord) -> Entry:
@@ -107,6 +116,17 @@ def message_entry(record: RunRecord) -> Entry:
             display=False,
         )
     text = (Text(request.text),) if request.text else ()
+    if _is_as_assistant(record):
+        said = AssistantMessage(
+            text,
+            api="openai-completions",
+            provider=OWN_PROVIDER,
+            model="said",
+            usage=Usage(),
+            stop_reason="stop",
+            timestamp=record.accepted_at,
+        )
+        return Entry("message", record.entry_id, run_id=run_id, message=said)
     route = request.route
     message = UserMessage(
         (*text, *request.images) if request.images else request.text,
@@ -179,4 +199,7 @@ def row_after(row: Row, record: RunRecord, outcome: Outcome, **measured: Any) ->
         }
         if origin in ("person", "cron") and outcome.status in ("reply", "silence"):
             fields["last_activity_at"] = outcome.ended_at
+    route = record.request and record.request.route
+    if route and outcome.status == "reply" and is_heartbeat(record.run_id):
+        row = alerts.with_alert(row, route, outcome.text, outcome.ended_at)
     return replace(row, **fields)

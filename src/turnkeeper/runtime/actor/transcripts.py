@@ -17,11 +17,13 @@ from turnkeeper.runtime.services.events import Notice, RowChanged
 from turnkeeper.sessions.reset import expiry, policy_for, reset_row, succeeded
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.interface import Retirement
+from turnkeeper.transcript.background import reaches_a_persons_turn, unanswered_announcements
 from turnkeeper.transcript.context import Context, covers_context
 from turnkeeper.transcript.entries import Entry, epoch_ms
 
 MAX_FORK_TOKENS = 100_000
 
+_ANSWERABLE_MS = 24 * 3600 * 1000
 _EXPIRY_NOTICES = {
     "daily": "A new session has started, as one does each day. The earlier one is archived.",
     "idle": "A new session has started, as this one was idle. The earlier one is archived.",
@@ -102,7 +104,11 @@ async def reset_if_expired(state: SessionState, run: LiveRun) -> None:
     if run.request.resume_session_id == row.session_id:
         return
     fresh = reset_row(row, state.clock.new_id(), run.record.accepted_at)
-    await move(state, replace(fresh, updated_at=state.clock.now_ms()), why, "reset")
+    kept: Sequence[Entry] = ()
+    if run.request.route:  # The chat may be answering something that the assistant sent unasked.
+        tail = await state.storage.tail(state.key, row, reaches_a_persons_turn)
+        kept = unanswered_announcements(tail.entries, run.record.accepted_at - _ANSWERABLE_MS)
+    await move(state, replace(fresh, updated_at=state.clock.now_ms()), why, "reset", kept)
     state.publish(Notice(state.key, _EXPIRY_NOTICES[why]))
 
 

@@ -1,22 +1,24 @@
-"""Turns that nobody asked for: an agent looks whether anything needs saying, and mostly not."""
+"""Heartbeats and wake-ups: turns in which an agent checks whether anything needs saying."""
 
 import logging
 import re
+from datetime import datetime, tzinfo
+from zoneinfo import ZoneInfo
 
 import trio
-from msgspec.structs import replace
 
 from turnkeeper.config.schema import AgentConfig, HeartbeatConfig
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.runs.record import Request
 from turnkeeper.runtime.actor.outcomes import SYSTEM_EVENT
+from turnkeeper.runtime.background.addresses import last_route, route_for
 from turnkeeper.runtime.handles.session import Session
 from turnkeeper.runtime.services.shared import Services
 from turnkeeper.runtime.supervision.supervisor import Supervisor
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.routing import Inbound
-from turnkeeper.sessions.rows import Row
 from turnkeeper.tasks import open_services
+from turnkeeper.transcript.background import heartbeat_id
 from turnkeeper.transcript.silence import TOKEN
 from turnkeeper.transcript.tokens import shorten
 
@@ -39,24 +41,40 @@ SILENCE_RULE = (
     f"If there is nothing to tell the user, answer with {TOKEN} alone, and no other token."
 )
 
+_NO_ROUTE = (
+    'Heartbeats of %s are delivered nowhere: heartbeat.target is "%s", and there is no route. '
+    "Name the operator in commands.ownerAllowFrom and write to the agent once, or set "
+    "heartbeat.target to a channel and heartbeat.to to a recipient."
+)
 # Comments, headings, and list items with nothing in them.
 _SCAFFOLDING = re.compile(r"<!--.*?(?:-->|\Z)|^ *#[^\n]*|^ *[-*+] *(?:\[.?\])?", re.S | re.M)
 
 
 class Heartbeats:
+    """Runs each agent's heartbeats, and gives `runtime.wake`."""
+
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor, self._services = supervisor, supervisor.services
+        self._without_route: set[str] = set()
+        """The sessions whose lack of a route has been logged."""
 
     async def wake(self, text: str, *, now: bool, key: str | None = None) -> None:
         """Give a session, by default the main one, a note that people do not see.
 
-        Its next turn reads the note. With `now` that turn is queued too. Durable on return.
+        The note is durable on return, and the session's next turn reads it.
+
+        Args:
+            now: Queue that turn too. Its reply goes where `heartbeat.target` says.
+
+        Raises:
+            InvalidRequestError: The text is empty, or the session takes no messages.
         """
         key = keys.canonical_key(key or "main", self._services.config)
         session = Session(self._supervisor, key)
         await session.submit(Request(text=text, origin="system", respond=False))
         if now:
-            await session.submit(wake_request(self._services, key))
+            run_id = f"wake:{self._services.clock.new_id()}"
+            await self._submit(session, wake_request(self._services, key), run_id)
 
     async def serve(self) -> None:
         """Beat, until cancelled, for each agent that has `heartbeat.every`."""
@@ -74,9 +92,10 @@ class Heartbeats:
         while agent.id in self._services.config.agents:
             await trio.sleep(min((every_ms - clock.now_ms() % every_ms) / 1000, POLL_SECONDS))
             previous, number = number, clock.now_ms() // every_ms
-            if number > previous and not self._services.stopping:
+            is_due = number > previous and is_active(agent, clock.now_ms(), clock.zone)
+            if is_due and not self._services.stopping:
                 try:
-                    await self._beat(agent, f"heartbeat:{number * every_ms}")
+                    await self._beat(agent, heartbeat_id(number * every_ms))
                 except Exception as error:  # An error that left this task would stop the runtime.
                     message = "Agent %s skips a heartbeat: %s"
                     unexpected = not isinstance(error, TurnkeeperError)
@@ -94,9 +113,20 @@ class Heartbeats:
             return  # Emptying the file is how people pause heartbeats.
         if not session.active_runs():
             prompt = agent.heartbeat.prompt or BEAT_PROMPT
-            await session.submit(_request(services, session.key, prompt, instructions), run_id)
+            request = _request(services, session.key, prompt, instructions)
+            await self._submit(session, request, run_id)
+
+    async def _submit(self, session: Session, request: Request, run_id: str) -> None:
+        key, target = session.key, _settings(self._services, session.key).target
+        if request.route or target == "none":
+            self._without_route.discard(key)
+        elif key not in self._without_route:
+            self._without_route.add(key)
+            logger.warning(_NO_ROUTE, key, target, extra={"session_key": key})
+        await session.submit(request, run_id)
 
     async def _has_news(self, key: str) -> bool:
+        """Whether the session ends with a note that no turn has read."""
         storage = self._services.storage
         row = storage.row(key)
         entries = (await storage.tail(key, row, bool)).entries if row else ()
@@ -104,41 +134,29 @@ class Heartbeats:
 
 
 def wake_request(services: Services, key: str) -> Request:
+    """The turn that acts on the note that session `key` was just given."""
     return _request(services, key, WAKE_PROMPT, SILENCE_RULE)
 
 
 def heartbeat_route(services: Services, key: str) -> Inbound | None:
-    settings = _settings(services, key)
+    """Where `heartbeat.target` sends the reply of a heartbeat or a wake-up in session `key`."""
+    settings, config = _settings(services, key), services.config
     if settings.target == "none":
         return None
-    row = services.storage.row(key)
-    if keys.is_main(key, services.config):
-        return route_to(row, settings.target, settings.to, settings.account_id)
-    return route_to(row)  # `to` is the operator's address, and this is someone else's chat.
+    if keys.is_main(key, config):
+        address = (settings.target, settings.to, settings.account_id)
+        return route_for(services.storage, config, key, *address)
+    return last_route(services.storage.row(key))  # `to` is for the main session only.
 
 
-def route_to(
-    row: Row | None,
-    channel: str | None = None,
-    to: str | None = None,
-    account: str | None = None,
-    thread: str | int | None = None,
-) -> Inbound | None:
-    """What is not given is taken from the row's last route, unless that leads somewhere else."""
-    row = row or Row()
-    channel = (channel or "last").strip().lower()
-    if channel in ("last", row.last_channel) and row.last_channel:
-        channel, account = row.last_channel, account or row.last_account_id
-        if not to:
-            to, thread = row.last_to, thread or row.last_thread_id
-    if channel == "last" or not to:
-        return None
-    is_last_chat = (channel, to) == (row.last_channel, row.last_to)
-    chat_type = row.chat_type if is_last_chat else None
-    route = Inbound(channel, to, account=account, thread=str(thread) if thread else None)
-    return (
-        replace(route, chat_type=chat_type) if chat_type in ("group", "channel", "room") else route
-    )
+def is_active(agent: AgentConfig, now_ms: int, host_zone: tzinfo | None) -> bool:
+    """Whether this time is within the agent's `heartbeat.activeHours`."""
+    hours = agent.heartbeat.active_hours
+    name = {"user": agent.user_timezone, "local": None}.get(hours.timezone, hours.timezone)
+    now = f"{datetime.fromtimestamp(now_ms / 1000, ZoneInfo(name) if name else host_zone):%H:%M}"
+    if hours.start < hours.end:
+        return hours.start <= now < hours.end
+    return not hours.end <= now < hours.start  # The span crosses midnight.
 
 
 def _request(services: Services, key: str, prompt: str, instructions: str) -> Request:

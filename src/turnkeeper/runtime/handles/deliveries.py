@@ -1,7 +1,7 @@
 """How a channel adapter reads finished replies."""
 
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
 import trio
@@ -21,8 +21,14 @@ class Deliveries(AsyncIterator[Delivery]):
     Delivery is at least once: what is not confirmed comes again to the next reader, for 7 days.
     """
 
-    def __init__(self, services: Services, channel: str | None, account: str | None) -> None:
-        self._services = services
+    def __init__(
+        self,
+        services: Services,
+        channel: str | None,
+        account: str | None,
+        before_handing_out: Callable[[Delivery], Awaitable[None]],
+    ) -> None:
+        self._services, self._before_handing_out = services, before_handing_out
         self._waiting = partial(deliveries.waiting, channel=channel, account=account)
         self._after = 0
         self._fetched: deque[Delivery] = deque()
@@ -31,7 +37,13 @@ class Deliveries(AsyncIterator[Delivery]):
         await trio.lowlevel.checkpoint()
         while not self._fetched:
             await self._fetch_or_wait()
-        return self._fetched.popleft()
+        delivery = self._fetched.popleft()
+        try:
+            await self._before_handing_out(delivery)
+        except BaseException:
+            self._fetched.appendleft(delivery)
+            raise
+        return delivery
 
     async def confirm(self, delivery: Delivery | str) -> bool:
         """Say, by it or its id, that it has reached its chat. `False` if that was known."""

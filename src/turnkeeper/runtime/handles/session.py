@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
+from msgspec.structs import replace
+
 from turnkeeper.compaction.job import Summary
 from turnkeeper.errors import CompactionError, InvalidRequestError, RunFailedError
 from turnkeeper.runs.record import Request
@@ -104,6 +106,16 @@ class Session:
 
         is_stop = bool(command and authorised and command[0].name == "stop")
         return self._handle(*await self._ask(step, urgent=is_stop))
+
+    async def _say(self, request: Request, idempotency_key: str | None = None) -> Run:
+        """Queue the request's text, to be stored as the model's own message. No model is called."""
+        request = checked(replace(request, respond=False), idempotency_key)
+
+        async def step(state: SessionState) -> intake.Accepted:
+            record = state.new_record(Message(as_assistant=True), request, idempotency_key)
+            return await intake.accept(state, record)
+
+        return self._handle(*await self._ask(step))
 
     async def retry(self, run_id: str, *, idempotency_key: str | None = None) -> Run:
         """Give a failed run a new one, which goes on from the last entry that it stored.

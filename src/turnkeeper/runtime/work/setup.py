@@ -42,7 +42,10 @@ async def prepare_turn(
     agent, row = session.agent, session.row_or_new()
     context = ToolContext(session.key, agent.id, run_id, request.sender, request.metadata or {})
     instructions, day = await _instructions(session, context), _date(session)
-    models = session.services.catalog.chain(agent, request.model or row.chosen_model)
+    if request.model and request.origin in ("cron", "heartbeat"):
+        models = session.services.catalog.chain(agent, primary=request.model)
+    else:
+        models = session.services.catalog.chain(agent, request.model or row.chosen_model)
     own = [tool for tool in session.services.tools if allows(session, tool.name)]
     notes = _SessionNotes(session)
     built_in = _built_in_tools(session, notes, day)

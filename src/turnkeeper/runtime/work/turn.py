@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 import trio
+from msgspec.structs import replace
 
 from turnkeeper.compaction.budget import budget_for
 from turnkeeper.compaction.job import NothingToCompactError
@@ -23,7 +24,10 @@ from turnkeeper.runtime.work.host import SessionTurnHost
 from turnkeeper.runtime.work.navigation import navigate
 from turnkeeper.runtime.work.parking import outlast_outages
 from turnkeeper.runtime.work.setup import prepare_turn
-from turnkeeper.transcript.messages import AssistantMessage
+from turnkeeper.sessions.alerts import was_sent
+from turnkeeper.transcript.background import is_heartbeat
+from turnkeeper.transcript.messages import AssistantMessage, Text
+from turnkeeper.transcript.silence import TOKEN
 from turnkeeper.turn.loop import Turn
 
 logger = logging.getLogger(__name__)
@@ -95,6 +99,9 @@ async def _answer(port: TurnPort, time_limit: trio.CancelScope) -> _Result:
     session.publish(RunStarted(session.key, run.id, session_id, run.request.origin))
     reply = await outlast_outages(port, spec.models, host.answer, time_limit)
     background = run.request.origin != "person"
+    if is_heartbeat(run.id) and _repeats_an_alert(port):
+        # It is stored as silence, so that recovery and the context both take it for that.
+        reply = port.turn.progress.messages[-1] = replace(reply, content=(Text(TOKEN),))
     outcome = outcome_of(port.turn.progress, session.clock.new_id(), background)
     counted = reply.usage.prompt_tokens if reply.usage else 0
     measured = {
@@ -105,6 +112,11 @@ async def _answer(port: TurnPort, time_limit: trio.CancelScope) -> _Result:
         "total_tokens_fresh": bool(counted),
     }
     return _Result(outcome, reply, measured, host.compactor.start_if_due)
+
+
+def _repeats_an_alert(port: TurnPort) -> bool:
+    session, text = port.session, port.turn.progress.reply(background=True)
+    return was_sent(session.row_or_new(), port.run.request.route, text, session.clock.now_ms())
 
 
 async def _only_listen(port: TurnPort) -> _Result:

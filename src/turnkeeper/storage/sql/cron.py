@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
+from turnkeeper.storage.sql import deliveries
 from turnkeeper.storage.sql.connection import Sql, Transact, query, storable, write
 from turnkeeper.storage.steady_clock import SteadyClock
 
@@ -58,8 +59,9 @@ class CronTables:
         columns: JobColumns | None,
         run: RunColumns | None,
         keep_lines: int,
+        notice: deliveries.Delivery | None = None,
     ) -> bool:
-        """Replace the job, or with no `columns` remove it, and log `run` in the same transaction.
+        """Replace the job, or with no `columns` remove it. Log `run` and queue `notice` with that.
 
         Returns `False`, and changes nothing, if the job is no longer at `revision`.
         """
@@ -79,6 +81,8 @@ class CronTables:
             swapped = sql.execute(f"{change} WHERE id = ? AND revision = ?", values).rowcount > 0
             if swapped and run:
                 _log(sql, run, keep_lines)
+            if swapped and notice:
+                deliveries.add(sql, [notice], self._clock.floor_ms())
             return swapped
 
         return await self._transact(swap)

@@ -56,12 +56,15 @@ def apology(error_kind: str | None) -> str:
 
 
 def delivery_of(run: RunRecord) -> Delivery | None:
-    """Only routed runs are delivered; not silence, an abort, or a heartbeat's failure."""
+    """Only routed runs are delivered, and not silence or an abort.
+
+    Nor is the failure of a heartbeat or a job. The scheduler tells a job's chat of that, once.
+    """
     outcome, address = run.outcome, run.reply_to
     if not outcome or not address or outcome.answered_by:
         return None
     status = outcome.status
-    if status != "reply" and (status != "error" or address.origin == "heartbeat"):
+    if status != "reply" and (status != "error" or address.origin in ("heartbeat", "cron")):
         return None
     is_own_text = status == "reply" or isinstance(run.work, Command)
     is_whole = outcome.stop_reason not in ("length", "refused", "filtered")

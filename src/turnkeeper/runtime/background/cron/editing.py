@@ -27,13 +27,13 @@ from turnkeeper.sessions import keys
 T = TypeVar("T")
 
 GRACE_MS = 60_000
-"""A time that was just ahead when it was sent may be just past when it arrives."""
+"""How far in the past a one-off job's time may be, since the request took time to arrive."""
 
 _ALSO_ON_THE_JOB = set(Job.__struct_fields__) & set(JobState.__struct_fields__)
 
 
 def validated(value: object, shape: type[T]) -> T:
-    """A struct that a program built has not been through the checks that decoding makes."""
+    """`value` as a `shape`, by way of JSON: decoding checks types, and a constructor does not."""
     try:
         return msgspec.json.decode(jsontext.encode(value), type=shape)
     except (TypeError, msgspec.MsgspecError) as error:

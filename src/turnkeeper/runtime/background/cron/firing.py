@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from turnkeeper.runs.record import Outcome
 from turnkeeper.runtime.background.cron.editing import with_state
+from turnkeeper.runtime.background.cron.failures import backed_off, is_one_off, notice
 from turnkeeper.runtime.background.cron.jobs import Delivery, DeliveryStatus, Job
 from turnkeeper.runtime.background.cron.ledger import Change, Firing, Record
 from turnkeeper.runtime.background.cron.reports import (
@@ -15,11 +16,11 @@ from turnkeeper.runtime.background.cron.reports import (
     Destination,
     RunUsage,
 )
-from turnkeeper.runtime.background.cron.schedule import At, next_due
+from turnkeeper.runtime.background.cron.schedule import next_due
 from turnkeeper.sessions.rows import Row, new_row
 
 SUMMARY_CHARS = 2000
-NO_ROUTE = "The job names no channel and recipient, and its session has no last route."
+NO_ROUTE = "The job names no channel and recipient, and there is no last route to use."
 
 
 def due_run_id(job: Job, now_ms: int) -> str | None:
@@ -29,16 +30,20 @@ def due_run_id(job: Job, now_ms: int) -> str | None:
 
 
 def rescheduled(record: Record, now_ms: int, zone: tzinfo | None) -> Record:
-    """Counting from now, so that however many times were missed, none is left over."""
+    """The record with the job's first due time after now. Times that were missed are dropped."""
     job = replace(record.job, updated_at_ms=now_ms)
     due_ms = next_due(job.schedule, now_ms, zone, job.id) if job.enabled else None
     return replace(record, job=with_state(job, next_run_at_ms=due_ms))
 
 
 def claimed(record: Record, firing: Firing, zone: tzinfo | None) -> Change:
+    """The job is running. Its next time is set now, so a crash cannot make it due again."""
     job = (rescheduled(record, firing.at_ms, zone) if firing.on_schedule else record).job
     job = with_state(job, running_at_ms=firing.at_ms)
-    return Change(Record(job, firing), _event(firing, job, "started", firing.at_ms))
+    return Change(
+        replace(record, job=job, firing=firing, preferences=None),
+        _event(firing, job, "started", firing.at_ms),
+    )
 
 
 def submitted(record: Record, run_id: str) -> Change | None:
@@ -49,8 +54,14 @@ def submitted(record: Record, run_id: str) -> Change | None:
 
 
 def finished(
-    record: Record, run_id: str, outcome: Outcome, session_id: str | None, now_ms: int
+    record: Record,
+    run_id: str,
+    outcome: Outcome,
+    session_id: str | None,
+    now_ms: int,
+    zone: tzinfo | None,
 ) -> Change | None:
+    """The run has ended: log it, and back off, disable or remove the job."""
     job, firing = record.job, record.firing
     if not firing or firing.run_id != run_id:
         return None  # Another scheduler has logged it.
@@ -64,21 +75,25 @@ def finished(
         delivery_status = (
             "unknown" if firing.route and outcome.status == "reply" else "not-delivered"
         )
-    is_once = isinstance(job.schedule, At) and job.schedule == firing.job.schedule
-    spent = firing.on_schedule and is_once
+    spent, told = is_one_off(job, firing), notice(record, firing, outcome, now_ms)
+    failures = 0 if ok else (job.state.consecutive_errors or 0) + 1
+    due_ms = job.next_run_at_ms
+    if failures and firing.on_schedule:
+        due_ms = backed_off(job, firing, failures, zone)
     job = with_state(
         replace(
             job, updated_at_ms=max(job.updated_at_ms, now_ms), enabled=job.enabled and not spent
         ),
         running_at_ms=None,
+        next_run_at_ms=due_ms,
         last_run_at_ms=firing.at_ms,
         last_run_status="ok" if ok else "error",
         last_status="ok" if ok else "error",
         last_error=error,
         last_duration_ms=duration_ms,
         last_delivery_status=delivery_status,
-        last_failure_notification_delivery_status="not-requested",
-        consecutive_errors=0 if ok else (job.state.consecutive_errors or 0) + 1,
+        last_failure_notification_delivery_status="unknown" if told else "not-requested",
+        consecutive_errors=failures,
         consecutive_skipped=0,
     )
     provider, _, model = (outcome.model or "").partition("/")
@@ -100,7 +115,12 @@ def finished(
         delivery_error=NO_ROUTE if lost else None,
         delivery=DeliveryTrace(intended),
     )
-    return Change(None if spent and ok and job.delete_after_run else Record(job), event)
+    after = Record(
+        job,
+        succeeded_at_ms=now_ms if ok else record.succeeded_at_ms,
+        told_at_ms=now_ms if told else record.told_at_ms,
+    )
+    return Change(None if spent and ok and job.delete_after_run else after, event, told)
 
 
 def fresh_row(preferences: Row | None, session_id: str, now_ms: int) -> Row:

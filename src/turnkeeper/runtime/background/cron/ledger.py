@@ -13,35 +13,49 @@ from turnkeeper.sessions.routing import Inbound
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.interface import Storage
 from turnkeeper.storage.sql import cron
+from turnkeeper.storage.sql.deliveries import Delivery
 
 
 class Firing(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
-    """A run that has been claimed. All is fixed here, so any scheduler can carry it out again."""
+    """A claimed run, with all that any scheduler needs to finish it after a crash."""
 
     run_id: str
     at_ms: int
     job: Job
-    """As it was then."""
+    """The job as it was when the run was claimed."""
     session_key: str
     route: Inbound | None = None
+    to_operator: bool = False
+    """Whether `route` leads to the operator's own chat."""
     preferences: Row | None = None
-    """For an isolated run, whose old row may be gone before its new one is there."""
+    """What an isolated run keeps of the last one's row, which is deleted before the run starts."""
     on_schedule: bool = True
+    """`False` for a run that was forced."""
     submitted: bool = False
-    """The session took it. Idempotency keys last a day, and a runtime can be down for longer."""
+    """The session has accepted the run.
+
+    Its idempotency key is forgotten after a day. This keeps a later start from sending it again.
+    """
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A job, and what the scheduler remembers of it."""
+
     job: Job
     firing: Firing | None = None
     preferences: Row | None = None
     """Those of an isolated session that retention has removed, for the next run."""
+    succeeded_at_ms: int | None = None
+    told_at_ms: int | None = None
+    """When the job's chat was last told of a failure."""
 
 
 class Change(NamedTuple):
     record: Record | None
     """`None` removes the job."""
     event: CronEvent | None = None
+    notice: Delivery | None = None
+    """Word of a failure, for the job's chat."""
 
 
 _RECORD = msgspec.json.Decoder(Record)
@@ -49,6 +63,8 @@ _ENTRY = msgspec.json.Decoder(CronEvent)
 
 
 class Ledger:
+    """Reads and writes jobs. `on_change` is called with each change, once it is durable."""
+
     def __init__(self, storage: Storage, keep_lines: int, on_change: Callable[[Change], None]):
         self._tables, self._keep_lines, self._on_change = storage.cron, keep_lines, on_change
 
@@ -69,13 +85,15 @@ class Ledger:
     async def change(self, job_id: str, decide: Callable[[Record], Change | None]) -> Change | None:
         """Store what `decide` makes of the job, asking again if someone else wrote first.
 
-        A `finished` event is logged in the same transaction. `None` if nothing was stored.
+        The same transaction logs a `finished` event and queues the notice. Returns `None` if
+        nothing was stored.
         """
         while (found := await self._find(job_id)) and (change := decide(found[1])):
             columns = _job_columns(change.record) if change.record else None
             event = change.event
             run = _run_columns(event) if event and event.action == "finished" else None
-            if await self._tables.swap(job_id, found[0], columns, run, self._keep_lines):
+            swap = self._tables.swap
+            if await swap(job_id, found[0], columns, run, self._keep_lines, change.notice):
                 self._on_change(change)
                 return change
         return None

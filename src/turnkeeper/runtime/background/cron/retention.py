@@ -25,7 +25,7 @@ REMOVED_JOBS_LOG_MS = 30 * 24 * 3600 * 1000
 
 
 async def retain(supervisor: Supervisor, ledger: Ledger) -> None:
-    """Finding them reads every row, so it waits until one can have expired."""
+    """Remove expired sessions until cancelled. A sweep reads every key, so sweeps are rare."""
     pause_seconds = 0.0
     while True:
         await trio.sleep(min(max(pause_seconds, SHORTEST_PAUSE_SECONDS), LONGEST_PAUSE_SECONDS))

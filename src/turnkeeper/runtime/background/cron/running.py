@@ -1,44 +1,68 @@
 """Carrying out a claimed run. Each step can be repeated, by any scheduler, and happens once."""
 
+import logging
 from functools import partial
+from itertools import count
 
 import trio
 from msgspec.structs import replace
 
 from turnkeeper import jsontext
-from turnkeeper.errors import SessionBusyError, TurnkeeperError, UnavailableError
-from turnkeeper.runs.record import Outcome
+from turnkeeper.errors import (
+    InvalidRequestError,
+    SessionBusyError,
+    TurnkeeperError,
+    UnavailableError,
+)
+from turnkeeper.runs.record import Outcome, Request
 from turnkeeper.runtime.actor import transcripts
 from turnkeeper.runtime.actor.outcomes import failure
 from turnkeeper.runtime.actor.state import SessionState
+from turnkeeper.runtime.background.addresses import is_operators, route_for
 from turnkeeper.runtime.background.cron.editing import home_key, is_isolated, request_of, run_key
-from turnkeeper.runtime.background.cron.firing import finished, fresh_row, preferences_of, submitted
+from turnkeeper.runtime.background.cron.failures import retry_at_ms
+from turnkeeper.runtime.background.cron.firing import (
+    NO_ROUTE,
+    finished,
+    fresh_row,
+    preferences_of,
+    submitted,
+)
 from turnkeeper.runtime.background.cron.jobs import Job, SystemEvent
 from turnkeeper.runtime.background.cron.ledger import Firing, Ledger, Record
-from turnkeeper.runtime.background.heartbeat import heartbeat_route, route_to, wake_request
+from turnkeeper.runtime.background.heartbeat import heartbeat_route, wake_request
+from turnkeeper.runtime.handles.run import Run
 from turnkeeper.runtime.handles.session import Session
 from turnkeeper.runtime.services.shared import Services
 from turnkeeper.runtime.supervision.supervisor import Supervisor
 from turnkeeper.sessions.routing import Inbound
 from turnkeeper.sessions.rows import Row
 
+logger = logging.getLogger(__name__)
+
 RETRY_SECONDS = 5
 PATIENCE_SECONDS = 3600
-"""With a session that refuses for now, as when its queue or the disk is full."""
+"""How long a session that refuses for now, as with a full queue or disk, is asked again."""
 
 _FORGOTTEN = Outcome("error", "The run started, but how it ended is no longer known.")
+_TAKE_UP_AGAIN = (
+    "[This scheduled task was interrupted earlier. Finish it now, and do not repeat a tool call "
+    "whose result is above.]"
+)
 
 
 def plan_firing(services: Services, record: Record, run_id: str, on_schedule: bool) -> Firing:
+    """Fix where a run of the job will take place, and where its reply will go."""
     job = record.job
     key = run_key(job, services.config)
-    previous = services.storage.row(key) or record.preferences
+    previous, route = services.storage.row(key) or record.preferences, route_of(services, job)
     return Firing(
         run_id=run_id,
         at_ms=services.clock.now_ms(),
         job=job,
         session_key=key,
-        route=route_of(services, job),
+        route=route,
+        to_operator=route is not None and is_operators(route, services.config),
         preferences=preferences_of(previous) if previous and is_isolated(job) else None,
         on_schedule=on_schedule,
     )
@@ -54,20 +78,21 @@ def route_of(services: Services, job: Job) -> Inbound | None:
             return heartbeat_route(services, key)
     if delivery is None or delivery.mode == "none":
         return None
-    row = services.storage.row(key)
-    return route_to(row, delivery.channel, delivery.to, delivery.account_id, delivery.thread_id)
+    address = (delivery.channel, delivery.to, delivery.account_id, delivery.thread_id)
+    return route_for(services.storage, services.config, key, *address)
 
 
 async def carry_out(supervisor: Supervisor, ledger: Ledger, job_id: str) -> None:
-    """Take the job's claimed run, if it has one, from wherever it got to into the log."""
+    """Finish and log the job's claimed run, if it has one, from whichever step it had reached."""
     services = supervisor.services
-    deadline = trio.current_time() + PATIENCE_SECONDS
+    deadline: float | None = None
     while (record := await ledger.find(job_id)) and (firing := record.firing):
         try:
             outcome = await _outcome(supervisor, ledger, firing)
         except TurnkeeperError as error:
             if services.stopping:
                 return  # The next start carries on.
+            deadline = deadline or trio.current_time() + PATIENCE_SECONDS
             if isinstance(error, UnavailableError) and trio.current_time() < deadline:
                 await trio.sleep(RETRY_SECONDS)
                 continue
@@ -79,8 +104,11 @@ async def carry_out(supervisor: Supervisor, ledger: Ledger, job_id: str) -> None
             outcome=outcome,
             session_id=row.session_id if row else None,
             now_ms=services.clock.now_ms(),
+            zone=services.clock.zone,
         )
-        await ledger.change(job_id, finish)
+        change = await ledger.change(job_id, finish)
+        if change and change.event and change.event.delivery_error:
+            logger.warning("Cron job %s was delivered nowhere. %s", job_id, NO_ROUTE)
         return
 
 
@@ -96,12 +124,41 @@ async def _outcome(supervisor: Supervisor, ledger: Ledger, firing: Firing) -> Ou
         if not firing.submitted:
             await session.submit(request, f"{run_id}:event")
         request = replace(wake_request(services, key), origin="cron")
-    run = await session.submit(replace(request, route=firing.route), run_id)
+    run = await session.submit(request := replace(request, route=firing.route), run_id)
     await ledger.change(job.id, partial(submitted, run_id=run_id))
-    return await run.outcome()
+    # Each attempt has a fixed id, so after a crash this loop finds those that were made.
+    for failures in count(1):
+        outcome, next_id = await run.outcome(), f"{run_id}:retry:{failures}"
+        is_made = outcome.status == "error" and await services.storage.find_run(key, next_id)
+        if not (is_made or await _wait_to_retry(services, ledger, firing, outcome, failures)):
+            break
+        run = await _retry(session, run, request, next_id)
+    return outcome
+
+
+async def _wait_to_retry(
+    services: Services, ledger: Ledger, firing: Firing, outcome: Outcome, failures: int
+) -> bool:
+    """Wait until the next attempt is due. Returns `False` as soon as there is to be none."""
+    while outcome.status == "error" and (record := await ledger.find(firing.job.id)):
+        if (at_ms := retry_at_ms(record.job, firing, outcome, failures)) is None:
+            break
+        if (left_ms := at_ms - services.clock.now_ms()) <= 0:
+            return True
+        await trio.sleep(min(left_ms / 1000, RETRY_SECONDS))
+    return False
+
+
+async def _retry(session: Session, failed: Run, request: Request, run_id: str) -> Run:
+    try:
+        return await failed.retry(idempotency_key=run_id)
+    except InvalidRequestError:  # Someone has written in the session since.
+        again = replace(request, text=f"{_TAKE_UP_AGAIN}\n\n{request.text}")
+        return await session.submit(again, run_id)
 
 
 async def _start_afresh(state: SessionState, firing: Firing) -> None:
+    """Give an isolated job's session an empty transcript, unless this run has begun there."""
     storage, agent_id = state.storage, state.agent.id
     if await storage.find_run(state.key, firing.run_id):
         return
@@ -112,7 +169,7 @@ async def _start_afresh(state: SessionState, firing: Firing) -> None:
     await transcripts.clear(state)
     fields = jsontext.decode(storage.row_json(state.key) or b"{}", jsontext.RAW_OBJECT)
     if fields.keys() - Row.__struct_encode_fields__:
-        # A move keeps the fields that we do not know, and OpenClaw's privileges are among them.
+        # A reset would keep the row's unknown fields, in which OpenClaw stores privileges.
         await transcripts.move(state, None, "delete", "deleted")
     if label := row.label:
         holder = storage.label_owner(agent_id, label) or storage.table(agent_id).labels.get(label)

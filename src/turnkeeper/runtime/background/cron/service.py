@@ -44,7 +44,7 @@ _JOB_ID = re.compile(r"[a-z0-9][a-z0-9_-]{0,127}")
 
 
 class Cron:
-    """Every change is durable when it returns. An unknown id is an `InvalidRequestError`."""
+    """A runtime's scheduled jobs, as `runtime.cron`. Every change is durable when it returns."""
 
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor, self._services = supervisor, supervisor.services
@@ -57,7 +57,14 @@ class Cron:
         self._look_again = trio.Event()
 
     async def add(self, new: NewJob, job_id: str | None = None) -> Job:
-        """A program that gives its own `job_id` cannot add the same job twice."""
+        """Store a job, and return it with its id and its first due time.
+
+        Args:
+            job_id: By default one is made up. With its own, a program cannot add a job twice.
+
+        Raises:
+            InvalidRequestError: The job cannot run, or `job_id` is malformed or in use.
+        """
         if job_id is not None and not _JOB_ID.fullmatch(job_id):
             raise InvalidRequestError("A job's id is up to 128 of a-z, 0-9, _ and -.")
         clock = self._clock
@@ -67,7 +74,11 @@ class Cron:
         return job
 
     async def update(self, job_id: str, patch: JobPatch) -> Job:
-        """A run that has started carries on as it was."""
+        """Change the fields that `patch` gives, and return the job. A started run is not changed.
+
+        Raises:
+            InvalidRequestError: There is no such job, or it could not run after the change.
+        """
 
         def decide(record: Record) -> Change:
             job = patched(record.job, patch, self._config, self._clock.now_ms(), self._clock.zone)
@@ -77,7 +88,11 @@ class Cron:
         return _found(change and change.record).job
 
     async def remove(self, job_id: str) -> Removal:
-        """A run that has started carries on, and is not logged."""
+        """Delete a job. A run that has started carries on, and is not logged.
+
+        Raises:
+            InvalidRequestError: There is no such job.
+        """
         if not await self._ledger.change(
             job_id, lambda record: Change(None, self._event("removed", record.job))
         ):
@@ -85,9 +100,11 @@ class Cron:
         return Removal(ok=True, removed=True)
 
     async def get(self, job_id: str) -> Job:
+        """Return a job. Raises `InvalidRequestError` if there is none with this id."""
         return _found(await self._ledger.find(job_id)).job
 
     async def list(self, query: JobQuery | None = None) -> JobPage:
+        """Return a page of the jobs that match `query`: by default the enabled, next due first."""
         query = validated(query or JobQuery(), JobQuery)
         matching = query.select(await self._ledger.jobs(), self._config.default_agent_id)
         limit = query.limit or max(len(matching), 1)
@@ -96,7 +113,15 @@ class Cron:
         return JobPage(*paging(len(matching), query.offset, limit), jobs, previews)
 
     async def run(self, job_id: str, mode: Literal["force", "due"] = "force") -> Launch:
-        """Start a run now. `force` runs even a disabled job, and leaves its schedule alone."""
+        """Start a run now. Returns its id, or why none started, and does not wait for its end.
+
+        Args:
+            mode: `force` runs even a disabled job, and leaves its schedule alone. `due` runs the
+                job only if its time has come.
+
+        Raises:
+            InvalidRequestError: There is no such job.
+        """
         forced_id = f"manual:{job_id}:{self._clock.new_id()}" if mode == "force" else None
         if run_id := await self._claim(job_id, forced_id):
             return Launch(ok=True, enqueued=True, run_id=run_id)
@@ -104,10 +129,11 @@ class Cron:
         return Launch(ok=True, ran=False, reason="already-running" if is_running else "not-due")
 
     async def runs(self, query: RunQuery | None = None) -> RunPage:
-        """The run log, newest first. It outlives its job by 30 days."""
+        """Return a page of the run log, newest first. Entries outlive their job by 30 days."""
         return await self._ledger.runs(validated(query or RunQuery(), RunQuery))
 
     async def status(self) -> CronStatus:
+        """Return the number of jobs, where they are stored, and the next due time."""
         enabled, (kind, path) = self._config.cron.enabled, self._storage.tables_at()
         jobs, due_ms = await self._storage.cron.count(), await self._storage.cron.next_due(0)
         return CronStatus(enabled, path, kind, path, jobs, due_ms if enabled else None)
@@ -122,7 +148,7 @@ class Cron:
             del self._listeners[token]
 
     def _share(self, send: Callable[[CronEvent], None]) -> Callable[[CronEvent], None]:
-        """Give our events to `send`. Returns what takes those of other runtimes."""
+        """Pass this runtime's events to `send`. Returns the function that takes a peer's."""
         self._on_own_event = send
         return self._tell
 
@@ -143,7 +169,7 @@ class Cron:
             await trio.sleep_forever()  # Runs that end while the runtime drains are still logged.
 
     async def _look(self, nursery: trio.Nursery) -> float:
-        """Give each job that needs one a task. Returns how long nothing more will."""
+        """Start a task for each job that is due or running. Returns how long to wait then."""
         now_ms = self._clock.now_ms()
         due_by = now_ms if self._config.cron.enabled else 0
         due_ms = await self._storage.cron.next_due(now_ms)
@@ -155,12 +181,13 @@ class Cron:
         return min(max(left_ms, 1) / 1000, POLL_SECONDS)
 
     async def _tend(self, job_id: str) -> None:
+        """Claim the job's run if it is due, and see it through."""
         try:
             await self._ledger.change(job_id, self._after_set_back)
             if self._config.cron.enabled and not self._services.stopping:
                 await self._claim(job_id, None)
             await carry_out(self._supervisor, self._ledger, job_id)
-        except Exception as error:  # One job's trouble is its own.
+        except Exception as error:  # The scheduler goes on with the other jobs.
             unexpected = not isinstance(error, TurnkeeperError)
             logger.error("Cron job %s is held up: %s", job_id, error, exc_info=unexpected)
             await trio.sleep(FAULT_PAUSE_SECONDS)
@@ -187,6 +214,7 @@ class Cron:
         return run_id if await self._ledger.change(job_id, decide) and not has_run else None
 
     def _after_set_back(self, record: Record) -> Change | None:
+        """Schedule a job again if it was last scheduled by a clock that ran ahead."""
         now_ms = self._clock.now_ms()
         if record.job.updated_at_ms <= now_ms + SET_BACK_MS:
             return None
@@ -216,7 +244,7 @@ class Cron:
             self._on_own_event(event)
 
     def _tell(self, event: CronEvent) -> None:
-        """Of this runtime's doing or another's."""
+        """Call the listeners with an event of this runtime or of another node."""
         self._look_again.set()
         for listener in tuple(self._listeners.values()):
             try:

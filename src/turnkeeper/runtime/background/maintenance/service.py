@@ -29,9 +29,10 @@ logger = logging.getLogger(__name__)
 
 PAUSE_SECONDS = 1
 TIME_SHARE = 0.02
-"""The most of its time that a large store spends being looked over."""
+"""Passes over a large store are spaced so that they take at most this share of the time."""
 LONGEST_PERIOD_MS = 3_600_000
-_ROWS_AT_ONCE = 32  # They share a commit, and starting their actors is a short step of the loop.
+_ROWS_AT_ONCE = 32
+"""Enough removals to share a commit, and few enough that starting their actors stalls nobody."""
 
 
 class _Watch:
@@ -39,6 +40,7 @@ class _Watch:
 
     def __init__(self) -> None:
         self.counted: set[str] = set()
+        """The keys that count towards `maxEntries`."""
         self.ages_checked_at: int | None = None
 
 

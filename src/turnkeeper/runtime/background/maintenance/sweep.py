@@ -19,7 +19,7 @@ Mode = Literal["enforce", "warn"]
 
 
 class RowWriter(Protocol):
-    """Each method passes over a row that is in use or has changed, and returns the keys it did."""
+    """Changes rows, but none that is in use or has changed. Returns the keys that it changed."""
 
     async def remove(self, rows: Sequence[StoredRow], shared: Container[str]) -> Collection[str]:
         """Archive their transcripts, but for those that are `shared` with another row."""
@@ -51,7 +51,7 @@ class DiskBudget(msgspec.Struct, frozen=True, rename="camel"):
 
 
 class Report(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True, kw_only=True):
-    """What went; or, unless `applied`, what would go."""
+    """What a clean-up removed from one store. Unless `applied`, what it would remove."""
 
     agent_id: str
     store_path: str
@@ -99,7 +99,7 @@ class Sweep:
         self._inventory, self.plan = inventory, await self._survey.off_loop(job)
 
     async def carry_out(self, writer: RowWriter) -> None:
-        """Afterwards the plan holds only what was done."""
+        """Apply the plan, and take out of it whatever had to be passed over."""
         plan, survey = self.plan, self._survey
         repaired = await writer.repoint(plan.repairs)
         plan.repairs = [repair for repair in plan.repairs if repair[0].key in repaired]
@@ -176,7 +176,7 @@ def chosen_agents(config: Config, agent_ids: Sequence[str] | None) -> list[str]:
 
 
 def active_keys(key: str | None, config: Config, agent_id: str) -> set[str]:
-    """A bare key is spared in each agent's store."""
+    """The spellings of the key that `--active-key` spares. A bare key is taken as `agent_id`'s."""
     if not key:
         return set()
     is_full = key.strip().lower().startswith("agent:")
