@@ -20,7 +20,6 @@ from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.format.reader import Enough
 from turnkeeper.storage.format.table import RowTable
 from turnkeeper.storage.ownership import Ownership
-from turnkeeper.storage.sql.connection import Sql
 from turnkeeper.storage.sql.cron import CronTables
 from turnkeeper.storage.sql.deliveries import Outbox
 from turnkeeper.storage.sql.tokens import Tokens
@@ -273,6 +272,3 @@ class Storage(Rows, Runs, Transcripts, Workspaces, Upkeep, Addresses, Protocol):
 
     def tables_at(self) -> tuple[str, str]:
         """The kind of database that holds runs and jobs, and where it is, for people to read."""
-
-    async def transact(self, statements: Callable[[Sql], T]) -> T:
-        """Run `statements` off the loop. Others share the transaction, so they must not raise."""

@@ -6,10 +6,8 @@ from functools import partial
 
 import trio
 
-from turnkeeper import jsontext
 from turnkeeper.runtime.services.events import Event, RunEnded
 from turnkeeper.runtime.services.shared import Services
-from turnkeeper.storage.sql import deliveries
 from turnkeeper.storage.sql.deliveries import Delivery
 
 POLL_SECONDS = 5
@@ -29,7 +27,9 @@ class Deliveries(AsyncIterator[Delivery]):
         before_handing_out: Callable[[Delivery], Awaitable[None]],
     ) -> None:
         self._services, self._before_handing_out = services, before_handing_out
-        self._waiting = partial(deliveries.waiting, channel=channel, account=account)
+        self._waiting = partial(
+            services.storage.deliveries.waiting, channel=channel, account=account
+        )
         self._after = 0
         self._fetched: deque[Delivery] = deque()
 
@@ -47,9 +47,8 @@ class Deliveries(AsyncIterator[Delivery]):
 
     async def confirm(self, delivery: Delivery | str) -> bool:
         """Say, by it or its id, that it has reached its chat. `False` if that was known."""
-        delivery_id = jsontext.well_formed(delivery) if isinstance(delivery, str) else delivery.id
-        confirm = partial(deliveries.confirm, delivery_id=delivery_id)
-        return await self._services.storage.transact(confirm)
+        delivery_id = delivery if isinstance(delivery, str) else delivery.id
+        return await self._services.storage.deliveries.confirm(delivery_id)
 
     async def _fetch_or_wait(self) -> None:
         services, ended = self._services, trio.Event()
@@ -59,8 +58,7 @@ class Deliveries(AsyncIterator[Delivery]):
                 ended.set()
 
         with services.events.listen(notice):
-            fetch = partial(self._waiting, after=self._after, now_ms=services.clock.now_ms())
-            for number, delivery in await services.storage.transact(fetch):
+            for number, delivery in await self._waiting(after=self._after):
                 self._after = number
                 self._fetched.append(delivery)
             if not self._fetched:

@@ -138,9 +138,6 @@ class FileStorage(TranscriptReaders, SharedTables):
     async def abandoned_runs(self) -> Sequence[RunRecord]:
         return await self.unfinished_runs()
 
-    async def transact(self, statements: Callable[[Sql], T]) -> T:
-        return await self.journal.execute(statements)
-
     # Transcripts
 
     def transcript(self, key: str, row: Row) -> Transcript:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -41,8 +40,6 @@ from turnkeeper.storage.steady_clock import SteadyClock
 from turnkeeper.storage.workspace import read_workspace
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.recall import Hit
-
-T = TypeVar("T")
 
 
 class DatabaseStorage(TranscriptReaders, SharedTables):
@@ -110,9 +107,6 @@ class DatabaseStorage(TranscriptReaders, SharedTables):
 
     async def abandoned_runs(self) -> Sequence[RunRecord]:
         return ()  # They come with their sessions: see `Ownership.unowned`.
-
-    async def transact(self, statements: Callable[[Sql], T]) -> T:
-        return await self.database.transact(statements)
 
     # Transcripts
 

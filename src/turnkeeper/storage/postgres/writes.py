@@ -1,4 +1,14 @@
-"""One transaction for the writes of many sessions, each under its session's lock and fence."""
+"""One transaction for the writes of many sessions.
+
+- Every write first locks its session's line in `sessions`. Lines are locked in key order on every
+  node, so two batches cannot deadlock.
+- Any node may accept a run or patch a row. Only the owner may append to the transcript, move it,
+  or save the outcome of a turn.
+- A node is the owner only if the line has its id, and the epoch and versions that it last saw. The
+  epoch grows with each new owner, so a deposed node's late write is refused. That is the fence.
+- Versions grow by the database's clock, so none repeats after a deletion or a fail-over.
+- A refused write sets `WriteResult.error` and changes nothing. The rest of the batch commits.
+"""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -40,7 +50,7 @@ class KnownVersions(NamedTuple):
     """What a node last knew of a session."""
 
     epoch: int | None = None
-    """`None` unless it is the owner."""
+    """`None` unless this node is the owner."""
     runs_version: int = -1
     transcript_version: int = -1
     row_version: int = -1
@@ -55,7 +65,7 @@ class SessionWrite(msgspec.Struct, kw_only=True):
     leaves: Literal["if idle", "anyhow"] | None = None
     moves: bool = False
     sync: bool = True
-    """If one without it is lost in a crash, the fence notices at the next."""
+    """A server crash may lose a write without `sync`. The next write's fence notices that."""
     new_run: RunRecord | None = None
     runs: Sequence[RunRecord] = ()
     patch: RowPatch | None = None
@@ -102,7 +112,7 @@ class WriteResult(msgspec.Struct):
         return msgspec.structs.astuple(self)[:7]
 
     def after(self, version: int) -> int:
-        """By the clock, so that none comes round again after a deletion or a fail-over."""
+        """The next version. It follows the clock, so none repeats after a deletion."""
         return max(version + 1, self.now_us)
 
 
@@ -171,7 +181,7 @@ def _settle_ownership(node: str, write: SessionWrite, result: WriteResult) -> No
 
 
 def _conflict(write: SessionWrite, result: WriteResult) -> TurnkeeperError | None:
-    """The fence; and the two ways in which a message and a deletion can cross."""
+    """Why the write is refused: the node is not the owner, or the write raced a deletion."""
     if write.entering or write.leaves:
         return None
     if not result.is_mine and (write.needs_ownership or write.known.epoch is not None):
@@ -226,9 +236,9 @@ def _write_rows(sql: Sql, pairs: _Pairs) -> None:
 
 
 def _rebased(patch: RowPatch, row: bytes | None, moves: bool) -> RowPatch:
-    """If another node has just made or reset the session, the patch still is for its key.
+    """Redirect a patch to the session that another node has just made or reset for its key.
 
-    Only a move, which is the owner's, says which transcript the row names.
+    Only a move may change the fields that say which transcript the row names.
     """
     session_id = read_facts(row).session_id if row else None
     if not session_id or session_id == patch.session_id or patch.fields is None:
@@ -259,6 +269,6 @@ def _news_of(write: SessionWrite, result: WriteResult) -> News | None:
         return "unowned" if has_work else None
     if not result.is_mine:
         return "for owner" if write.new_run or write.patch else None
-    # No event tells of the end of these.
+    # These runs publish no event when they end, so the nodes that wait for them are notified.
     is_untold = any(isinstance(run.work, AbortOrder | Compact | Navigate) for run in write.runs)
     return "for watchers" if is_untold else None

@@ -9,7 +9,7 @@ from turnkeeper import jsontext
 from turnkeeper.runs.record import Origin, RunRecord
 from turnkeeper.runs.work import Command
 from turnkeeper.sessions.routing import Inbound
-from turnkeeper.storage.sql.connection import Sql, Transact, for_each_row, storable
+from turnkeeper.storage.sql.connection import Sql, Transact, for_each_row, query, storable, write
 from turnkeeper.storage.steady_clock import SteadyClock
 
 KEPT_MS = 7 * 24 * 3600 * 1000
@@ -108,30 +108,6 @@ def forget_expired(sql: Sql, now_ms: int) -> None:
     sql.execute("DELETE FROM deliveries WHERE created_at < ?", (now_ms - KEPT_MS,))
 
 
-def waiting(
-    sql: Sql, *, after: int, channel: str | None, account: str | None, now_ms: int
-) -> list[tuple[int, Delivery]]:
-    """The next few that are unconfirmed, oldest first, each with the number to go on after."""
-    rows = sql.execute(
-        """SELECT number, delivery FROM deliveries
-        WHERE number > ? AND created_at + ? >= ?
-        AND channel = coalesce(?, channel) AND account = coalesce(?, account)
-        ORDER BY number LIMIT 100""",
-        (
-            after,
-            KEPT_MS,
-            now_ms,
-            channel and storable(channel.strip().lower()),
-            account and storable(account),
-        ),
-    ).fetchall()
-    return [(number, _DELIVERY.decode(delivery)) for number, delivery in rows]
-
-
-def confirm(sql: Sql, delivery_id: str) -> bool:
-    return sql.execute("DELETE FROM deliveries WHERE entry_id = ?", (delivery_id,)).rowcount > 0
-
-
 class Outbox:
     """`Storage.deliveries`. A delivery is added by the commit of its run's outcome."""
 
@@ -142,11 +118,21 @@ class Outbox:
         self, *, after: int, channel: str | None, account: str | None
     ) -> list[tuple[int, Delivery]]:
         """The next few that are unconfirmed, oldest first, each with the number to go on after."""
-        now_ms = self._clock.now_ms()
-        return await self._transact(
-            lambda sql: waiting(sql, after=after, channel=channel, account=account, now_ms=now_ms)
+        rows = await query(
+            self._transact,
+            """SELECT number, delivery FROM deliveries
+            WHERE number > ? AND created_at + ? >= ?
+            AND channel = coalesce(?, channel) AND account = coalesce(?, account)
+            ORDER BY number LIMIT 100""",
+            after,
+            KEPT_MS,
+            self._clock.now_ms(),
+            channel and storable(channel.strip().lower()),
+            account and storable(account),
         )
+        return [(number, _DELIVERY.decode(delivery)) for number, delivery in rows]
 
     async def confirm(self, delivery_id: str) -> bool:
         """Delete the delivery. Returns `False` if there is none with this id."""
-        return await self._transact(lambda sql: confirm(sql, storable(delivery_id)))
+        statement = "DELETE FROM deliveries WHERE entry_id = ?"
+        return await write(self._transact, statement, storable(delivery_id)) > 0
