@@ -1,5 +1,6 @@
 """The public names. Import them from `turnkeeper` itself."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from turnkeeper import cron, events
@@ -54,6 +55,7 @@ from turnkeeper.transcript.messages import (
 
 if TYPE_CHECKING:
     from turnkeeper import blocking
+    from turnkeeper.bridge.asgi import asgi_app
     from turnkeeper.bridge.sockets import Gateway, connect, open_gateway
 else:
 
@@ -61,9 +63,8 @@ else:
         """These load on first use: WebSockets would add a third to every program's import."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from turnkeeper.bridge import sockets
-
-        return getattr(sockets, name)
+        module = "asgi" if name == "asgi_app" else "sockets"
+        return getattr(import_module(f"turnkeeper.bridge.{module}"), name)
 
 
 __all__ = [
@@ -114,6 +115,7 @@ __all__ = [
     "UnavailableError",
     "Usage",
     "UserMessage",
+    "asgi_app",
     "blocking",
     "connect",
     "cron",

@@ -78,6 +78,10 @@ class Session:
     route: Inbound | None
     send = _Gives[Run].of(session.Session.send)
     retry = _Gives[Run].of(session.Session.retry)
+    edit = _Gives[Run].of(session.Session.edit)
+    regenerate = _Gives[Run].of(session.Session.regenerate)
+    resubmit = _Gives[Run].of(session.Session.resubmit)
+    find_message = _waits(session.Session.find_message)
     submit = _Gives[Run].of(session.Session.submit)
     abort = _waits(session.Session.abort)
     patch = _waits(session.Session.patch)

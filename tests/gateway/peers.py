@@ -9,6 +9,7 @@ import trio.testing
 from wsproto import ConnectionType, WSConnection, events
 
 from turnkeeper.access.auth import Authenticator
+from turnkeeper.http.app import open_app
 from turnkeeper.methods.hub import open_hub
 from turnkeeper.protocol.discovery import Credential
 from turnkeeper.protocol.frames import ADMIN
@@ -126,9 +127,9 @@ class Peer:
 
 
 class Site:
-    def __init__(self, hub, nursery, credential, limit):
+    def __init__(self, hub, nursery, authenticator, app, limit):
         self.hub, self.runtime, self._nursery = hub, hub.runtime, nursery
-        self.connections = Connections(hub, Authenticator(hub.runtime, credential), limit)
+        self.connections = Connections(hub, authenticator, app, limit)
 
     def dial(self, address="127.0.0.1", pair=trio.testing.memory_stream_pair):
         ours, theirs = pair()
@@ -148,12 +149,14 @@ class Site:
 
 @asynccontextmanager
 async def serving(world, config=None, *, credential=None, limit=100, **options):
-    async with (
-        world.open(config, drain_seconds=0, **options) as runtime,
-        open_hub(runtime) as hub,
-        open_services() as nursery,
-    ):
-        yield Site(hub, nursery, credential or Credential("token", TOKEN), limit)
+    async with world.open(config, drain_seconds=0, **options) as runtime:
+        authenticator = Authenticator(runtime, credential or Credential("token", TOKEN))
+        async with (
+            open_hub(runtime) as hub,
+            open_app(hub, authenticator) as app,
+            open_services() as nursery,
+        ):
+            yield Site(hub, nursery, authenticator, app, limit)
 
 
 @asynccontextmanager

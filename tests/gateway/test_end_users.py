@@ -8,9 +8,11 @@ import trio
 
 import turnkeeper
 from tests.gateway.peers import serving
+from tests.http.web import Web, chat_post, completion
 from tests.world import say
 from turnkeeper import Completion
 from turnkeeper.access.token_policy import END_USER_PARAMS
+from turnkeeper.http.routes import ENDPOINTS
 from turnkeeper.methods.table import METHODS
 from turnkeeper.transcript.messages import Text, Thinking, ToolCall
 
@@ -44,9 +46,30 @@ def aimed_at_the_other(method, facts):
         }
 
 
-async def test_no_method_or_event_reaches_another_session(world):
+def http_requests(facts):
+    """Every route, with the other's session in each place that could name one."""
+    names = ["chat", "web:u2:chat", OTHER, "openclaw", "..%2Fu2%2Fchat", "*"]
+    for endpoint in ENDPOINTS:
+        for route in endpoint.routes:
+            path = route.path.replace("...", "")
+            if endpoint.setting == "rpc":
+                for name, method in METHODS.items():
+                    for params in aimed_at_the_other(method, facts):
+                        waits = {"timeoutMs": 1} if name == "agent.wait" else {}
+                        yield route, path.format(name=name), params | waits, {}
+                continue
+            for name in names:
+                chat = chat_post("hi", facts["runId"], name, messageId=facts["runId"])
+                body = {"/api/chat": chat, "/v1/chat/completions": completion("hi", user=name)}
+                for header in ("accept", "x-openclaw-session-key", "x-openwebui-chat-id"):
+                    given = body.get(route.path, {"title": "mine"})
+                    yield route, path.format(name=name), given, {header: name}
+
+
+async def test_no_method_route_or_event_reaches_another_session(world):
     async with serving(world) as site:
-        admin, _, guest = await guest_of(site)
+        admin, made, guest = await guest_of(site)
+        web, served, responses = Web(site, made["secret"]), set(), []
         await guest.turn("mine", "mine", OWN)
         other = site.runtime.session(OTHER)
         row = await other.patch(label="classified label")
@@ -75,6 +98,12 @@ async def test_no_method_or_event_reaches_another_session(world):
                     waits = {"timeoutMs": 1} if name == "agent.wait" else {}
                     if (await guest.ask(name, **params | waits))["ok"]:
                         answered.add(name)
+            for route, path, body, headers in http_requests(facts) if run_id == "busy" else ():
+                responses.append(response := await web.open(route.verb, path, body, headers))
+                await (response.more() if "subscribe" in path else response.whole())
+                await response.stream.aclose()
+                if response.status < 300:
+                    served.add(route)
         assert (await other.info(), running.outcome_nowait()) == (before, None)
         await running.abort()
         await admin.turn("classified again", "again", OTHER)
@@ -88,6 +117,8 @@ async def test_no_method_or_event_reaches_another_session(world):
         )
         await guest.turn("mine again", "last", OWN)
     assert {"chat.send", "sessions.list", "sessions.search"} <= answered <= END_USER_PARAMS.keys()
+    assert served == {route for endpoint in ENDPOINTS for route in endpoint.routes}
+    assert not any("classified" in each.text or row.session_id in each.text for each in responses)
     assert "classified" not in json.dumps(guest.seen)
     assert row.session_id not in json.dumps(guest.seen)
     assert OTHER not in json.dumps([frame for frame in guest.seen if "error" not in frame])

@@ -59,7 +59,7 @@ class Trial:
     """From the last gateway's launch to its `hello-ok`."""
     _processes: list[subprocess.Popen[bytes]] = field(default_factory=list)
     clients: list[Client] = field(default_factory=list)
-    _port: int = 0
+    port: int = 0
     _states: int = 0
 
     @property
@@ -104,9 +104,9 @@ class Trial:
 
     async def start(self, command: Sequence[str] = ()) -> Client:
         with socket.create_server(("127.0.0.1", 0)) as unused:
-            self._port = unused.getsockname()[1]
+            self.port = unused.getsockname()[1]
         began, refusal = time.monotonic(), None
-        process = self._spawn([*(command or self.command), "gateway", "--port", str(self._port)])
+        process = self._spawn([*(command or self.command), "gateway", "--port", str(self.port)])
         while process.poll() is None and time.monotonic() - began < 180:
             try:
                 client = await self.connect()
@@ -127,7 +127,7 @@ class Trial:
         return client
 
     async def connect(self, *, scoped: bool = False) -> Client:
-        client = await Client.open(self._port, scoped=scoped)
+        client = await Client.open(self.port, scoped=scoped)
         client.waits_for_runs = self.target == "openclaw-7"
         self.clients.append(client)
         return client

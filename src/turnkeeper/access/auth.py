@@ -9,6 +9,7 @@ import trio
 
 from turnkeeper.access.grant import SCOPES, Grant, end_user
 from turnkeeper.access.origin import RemotePeer, lockout_key, origin_is_allowed
+from turnkeeper.access.own_sessions import token_of_user
 from turnkeeper.protocol.discovery import Credential
 from turnkeeper.protocol.reading import DetailedError
 from turnkeeper.runtime.runtime import Runtime
@@ -31,10 +32,11 @@ class _Failures(NamedTuple):
 class Authenticator:
     """Each check raises `UnauthenticatedError` to refuse."""
 
-    def __init__(self, runtime: Runtime, credential: Credential) -> None:
-        self.kind = credential.kind
+    def __init__(self, runtime: Runtime, credential: Credential | None) -> None:
+        """With no `credential`, nobody is let in as the operator."""
+        self.kind = credential.kind if credential else "token"
         self._runtime = runtime
-        self._digest = _digest(credential.secret)
+        self._digest = _digest(credential.secret) if credential else b""
         self._origins = runtime.config.gateway.control_ui.allowed_origins
         self._limit = runtime.config.gateway.auth.rate_limit
         self._failures: dict[str, _Failures] = {}
@@ -44,9 +46,14 @@ class Authenticator:
     ) -> Grant:
         """An end user's grant if `token` is theirs. Otherwise `scopes`, for the right `secret`."""
         if found := await self._find_token(token):
-            return end_user(found)
+            return end_user(found, self._runtime.config.gateway.end_users, is_stored=True)
         self.check_secret(peer, secret)
         return Grant([scope for scope in SCOPES if scope in scopes])
+
+    def identified(self, user_id: str) -> Grant:
+        """The grant of an end user for whom the host program vouches."""
+        config = self._runtime.config
+        return end_user(token_of_user(user_id, config), config.gateway.end_users, is_stored=False)
 
     def check_origin(self, peer: RemotePeer) -> None:
         if not origin_is_allowed(peer, self._origins):

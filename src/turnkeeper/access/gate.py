@@ -5,7 +5,8 @@ Neither waits, so a refusal is quick and requests keep their order. A handler th
 sessions only through `Call`, which asks `check_reach` and `narrowed`.
 """
 
-from typing import TypeVar
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -37,6 +38,11 @@ class Gate:
         if ADMIN not in grant.scopes and scopes.needs_admin(params):
             grant.require(ADMIN)
         return params
+
+    def settable(self, grant: Grant, name: str, params: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of `params` that the caller may set, for a protocol whose clients send them all."""
+        allowed = token_policy.END_USER_PARAMS[name] if grant.token else params
+        return {field: value for field, value in params.items() if field in allowed}
 
     def check_reach(self, grant: Grant, key: str | None) -> None:
         """Check that the caller may use the session `key`. `None` stands for any session."""

@@ -3,7 +3,7 @@
 from turnkeeper.protocol.params import chat, sessions
 from turnkeeper.runtime.actor.commands import parse_command
 
-_WRITERS_FIELDS = frozenset({"label", "category", "pinned", "archived", "unread"})
+_WRITERS_FIELDS = frozenset({"title", "label", "category", "pinned", "archived", "unread"})
 _RESET_COMMANDS = ("new", "reset")
 _SETTING_COMMANDS = ("model", "think", "verbose", "queue")
 
@@ -11,7 +11,10 @@ _SETTING_COMMANDS = ("model", "think", "verbose", "queue")
 def needs_admin(params: object) -> bool:
     match params:
         case chat.ChatSend():
-            return _commands_count(params) and _is_admin_command(params.message)
+            is_command = _commands_count(params) and _is_admin_command(params.message)
+            return is_command or params.model is not None
+        case chat.ChatEdit():
+            return params.model is not None
         case chat.Agent():
             is_routed = params.deliver and params.to  # Then `commands.allowFrom` decides.
             chooses_model = bool(params.provider or params.model)

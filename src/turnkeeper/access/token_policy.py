@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from turnkeeper.access.grant import ForbiddenError
-from turnkeeper.protocol.params.chat import ChatSend, Person
+from turnkeeper.protocol.params.chat import ChatEdit, ChatRegenerate, ChatSend, Person
 from turnkeeper.runtime.actor.commands import parse_command
 from turnkeeper.sessions import keys
 from turnkeeper.storage.interface import Storage
@@ -28,12 +28,16 @@ END_USER_PARAMS = {
     "chat.send": _OF_CHAT | _SENT,
     "chat.retry": _OF_CHAT | {"run_id", "idempotency_key"},
     "chat.abort": _OF_CHAT | {"run_id", "preserve_side_runs"},
+    "chat.edit": _OF_CHAT | {"message_id", "idempotency_key", "message", "attachments"},
+    "chat.regenerate": _OF_CHAT | {"message_id", "idempotency_key"},
     "chat.history": _OF_CHAT | {"limit", "offset", "max_chars"},
     "chat.message.get": _OF_CHAT | {"message_id", "max_chars"},
     "agent.wait": {"session_key", "run_id", "timeout_ms"},
     "sessions.abort": _OF_SESSION | {"run_id"},
     "sessions.list": _DESCRIBED | {"limit", "offset", "search", "archived", "active_minutes"},
     "sessions.describe": _DESCRIBED | _OF_SESSION,
+    "sessions.patch": _OF_SESSION | {"title", "pinned"},
+    "sessions.delete": _OF_SESSION,
     "sessions.get": _OF_SESSION | {"limit"},
     "sessions.search": _OF_SESSION | {"query", "around"},
     "sessions.messages.subscribe": _OF_SESSION | {"after"},
@@ -52,10 +56,12 @@ def check_method(token: Token, name: str, now_ms: int) -> None:
 
 
 def restricted(token: Token, name: str, params: P) -> P:
-    """`params` as the handler gets them: a message is from the token's sender."""
+    """`params` as the handler gets them: as from the token's sender."""
     for field in _forbidden_fields(name, cast(Any, type(params))):
         if getattr(params, field.name) != field.default:
             raise ForbiddenError(f"unauthorized: this token may not set {field.encode_name}")
+    if isinstance(params, ChatEdit | ChatRegenerate):
+        return replace(params, by=token.sender.id)
     if not isinstance(params, ChatSend):
         return params
     # `commands.allowFrom` may admit the sender, but never to choose a model or another setting.

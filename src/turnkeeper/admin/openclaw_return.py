@@ -10,7 +10,7 @@ from turnkeeper.config.schema import Config, MaintenanceConfig
 from turnkeeper.config.tree import Node
 from turnkeeper.errors import ConfigError
 from turnkeeper.runs.record import RunRecord
-from turnkeeper.runs.work import Message
+from turnkeeper.runs.work import Edit, Message
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.limits import DEFAULT_AGE_MS, Limits
 from turnkeeper.sessions.rows import Row
@@ -23,7 +23,7 @@ def unanswered(runs: Sequence[RunRecord]) -> Iterator[Finding]:
     waiting = tuple(
         f"{run.session_key}, {iso_time(run.accepted_at)}: {run.request.text[:_EXCERPT_CHARS]}"
         for run in runs
-        if isinstance(run.work, Message) and run.request and not run.outcome
+        if isinstance(run.work, Message | Edit) and run.request and not run.outcome
     )
     if waiting:
         message = (

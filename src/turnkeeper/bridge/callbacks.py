@@ -54,10 +54,10 @@ class ProgramLoop:
         async def adopted(*args: Any, **kwargs: Any) -> Any:
             call = partial(function, *args, **kwargs)
             if is_async(function):
-                return await self._run(call)
+                return await self.run(call)
             # In a list, so that an awaitable, as from a lambda, is not awaited on trio.
             [result] = await call_function(lambda: [self._context.copy().run(call)])
-            return await self._run(lambda: result) if inspect.isawaitable(result) else result
+            return await self.run(lambda: result) if inspect.isawaitable(result) else result
 
         return wraps(function)(adopted) if callable(function) else function
 
@@ -74,7 +74,8 @@ class ProgramLoop:
             return model
         return _ProgramModel(model, self._adopt(model.complete))
 
-    async def _run(self, function: Callable[[], Awaitable[Any]]) -> Any:
+    async def run(self, function: Callable[[], Awaitable[Any]]) -> Any:
+        """From trio, await `function()` on the program's loop."""
         start = partial(asyncio.run_coroutine_threadsafe, self._await(function), self._loop)
         future = self._context.copy().run(start)
         try:

@@ -14,7 +14,7 @@ connect = ForAnyProgram[blocking.Client]()(client.connect)
 def open_gateway(
     runtime: Runtime | blocking.Runtime, *, port: int | None = None, host: str | None = None
 ) -> Opening[Gateway, blocking.Gateway]:
-    """Serve `runtime` to WebSocket clients until the block ends.
+    """Serve `runtime` to WebSocket and HTTP clients until the block ends.
 
     `port` and `host` default to the config's `gateway.port` and `gateway.bind`. Port 0 is any.
     """

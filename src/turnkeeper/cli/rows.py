@@ -70,7 +70,7 @@ def context(row: View) -> str | None:
 
 def notes(row: View) -> str:
     flags = {"pinnedAt": "pinned", "archivedAt": "archived", "abortedLastRun": "aborted"}
-    name = row.get("label") or row.get("displayName") or row.get("subject")
+    name = row.get("label") or row.get("title") or row.get("displayName") or row.get("subject")
     marks = [word for field, word in flags.items() if row.get(field)]
     return ", ".join([*marks, f'"{name}"'] if name else marks)
 

@@ -49,8 +49,11 @@ _KEYS: dict[type[schema.Section], str] = {
     schema.MaintenanceConfig: "archiveDashboardAfter coldStorage preserveRecent rotateBytes",
     schema.GatewayConfig: """
         allowRealIpFallback channelHealthCheckMinutes channelMaxRestartsPerHour
-        channelStaleEventThresholdMinutes cliAgents handshakeTimeoutMs http mode nodes portals
+        channelStaleEventThresholdMinutes cliAgents handshakeTimeoutMs mode nodes portals
         publicOrigin push reload remote roles tailscale terminal tls tools""",
+    schema.HttpConfig: "securityHeaders",
+    schema.HttpEndpoints: "responses",
+    schema.HttpEndpoint: "images maxBodyBytes maxImageParts maxTotalImageBytes",
     schema.GatewayAuth: "allowTailscale identityScopes trustedProxy",
     schema.ControlUi: """
         allowExternalEmbedUrls allowInsecureAuth automaticallyFetchFavicons basePath

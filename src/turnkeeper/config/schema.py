@@ -339,6 +339,25 @@ class ControlUi(Section, frozen=True):
     allowed_origins: tuple[str, ...] = ()
 
 
+class HttpEndpoint(Section, frozen=True):
+    enabled: bool = True
+
+
+class HttpEndpoints(Section, frozen=True):
+    chat: HttpEndpoint = HttpEndpoint()
+    chat_completions: HttpEndpoint = HttpEndpoint()
+    rpc: HttpEndpoint = HttpEndpoint()
+
+
+class HttpConfig(Section, frozen=True):
+    endpoints: HttpEndpoints = HttpEndpoints()
+
+
+class EndUsers(Section, frozen=True):
+    show_tools: bool = False
+    """Whether they see the names and the progress of tools. Arguments and results stay hidden."""
+
+
 class GatewayConfig(Section, frozen=True):
     port: Port = 18_789
     bind: Literal["loopback", "lan", "custom"] = "loopback"
@@ -347,6 +366,8 @@ class GatewayConfig(Section, frozen=True):
     """Addresses or networks whose `X-Forwarded-For` is believed."""
     auth: GatewayAuth = GatewayAuth()
     control_ui: ControlUi = ControlUi()
+    http: HttpConfig = HttpConfig()
+    end_users: EndUsers = EndUsers()
 
 
 QueueMode = Literal["followup", "collect", "steer", "interrupt"]

@@ -4,9 +4,9 @@ import uuid
 
 import trio
 
-from turnkeeper.errors import ConfigError, InvalidRequestError, RunFailedError
+from turnkeeper.errors import RunFailedError
 from turnkeeper.methods.call import Call
-from turnkeeper.methods.submission import submit
+from turnkeeper.methods.submission import model_ref, submit
 from turnkeeper.protocol import outcomes
 from turnkeeper.protocol.attachments import images_of
 from turnkeeper.protocol.messages import Json
@@ -35,11 +35,12 @@ async def agent(call: Call, params: Agent) -> Json:
     seconds. `provider` and `model` need admin.
     """
     session = await _session_of(call, params)
+    model = "/".join(filter(None, (params.provider, params.model)))
     request = Request(
         text=params.message,
         images=images_of(params.attachments),
         route=params.inbound if params.deliver else None,
-        model=_model(call, session, params),
+        model=model_ref(call, session, model) if model else None,
         thinking_level=params.thinking,
         extra_instructions=params.extra_system_prompt,
         timeout_seconds=params.timeout or None,
@@ -93,13 +94,3 @@ async def _session_of(call: Call, params: Agent) -> Session:
         return call.session(f"explicit:{params.session_id}", agent_id)
     # Named after the idempotency key, so that a repeat finds the same run.
     return call.session(f"explicit:{uuid.uuid5(uuid.NAMESPACE_OID, params.idempotency_key)}")
-
-
-def _model(call: Call, session: Session, params: Agent) -> str | None:
-    if not (params.provider or params.model):
-        return None
-    name = "/".join(filter(None, (params.provider, params.model)))
-    try:
-        return call.runtime.models.resolve(name, call.agent(session.agent_id)).info.ref
-    except ConfigError as error:
-        raise InvalidRequestError(str(error)) from None

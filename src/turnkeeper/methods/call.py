@@ -9,6 +9,7 @@ from turnkeeper.config.schema import AgentConfig
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.methods.caller import Caller, Hold, Place, RunKey
 from turnkeeper.methods.events.rows import current_info
+from turnkeeper.methods.history import visible_page
 from turnkeeper.methods.hub import Hub
 from turnkeeper.protocol.messages import Json
 from turnkeeper.protocol.params import Target
@@ -22,8 +23,6 @@ from turnkeeper.sessions.rows import Row
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.history import History, is_shown
 from turnkeeper.transcript.recall import Hit
-
-_MIN_PAGE = 20
 
 
 class Call:
@@ -89,21 +88,9 @@ class Call:
     async def history(self, session: Session, limit: int, offset: int | None = None) -> History:
         """As `Session.history`, where `limit` and `offset` count what the caller may see."""
         view = self.caller.grant.view
-        if not view.hides_entries:
-            return await session.history(limit, offset)
-        first, size = offset or 0, max(2 * limit, _MIN_PAGE)
-        seen: set[str] = set()  # A message that is stored meanwhile shifts the later pages.
-        newest_first: list[Entry] = []
-        read, has_more = 0, True
-        while has_more and len(seen) <= first + limit:
-            page = await session.history(size, read or None)
-            for entry in filter(view.shows, reversed(page.entries)):
-                if entry.id not in seen and first <= len(seen) < first + limit:
-                    newest_first.append(entry)
-                seen.add(entry.id)
-            read, has_more = read + len(page.entries), page.has_more and bool(page.entries)
-        total = None if has_more else len(seen)
-        return History(newest_first[::-1], len(seen) > first + limit, total)
+        if view.hides_entries:
+            return await visible_page(session, view, limit, offset or 0)
+        return await session.history(limit, offset)
 
     async def search(self, session: Session, query: str, around: str | None) -> list[Hit]:
         hits = await session.search(query, around=around)

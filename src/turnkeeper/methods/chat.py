@@ -5,15 +5,17 @@ from functools import partial
 from turnkeeper import jsontext
 from turnkeeper.methods.agents import agents_list, commands_list, models_list
 from turnkeeper.methods.call import Call
-from turnkeeper.methods.submission import aborted, acknowledgement, start_run, submit
-from turnkeeper.protocol.attachments import images_of
+from turnkeeper.methods.submission import aborted, acknowledgement, model_ref, start_run, submit
+from turnkeeper.protocol.attachments import blocks_of, images_of
 from turnkeeper.protocol.frames import MAX_FRAME_BYTES
 from turnkeeper.protocol.messages import Json, message_of, page_of
 from turnkeeper.protocol.params import Params
 from turnkeeper.protocol.params.chat import (
     ChatAbort,
+    ChatEdit,
     ChatHistory,
     ChatInject,
+    ChatRegenerate,
     ChatRetry,
     ChatSend,
     MessageGet,
@@ -21,6 +23,7 @@ from turnkeeper.protocol.params.chat import (
 from turnkeeper.protocol.params.system import Commands, Models, OfAgent
 from turnkeeper.protocol.rows import defaults_of, row_of
 from turnkeeper.runs.record import Request
+from turnkeeper.runtime.actor.edits import Change
 from turnkeeper.runtime.handles.run import Run
 from turnkeeper.transcript.messages import Sender
 
@@ -28,14 +31,21 @@ _ENVELOPE_BYTES = 8192
 
 
 async def chat_send(call: Call, params: ChatSend) -> Json:
-    """Send a message. Gives `{runId, status, sessionKey}` once the message is durable."""
+    """Send a message. Gives `{runId, status, sessionKey}` once the message is durable.
+
+    `model` is for this run only, and needs admin.
+    """
     return acknowledgement(await send_message(call, params))
 
 
 async def send_message(call: Call, params: ChatSend) -> Run:
     """`chat.send`, for a transport that follows the run itself."""
-    session = call.session(*params.target)
-    request = Request(
+    session, request = call.session(*params.target), request_of(call, params)
+    return await submit(call, session, request, params.idempotency_key, params.commands_count)
+
+
+def request_of(call: Call, params: ChatSend) -> Request:
+    return Request(
         text=params.message,
         images=images_of(params.attachments),
         sender=Sender(params.sender.id, params.sender.name) if params.sender else None,
@@ -45,8 +55,40 @@ async def send_message(call: Call, params: ChatSend) -> Run:
         thinking_level=params.thinking,
         timeout_seconds=params.timeout_ms / 1000 or None,
         resume_session_id=params.session_id,
+        model=params.model and model_ref(call, call.session(*params.target), params.model),
+        extra_instructions=params.extra_system_prompt,
     )
-    return await submit(call, session, request, params.idempotency_key, params.commands_count)
+
+
+async def chat_edit(call: Call, params: ChatEdit) -> Json:
+    """Replace a person's message, and answer the new one. Gives what `chat.send` does.
+
+    The old message and all after it are withdrawn, and earlier runs are aborted. Without
+    `attachments` the old ones stay. With `by`, the old message must be from that sender.
+    """
+    return acknowledgement(await edit_message(call, params))
+
+
+async def edit_message(call: Call, params: ChatEdit) -> Run:
+    session, run_id = call.session(*params.target), params.idempotency_key
+    files = None if params.attachments is None else blocks_of(params.attachments)
+    change = Change(params.message_id, params.message, files, params.by)
+    model = params.model and model_ref(call, session, params.model)
+    options = Request(text="", model=model, extra_instructions=params.extra_system_prompt)
+    return await start_run(
+        call, session, run_id, partial(session.resubmit, change, options, run_id)
+    )
+
+
+async def chat_regenerate(call: Call, params: ChatRegenerate) -> Json:
+    """Have a person's message answered again, by default the last. Otherwise as `chat.edit`."""
+    return acknowledgement(await regenerate_reply(call, params))
+
+
+async def regenerate_reply(call: Call, params: ChatRegenerate) -> Run:
+    session, run_id = call.session(*params.target), params.idempotency_key
+    again = partial(session.regenerate, params.message_id, idempotency_key=run_id, by=params.by)
+    return await start_run(call, session, run_id, again)
 
 
 async def chat_abort(call: Call, params: ChatAbort) -> Json:

@@ -68,7 +68,8 @@ class Hub:
 
     async def disconnect_lapsed_tokens(self) -> None:
         """Disconnect the callers whose token has expired, or was revoked through any gateway."""
-        holders = [(c, c.grant.token) for c in self.audience.callers if c.grant.token]
+        callers = (caller for caller in self.audience.callers if caller.grant.is_stored_token)
+        holders = [(caller, caller.grant.token) for caller in callers if caller.grant.token]
         if not holders:
             return
         ids = sorted({token.id for _, token in holders})

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 
+from turnkeeper.errors import ConfigError, InvalidRequestError
 from turnkeeper.methods.call import Call
 from turnkeeper.protocol import outcomes
 from turnkeeper.protocol.events import Event
@@ -37,6 +38,14 @@ async def start_run(
         empty = {"runId": run_id, "sessionKey": session.key, "seq": 0, "state": "delta"}
         hold.events.insert(0, Event("chat", empty | {"deltaText": ""}, numbered=False))
     return run
+
+
+def model_ref(call: Call, session: Session, name: str) -> str:
+    """The `provider/model` that a caller means by `name`. Raises `InvalidRequestError`."""
+    try:
+        return call.runtime.models.resolve(name, call.agent(session.agent_id)).info.ref
+    except ConfigError as error:
+        raise InvalidRequestError(str(error)) from None
 
 
 def acknowledgement(run: Run) -> Json:

@@ -44,6 +44,8 @@ class Method(msgspec.Struct, frozen=True, dict=True):
 METHODS = {
     "chat.send": Method(WRITE, chat.chat_send, ordered=True),
     "chat.retry": Method(WRITE, chat.chat_retry, ordered=True),
+    "chat.edit": Method(WRITE, chat.chat_edit, ordered=True),
+    "chat.regenerate": Method(WRITE, chat.chat_regenerate, ordered=True),
     "chat.abort": Method(WRITE, chat.chat_abort, ordered=True),
     "chat.history": Method(READ, chat.chat_history),
     "chat.startup": Method(READ, chat.chat_startup),

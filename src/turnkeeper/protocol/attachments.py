@@ -24,19 +24,25 @@ class _Source(msgspec.Struct, frozen=True):
     data: str = ""
 
 
-class Attachment(msgspec.Struct, frozen=True):
+class Attachment(msgspec.Struct, frozen=True, rename="camel"):
     """Open, as clients add a name and a type. The bytes say what it is."""
 
     content: str = ""
     """Base64, or a `data:` URL."""
     source: _Source = _Source()
     """Where Anthropic's form has the same."""
+    file_name: str | None = None
 
 
 def images_of(attachments: Sequence[Attachment]) -> tuple[Image, ...]:
     if len(attachments) > MAX_IMAGES:
         raise InvalidRequestError(f"A message has at most {MAX_IMAGES} attachments.")
     return tuple(_image(each, f"Attachment {at}") for at, each in enumerate(attachments, 1))
+
+
+def blocks_of(attachments: Sequence[Attachment]) -> tuple[Image, ...]:
+    """The attachments as content of a message, in order."""
+    return images_of(attachments)
 
 
 def _image(attachment: Attachment, name: str) -> Image:

@@ -81,7 +81,7 @@ def message_of(entry: Entry, max_chars: int, seq: int | None = None) -> Json:
         message["timestamp"] = stored_at
     else:
         message = _stored(entry)
-    marks["runId"] = entry.run_id
+    marks |= {"runId": entry.run_id, "replaces": entry.replaces}
     if isinstance(entry.message, UserMessage):
         marks["idempotencyKey"] = entry.message.idempotency_key
     for holder, name in _texts_in(message):

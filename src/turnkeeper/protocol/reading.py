@@ -73,6 +73,12 @@ def read_params(method: str, data: bytes, decoder: msgspec.json.Decoder[T]) -> T
         raise InvalidRequestError(f"invalid {method} params: {_reworded(error)}") from None
 
 
+def check_depth(data: bytes) -> None:
+    """Raise `InvalidRequestError` for JSON that is nested more than `MAX_DEPTH` deep."""
+    if data.count(b"[") + data.count(b"{") > MAX_DEPTH:
+        _check_depth(read_params("request", data, _ANYTHING))
+
+
 def failure_of(error: TurnkeeperError) -> Failure:
     """An error as the `error` of a response."""
     details = {"kind": error.kind, **(error.details if isinstance(error, DetailedError) else {})}

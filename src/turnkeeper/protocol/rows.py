@@ -12,7 +12,16 @@ from turnkeeper.sessions.rows import Row
 
 _OBJECT = msgspec.json.Decoder(Json)
 _CLEARABLE = dict.fromkeys(
-    ("archivedAt", "pinnedAt", "label", "category", "displayName", "thinkingLevel", "verboseLevel")
+    (
+        "archivedAt",
+        "pinnedAt",
+        "label",
+        "title",
+        "category",
+        "displayName",
+        "thinkingLevel",
+        "verboseLevel",
+    )
 )
 _RUNTIME = {"id": "auto", "source": "implicit"}
 _NEVER_FAST = {"effectiveFastMode": False, "effectiveFastModeSource": "default"}

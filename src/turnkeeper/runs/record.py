@@ -1,6 +1,7 @@
 """What is kept of a run, from before it is acknowledged until a day after it ends."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -10,7 +11,7 @@ from turnkeeper import jsontext
 from turnkeeper.runs.work import Message, Work
 from turnkeeper.sessions.routing import Inbound
 from turnkeeper.sessions.rows import Row
-from turnkeeper.transcript.messages import Image, Sender, Usage
+from turnkeeper.transcript.messages import Block, Image, Sender, Text, Usage
 
 IDEMPOTENCY_MS = 24 * 3600 * 1000
 
@@ -59,6 +60,15 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     timeout_seconds: float | None = None
     resume_session_id: str | None = None
     """A reconnecting UI names the session that it shows, and this send does not expire it."""
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        """The message's content."""
+        return (*([Text(self.text)] if self.text else ()), *self.images)
+
+    def with_content(self, text: str, attachments: Sequence[Block]) -> "Request":
+        """The same request, with another message."""
+        return replace(self, text=text, images=tuple(a for a in attachments if type(a) is Image))
 
     def without_content(self) -> "Request":
         """Who asked, and with what options, for a later run that brings no message of its own."""
@@ -138,10 +148,15 @@ def new_record(
     return RunRecord(
         session_key=key,
         run_id=run_id,
-        fingerprint=hashlib.blake2b(jsontext.encode(asked), digest_size=12).hexdigest(),
+        fingerprint=fingerprint_of(asked),
         entry_id=entry_id,
         accepted_at=now_ms,
         work=work,
         request=request,
         reply_to=ReplyTo(routed, request.origin, request.metadata) if request and routed else None,
     )
+
+
+def fingerprint_of(asked: object) -> str:
+    """A short digest of what a caller asked for."""
+    return hashlib.blake2b(jsontext.encode(asked), digest_size=12).hexdigest()

@@ -14,6 +14,17 @@ class Message(_Work, frozen=True, tag="message"):
     """Store the text as the model's own message. The request must not ask for a response."""
 
 
+class Edit(_Work, frozen=True, tag="edit"):
+    """Store the request's message in place of an earlier one, and answer it.
+
+    A regenerate is an edit whose message is a copy.
+    """
+
+    replaced_id: str
+    parent_id: str | None = None
+    """The entry before the replaced one. `None` if the session has already moved back to there."""
+
+
 class Retry(_Work, frozen=True, tag="retry"):
     """Answer the messages of a failed turn, from the last entry that the turn stored."""
 
@@ -50,9 +61,9 @@ class AbortOrder(_Work, frozen=True, tag="abort"):
     """The one run to abort, or else all that came before the order."""
 
 
-Work = Message | Retry | Compact | Navigate | Command | AbortOrder
+Work = Message | Edit | Retry | Compact | Navigate | Command | AbortOrder
 
 
 def asks_for_a_reply(work: Work) -> bool:
     """Whether the work is a turn of the conversation, as against a change to the session."""
-    return isinstance(work, Message | Retry)
+    return isinstance(work, Message | Edit | Retry)

@@ -77,7 +77,7 @@ async def open_runtime(
         )
         async with _supervising(services) as supervisor, open_services() as timers:
             await supervisor.recover(resume=resume)
-            runtime = Runtime(supervisor)
+            runtime = Runtime(supervisor, timers)
             peer_events = PeerEvents(supervisor, runtime.cron)
             timers.start_soon(peer_events.serve, supervisor.wake if resume else lambda key: None)
             if resume:

@@ -1,13 +1,16 @@
 """The public handle on a running state directory."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import partial
+from typing import TypeVar, cast
 
 import trio
 
+from turnkeeper.errors import UnavailableError
 from turnkeeper.models.catalog import Catalog
 from turnkeeper.runtime.actor.live_run import LiveRun
 from turnkeeper.runtime.actor.state import SessionState
+from turnkeeper.runtime.actor.view import SessionView
 from turnkeeper.runtime.agents import AgentDeleted, delete_agent
 from turnkeeper.runtime.background.announcements import store_in_chat
 from turnkeeper.runtime.background.cron.service import Cron
@@ -16,6 +19,7 @@ from turnkeeper.runtime.background.maintenance.service import Maintenance
 from turnkeeper.runtime.handles.deliveries import Deliveries
 from turnkeeper.runtime.handles.info import SessionPage, describe
 from turnkeeper.runtime.handles.inspection import Activity, activity
+from turnkeeper.runtime.handles.one_off import OneOff
 from turnkeeper.runtime.handles.run import Run
 from turnkeeper.runtime.handles.session import Session
 from turnkeeper.runtime.services.events import Listener
@@ -24,12 +28,14 @@ from turnkeeper.sessions.keys import canonical_key
 from turnkeeper.sessions.listing import Query
 from turnkeeper.sessions.routing import Inbound, route_key
 
+T = TypeVar("T")
+
 
 class Runtime:
     """Made by `open_runtime`."""
 
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
+    def __init__(self, supervisor: Supervisor, background: trio.Nursery) -> None:
+        self._supervisor, self._background = supervisor, background
         services = supervisor.services
         self.config, self.clock, self.storage = services.config, services.clock, services.storage
         self.models: Catalog = services.catalog
@@ -91,6 +97,22 @@ class Runtime:
     async def drain(self, seconds: float) -> None:
         """Refuse new messages, and wait at most this long for the accepted ones to end."""
         await self._supervisor.drain(seconds)
+
+    def _one_off(self, key: str, run_id: str, *, with_tools: bool) -> OneOff:
+        """A turn that stores nothing. Its tools and hooks are told `key` as its session's."""
+        return OneOff(SessionView(key, self._supervisor.services), run_id, with_tools=with_tools)
+
+    async def _keep_open(self, block: AbstractAsyncContextManager[T]) -> T:
+        """Enter `block`, and leave it when the runtime stops."""
+
+        async def hold(task_status: trio.TaskStatus[T]) -> None:
+            async with block as value:
+                task_status.started(value)
+                await trio.sleep_forever()
+
+        if self._background.cancel_scope.cancel_called:
+            raise UnavailableError("The runtime has stopped.")
+        return cast(T, await self._background.start(hold))
 
     def _start_timers(self, nursery: trio.Nursery) -> None:
         for timer in (self.cron, self._heartbeats, self._maintenance):

@@ -1,88 +1,112 @@
 """A TCP connection's life, from its first byte to its last. No failure of one reaches another.
 
-A connection is unauthenticated until its client has shown a secret. Until then it has a short
-deadline, and it is closed if a newer connection needs the room.
+A connection is unauthenticated until its client has shown a secret, and over HTTP again after each
+response. Then it has a deadline, and it is closed if a newer connection needs the room.
 """
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import math
+from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
 
 import trio
 
 from turnkeeper.access.auth import Authenticator
 from turnkeeper.access.origin import remote_peer
+from turnkeeper.errors import UnavailableError
 from turnkeeper.gateway.websocket import HANDSHAKE_SECONDS, serve_websocket
 from turnkeeper.gateway.wire import GOODBYE_SECONDS, Wire
+from turnkeeper.http.exchange import AsgiApp, headers_of
+from turnkeeper.http.routes import PREFIXES
 from turnkeeper.methods.hub import Hub
-from turnkeeper.server import pages
+from turnkeeper.server.http1 import Http1
+from turnkeeper.server.pages import Pages
 
 logger = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 20_000
+IDLE_SECONDS = 75
+"""Between requests. Proxies and clients give a connection up sooner, so we never close it first."""
 
 _READ_BYTES = 64 * 1024
 
 
 class Connections:
     def __init__(
-        self, hub: Hub, authenticator: Authenticator, limit: int = MAX_CONNECTIONS
+        self, hub: Hub, authenticator: Authenticator, app: AsgiApp, limit: int = MAX_CONNECTIONS
     ) -> None:
         self._hub, self._authenticator, self._limit = hub, authenticator, limit
+        self._app, self._pages = app, Pages(hub, authenticator)
         self._unauthenticated: dict[trio.CancelScope, None] = {}
-        """Oldest first."""
+        """The scope of each such connection, the one that has waited longest first."""
+        self._authenticated: set[trio.CancelScope] = set()
         self.count = 0
 
     async def serve(self, stream: trio.abc.Stream, address: str) -> None:
         """Serve one client at `address`, and close `stream`. This raises nothing."""
         self.count += 1
+        life = trio.CancelScope()
         try:
-            with self._until_authenticated() as life:
+            with life:
                 await self._serve(stream, address, life)
                 await _linger(stream)
         # wsproto raises the last of these for a header that is not text.
         except* (trio.BrokenResourceError, trio.ClosedResourceError, OSError, UnicodeError):
             logger.debug("The connection from %s broke", address, exc_info=True)
+        except* UnavailableError:
+            logger.debug("The runtime stopped during a response to %s", address)
         except* Exception:
             logger.exception("The connection from %s failed", address)
         finally:
             self.count -= 1
+            self._unauthenticated.pop(life, None)
+            self._authenticated.discard(life)
             await trio.aclose_forcefully(stream)
 
-    @contextmanager
-    def _until_authenticated(self) -> Iterator[trio.CancelScope]:
-        waiting = self._unauthenticated
-        if waiting and len(waiting) + len(self._hub.audience.callers) >= self._limit:
+    async def _serve(self, stream: trio.abc.Stream, address: str, life: trio.CancelScope) -> None:
+        http, seconds = Http1(stream, address), HANDSHAKE_SECONDS
+        let_in = partial(self._mark_authenticated, life)
+        while True:
+            deadline = self._mark_unauthenticated(life, seconds)
+            if not (scope := await http.next_request()):
+                return
+            headers = headers_of(scope["headers"])
+            is_websocket = headers.get("upgrade", "").lower() == "websocket"
+            is_api = scope["path"].startswith(PREFIXES)
+            if (is_websocket or is_api) and len(self._authenticated) >= self._limit:
+                await http.refuse(HTTPStatus.SERVICE_UNAVAILABLE, "too many connections")
+                return
+            if is_websocket:
+                break
+            # The app asks for a request's body once it knows the caller, and never before.
+            if not await http.serve(self._app if is_api else self._pages, scope, let_in):
+                return
+            seconds = IDLE_SECONDS
+        if self._hub.stopping:
+            await http.refuse(HTTPStatus.SERVICE_UNAVAILABLE, "stopping")
+            return
+        peer = remote_peer(address, headers, self._hub.runtime.config.gateway.trusted_proxies)
+        wire = Wire(stream, bytes(http.raw), peer.address)
+        del http, scope, headers  # The connection may last for months.
+        await serve_websocket(self._hub, self._authenticator, wire, peer, deadline, let_in)
+
+    def _mark_unauthenticated(self, life: trio.CancelScope, seconds: float) -> float:
+        """Give a connection `seconds` to show a secret, and return that deadline."""
+        waiting, deadline = self._unauthenticated, trio.current_time() + seconds
+        waiting.pop(life, None)
+        self._authenticated.discard(life)
+        if waiting and len(waiting) + len(self._authenticated) >= self._limit:
             del waiting[oldest := next(iter(waiting))]
             oldest.cancel()
-        with trio.move_on_after(HANDSHAKE_SECONDS + 2 * GOODBYE_SECONDS) as life:
-            waiting[life] = None
-            try:
-                yield life
-            finally:
-                waiting.pop(life, None)
+        waiting[life], life.deadline = None, deadline + 2 * GOODBYE_SECONDS
+        return deadline
 
-    async def _serve(self, stream: trio.abc.Stream, address: str, life: trio.CancelScope) -> None:
-        hub, deadline = self._hub, trio.current_time() + HANDSHAKE_SECONDS
-
-        def on_authenticated() -> None:
+    def _mark_authenticated(self, life: trio.CancelScope) -> None:
+        if life not in self._authenticated:
             self._unauthenticated.pop(life, None)
-            life.deadline = float("inf")
-
-        if not (request := await pages.read_request(stream)):
-            return
-        peer = remote_peer(address, request.headers, hub.runtime.config.gateway.trusted_proxies)
-        if not request.is_upgrade:
-            page = pages.page_for(hub, self._authenticator, request, peer)
-            await pages.send_page(stream, page, with_body=request.method != "HEAD")
-        elif hub.stopping or len(hub.audience.callers) >= self._limit:
-            why = "stopping" if hub.stopping else "too many connections"
-            await pages.send_page(stream, pages.status_page(HTTPStatus.SERVICE_UNAVAILABLE, why))
-        else:
-            wire = Wire(stream, request.raw, peer.address)
-            del request  # The connection may last for months.
-            await serve_websocket(hub, self._authenticator, wire, peer, deadline, on_authenticated)
+            self._authenticated.add(life)
+            life.deadline = math.inf
 
 
 async def _linger(stream: trio.abc.Stream) -> None:

@@ -18,6 +18,7 @@ from turnkeeper.config.schema import Config
 from turnkeeper.disk import Disk
 from turnkeeper.errors import ConfigError, TurnkeeperError
 from turnkeeper.gateway.wire import GOODBYE_SECONDS
+from turnkeeper.http.app import open_app
 from turnkeeper.methods.hub import Hub, open_hub
 from turnkeeper.protocol import discovery
 from turnkeeper.protocol.discovery import Credential
@@ -63,9 +64,14 @@ async def open_gateway(
     config, disk = runtime.config, runtime.storage.disk
     with listener or listen(config.gateway, port, host) as listener:
         credential = await disk.run(partial(_credential, disk, config))
-        async with open_hub(runtime) as hub, open_services() as nursery:
+        authenticator = Authenticator(runtime, credential)
+        async with (
+            open_hub(runtime) as hub,
+            open_app(hub, authenticator) as app,
+            open_services() as nursery,
+        ):
             gateway = Gateway(hub, listener)
-            connections = Connections(hub, Authenticator(runtime, credential), _connection_limit())
+            connections = Connections(hub, authenticator, app, _connection_limit())
             nursery.start_soon(runtime.statistics.watch_loop)
             nursery.start_soon(_accept, listener, connections, nursery)
             async with _announcing(disk, config, gateway.url):

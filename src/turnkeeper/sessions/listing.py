@@ -15,6 +15,7 @@ class Facts(msgspec.Struct, frozen=True, rename="camel", gc=False):
     pinned_at: int | None = None
     archived_at: int | None = None
     label: str | None = None
+    title: str | None = None
     display_name: str | None = None
     subject: str | None = None
     spawned_by: str | None = None
@@ -40,7 +41,7 @@ class Query(msgspec.Struct, frozen=True, kw_only=True):
     key_pattern: str | None = None
     """`*` stands for any text."""
     search: str | None = None
-    """A part of the key, label, name, subject or id, in any case."""
+    """A part of the key, label, title, name, subject or id, in any case."""
     offset: int = 0
     limit: int | None = 100
 
@@ -49,7 +50,7 @@ class Query(msgspec.Struct, frozen=True, kw_only=True):
         return any((self.updated_since, self.label, self.session_id, self.spawned_by, self.search))
 
     def matches(self, key: str, row: Facts) -> bool:
-        searched = (key, row.label, row.display_name, row.subject, row.session_id)
+        searched = (key, row.label, row.title, row.display_name, row.subject, row.session_id)
         return (
             (row.updated_at or 0) >= (self.updated_since or 0)
             and self.label in (None, row.label)

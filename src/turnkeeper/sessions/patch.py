@@ -28,6 +28,7 @@ class Changes(TypedDict, total=False):
     """`None` clears a field."""
 
     label: str | None
+    title: str | None
     category: str | None
     archived: bool | None
     pinned: bool | None
@@ -72,9 +73,9 @@ def _fields_for(name: str, value: object, row: Row, now_ms: int) -> dict[str, An
             raise InvalidRequestError(f"Invalid {name.replace('_', ' ')} {value!r}: use {choices}.")
         return {name: value}
     match name, value:
-        case "label" | "category" | "spawned_by", None:
+        case "label" | "title" | "category" | "spawned_by", None:
             return {name: None}
-        case "label" | "category" | "spawned_by", str(text):
+        case "label" | "title" | "category" | "spawned_by", str(text):
             if not 0 < len(text.strip()) <= MAX_LABEL_CHARS:
                 raise InvalidRequestError(f"A {name} has 1 to {MAX_LABEL_CHARS} characters.")
             return {name: text.strip()}

@@ -49,6 +49,8 @@ class Row(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     system_sent: bool | None = None
     # Management
     label: str | None = None
+    title: str | None = None
+    """What a chat page calls the conversation. Unlike a label, it need not be unique."""
     category: str | None = None
     pinned_at: int | None = None
     archived_at: int | None = None

@@ -26,6 +26,8 @@ MAX_THREADS = 2
 """Recall leaves the disk's other threads, and most of the interpreter, to the turns."""
 SLICE_BYTES = 1024 * 1024
 TOKENIZER = "porter unicode61 remove_diacritics 2"
+WITHDRAWN = Hit("", "", "", 0)
+"""What is left of a passage that an edit withdrew."""
 _CHECKED_BYTES = 4096
 _AROUND_PLACES = 150
 _PLACE = re.compile(r"#?([0-9]{1,15})")
@@ -53,17 +55,17 @@ class PassageIndex(ABC):
     def search(self, query: str) -> list[Hit]:
         terms = terms_of(query)
         scored = ranking.scores(*self._places_of(terms), self._count())
-        return packed(ranking.ranked(self._hits(scored), terms, scored))
+        return packed(ranking.ranked(self._standing(scored), terms, scored))
 
     def around(self, reference: str) -> list[Hit]:
         """`reference` is a message's id, or a hit's place."""
         place = self._first_place(reference)
         if place is None and (number := _PLACE.fullmatch(reference)):
             place = int(number[1])
-        if place is None or not self._hits([place]):
+        if place is None or not self._standing([place]):
             return []
         return packed_around(
-            self._hits(range(place - _AROUND_PLACES, place + _AROUND_PLACES)), place
+            self._standing(range(place - _AROUND_PLACES, place + _AROUND_PLACES)), place
         )
 
     @abstractmethod
@@ -82,6 +84,13 @@ class PassageIndex(ABC):
     @abstractmethod
     def _add(self, hits: list[Hit]) -> None:
         """Index one message's passages, unless a message with the same id and time is there."""
+
+    @abstractmethod
+    def _withdraw(self, message_id: str) -> None:
+        """Make that message's passages, and all later ones, `WITHDRAWN`. They keep their places."""
+
+    def _standing(self, places: Collection[int]) -> list[Hit]:
+        return [hit for hit in self._hits(places) if hit.text]
 
     def _advance(self, known: dict[str, Progress], paths: Sequence[str]) -> bool:
         """Index one slice, and bring `known` up to it. Returns whether that was all."""
@@ -107,6 +116,8 @@ class PassageIndex(ABC):
             raise OutdatedError  # It was not only appended to.
         entries, reached = progress.entries, _as_text(stamp)
         for offset, length, entry in scan(self._disk, fd, start, stamp.size):
+            if entry.replaces:
+                self._withdraw(entry.replaces)
             # Version 1 has no ids: an entry is named by its position, as `numbered` does it.
             if hits := [*passages(entry if entry.id else replace(entry, id=f"{entries:08x}"))]:
                 self._add(hits)

@@ -51,6 +51,8 @@ class Entry(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_default
     run_id: str | None = None
     # message
     message: Message | None = None
+    replaces: str | None = None
+    """The message that an edit or a regenerate withdrew for this one, with all that followed it."""
     # compaction, branch_summary
     summary: str | None = None
     first_kept_entry_id: str | None = None

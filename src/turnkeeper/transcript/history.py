@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from turnkeeper.transcript.entries import Entry, as_said
-from turnkeeper.transcript.messages import AssistantMessage, Message
+from turnkeeper.transcript.messages import GATEWAY_PROVIDER, AssistantMessage, Message
 from turnkeeper.transcript.silence import is_silence
 
 
@@ -23,6 +23,12 @@ class History(msgspec.Struct, frozen=True):
         """The entries' messages, without the markup that a model may have written."""
         stored = [entry.message for entry in self.entries if entry.message]
         return [as_said(each) if isinstance(each, AssistantMessage) else each for each in stored]
+
+
+def is_note(entry: Entry) -> bool:
+    """Whether it is a staff note, which no model is sent and no end user sees."""
+    message = entry.message
+    return isinstance(message, AssistantMessage) and message.provider == GATEWAY_PROVIDER
 
 
 def is_shown(entry: Entry) -> bool:

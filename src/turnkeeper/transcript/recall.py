@@ -8,7 +8,7 @@ import msgspec
 
 from turnkeeper import jsontext
 from turnkeeper.transcript.entries import Entry, epoch_ms
-from turnkeeper.transcript.history import is_shown
+from turnkeeper.transcript.history import is_note, is_shown
 from turnkeeper.transcript.markup import without_markup
 from turnkeeper.transcript.messages import AssistantMessage, ToolResultMessage, UserMessage
 
@@ -27,7 +27,7 @@ class Hit(msgspec.Struct, frozen=True, rename="camel"):
 
     message_id: str
     role: str
-    """`user`, `assistant`, `toolCall`, `toolResult` or `custom`."""
+    """`user`, `assistant`, `toolCall`, `toolResult`, `note` or `custom`."""
     text: str
     timestamp: int
     """Epoch milliseconds."""
@@ -81,12 +81,17 @@ def _said(entry: Entry) -> dict[str, str]:
                 for call in message.tool_calls
                 if call.name != TOOL_NAME
             ]
-            said = {"assistant": without_markup(message.text), "toolCall": "\n".join(calls)}
+            said = {
+                "note" if is_note(entry) else "assistant": without_markup(message.text),
+                "toolCall": "\n".join(calls),
+            }
             return said if is_shown(entry) else {}
         case ToolResultMessage():
             return {} if message.tool_name == TOOL_NAME else {"toolResult": message.text}
     told = entry.for_model if entry.type in ("message", "custom_message") else None
-    return {"user" if isinstance(message, UserMessage) else "custom": told.text} if told else {}
+    if told and isinstance(message, UserMessage):
+        return {"user": told.text.strip() or "[attachment]"}  # An edit needs its place.
+    return {"custom": told.text} if told else {}
 
 
 def _pieces(text: str) -> Iterator[str]:

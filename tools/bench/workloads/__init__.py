@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from tools.bench.trial import Trial
-from tools.bench.workloads import growth, neighbours, stored, talking
+from tools.bench.workloads import growth, neighbours, stored, talking, transports
 
 OURS = ("turnkeeper",)
 OPENCLAWS = ("openclaw-7", "openclaw-9")
@@ -13,6 +13,7 @@ TARGETS = (*OURS, "turnkeeper-trio", "turnkeeper-asyncio", *OPENCLAWS, "agents-s
 WORKLOADS: dict[str, tuple[Callable[[Trial], Awaitable[None]], tuple[str, ...]]] = {
     "turns": (talking.turns, TARGETS),
     "tls": (talking.tls, OURS),
+    "http": (transports.http, OURS),
     "slow-disk": (talking.slow_disk, OURS),
     "streams": (talking.streams, GATEWAYS),
     "crowd": (talking.crowd, OURS),

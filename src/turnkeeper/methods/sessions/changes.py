@@ -43,7 +43,7 @@ async def sessions_create(call: Call, params: sessions.Create) -> Json:
 async def sessions_patch(call: Call, params: sessions.Patch) -> Json:
     """Change a session's row, where null clears a field. Gives `{key, entry, resolved}`.
 
-    Fields other than `label`, `category`, `pinned`, `archived` and `unread` need admin.
+    Fields other than `title`, `label`, `category`, `pinned`, `archived` and `unread` need admin.
     """
     session, changes = call.session(params.key, params.agent_id), params.changes
     row = await session.patch(**changes)
@@ -70,7 +70,7 @@ async def sessions_reset(call: Call, params: sessions.Reset) -> Json:
 async def sessions_delete(call: Call, params: sessions.Delete) -> Json:
     """Remove a session's row and rename its transcript. Gives `{deleted}`.
 
-    It needs admin unless `archivedOnly` is set.
+    An operator needs admin unless `archivedOnly` is set.
     """
     session = call.session(params.key, params.agent_id)
 

@@ -90,8 +90,7 @@ async def sessions_route(call: Call, params: Route) -> Json:
 
 
 async def _described(call: Call, info: SessionInfo, wanted: sessions.Described) -> Json:
-    view, row = row_of(info), info.row
-    title = row.label or row.display_name or row.subject
+    view, title = row_of(info), call.caller.grant.view.title(info.row)
     if wanted.include_last_message or (wanted.include_derived_titles and not title):
         session = call.session(info.key)
         end = await call.history(session, _PREVIEW_MESSAGES)

@@ -1,8 +1,9 @@
 """Params of the methods that send a message or read a conversation."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta
+from msgspec.structs import asdict
 
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.protocol.attachments import Attachment
@@ -46,6 +47,8 @@ class ChatSend(Params, frozen=True):
     metadata: dict[str, Any] | None = None
     respond: bool = True
     authorised: bool | None = None
+    model: Name | None = None
+    extra_system_prompt: str | None = None
     suppress_command_interpretation: bool = False
     originating_channel: Name | None = None
     originating_to: Name | None = None
@@ -107,6 +110,28 @@ class ChatHistory(InChat, frozen=True, kw_only=True):
 class MessageGet(InChat, frozen=True, kw_only=True):
     message_id: Name
     max_chars: Annotated[int, Meta(ge=1, le=2_000_000)] = 2_000_000
+
+
+class ChatRegenerate(InChat, frozen=True, kw_only=True):
+    idempotency_key: Name
+    message_id: Name | None = None
+    by: Name | None = None
+
+
+class ChatEdit(InChat, frozen=True, kw_only=True):
+    idempotency_key: Name
+    message_id: Name
+    message: str
+    attachments: tuple[Attachment, ...] | None = None
+    by: Name | None = None
+    model: Name | None = None
+    extra_system_prompt: str | None = None
+
+    @classmethod
+    def of(cls, send: ChatSend, message_id: str) -> Self:
+        """The edit that puts `send`'s message, with its options, in place of `message_id`."""
+        shared = {name: it for name, it in asdict(send).items() if name in cls.__struct_fields__}
+        return cls(**shared, message_id=message_id)
 
 
 class ChatAbort(InChat, frozen=True, kw_only=True):

@@ -111,6 +111,7 @@ class Abort(Params, frozen=True):
 
 class Patch(OfSession, frozen=True, kw_only=True):
     label: Setting = UNSET
+    title: Setting = UNSET
     category: Setting = UNSET
     archived: bool | UnsetType | None = UNSET
     pinned: bool | UnsetType | None = UNSET

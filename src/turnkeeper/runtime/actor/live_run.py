@@ -2,7 +2,7 @@
 
 from turnkeeper.runs.machine import Ended, Placement, Queued, RunState
 from turnkeeper.runs.record import Request, RunRecord
-from turnkeeper.runs.work import Message
+from turnkeeper.runs.work import Edit, Message
 from turnkeeper.runtime.services.run_feed import RunFeed
 
 _DEFAULT_OPTIONS = Request(text="")
@@ -21,9 +21,10 @@ class LiveRun(RunFeed):
         self.work = record.work
         self.request = record.request or _DEFAULT_OPTIONS
         """It outlives the record's copy. Work that nobody sent has the default options."""
+        self.asked = record.request
         self.is_chat = record.request is not None
         """Whether a person or a job sent it. Listeners hear only of such runs."""
-        has_message = self.is_chat and isinstance(record.work, Message)
+        has_message = self.is_chat and isinstance(record.work, Message | Edit)
         self.run_state = RunState(
             Ended(record.outcome) if record.outcome else Queued(),
             placement if has_message else Placement.NONE,

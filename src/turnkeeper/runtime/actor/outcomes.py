@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.runs.record import Outcome, RunRecord
-from turnkeeper.runs.work import Compact, Message, Retry, asks_for_a_reply
+from turnkeeper.runs.work import Compact, Edit, Message, Retry, asks_for_a_reply
 from turnkeeper.sessions import alerts, keys
 from turnkeeper.sessions.rows import Row
 from turnkeeper.transcript.background import is_heartbeat
@@ -138,7 +139,10 @@ def message_entry(record: RunRecord) -> Entry:
     )
     # A run that was aborted while it waited has no closing message to say so.
     stopped = bool(request.respond and record.outcome and record.outcome.status == "aborted")
-    return Entry("message", record.entry_id, run_id=run_id, message=message, stopped=stopped)
+    entry = Entry("message", record.entry_id, run_id=run_id, message=message, stopped=stopped)
+    if isinstance(edit := record.work, Edit):
+        return replace(entry, replaces=edit.replaced_id, parent_id=edit.parent_id or UNSET)
+    return entry
 
 
 def failure(error: Exception, usage: Usage | None = None) -> Outcome:

@@ -21,7 +21,7 @@ from turnkeeper.errors import (
 )
 from turnkeeper.runs.machine import Placement
 from turnkeeper.runs.record import Outage, Outcome
-from turnkeeper.runs.work import asks_for_a_reply
+from turnkeeper.runs.work import Edit, asks_for_a_reply
 from turnkeeper.runtime.actor import lifecycle, outcomes, summaries, transcripts
 from turnkeeper.runtime.actor.children import ActiveTurn, Child, CompactionTask
 from turnkeeper.runtime.actor.state import FailedSummary, SessionState
@@ -164,6 +164,8 @@ class TurnPort(_Port):
         if self.run.run_state.placement is Placement.PENDING:
             await transcripts.reset_if_expired(state, self.run)
         await queue.store_messages(self.turn)
+        if isinstance(self.run.work, Edit):  # Its message began another branch, so read that.
+            await state.writer.transcript.lock()
         return None
 
 

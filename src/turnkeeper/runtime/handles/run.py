@@ -6,7 +6,7 @@ from typing import Protocol
 import msgspec
 
 from turnkeeper.errors import RunAbortedError, RunFailedError
-from turnkeeper.runs.record import Outcome
+from turnkeeper.runs.record import Outcome, Request
 from turnkeeper.runtime.services.events import RunParked
 from turnkeeper.runtime.services.run_feed import RunFeed
 from turnkeeper.transcript.messages import Usage
@@ -58,6 +58,11 @@ class Run:
     def text(self) -> str:
         """What has been streamed of the reply so far."""
         return self._feed.text
+
+    @property
+    def request(self) -> Request | None:
+        """What was sent. `None` for a run that nobody sent, and for one found after it ended."""
+        return self._feed.asked
 
     @property
     def parked(self) -> RunParked | None:

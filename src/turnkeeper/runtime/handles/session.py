@@ -10,7 +10,8 @@ from turnkeeper.compaction.job import Summary
 from turnkeeper.errors import CompactionError, InvalidRequestError, RunFailedError
 from turnkeeper.runs.record import Request
 from turnkeeper.runs.work import Compact, Message, Navigate, Retry, Work
-from turnkeeper.runtime.actor import commands, intake, lifecycle, patches, transcripts
+from turnkeeper.runtime.actor import commands, edits, intake, lifecycle, patches, transcripts
+from turnkeeper.runtime.actor.edits import Change
 from turnkeeper.runtime.actor.lifecycle import Erased, erase
 from turnkeeper.runtime.actor.live_run import LiveRun
 from turnkeeper.runtime.actor.state import SessionState
@@ -41,7 +42,7 @@ from turnkeeper.storage.lock_wait import when_unlocked
 from turnkeeper.transcript.context import Context, covers_context
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.history import History
-from turnkeeper.transcript.messages import Image, Sender
+from turnkeeper.transcript.messages import Document, Image, Sender
 from turnkeeper.transcript.recall import Hit
 
 T = TypeVar("T")
@@ -116,6 +117,67 @@ class Session:
             return await intake.accept(state, record)
 
         return self._handle(*await self._ask(step))
+
+    async def edit(
+        self,
+        entry_id: str,
+        text: str,
+        *,
+        attachments: Sequence[Image | Document] | None = None,
+        idempotency_key: str | None = None,
+        by: str | None = None,
+    ) -> Run:
+        """Replace one of a person's messages, and answer the new one. Returns once that is durable.
+
+        The old message and all that came after it are withdrawn: the model is not sent them again,
+        and any run in progress is aborted. What tools have done is not undone. The new message
+        keeps the old one's sender and metadata, and is never read as a slash command.
+
+        Args:
+            entry_id: The old message's entry. It may be from before a compaction or a rotation.
+            text: The new text.
+            attachments: The new pictures and documents. By default the old ones stay.
+            idempotency_key: The new run's id. The same key again gives the same run.
+            by: If given, the old message must be from the sender with this id.
+
+        Raises:
+            InvalidRequestError: The conversation has no such message, it is another sender's, the
+                new one is blank or too large, or the session takes no messages.
+            UnavailableError: The runtime is stopping, or storage takes no writes.
+        """
+        change = Change(entry_id, as_text(text, "A message"), attachments, by)
+        return await self.resubmit(change, Request(text="", route=self.route), idempotency_key)
+
+    async def regenerate(
+        self,
+        entry_id: str | None = None,
+        *,
+        idempotency_key: str | None = None,
+        by: str | None = None,
+    ) -> Run:
+        """Withdraw a reply, and have its message answered again. Otherwise this is as `edit`.
+
+        Args:
+            entry_id: The person's message to answer again. By default it is the last one.
+        """
+        change = Change(entry_id, by=by)
+        return await self.resubmit(change, Request(text="", route=self.route), idempotency_key)
+
+    async def resubmit(
+        self, change: Change, options: Request, idempotency_key: str | None = None
+    ) -> Run:
+        """`edit` or `regenerate`, with the route, model and other `options` that `submit` takes."""
+        # The old content is not known yet, so a stand-in keeps a regenerate from seeming blank.
+        text = change.text if change.text and change.text.strip() else "-"
+        options = checked(options.with_content(text, change.attachments or ()), idempotency_key)
+        accept = partial(edits.accept, change=change, options=options, run_id=idempotency_key)
+        return self._handle(*await self._ask(accept))
+
+    async def find_message(self, matches: Callable[[Entry], bool]) -> Entry | None:
+        """The newest message of a person that `matches`, among those that `edit` can reach."""
+        row = await self._row()
+        found = row and await edits.find_message(self._storage, self.key, row, matches)
+        return found.entry if found else None
 
     async def retry(self, run_id: str, *, idempotency_key: str | None = None) -> Run:
         """Give a failed run a new one, which goes on from the last entry that it stored.

@@ -80,7 +80,8 @@ class EntryStored(_Event, frozen=True):
 
 class RowChanged(_Event, frozen=True):
     reason: str
-    """`create`, `patch`, `reset`, `daily`, `idle`, `compact`, `restore`, `delete` or `edit`."""
+    """`create`, `patch`, `reset`, `daily`, `idle`, `compact`, `restore`, `rewind`, `delete` or
+    `edit`. A `rewind` is an edit or a regenerate, and `edit` is a hand edit of the store."""
 
 
 class CompactionStarted(_Event, frozen=True):

@@ -2,7 +2,7 @@
 
 import trio
 
-from turnkeeper.runs.record import Outcome
+from turnkeeper.runs.record import Outcome, Request
 from turnkeeper.runtime.services.events import RunParked
 from turnkeeper.tasks import Answer
 
@@ -12,6 +12,7 @@ class RunFeed:
 
     def __init__(self, session_key: str, run_id: str) -> None:
         self.session_key, self.id = session_key, run_id
+        self.asked: Request | None = None
         self.text = ""
         self.parked: RunParked | None = None
         self.outcome: Outcome | None = None

@@ -34,4 +34,5 @@ async def _search(
         # Some models fill in every parameter, so an `around` that names nothing is passed over.
         hits += await storage.search(key, row, "", str(around)) if around else ()
         hits = hits or [*await storage.search(key, row, query)]
-    return answer(hits, zone) or "Nothing was found. Try other words."
+    found = [hit for hit in hits if hit.role != "note"]  # No model is sent a staff note.
+    return answer(found, zone) or "Nothing was found. Try other words."

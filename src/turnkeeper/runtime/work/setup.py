@@ -25,6 +25,7 @@ from turnkeeper.sessions import keys
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.interface import Notes
 from turnkeeper.tools.function import AnyTool, ToolContext, call_function, permits
+from turnkeeper.tools.tool import Tool
 from turnkeeper.transcript.context import Context
 from turnkeeper.transcript.messages import Message
 from turnkeeper.transcript.recall import TOOL_NAME as RECALL_TOOL
@@ -33,6 +34,7 @@ from turnkeeper.turn.prompt import PRIVATE_FILES, PUBLIC_FILES, system_prompt, w
 
 WORKSPACE_FRESH_SECONDS = 1
 _NOTE_READERS = ("memory_read", "memory_search")
+_OF_A_SESSION = (RECALL_TOOL, APPEND_TOOL, *_NOTE_READERS)
 
 
 async def prepare_turn(
@@ -64,6 +66,11 @@ async def prepare_turn(
         needs_tools=bool(own),
         withheld=lambda: names.intersection(_of_no_use_yet(session.row, current(), notes)),
     )
+
+
+def tools_without_a_session(turn: Turn) -> list[Tool]:
+    """Those of a turn's tools that need nothing stored: no past, no notes, and no wait."""
+    return [tool for tool in turn.tools if tool.name not in _OF_A_SESSION]
 
 
 def callable_models(

@@ -5,12 +5,12 @@ from collections.abc import Collection, Sequence
 from typing import cast
 
 from turnkeeper.disk import FileReader
-from turnkeeper.storage.passages import TOKENIZER, OutdatedError, PassageIndex, Progress
+from turnkeeper.storage.passages import TOKENIZER, WITHDRAWN, OutdatedError, PassageIndex, Progress
 from turnkeeper.transcript import ranking
 from turnkeeper.transcript.recall import Hit
 from turnkeeper.transcript.terms import Terms, indexed_words
 
-VERSION = 1
+VERSION = 2
 
 _SCHEMA = f"""BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS files (
@@ -75,6 +75,11 @@ class Passages(PassageIndex):
     def _hits(self, places: Collection[int]) -> list[Hit]:
         statement = f"SELECT * FROM passages WHERE place IN ({','.join('?' * len(places))})"
         return [Hit(*columns) for columns in self._database.execute(statement, tuple(places))]
+
+    def _withdraw(self, message_id: str) -> None:
+        statement = "UPDATE passages SET message_id = ?, text = ? WHERE place >= ?"
+        blank = (WITHDRAWN.message_id, WITHDRAWN.text)
+        self._database.execute(statement, (*blank, self._first_place(message_id)))
 
     def _add(self, hits: list[Hit]) -> None:
         execute = self._database.execute

@@ -27,6 +27,8 @@ def entries_after(
     for path in _newest_first(reader, layout, key, row):
         entries = read_tail_of(reader, path, enough).entries
         ids = [entry.id for entry in entries]
+        if after and after not in ids and any(entry.replaces for entry in entries):
+            after = _fork_point(reader, path, after, set(ids))
         # Entries that a rotation copied are read from the older file, which has all of them.
         opening = read_opening(reader, path)
         last_copy = opening.owner.copied_until if opening and opening.owner else None
@@ -50,6 +52,12 @@ def entries_after(
     if after and after not in ids:
         raise InvalidRequestError(f"Session {key!r} has no message {after!r}.")
     return list(filter(is_shown, later[ids.index(after) + 1 if after else 0 :]))
+
+
+def _fork_point(reader: FileReader, path: str, entry_id: str, active: set[str]) -> str:
+    """For an entry that an edit withdrew, its last ancestor that still stands; or else itself."""
+    left = read_tail_of(reader, path, lambda tail: any(e.id in active for e in tail), entry_id)
+    return next((entry.id for entry in reversed(left.entries) if entry.id in active), entry_id)
 
 
 def _newest_first(reader: FileReader, layout: Layout, key: str, row: Row) -> Iterator[str]:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from turnkeeper import jsontext
-from turnkeeper.storage.passages import OutdatedError, PassageIndex, Progress
+from turnkeeper.storage.passages import WITHDRAWN, OutdatedError, PassageIndex, Progress
 from turnkeeper.storage.postgres.reader import ChunkReader
 from turnkeeper.storage.postgres.words import SPOTS_A_PLACE, spots_by_word, words_of
 from turnkeeper.storage.sql.connection import Sql
@@ -61,6 +61,15 @@ class DatabasePassages(PassageIndex):
 
     def _add(self, hits: list[Hit]) -> None:
         self._messages.append(hits)
+
+    def _withdraw(self, message_id: str) -> None:
+        self._store(self._new_hits())
+        self._messages.clear()
+        if first := self._first_place(message_id):
+            self._sql.execute(
+                "UPDATE recall_passages SET message = 0, hit = ? WHERE recall = ? AND place >= ?",
+                (jsontext.encode(WITHDRAWN), self._id, first),
+            )
 
     def _new_hits(self) -> list[Hit]:
         earlier = self._of_messages(hits[0].message_id for hits in self._messages)

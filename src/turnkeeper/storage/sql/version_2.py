@@ -16,6 +16,11 @@ POSTGRES = """
 -- migration can never renew its lease, and accepts nothing.
 ALTER TABLE nodes ADD COLUMN version INTEGER NOT NULL DEFAULT 1;
 ALTER TABLE nodes ALTER COLUMN version DROP DEFAULT;
+
+-- The recall index is a cache. Version 1 filed staff notes in it as replies.
+DELETE FROM recall_words;
+DELETE FROM recall_passages;
+DELETE FROM recall;
 """
 
 

@@ -1,0 +1,25 @@
+"""A gateway with tools, in a process that tests kill: `python shop.py PORT`."""
+
+import sys
+
+import trio
+
+import turnkeeper
+
+
+@turnkeeper.tool
+async def find_order(context: turnkeeper.ToolContext, number: str) -> str:
+    """Look up an order."""
+    return f"Order {number} has shipped."
+
+
+async def main():
+    async with (
+        turnkeeper.open_runtime(tools=[find_order]) as runtime,
+        turnkeeper.open_gateway(runtime, port=int(sys.argv[1])),
+    ):
+        await trio.sleep_forever()
+
+
+if __name__ == "__main__":
+    trio.run(main)
