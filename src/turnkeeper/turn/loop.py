@@ -16,7 +16,6 @@ from msgspec.structs import replace
 
 from turnkeeper import jsontext
 from turnkeeper.clock import Clock
-from turnkeeper.config.schema import Prices
 from turnkeeper.errors import ModelError, RunFailedError
 from turnkeeper.models import prices
 from turnkeeper.models.fallback import call_with_fallback
@@ -30,11 +29,9 @@ from turnkeeper.transcript.entries import REFUSALS
 from turnkeeper.transcript.markup import MarkupFilter, blocks_without_markup
 from turnkeeper.transcript.messages import (
     AssistantMessage,
-    Cost,
     Message,
     ToolCall,
     ToolResultMessage,
-    Usage,
 )
 from turnkeeper.transcript.refusals import EARLIER_MESSAGES, FILTERED, without_earlier
 from turnkeeper.turn import demands
@@ -44,7 +41,6 @@ from turnkeeper.turn.prompt import estimate_prompt
 
 MAX_MODEL_CALLS = 200
 _AFTER_A_REFUSAL = "What was refused is left out of later requests."
-_FREE = Cost(0.0, 0.0, 0.0, 0.0, 0.0)
 
 
 class Turn(msgspec.Struct, frozen=True, kw_only=True):
@@ -285,15 +281,3 @@ def _as_message(completion: Completion, model: ModelInfo, now_ms: int) -> Assist
         response_id=completion.response_id,
         left_out=completion.left_out,
     )
-
-
-def priced(usage: Usage, prices: Prices) -> Usage:
-    parts = (
-        usage.input * prices.input / 1e6,
-        usage.output * prices.output / 1e6,
-        usage.cache_read * prices.cache_read / 1e6,
-        usage.cache_write * prices.cache_write / 1e6,
-    )
-    total_tokens = usage.prompt_tokens + usage.output
-    cost = Cost(*parts, sum(parts)) if any(parts) else _FREE
-    return replace(usage, total_tokens=total_tokens, cost=cost)
