@@ -67,6 +67,20 @@ with opened() as runtime:
     reap(child)
     print(runtime.session().send("two").reply().text)
 """
+PORT = """
+wait, release = os.pipe()
+with opened() as runtime:
+    with turnkeeper.open_gateway(runtime, port=0) as gateway:
+        port = gateway.port
+        runtime.session().send("one").reply()
+        if not (child := fork()):
+            os.write(release, b"x")
+            signal.pause()
+        os.read(wait, 1)
+    with turnkeeper.open_gateway(runtime, port=port):
+        print(runtime.session().send("two").reply().text)
+os.kill(child, signal.SIGKILL)
+"""
 ASYNCIO = """
 async def in_the_child(runtime):
     try:
@@ -89,8 +103,8 @@ asyncio.run(main())
 @pytest.mark.chaos
 @pytest.mark.parametrize(
     ("program", "argument"),
-    [(LOCKS, "closed"), (LOCKS, "killed"), (THREADS, ""), (ASYNCIO, "")],
-    ids=["locks after a close", "locks after a kill", "threads", "asyncio"],
+    [(LOCKS, "closed"), (LOCKS, "killed"), (PORT, ""), (THREADS, ""), (ASYNCIO, "")],
+    ids=["locks after a close", "locks after a kill", "the port", "threads", "asyncio"],
 )
 def test_the_child_holds_nothing_up_and_never_hangs(tmp_path, program, argument):
     (tmp_path / "program.py").write_text(START + program)

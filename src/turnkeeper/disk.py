@@ -63,6 +63,16 @@ def _leave_the_parents_files() -> None:
 os.register_at_fork(after_in_child=_leave_the_parents_files)
 
 
+@contextmanager
+def kept_from_children(fd: int) -> Iterator[None]:
+    """Within the block, a forked child does not keep `fd`, as it keeps no file of a `Disk`."""
+    _open_files.add(fd)
+    try:
+        yield
+    finally:
+        _open_files.discard(fd)
+
+
 def forked_error() -> InvalidRequestError:
     """The error for using, in a forked child, something that its parent opened."""
     return InvalidRequestError(

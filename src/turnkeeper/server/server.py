@@ -15,7 +15,7 @@ import trio
 from turnkeeper import jsontext
 from turnkeeper.access.auth import Authenticator
 from turnkeeper.config.schema import Config
-from turnkeeper.disk import Disk
+from turnkeeper.disk import Disk, kept_from_children
 from turnkeeper.errors import ConfigError, TurnkeeperError
 from turnkeeper.gateway.wire import GOODBYE_SECONDS
 from turnkeeper.http.app import open_app
@@ -83,7 +83,10 @@ async def open_gateway(
 
 
 async def _accept(listener: socket.socket, connections: Connections, nursery: trio.Nursery) -> None:
-    with trio.socket.from_stdlib_socket(listener) as accepting:
+    with (
+        trio.socket.from_stdlib_socket(listener) as accepting,
+        kept_from_children(listener.fileno()),
+    ):
         failing = False
         while True:
             try:
