@@ -123,7 +123,7 @@ async def test_old_pictures_have_a_budget_that_spares_the_cache(connect, provide
 
 
 async def test_a_server_that_takes_no_pdf_answers_and_is_told_of_it(connect, provider, api):
-    provider.script(*[Fail(400, "Unexpected kind of content.")] * (api != "ollama"))
+    provider.script(*[Fail(400, "Unexpected kind of content.")] * api.startswith("openai"))
     said = await ask(connect(api), UserMessage((Document("JVBERg==", "application/pdf", "a.pdf"),)))
     assert said.left_out == ("documents",)
     assert b"The PDF a.pdf was left out" in provider.raw_requests[-1]

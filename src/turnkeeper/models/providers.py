@@ -189,7 +189,7 @@ def describe(config: Config, provider: str, model_id: str, params: Params) -> De
         rules = replace(rules, supports_images="image" in model.input)
     if model.input and {"pdf", "document", "file"} & {*model.input}:
         rules = replace(rules, pdf_part=rules.pdf_part or "file")
-    elif not rules.supports_images:
+    elif not rules.supports_images or (rules.may_ignore_pdfs and model.input is None):
         rules = replace(rules, pdf_part=None)  # A model reads a PDF's pages as pictures.
     is_long = model.params.cache_retention == "long"
     published = look_up(provider, model_id, block.base_url, caches_for_an_hour=is_long)

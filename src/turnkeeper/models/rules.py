@@ -94,6 +94,9 @@ class Rules(msgspec.Struct, frozen=True):
     """Whether a tool's result can hold them. If not, they follow it in a user's message."""
     pdf_part: Literal["file", "image_url", "document_url"] | None = "file"
     """How Chat Completions spells a PDF. On any API, `None` means that the model reads none."""
+    may_ignore_pdfs: bool = False
+    """Whether the server might skip a PDF without a word, as llama-server does on Anthropic's API.
+    It is then sent one only if the config says that the model sees."""
 
     def is_thinking(self, level: str | None) -> bool:
         """Whether the model thinks when it is sent this thinking level."""
@@ -139,6 +142,7 @@ _TABLE = (
         binds_thinking=True,
         cache_control_format="anthropic",
         forces_calls="unless_thinking",
+        may_ignore_pdfs=True,
         media_in_results=True,
         supports_json_schema_response_format=False,
         temperature_while_thinking=False,
@@ -191,7 +195,8 @@ _TABLE = (
     _row("*", "claude-", binds_thinking=True, max_images=20, max_output_tokens=32_000),
     _row("*", "claude-", forces_calls="unless_thinking", temperature_while_thinking=False),
     _row("*", "claude-3", max_output_tokens=4096, reasoning=False),
-    _row("anthropic-messages", "claude-", tool_schema_profile="references"),
+    _row("anthropic-messages", "claude-", may_ignore_pdfs=False, tool_schema_profile="references"),
+    _row("anthropic", may_ignore_pdfs=False),
     _row(
         "anthropic-messages",
         _CLAUDE + r"(4[-.][5-9]|[5-9])\b",
