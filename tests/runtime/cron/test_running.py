@@ -218,8 +218,8 @@ async def test_old_isolated_sessions_go_and_their_preferences_stay(world, retent
         await runtime.session(ISOLATED).patch(thinking_level="low")
         await runtime.session("cron:pinned").patch(pinned=True)
         await runtime.session("slack:cron:x").patch(label="a person's")
-        world.clock.jump(2 * HOUR)
-        await trio.sleep(310)
+        world.clock.jump(HOUR)
+        await trio.sleep(HOUR + 620)  # The jump is believed after an hour.
         keys = {info.key for info in (await runtime.sessions()).sessions}
         assert keys == {"agent:main:cron:pinned", "agent:main:slack:cron:x", *left}
         await cron.run("job")
