@@ -9,15 +9,18 @@ from click.testing import CliRunner
 
 from turnkeeper.cli import main
 from turnkeeper.testing import SimulatedDisk
+from turnkeeper.testing.chaos.checker.ledger import OUT_OF_TOUCH
 from turnkeeper.testing.chaos.checker.verdict import Promise
+from turnkeeper.testing.chaos.cluster import run_cluster_seed
 from turnkeeper.testing.chaos.locks import Plan, contend_for_locks
 from turnkeeper.testing.chaos.pool import run_all
 from turnkeeper.testing.chaos.seeds import run_seed
 from turnkeeper.testing.chaos.steps import SCENARIOS, cases_of, run_case, steps_of
 from turnkeeper.testing.chaos.timers import run_timers_seed
 
-CI_SEEDS = range(300)
+CI_SEEDS, CLUSTER_SEEDS = range(300), range(100)
 FAULTS = {
+    *("outage", "poisoned message", "failing job"),
     *("kill", "power cut", "cancel", "clean stop", "disk full", "I/O error", "actor crash"),
     *("provider error", "429", "hung model", "overflow", "bad summary", "slow tool"),
     *("failing tool", "lock holder", "frozen runtime", "damaged line", "day", "month"),
@@ -64,6 +67,12 @@ def test_the_trial_of_timers_notices_a_broken_runtime(monkeypatch, name, broken)
     assert any(run_timers_seed(seed).violations for seed in range(20))
 
 
+def test_two_nodes_with_every_kind_of_fault_break_no_promise():
+    reports = list(run_all(run_cluster_seed, CLUSTER_SEEDS))
+    assert failures(reports) == {}
+    assert set(sum((report.faults for report in reports), Counter())) >= {"kill", *OUT_OF_TOUCH}
+
+
 @pytest.mark.chaos
 def test_a_fault_at_any_step_breaks_no_promise():
     cases = [case for scenario in SCENARIOS for case in cases_of(scenario)]
@@ -95,10 +104,11 @@ def test_a_scenario_does_what_its_name_says(scenario, action, name):
 
 
 @pytest.mark.chaos
-def test_a_seed_gives_one_trace_in_any_process():
-    script = "from turnkeeper.testing.chaos.seeds import run_seed as r\n"
+@pytest.mark.parametrize("run", [run_seed, run_cluster_seed])
+def test_a_seed_gives_one_trace_in_any_process(run):
+    script = f"from {run.__module__} import {run.__name__} as r\n"
     script += "print(*[r(seed).digest for seed in reversed(range(10))][::-1])"
-    here = [run_seed(seed).digest for seed in range(10)]
+    here = [run(seed).digest for seed in range(10)]
     assert len(set(here)) == 10
     for hash_seed in ("1", "2"):
         environment = {**os.environ, "PYTHONHASHSEED": hash_seed, "TZ": f"Etc/GMT+{hash_seed}"}

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import trio
 
@@ -11,9 +11,10 @@ from turnkeeper.runs.record import Outcome
 from turnkeeper.runtime.handles.run import Run
 from turnkeeper.runtime.handles.session import Session
 from turnkeeper.runtime.runtime import Runtime
-from turnkeeper.runtime.services.events import Event, RunEnded
+from turnkeeper.runtime.services.events import Event, RunEnded, RunParked
 from turnkeeper.runtime.supervision.supervisor import RESTART_SECONDS
 from turnkeeper.sessions.routing import Inbound
+from turnkeeper.storage.sql.tables import SharedTables
 from turnkeeper.testing.chaos.checker.erasure import check_erased
 from turnkeeper.testing.chaos.checker.ledger import (
     CALLERS_SUMMARY,
@@ -82,6 +83,9 @@ class Clients:
             told = self._ledger.ask("final event", message.session, message.tag)
             told.result = self._stage.nodes.index(self._node)
             self._ended(message, event.outcome, "event")
+        elif isinstance(event, RunParked) and self._node.is_up:
+            message = self._ledger.messages.get((event.session_key, event.run_id))
+            self._ledger.ask("parked", event.session_key, message and message.tag)
 
     async def send(
         self,
@@ -102,6 +106,14 @@ class Clients:
         await self.resend(message)
         return message
 
+    async def retry(self, message: Message) -> None:
+        """Try a failed run again."""
+        ledger, session = self._ledger, message.session
+        tag, now_ms = ledger.new_tag("m", session), self._runtime.clock.now_ms()
+        retry = Message(tag, session, f"again-{tag}", "again", True, now_ms, retries=message)
+        ledger.messages[session, retry.key] = retry
+        await self.resend(retry)
+
     async def resend(self, message: Message) -> None:
         if message.sends and self._is_forgettable(message):
             return
@@ -112,7 +124,9 @@ class Clients:
                 effect = ledger.ask(kind, session)
             if self._may_interrupt(session):
                 ledger.ask("interrupting", session)
-        message.sends.append(call := ledger.ask("send", session, message.tag))
+        message.sends.append(
+            call := ledger.ask("retry" if message.retries else "send", session, message.tag)
+        )
         run = await self._heard(call, self._send(message, message.text))
         ledger.tell(call, "repeated" if run.repeated else "new")
         waiting = len(self._session(session).active_runs())
@@ -125,7 +139,7 @@ class Clients:
             ledger.tell(effect, outcome and (outcome.stopped or ()))
 
     async def misuse_key(self, message: Message) -> None:
-        if message.acknowledged < NEVER and not self._is_forgettable(message):
+        if message.acknowledged < NEVER and not (message.retries or self._is_forgettable(message)):
             call = self._ledger.ask("misuse key", message.session, message.tag)
             await self._heard(call, self._send(message, "Another text."))
             self._node.require(Promise.ONCE_IN_ORDER, False, f"the key of {message.tag} was reused")
@@ -222,12 +236,25 @@ class Clients:
         with suppress(TurnkeeperError):
             await self._session(session).delete(check=crash)
 
+    async def spoil_batch(self) -> None:
+        """Raise inside a transaction that others share. No error of theirs is excused by this."""
+
+        def spoil(sql: object) -> NoReturn:
+            raise InjectedError
+
+        self._ledger.fault("failing job")
+        with suppress(TurnkeeperError, InjectedError):
+            await cast(SharedTables, self._runtime.storage)._transact(spoil)
+
     def _session(self, key: str) -> Session:
         return self._runtime.route(ROUTES[key]) if key in ROUTES else self._runtime.session(key)
 
     async def _send(self, message: Message, text: str) -> Run:
         self.sending += 1
         try:
+            if failed := message.retries:
+                handle = self._session(message.session)
+                return await handle.retry(failed.key, idempotency_key=message.key)
             return await self._session(message.session).send(
                 text, idempotency_key=message.key, respond=message.respond, authorised=True
             )
@@ -235,6 +262,8 @@ class Clients:
             self.sending -= 1
 
     def _is_forgettable(self, message: Message) -> bool:
+        if message.retries and self._is_forgettable(message.retries):
+            return True
         is_old = self._runtime.clock.now_ms() - message.first_sent_ms > DAY_MS
         return is_old or self._ledger.may_be_erased(message.session, message.earliest)
 

@@ -96,11 +96,6 @@ class ClusterTrial(Trial):
         faults = self.ledger.find("", *OUT_OF_TOUCH)
         return any(each.ends_seconds >= started.asked_seconds for each in faults)
 
-    async def _end_faults(self) -> None:
-        await super()._end_faults()
-        faults = self.ledger.find("", *OUT_OF_TOUCH)
-        await trio.sleep_until(max((each.ends_seconds for each in faults), default=0))
-
     async def _await_idleness(self) -> None:
         await trio.sleep(POLL_SECONDS + 1)  # For the deliveries.
         statement = """SELECT session_key FROM runs WHERE expires_at IS NULL UNION

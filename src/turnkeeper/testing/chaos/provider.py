@@ -9,6 +9,7 @@ import trio
 
 from turnkeeper.compaction.prompts import HEADINGS
 from turnkeeper.errors import ModelError, ModelFault
+from turnkeeper.models.health import PROBE_TEXT
 from turnkeeper.models.model import Completion, ModelInfo, ModelRequest, StopReason
 from turnkeeper.plugins.registry import CompactionRequest, ModelCall, Plugins, RefuseCall
 from turnkeeper.testing.chaos.checker.ledger import (
@@ -18,6 +19,7 @@ from turnkeeper.testing.chaos.checker.ledger import (
     Call,
     Said,
     Work,
+    WorkKind,
     tags_in,
 )
 from turnkeeper.testing.chaos.checker.verdict import Promise
@@ -33,6 +35,8 @@ from turnkeeper.transcript.messages import (
 )
 
 USE_A_TOOL = "use a tool"
+POISON = "poison"
+"""Every model answers 500 to a message that starts with this."""
 WINDOW_TOKENS = 3000
 
 _ERRORS: tuple[ModelFault, ...] = ("server_error", "unreachable", "auth", "billing", "bad_request")
@@ -83,6 +87,8 @@ class Provider:
     async def complete(
         self, model: str, request: ModelRequest, on_text: Callable[[str], None]
     ) -> Completion:
+        if [message.text for message in request.messages] == [PROBE_TEXT]:
+            return await self._answer_probe(model)
         self._require_not_cancelled()
         if self._has_budget:
             is_permitted = _permitted.get() == f"chaos/{model}"
@@ -125,15 +131,21 @@ class Provider:
         said = [Text(written)] if written else []
         return Completion((*said, *calls), stop, Usage(tokens, 10 if calls else len(text) // 4))
 
+    async def _answer_probe(self, model: str) -> Completion:
+        await trio.lowlevel.checkpoint()
+        with self._working("probe", EVERY_SESSION, "", model) as work:
+            await self._fail_if_out(work)
+            await trio.sleep(self._random.uniform(0, self._stage.settings.model_seconds))
+            work.answer = "OK"
+            return Completion((Text("OK"),), "stop", Usage(3, 1))
+
     def _require_not_cancelled(self) -> None:
         """Trio would stop the call anyway, but one that does not wait first would have acted."""
         is_cancelled = self._node.is_up and trio.current_effective_deadline() == -float("inf")
         self._node.require(Promise.ABORT_WINS, not is_cancelled, "a call began after its abort")
 
     @contextmanager
-    def _working(
-        self, kind: Literal["turn", "flush", "summary", "tool"], session: str, key: str, name: str
-    ) -> Iterator[Work]:
+    def _working(self, kind: WorkKind, session: str, key: str, name: str) -> Iterator[Work]:
         self._node.process.require_alive()
         tick = self._ledger.note(f"{kind} call {session} {key} {name}")
         work = Work(kind, session, key, name, tick, trio.current_time(), self._node.process.pid)
@@ -150,15 +162,25 @@ class Provider:
                 f"{kind} call at {tick} ended: {work.fault or tags_in(work.answer or '')}"
             )
 
+    async def _fail_if_out(self, work: Work) -> None:
+        """The faults of a model as a whole, which a probe meets too."""
+        if outage := self._stage.outage_of(work.name):
+            await trio.sleep(2 if outage.result == "timeout" else 0.01)
+            work.outage = outage
+            raise ModelError(outage.result, "The provider is out.")
+        if self._stage.strikes("429", EVERY_SESSION, max(_QUIET_SECONDS) + 1):
+            await trio.sleep(0.01)
+            work.quiet_seconds = self._random.choice(_QUIET_SECONDS)
+            raise ModelError("rate_limit", "Slow down.", retry_after_seconds=work.quiet_seconds)
+
     async def _maybe_fail(self, work: Work, tokens: int) -> None:
+        await self._fail_if_out(work)
         strikes, session = self._stage.strikes, work.session
         if tokens > WINDOW_TOKENS or strikes("overflow", session):
             work.fault = "overflow"
             raise ModelError("overflow", "The request is too long.", attempted_tokens=tokens)
-        if strikes("429", EVERY_SESSION, max(_QUIET_SECONDS) + 1):
-            await trio.sleep(0.01)
-            work.quiet_seconds = self._random.choice(_QUIET_SECONDS)
-            raise ModelError("rate_limit", "Slow down.", retry_after_seconds=work.quiet_seconds)
+        if work.kind == "turn" and POISON in work.request[-1].text[:40]:
+            raise ModelError("server_error", "The provider cannot take this message.")
         if strikes("provider error", session):
             await trio.sleep(self._random.uniform(0, 0.2))
             if self._random.random() < 0.1:

@@ -9,10 +9,11 @@ import trio
 
 from turnkeeper.config.schema import QueueMode
 from turnkeeper.runtime.supervision.supervisor import RESTART_SECONDS
-from turnkeeper.testing.chaos.checker.ledger import DAY_MS, NEVER
+from turnkeeper.testing.chaos.checker.ledger import BOTH_MODELS, DAY_MS, NEVER
+from turnkeeper.testing.chaos.checker.outages import PASSING_KINDS
 from turnkeeper.testing.chaos.clients import MAIN, ROUTES, Clients
 from turnkeeper.testing.chaos.outsiders import Fate
-from turnkeeper.testing.chaos.provider import USE_A_TOOL
+from turnkeeper.testing.chaos.provider import POISON, USE_A_TOOL
 from turnkeeper.testing.chaos.stage import STALE_MS, InjectedError, Settings
 from turnkeeper.testing.chaos.trial import Action, Blow, Report, Trial, run_trial
 from turnkeeper.testing.machine import Step
@@ -23,9 +24,8 @@ Weights = dict[Callable[[], object], float]
 
 MOVES = 60
 MAX_JUMPS = 3
-SWITCHED_OFF: tuple[str, ...] = ()
-"""Moves that fail for a known fault of the runtime."""
 _SESSIONS = (MAIN, *ROUTES, "agent:main:dashboard:d1", "agent:main:cron:job")
+_OUTAGE_SECONDS = (2, 2, 8, 8, 8, 8, 30, 30, 120, 600)
 _RIVALS: Sequence[Callable[..., Any]] = (Clients.send, Clients.send, Clients.reset, Clients.abort)
 _CALL_FAULTS = {
     "provider error": 0.15,
@@ -52,6 +52,7 @@ def settings_of(seed: int) -> Settings:
         queue_mode=chance.choice(get_args(QueueMode)),
         queue_cap=chance.choice((3, 100, 100)),
         resets_daily=chance.random() < 0.7,
+        outage_seconds=chance.choice((0, 20, 1800, 1800)),
         rotates=chance.random() < 0.5,
         safeguard=chance.random() < 0.3,
         max_concurrent=chance.choice((2, 16, 16)),
@@ -87,12 +88,8 @@ class Moves:
         """This seed's moves, and how often each is made."""
         each = self._for_a_session
         always = {self._send: 30.0, self._resend: 4, each(Clients.patch): 4, each(Clients.read): 3}
-        chosen = {move: n for move, n in self.optional().items() if self._random.random() < 0.5}
-        return always | {
-            move: n
-            for move, n in chosen.items()
-            if getattr(move, "__name__", "") not in SWITCHED_OFF
-        }
+        optional = self.optional().items()
+        return always | {move: n for move, n in optional if self._random.random() < 0.5}
 
     def optional(self) -> Weights:
         """A seed has each of these, or not, by the toss of a coin."""
@@ -106,11 +103,15 @@ class Moves:
             each(Clients.compact): 3,
             self._navigate: 3,
             self._trim: 2,
+            self._begin_outage: 1.5,
+            self._poison: 1.5,
+            self._retry: 4,
             self._restore: 2,
             each(Clients.append): 2,
             each(Clients.page): 1,
             lambda: self._ask(Clients.clean_up): 2,
             self._crash_actor: 2,
+            lambda: self._ask(Clients.spoil_batch): 1,
             self._trial.restart: 1,
             partial(self._jump, "day", 17 * 3600): 1,
             **{partial(self._strike, blow): 2 for blow in ("kill", "power-cut")},
@@ -156,6 +157,24 @@ class Moves:
         text = self._pick(("", "", USE_A_TOOL)) + " words" * self._pick((2, 2, 150, 400))
         respond = self._random.random() > 0.1
         self._ask(partial(Clients.send, session=self._session(), text=text, respond=respond))
+
+    def _poison(self) -> None:
+        """Sometimes from so many sessions that the model seems to be out."""
+        for _ in range(self._pick((1, 1, 4))):
+            self._ledger.fault("poisoned message", session := self._session())
+            self._ask(partial(Clients.send, session=session, text=POISON))
+
+    def _begin_outage(self) -> None:
+        models = self._pick((BOTH_MODELS, BOTH_MODELS, BOTH_MODELS, "first", "second"))
+        seconds = self._random.uniform(0.5, 1) * self._pick(_OUTAGE_SECONDS)
+        self._ledger.fault("outage", value=models, seconds=seconds).result = self._pick(
+            PASSING_KINDS
+        )
+
+    def _retry(self) -> None:
+        messages = self._ledger.messages.values()
+        if failed := [m for m in messages if m.ending and m.ending.status == "error"]:
+            self._ask(partial(Clients.retry, message=self._pick(failed[-2:])))
 
     def _resend(self) -> None:
         if messages := list(self._ledger.messages.values()):

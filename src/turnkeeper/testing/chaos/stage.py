@@ -8,7 +8,13 @@ from typing import Any
 
 import trio
 
-from turnkeeper.testing.chaos.checker.ledger import TURN_SECONDS, Ledger
+from turnkeeper.testing.chaos.checker.ledger import (
+    BOTH_MODELS,
+    EVERY_SESSION,
+    TURN_SECONDS,
+    Call,
+    Ledger,
+)
 from turnkeeper.testing.chaos.checker.transcripts import is_transcript
 from turnkeeper.testing.chaos.checker.verdict import Promise, Verdict
 from turnkeeper.testing.chaos.checker.witness import Witness
@@ -31,6 +37,7 @@ class Settings:
     queue_mode: str = "followup"
     queue_cap: int = 100
     resets_daily: bool = True
+    outage_seconds: int = 1800
     rotates: bool = False
     safeguard: bool = False
     max_concurrent: int = 16
@@ -50,6 +57,7 @@ class Settings:
         defaults = {
             "model": {"primary": "chaos/first", "fallbacks": ["chaos/second"]},
             "timeoutSeconds": TURN_SECONDS,
+            "outageSeconds": self.outage_seconds,
             "maxConcurrent": self.max_concurrent,
             "compaction": compaction,
         }
@@ -96,7 +104,10 @@ class Stage:
         self.simulation, self.settings = simulation, settings
         self.random, self.files = simulation.random, simulation.files
         self.ledger = Ledger(
-            trio.current_time, nodes=settings.nodes, resets_daily=settings.resets_daily
+            trio.current_time,
+            nodes=settings.nodes,
+            resets_daily=settings.resets_daily,
+            outage_seconds=settings.outage_seconds,
         )
         self.verdict = Verdict()
         self.witness = Witness(self.ledger, self.verdict, self.durable_transcripts)
@@ -115,6 +126,14 @@ class Stage:
     def stored(self, *, durable: bool = False) -> Mapping[str, bytes]:
         """Everything that is stored, by path."""
         return self.files.under(STATE_DIR, durable=durable)
+
+    def outage_of(self, model: str) -> Call | None:
+        """The outage that this model is in. Its `result` is the kind of error that calls get."""
+        now = trio.current_time()
+        outages = self.ledger.find(EVERY_SESSION, "outage")
+        return next(
+            (o for o in outages if o.value in (model, BOTH_MODELS) and now < o.ends_seconds), None
+        )
 
     def strikes(self, fault: str, session: str, seconds: float = 0) -> bool:
         """Whether to inject `fault` now. Its effect lasts for up to `seconds`."""

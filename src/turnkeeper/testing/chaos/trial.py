@@ -17,9 +17,17 @@ import trio
 from turnkeeper.config.load import load_config
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.tasks import open_services
-from turnkeeper.testing.chaos.checker.ledger import EVERY_SESSION, NEVER, Call, Message
+from turnkeeper.testing.chaos.checker.ledger import (
+    EVERY_SESSION,
+    NEVER,
+    OUT_OF_TOUCH,
+    Call,
+    Message,
+)
 from turnkeeper.testing.chaos.checker.locks import LockWitness
+from turnkeeper.testing.chaos.checker.outages import check_outages
 from turnkeeper.testing.chaos.checker.requests import check_requests
+from turnkeeper.testing.chaos.checker.retries import check_retries
 from turnkeeper.testing.chaos.checker.rows import check_rows
 from turnkeeper.testing.chaos.checker.runs import check_runs
 from turnkeeper.testing.chaos.checker.stored import check_stored
@@ -154,6 +162,8 @@ class Trial(Stage):
         self.is_calm = True
         self.simulation.disarm()
         self.simulation.fill_disk(0)
+        lasting = self.ledger.find(EVERY_SESSION, "outage", *OUT_OF_TOUCH)
+        await trio.sleep_until(max((fault.ends_seconds for fault in lasting), default=0))
 
     # The frame
 
@@ -276,6 +286,8 @@ class Trial(Stage):
         self.simulation.cut_power()
         files = self.stored()
         check_runs(self.ledger, self.verdict)
+        check_outages(self.ledger, self.verdict)
+        check_retries(self.ledger, self.verdict)
         check_requests(self.ledger, self.verdict)
         check_stored(self.ledger, self.verdict, files)
         check_rows(self.ledger, self.verdict, files.get(STORE, b"{}"))
@@ -315,8 +327,9 @@ def run_trial(
 
     # Plugins that happen to be installed would make a seed mean something else on each machine.
     with patch("importlib.metadata.entry_points", lambda **selection: ()), _without_collector():
-        trial = simulate(main, seed=seed, trio_clock=JumpingClock())
+        trial = simulate(main, seed=seed, trio_clock=(clock := JumpingClock()))
     trace, verdict = trial.ledger.trace, trial.verdict
+    verdict.require(Promise.OWN_TROUBLE, clock.spun_at is None, f"a task spun at {clock.spun_at}")
     digest = hashlib.sha256("\n".join(trace).encode()).hexdigest()[:16]
     return Report(name, verdict.violations, trial.ledger.faults, verdict.checks, digest, trace)
 

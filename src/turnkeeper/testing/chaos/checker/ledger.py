@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple
 
 NEVER = math.inf
 EVERY_SESSION = "*"
+BOTH_MODELS = "both"
 DAY_MS = 86_400_000
 TURN_SECONDS = 40
 """The agent's time-out."""
@@ -42,7 +43,7 @@ def tags_in(text: str) -> list[str]:
     return _TAG.findall(text)
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
     """Something that a client asked for, or that was done to the runtime."""
 
@@ -94,7 +95,7 @@ class Ending(NamedTuple):
         return self.text.split("\n\n")
 
 
-@dataclass
+@dataclass(eq=False)
 class Message:
     tag: str
     session: str
@@ -105,12 +106,24 @@ class Message:
     is_command: bool = False
     is_racing: bool = False
     """It was sent while another was on its way through another node, so either may be first."""
+    retries: "Message | None" = None
+    """The failed run that this one tries again. It then has no text of its own."""
     sends: list[Call] = field(default_factory=list)
     ending: Ending | None = None
     ending_told: float = NEVER
     ending_seconds: float = NEVER
     expired: bool = False
     """Nobody heard its outcome in the 24 hours for which that is kept."""
+
+    @property
+    def has_text(self) -> bool:
+        """Whether its tag is to be stored and shown to models."""
+        return not (self.is_command or self.retries)
+
+    @property
+    def asking_tag(self) -> str:
+        """The tag of the text that it answers."""
+        return self.retries.asking_tag if self.retries else self.tag
 
     @property
     def first_send(self) -> Call:
@@ -140,6 +153,9 @@ class Message:
         return self.acknowledged < NEVER and not (self.ending or self.expired)
 
 
+WorkKind = Literal["turn", "flush", "summary", "probe", "tool"]
+
+
 class Said(NamedTuple):
     """One message of a request."""
 
@@ -148,11 +164,11 @@ class Said(NamedTuple):
     call_ids: tuple[str, ...]
 
 
-@dataclass
+@dataclass(eq=False)
 class Work:
     """A model call or a tool call."""
 
-    kind: Literal["turn", "flush", "summary", "tool"]
+    kind: WorkKind
     session: str
     key: str
     name: str
@@ -170,11 +186,21 @@ class Work:
     fault: str | None = None
     quiet_seconds: float = 0
     """The `Retry-After` of its 429."""
+    outage: Call | None = None
+    """The fault that failed it."""
+
+    @property
+    def is_passing(self) -> bool:
+        """Whether it failed for a reason that waiting would end."""
+        return bool(self.outage or self.quiet_seconds)
 
 
 class Ledger:
-    def __init__(self, seconds: Callable[[], float], *, nodes: int, resets_daily: bool) -> None:
+    def __init__(
+        self, seconds: Callable[[], float], *, nodes: int, resets_daily: bool, outage_seconds: float
+    ) -> None:
         self.seconds, self.nodes, self.resets_daily = seconds, nodes, resets_daily
+        self.outage_seconds = outage_seconds
         self.trace: list[str] = []
         self.calls: list[Call] = []
         self.messages: dict[tuple[str, str], Message] = {}
@@ -280,5 +306,12 @@ class Ledger:
         }
 
     def may_be_cleaned_up(self, session: str, tick: float) -> bool:
-        """By default only a program's session goes, and only after 30 days."""
-        return ":cron:" in session and any(tick < c.asked for c in self.find(session, "month"))
+        """By default only a program's session goes, and only after 30 days.
+
+        A jump of the clock counts for nothing until it has lasted an hour, unless someone asks.
+        """
+        return ":cron:" in session and any(
+            tick < jump.asked < cause.over
+            for jump in self.find(session, "month")
+            for cause in self.find(session, "clean-up")
+        )

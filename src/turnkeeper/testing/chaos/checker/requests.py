@@ -15,7 +15,6 @@ from turnkeeper.testing.chaos.checker.ledger import (
     tags_in,
 )
 from turnkeeper.testing.chaos.checker.verdict import Promise, Verdict
-from turnkeeper.transcript.stand_ins import NOT_STARTED
 
 ENDS_A_CONVERSATION = ("reset", "delete", "erase", "row deleted")
 
@@ -23,14 +22,18 @@ ENDS_A_CONVERSATION = ("reset", "delete", "erase", "row deleted")
 def check_requests(ledger: Ledger, verdict: Verdict) -> None:
     ran = {(work.session, f"call-{work.name}") for work in ledger.work if work.kind == "tool"}
     for work in ledger.work:
-        if work.kind == "tool":
+        if work.kind in ("tool", "probe"):
             continue
         where = f"the {work.kind} request of {work.session} at {work.began}"
         flaw = flaw_of(work.request)
         verdict.require(Promise.VALID_REQUEST, not flaw, f"{where} {flaw}")
         has_markup = any(REASONING in said.text for said in work.request)
         verdict.require(Promise.NO_LOSS_OR_LEAK, not has_markup, f"{where} holds markup")
-        denied = {(work.session, s.call_ids[0]) for s in work.request if s.text == NOT_STARTED}
+        denied = {
+            (work.session, s.call_ids[0])
+            for s in work.request
+            if s.role == "tool" and s.text.startswith("Not run")
+        }
         verdict.require(Promise.ONCE_IN_ORDER, not denied & ran, f"{where} denies a call that ran")
         lineage = ledger.lineage(work.session)
         tags = {tag.lower() for said in work.request for tag in tags_in(said.text)}
@@ -73,7 +76,7 @@ def _check_context(ledger: Ledger, verdict: Verdict, work: Work, where: str) -> 
     message = ledger.messages[session, work.key]
     spoken = [said.text for said in work.request if said.role != "tool"]
     shown = {tag.lower() for text in spoken for tag in tags_in(text)}
-    due = {message.tag, *_remembered(ledger, session, message.earliest, work.began)}
+    due = {message.asking_tag, *_remembered(ledger, session, message.earliest, work.began)}
     for fork in ledger.find(session, "fork"):
         if fork.told < message.earliest and _fresh_since(ledger, session, work.began) < fork.asked:
             first = ledger.find(session, "fork")[0].asked
@@ -126,7 +129,8 @@ def _remembered(
 
     tags = set()
     for message in filter(is_due, ledger.messages_of(session)):
-        tags.add(message.tag)
+        if message.has_text:
+            tags.add(message.tag)
         if message.ending and message.ending.status == "reply":
             tags.update(tags_in(message.ending.text))
     return tags
@@ -156,6 +160,7 @@ def _first_of_the_day(ledger: Ledger, session: str, jump: int, now: float) -> fl
         if (work.kind, work.session) == ("turn", session) and work.began <= now:
             message = ledger.messages[session, work.key]
             arrived = message.earliest
-            if arrived > jump and not any(arrived < at < work.began for at in crashes):
+            is_resumed = message.retries or any(arrived < at < work.began for at in crashes)
+            if arrived > jump and not is_resumed:
                 return message.latest
     return NEVER

@@ -14,13 +14,20 @@ from turnkeeper.testing.chaos.checker.verdict import Promise, Verdict
 def check_navigation(
     verdict: Verdict, transcripts: Sequence[Transcript], call: Call, entry_id: str
 ) -> None:
-    """`call.value` is the target, and `entry_id` the entry that `navigate` returned."""
-    found = [each for each in transcripts if each.wrote(entry_id)]
-    if verdict.require(Promise.DURABLE, found, f"{call} was told before it was durable"):
-        branch = found[0].branch_to(entry_id)
-        last = [entry["id"] for entry in branch if entry["id"] != entry_id][-1:]
+    """`call.value` is the target, and `entry_id` the entry that `navigate` returned.
+
+    That entry is not stored if the target was the leaf already.
+    """
+    own = [each for each in transcripts if each.session == call.session]
+    branches = [each.branch_to(entry_id) for each in own if each.wrote(entry_id)] or [
+        each.branch_to(call.value)
+        for each in sorted(own, key=lambda each: each.created, reverse=True)
+        if any(entry["id"] == call.value for entry in each.branch)
+    ]
+    if verdict.require(Promise.DURABLE, branches, f"{call} was told before it was durable"):
+        last = [entry["id"] for entry in branches[0] if entry["id"] != entry_id][-1:]
         verdict.require(Promise.DURABLE, last == [call.value], f"{call} led to {last}")
-        call.kept = visible_tags(branch)
+        call.kept = visible_tags(branches[0])
 
 
 def check_trim(verdict: Verdict, transcripts: Sequence[Transcript], call: Call, lines: int) -> None:

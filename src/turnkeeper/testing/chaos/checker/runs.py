@@ -15,6 +15,7 @@ from turnkeeper.testing.chaos.checker.ledger import (
     Work,
     tags_in,
 )
+from turnkeeper.testing.chaos.checker.outages import PASSING_KINDS, may_fail_for_outage
 from turnkeeper.testing.chaos.checker.verdict import Promise, Verdict
 
 _DISK = ("disk full", "I/O error")
@@ -33,8 +34,7 @@ _CAUSES = {
     "storage": _DISK,
     "disk_full": _DISK,
     "timeout": _WAITS,
-    "rate_limit": ("429",),
-    "overflow": ("bad summary", "provider error", "hung model", "429", "refused call", "overflow"),
+    "overflow": ("bad summary", "provider error", "hung model", "refused call", "overflow"),
     "refused": ("refused call",),
     "crashed": ("actor crash",),
     "unavailable": ("actor crash", *OUT_OF_TOUCH),
@@ -88,20 +88,16 @@ def _check_ending(ledger: Ledger, verdict: Verdict, message: Message, ending: En
         )
         require(Promise.OWN_TROUBLE, asked, f"{tag} was aborted, and nobody had asked for that")
     elif ending.status == "error":
-        is_own = any(call.fault == ending.error_kind for call in calls)
-        require(
-            Promise.OWN_TROUBLE,
-            is_own or _had_cause(ledger, message, ending.error_kind or ""),
-            f"{tag} failed with no cause in its session: {ending.error_kind}: {ending.text}",
-        )
+        _check_error(ledger, verdict, message, ending, calls)
     elif not message.respond:
         is_quiet = ending.status == "silence" and not calls
         require(Promise.ONCE_IN_ORDER, is_quiet, f"{tag} was only to be stored, and was answered")
     elif not message.is_command:
-        answered = [c for c in (*calls, *_inherited(ledger, message)) if c.answer is not None]
+        earlier = (*_inherited(ledger, message), *_retried(ledger, message))
+        answered = [c for c in dict.fromkeys((*calls, *earlier)) if c.answer is not None]
         if ending.answered_by:
             shown = {t.lower() for c in answered for said in c.request for t in tags_in(said.text)}
-            holds = ending.status == "silence" and tag in shown
+            holds = ending.status == "silence" and message.asking_tag in shown
         else:
             holds = any(call.answer == (ending.paragraphs[-1] or "NO_REPLY") for call in answered)
             if ending.status == "reply":
@@ -125,6 +121,21 @@ def _check_text_beside_calls(
     verdict.require(Promise.NO_LOSS_OR_LEAK, told == due, f"{message.tag} got {told}, not {due}")
 
 
+def _check_error(
+    ledger: Ledger, verdict: Verdict, message: Message, ending: Ending, calls: list[Work]
+) -> None:
+    kind = ending.error_kind or ""
+    is_own = any(call.fault == kind and not call.is_passing for call in calls)
+    has_cause = is_own or _had_cause(ledger, message, kind)
+    failure = f"{message.tag} failed with {kind}: {ending.text}"
+    met_outage = ledger.faults_during(message, "outage", "429") or any(c.is_passing for c in calls)
+    if not has_cause and met_outage and kind in (*PASSING_KINDS, "overflow"):
+        may_fail = may_fail_for_outage(ledger, message, calls)
+        verdict.require(Promise.OUTAGE, may_fail, f"{failure}, and should have waited")
+    else:
+        verdict.require(Promise.OWN_TROUBLE, has_cause, f"with no cause in its session, {failure}")
+
+
 def _inherited(ledger: Ledger, message: Message) -> list[Work]:
     """The calls that were shown this message, of runs that were given up before they could tell."""
     given_up = {
@@ -139,6 +150,15 @@ def _inherited(ledger: Ledger, message: Message) -> list[Work]:
         and work.key in given_up
         and any(message.tag in map(str.lower, tags_in(said.text)) for said in work.request)
     ]
+
+
+def _retried(ledger: Ledger, message: Message) -> list[Work]:
+    """The calls of the failed runs that a retry goes on from."""
+    if not (failed := message.retries):
+        return []
+    key = (failed.ending and failed.ending.answered_by) or failed.key
+    own = [w for w in ledger.work if (w.kind, w.session, w.key) == ("turn", failed.session, key)]
+    return [*_retried(ledger, failed), *_inherited(ledger, failed), *own]
 
 
 def _had_cause(ledger: Ledger, message: Message, error_kind: str) -> bool:
@@ -223,7 +243,7 @@ def _check_abort(ledger: Ledger, verdict: Verdict, abort: Call) -> None:
             require(Promise.ABORT_WINS, status == "aborted", f"{message.tag} ended as {status}")
     later = (
         call.asked
-        for call in ledger.find(session, "send", "compact", SUMMARISED_NAVIGATION)
+        for call in ledger.find(session, "send", "retry", "compact", SUMMARISED_NAVIGATION)
         if call.asked > abort.asked or call.told > abort.told
     )
     resumed = max(min(later, default=NEVER), abort.asked) if abort.value is None else 0

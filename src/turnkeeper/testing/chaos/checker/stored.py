@@ -51,7 +51,7 @@ def check_stored(ledger: Ledger, verdict: Verdict, files: Mapping[str, bytes]) -
         require(Promise.NO_LOSS_OR_LEAK if cleaned else Promise.DURABLE, is_kept, f"{tag} is lost")
 
     for tag, message in messages.items():
-        if message.is_command or all(send.changed_nothing for send in message.sends):
+        if not message.has_text or all(send.changed_nothing for send in message.sends):
             require(Promise.ONCE_IN_ORDER, tag not in ids, f"{tag} is stored, and should not be")
         elif message.acknowledged < NEVER:
             require_kept(tag, message.session, message.earliest)
@@ -93,7 +93,7 @@ def check_branch(
 def _check_order(verdict: Verdict, transcript: Transcript, messages: Mapping[str, Message]) -> None:
     require = verdict.require
     newest: dict[str, Message] = {}
-    replies: dict[str, int] = {}
+    replies = {message.key: 0 for message in messages.values() if message.retries}
     for entry in transcript.entries:
         role, key = role_of(entry), entry.get("runId", "")
         if role == "user" and (message := messages.get(tag_of(entry) or "")):

@@ -1,4 +1,4 @@
-"""The eight promises, how often each was checked, and where one was broken."""
+"""The promises, how often each was checked, and where one was broken."""
 
 from collections import Counter
 from enum import IntEnum
@@ -14,6 +14,7 @@ class Promise(IntEnum):
     ABORT_WINS = 6
     OWN_TROUBLE = 7
     NO_LOSS_OR_LEAK = 8
+    OUTAGE = 9
 
     @property
     def wording(self) -> str:
@@ -29,6 +30,7 @@ _WORDINGS = (
     "An abort always wins",
     "One session's trouble is its own",
     "Defaults lose nothing and leak nothing",
+    "A passing outage fails nothing",
 )
 
 

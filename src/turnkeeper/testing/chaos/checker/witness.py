@@ -45,8 +45,8 @@ class Witness:
         message.ending_seconds = self._ledger.seconds()
         if message.is_command or ending.status not in ("reply", "silence"):
             return
-        self.stored(message.tag)
-        if ending.status == "reply" and not self._may_be_erased(message.tag):
+        self.stored(message.asking_tag)
+        if ending.status == "reply" and not self._may_be_erased(message.asking_tag):
             entries = self._durable(str(ending.message_id))
             self._require(
                 Promise.DURABLE,
