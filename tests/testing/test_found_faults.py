@@ -467,3 +467,18 @@ async def test_clean_up_spares_a_transcript_that_lost_its_row_and_its_owners_nam
     async with opened(simulation) as runtime:
         await runtime.cleanup(enforce=True)
     assert b"personal" in simulation.files.read(path)
+
+
+@simulated
+async def test_a_branch_summary_covers_what_a_compaction_on_that_branch_kept(simulation):
+    model = ScriptedModel(otherwise=lambda request: "Noted.")
+    config = {"agents": {"defaults": {"compaction": {"keepRecentTokens": 100}}}}
+    async with simulation.open_runtime(models=[model], config=config) as runtime:
+        session = runtime.session()
+        await (await session.send("old " * 2000)).reply()
+        target = await (await session.send("the fork in the road")).reply()
+        await (await session.send("the order is A7")).reply()
+        assert await session.compact()
+        assert "the order is A7" in [each.text for each in (await session.context()).messages]
+        moved = await session.navigate(target.message_id)
+        assert "the order is A7" in moved.summary

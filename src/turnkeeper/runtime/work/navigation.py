@@ -14,7 +14,7 @@ from turnkeeper.runtime.actor.ports import TurnPort
 from turnkeeper.runtime.actor.view import SessionView
 from turnkeeper.runtime.work.setup import callable_models
 from turnkeeper.tools.function import ToolContext
-from turnkeeper.transcript.context import Context
+from turnkeeper.transcript.context import Context, covers_context
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import UserMessage
 
@@ -41,18 +41,24 @@ async def _entry_that_moves(session: SessionView, entry_id: str, work: Navigate)
     target = (await storage.tail(key, row, lambda tail: False, target_id)).entries
     if not target:
         raise InvalidRequestError(f"Session {key!r} has no entry {target_id!r}.")
-    shared = {entry.id for entry in target}
-    current = (await storage.tail(key, row, lambda tail: any(e.id in shared for e in tail))).entries
+    current = Context.of((await storage.tail(key, row, covers_context)).entries)
     if summary is True:
-        summary = await _summarise(session, [e for e in current if e.id not in shared])
+        summary = await _summarise(session, _left_behind(current, target))
     if not summary:
         return Entry("leaf", entry_id, target_id=target_id)
-    from_id = current[-1].id if current else target_id
+    from_id = current.leaf_id or target_id
     return Entry("branch_summary", entry_id, target_id, summary=summary, from_id=from_id)
 
 
-async def _summarise(session: SessionView, left: Sequence[Entry]) -> str:
-    context, agent, services = Context.of(left), session.agent, session.services
+def _left_behind(current: Context, target: Sequence[Entry]) -> Context:
+    """What the target's branch lacks, with all of it that a compaction has kept word for word."""
+    shared, compaction = {entry.id for entry in target}, current.compaction
+    entries = tuple(entry for entry in current.entries if entry.id not in shared)
+    return Context(entries, None if compaction and compaction.id in shared else compaction)
+
+
+async def _summarise(session: SessionView, context: Context) -> str:
+    agent, services = session.agent, session.services
     tokens = sum(message.tokens for message in context.messages)
     if tokens <= QUOTED_TOKENS:
         return "\n".join(

@@ -84,8 +84,8 @@ class Clients:
             told.result = self._stage.nodes.index(self._node)
             self._ended(message, event.outcome, "event")
         elif isinstance(event, RunParked) and self._node.is_up:
-            message = self._ledger.messages.get((event.session_key, event.run_id))
-            self._ledger.ask("parked", event.session_key, message and message.tag)
+            message = self._ledger.messages[event.session_key, event.run_id]
+            self._ledger.ask("parked", message.session, message.tag)
 
     async def send(
         self,
