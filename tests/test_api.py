@@ -26,15 +26,16 @@ NAMES = {
         TurnkeeperError ConfigError InvalidRequestError UnavailableError SessionBusyError
         StorageError TranscriptRetiredError ModelError CompactionError RunFailedError
         RunAbortedError ToolError
+        App Document Settings Tool ToolUse ToolUseResult
     """,
     turnkeeper.cron: """
         NewJob Job At Every Expression AgentTurn SystemEvent Delivery
         JobPatch PayloadPatch DeliveryPatch JobQuery RunQuery CronEvent
     """,
     turnkeeper.events: """
-        Event RunStarted TextStreamed ToolStarted ToolFinished FellBack RunEnded EntryStored
+        Event RunStarted TextStreamed ToolStarted FellBack RunEnded EntryStored
         RunParked RunResumed
-        RowChanged CompactionStarted CompactionEnded Notice
+        ToolProgressed ToolFinished RowChanged CompactionStarted CompactionEnded Notice
     """,
     blocking: "Runtime Session Run Gateway Deliveries Cron Client TranscriptWriter",
 }

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from turnkeeper import cron, events
+from turnkeeper.bridge.app import App
 from turnkeeper.bridge.openers import lock_transcript, open_runtime
 from turnkeeper.compaction.job import Summary
 from turnkeeper.errors import (
@@ -29,8 +30,11 @@ from turnkeeper.plugins.registry import (
     ModelCallResult,
     Plugins,
     RefuseCall,
+    ToolUse,
+    ToolUseResult,
 )
 from turnkeeper.runs.record import Outcome, Request
+from turnkeeper.runs.settings import Settings
 from turnkeeper.runtime.handles.deliveries import Deliveries
 from turnkeeper.runtime.handles.info import SessionInfo
 from turnkeeper.runtime.handles.run import Reply, Run
@@ -40,10 +44,13 @@ from turnkeeper.sessions.listing import Query
 from turnkeeper.sessions.routing import Inbound
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.sql.deliveries import Delivery
-from turnkeeper.tools.function import ToolContext, tool
+from turnkeeper.tools.context import ToolContext
+from turnkeeper.tools.function import tool
+from turnkeeper.tools.tool import Tool
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import (
     AssistantMessage,
+    Document,
     Image,
     Sender,
     Text,
@@ -68,6 +75,7 @@ else:
 
 
 __all__ = [
+    "App",
     "AssistantMessage",
     "CancelCompaction",
     "CompactionError",
@@ -77,6 +85,7 @@ __all__ = [
     "ConfigError",
     "Deliveries",
     "Delivery",
+    "Document",
     "Entry",
     "Gateway",
     "Image",
@@ -103,13 +112,17 @@ __all__ = [
     "Session",
     "SessionBusyError",
     "SessionInfo",
+    "Settings",
     "StorageError",
     "Summary",
     "Text",
+    "Tool",
     "ToolCall",
     "ToolContext",
     "ToolError",
     "ToolResultMessage",
+    "ToolUse",
+    "ToolUseResult",
     "TranscriptRetiredError",
     "TurnkeeperError",
     "UnavailableError",

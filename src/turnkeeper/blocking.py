@@ -4,7 +4,7 @@ Each member takes its parameters from the async one of the same name, which does
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
@@ -17,6 +17,7 @@ from turnkeeper.runtime.background.cron import service
 from turnkeeper.runtime.background.maintenance import service as maintenance
 from turnkeeper.runtime.handles import deliveries as delivery_handles
 from turnkeeper.runtime.handles import run, session
+from turnkeeper.runtime.handles.files import File
 from turnkeeper.runtime.services.events import RunParked
 from turnkeeper.server import server
 from turnkeeper.sessions.patch import Changes
@@ -167,7 +168,14 @@ class Client:
 
     @abstractmethod
     def send(
-        self, session_key: str, text: str, *, idempotency_key: str | None = None, **params: object
+        self,
+        session_key: str,
+        text: str,
+        *,
+        idempotency_key: str | None = None,
+        files: Sequence[File] = (),
+        output: Any = None,
+        **params: object,
     ) -> Run:
         """Spelled out, because type checkers cannot carry its `params` over."""
 

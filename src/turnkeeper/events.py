@@ -14,6 +14,7 @@ from turnkeeper.runtime.services.events import (
     RunStarted,
     TextStreamed,
     ToolFinished,
+    ToolProgressed,
     ToolStarted,
 )
 
@@ -31,5 +32,6 @@ __all__ = [
     "RunStarted",
     "TextStreamed",
     "ToolFinished",
+    "ToolProgressed",
     "ToolStarted",
 ]

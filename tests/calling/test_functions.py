@@ -7,7 +7,7 @@ import trio
 
 from turnkeeper import ConfigError, ToolContext, tool
 from turnkeeper.testing import call
-from turnkeeper.tools.function import call_function
+from turnkeeper.tools.user_code import call_function
 from turnkeeper.transcript.messages import ToolCall
 
 CONTEXT = ToolContext("agent:main:main", "main", "run")

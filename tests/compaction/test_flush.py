@@ -18,7 +18,8 @@ from turnkeeper.compaction.flush import flush_due, run_flush
 from turnkeeper.config.schema import CompactionConfig, MemoryFlushConfig
 from turnkeeper.errors import CompactionError, DiskFullError, ModelError
 from turnkeeper.models.model import Completion
-from turnkeeper.tools.function import ToolContext, tool
+from turnkeeper.tools.context import ToolContext
+from turnkeeper.tools.function import tool
 from turnkeeper.turn.loop import Turn
 
 TODAY = "2027-01-02"

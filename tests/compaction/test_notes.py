@@ -1,6 +1,6 @@
 from tests.compaction.conversations import FakeNotes
 from turnkeeper.compaction.notes import MAX_ANSWER_CHARS, memory_tools
-from turnkeeper.tools.function import ToolContext
+from turnkeeper.tools.context import ToolContext
 from turnkeeper.transcript.messages import ToolCall
 
 TODAY = "2027-01-02"

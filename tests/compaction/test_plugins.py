@@ -100,7 +100,7 @@ async def test_observers_are_told_before_and_after():
     seen = []
     job = with_hooks(FakeModel(), before_compaction=seen.append, after_compaction=seen.append)
     summary = await compact(job)
-    await job.plugins.after_compaction(job, summary)
+    await job.plugins.after_compaction(summary.as_result(job))
     before, done = seen
     assert (before.session_key, before.reason) == ("agent:main:main", "threshold")
     assert (done.summary, done.tokens_after) == (summary.text, summary.tokens_after)
@@ -112,7 +112,7 @@ async def test_broken_hooks_are_logged_and_change_nothing(hook, autojump_clock, 
         FakeModel(), session_before_compact=hook, before_compaction=hook, after_compaction=hook
     )
     summary = await compact(job)
-    await job.plugins.after_compaction(job, summary)
+    await job.plugins.after_compaction(summary.as_result(job))
     assert summary.text == "They talked."
     assert len(caplog.records) == 3
 

@@ -1,6 +1,6 @@
 import pytest
 
-from turnkeeper.tools.function import permits
+from turnkeeper.tools.policy import permits
 
 TOOLS = ["history_search", "memory_read", "web_fetch", "find_order"]
 

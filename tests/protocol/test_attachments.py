@@ -4,13 +4,14 @@ import msgspec
 import pytest
 
 from turnkeeper import Image, InvalidRequestError
-from turnkeeper.protocol.attachments import MAX_IMAGE_CHARS, Attachment, images_of
+from turnkeeper.protocol.attachments import Attachment, blocks_of
+from turnkeeper.transcript.attachments import MAX_IMAGE_CHARS
 
 PNG = base64.b64encode(b"\x89PNG\r\n\x1a\n" + bytes(100)).decode()
 
 
 def read(*attachments):
-    return images_of(msgspec.convert(attachments, list[Attachment]))
+    return blocks_of(msgspec.convert(attachments, list[Attachment]))
 
 
 @pytest.mark.parametrize(
@@ -29,11 +30,11 @@ def test_each_form_gives_the_same_image_of_the_type_that_its_bytes_say(attachmen
 @pytest.mark.parametrize(
     ("content", "fragment"),
     [
-        ("", "not a PNG"),
-        (base64.b64encode(b"%PDF-1.7").decode(), "not a PNG"),
+        ("", "empty"),
+        (base64.b64encode(b"PK\x03\x04").decode(), "not a PNG"),
         ("é", "not base64"),
         ("https://example.com/a.png", "not base64"),
-        ("A" * (MAX_IMAGE_CHARS + 4), "more than"),
+        (PNG[:12] + "A" * MAX_IMAGE_CHARS, "more than"),
     ],
     ids=lambda value: value[:12],
 )

@@ -186,8 +186,8 @@ async def test_only_calls_that_can_have_started_are_in_doubt_after_a_crash(world
     async def slow() -> None:
         await trio.sleep_forever()
 
-    beside = ToolCall("", "look", {}, with_previous=together)
-    world.model.script.append([call("look"), call("slow"), beside, call("look")])
+    slow = turnkeeper.tool(parallel=together)(slow)
+    world.model.script.append([call("look"), call("slow"), call("slow"), call("look")])
     async with world.open_and_kill(tools=[look, slow]) as runtime:
         run = await runtime.session().send("Go.")
         await trio.sleep(5)

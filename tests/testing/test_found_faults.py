@@ -12,7 +12,7 @@ from turnkeeper import TurnkeeperError, events, lock_transcript
 from turnkeeper.models.health import ModelHealth
 from turnkeeper.testing import ScriptedModel, SimulatedDisk, call, simulate
 from turnkeeper.testing.simulation import running
-from turnkeeper.tools.function import call_function
+from turnkeeper.tools.user_code import call_function
 
 
 def simulated(test):

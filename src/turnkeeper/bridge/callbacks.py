@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from turnkeeper.bridge.loop import finished, open_portal
 from turnkeeper.models.model import Completion, Model, ModelInfo, ModelRequest
 from turnkeeper.plugins.registry import Plugins
-from turnkeeper.tools.function import FunctionTool
-from turnkeeper.tools.tool import Tool
+from turnkeeper.tools.context import ToolContext
+from turnkeeper.tools.toolbox import Tools, as_tools, chooser_of
 from turnkeeper.tools.user_code import call_function, exits_contained, is_async
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class ProgramLoop:
         models = options.get("models", ())
         return {
             **options,
-            "tools": [self._adopt_tool(tool) for tool in options.get("tools", ())],
+            "tools": self._adopt_tools(options.get("tools", ())),
             "instructions": self._adopt(options.get("instructions")),
             "plugins": [self._adopt_plugins, *options.get("plugins", ())],
             "models": {ref: self._adopt_model(model) for ref, model in models.items()}
@@ -61,9 +61,14 @@ class ProgramLoop:
 
         return wraps(function)(adopted) if callable(function) else function
 
-    def _adopt_tool(self, given: Callable[..., Any]) -> Tool:
-        tool = given if isinstance(given, Tool) else FunctionTool(given)
-        return tool.with_call(self._adopt(tool.call))
+    def _adopt_tools(self, given: Tools) -> Tools:
+        if (choose := chooser_of(given)) is None:
+            return [tool.with_call(self._adopt(tool.call)) for tool in as_tools(given)]
+
+        async def chosen(context: ToolContext) -> Tools:
+            return self._adopt_tools(as_tools(await self._adopt(choose)(context)))
+
+        return chosen
 
     def _adopt_plugins(self, plugins: Plugins) -> None:
         """The first plugin. It takes in what all the others register, installed ones too."""

@@ -7,8 +7,8 @@ from typing import Any
 
 from turnkeeper.cli.attaching import attach, connect_to
 from turnkeeper.cli.options import Target
+from turnkeeper.cli.settings import load_settings
 from turnkeeper.client import Client
-from turnkeeper.config.load import load_config
 from turnkeeper.errors import InvalidRequestError, UnavailableError
 from turnkeeper.protocol.discovery import Address, Credential
 
@@ -21,7 +21,7 @@ async def reach(target: Target) -> AsyncIterator[Client | None]:
     credential = Credential("password", target.password) if target.password else None
     credential = Credential("token", target.token) if target.token else credential
     if target.url is None:
-        async with attach(load_config(target.state_dir), credential=credential) as client:
+        async with attach(load_settings(target.state_dir), credential=credential) as client:
             yield client
         return
     if credential is None:
@@ -50,7 +50,7 @@ async def call(
             return await client.request(method, params, timeout_seconds=seconds)
     from turnkeeper.cli.standalone import answer
 
-    return await answer(load_config(target.state_dir), method, params)
+    return await answer(load_settings(target.state_dir), method, params)
 
 
 def seconds_of(target: Target, otherwise: float = CALL_SECONDS) -> float:

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 import click
 import trio
 
+from turnkeeper.cli.apps import Program, app_option, open_program
 from turnkeeper.cli.conversation import Conversation, open_conversation
 from turnkeeper.cli.exits import complain
 from turnkeeper.cli.options import agent_option, state_dir_option
@@ -16,9 +17,10 @@ from turnkeeper.cli.running import in_trio, warnings_to
 from turnkeeper.cli.screen import PROMPT, Screen
 from turnkeeper.cli.selecting import session_key
 from turnkeeper.cli.terminal import plain, say
-from turnkeeper.config.load import load_config
+from turnkeeper.disk import Disk
 from turnkeeper.errors import RunAbortedError, TurnkeeperError
 from turnkeeper.runtime.handles.run import Run
+from turnkeeper.storage.given_agents import with_given_agents
 from turnkeeper.tasks import open_services
 
 SHOWN_MESSAGES = 6
@@ -32,19 +34,27 @@ QUIT = ("/quit", "/exit")
 @click.option(
     "-m", "--message", "messages", metavar="TEXT", multiple=True, help="Send this, and exit."
 )
+@app_option
 @state_dir_option
-@in_trio
-async def command(
-    session: str, agent: str | None, messages: Sequence[str], state_dir: str | None
+def command(
+    session: str, agent: str | None, messages: Sequence[str], app: str | None, state_dir: str | None
 ) -> None:
     """Talk to an agent, through the state directory's gateway or else in this process.
 
     Each line of piped input is one message. Then, and with -m, stdout has only the replies.
     """
-    config, screen = load_config(state_dir), Screen()
+    with open_program(app, state_dir) as program:
+        if not app:
+            program = Program(with_given_agents(program.config, Disk()), {})
+        _chat(program, session, agent, messages)
+
+
+@in_trio
+async def _chat(program: Program, session: str, agent: str | None, messages: Sequence[str]) -> None:
+    config, screen = program.config, Screen()
     key = session_key(config, session, agent)
     with warnings_to(screen.remark):
-        async with open_conversation(config, key, screen.remark) as conversation:
+        async with open_conversation(program, key, screen.remark) as conversation:
             if messages:
                 for text in messages:
                     await _answer(conversation, screen, text)

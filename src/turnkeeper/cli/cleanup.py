@@ -12,9 +12,9 @@ from turnkeeper.cli.options import Target, json_option, state_dir_option
 from turnkeeper.cli.rows import reading
 from turnkeeper.cli.running import in_trio
 from turnkeeper.cli.selecting import agent_ids, store_options
+from turnkeeper.cli.settings import load_settings
 from turnkeeper.cli.tables import counted, print_table
 from turnkeeper.cli.terminal import print_json, say
-from turnkeeper.config.load import load_config
 from turnkeeper.runtime.background.maintenance.sweep import Artifacts, DiskBudget, Report
 
 _REASONS = {
@@ -47,7 +47,7 @@ async def command(
     state_dir: str | None,
 ) -> None:
     """Apply the limits of session.maintenance now."""
-    config = load_config(state_dir)
+    config = load_settings(state_dir)
     chosen = agent_ids(config, agent, all_agents, store)
     how: dict[str, Any] = {"enforce": enforce, "active_key": active_key, "fix_missing": fix_missing}
     if store:

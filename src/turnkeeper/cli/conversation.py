@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from turnkeeper.cli.apps import Program
 from turnkeeper.cli.attaching import attach
 from turnkeeper.client import Client, Event, Message
-from turnkeeper.config.schema import Config
 from turnkeeper.runtime.handles.run import Run
 from turnkeeper.runtime.services import events
 from turnkeeper.sessions.keys import agent_of
@@ -39,17 +39,17 @@ class Conversation(NamedTuple):
 
 @asynccontextmanager
 async def open_conversation(
-    config: Config, key: str, remark: Remark
+    program: Program, key: str, remark: Remark
 ) -> AsyncIterator[Conversation]:
     """`remark` is told of notices and compactions for as long as the block lasts."""
-    async with attach(config, RECONNECT_SECONDS) as client:
-        opening = _attached(client, key, remark) if client else _in_process(config, key, remark)
+    async with attach(program.config, RECONNECT_SECONDS) as client:
+        opening = _attached(client, key, remark) if client else _in_process(program, key, remark)
         async with opening as conversation:
             yield conversation
 
 
 @asynccontextmanager
-async def _in_process(config: Config, key: str, remark: Remark) -> AsyncIterator[Conversation]:
+async def _in_process(program: Program, key: str, remark: Remark) -> AsyncIterator[Conversation]:
     from turnkeeper.runtime.opening import open_runtime
 
     def listener(event: events.Event) -> None:
@@ -59,7 +59,10 @@ async def _in_process(config: Config, key: str, remark: Remark) -> AsyncIterator
             elif isinstance(event, events.CompactionStarted):
                 remark(COMPACTING)
 
-    async with open_runtime(config=config, drain_seconds=DRAIN_SECONDS) as runtime:
+    # Other sessions' runs, and jobs, are for the program or the gateway that serves them.
+    config, options = program.config, dict(program.options)
+    options.update(resume=[key], drain_seconds=DRAIN_SECONDS)
+    async with open_runtime(config=config, **options) as runtime:
         session, agent = runtime.session(key), config.agents[agent_of(key)]
         with runtime.listen(listener):
             unfinished = session.active_runs()

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 import click
 
 from turnkeeper import __version__
+from turnkeeper.cli.apps import Program, app_option, open_program
 from turnkeeper.cli.options import state_dir_option
 from turnkeeper.cli.terminal import plain, remark
 from turnkeeper.errors import TurnkeeperError
 
 if TYPE_CHECKING:
-    from turnkeeper.config.schema import Config
     from turnkeeper.runtime.runtime import Runtime
     from turnkeeper.server.logs import Log
 
@@ -36,6 +36,7 @@ _GC_THRESHOLDS = (20_000, 0, 50)
 @click.option(
     "--database", metavar="URL", help="Keep sessions in PostgreSQL. Default: storage.url."
 )
+@app_option
 @state_dir_option
 @click.pass_context
 def command(
@@ -43,6 +44,7 @@ def command(
     port: int | None,
     bind: str | None,
     database: str | None,
+    app: str | None,
     state_dir: str | None,
 ) -> None:
     """Serve the runtime to WebSocket clients."""
@@ -52,22 +54,23 @@ def command(
         raise click.BadParameter("it is empty.", param_hint="--database")
     gc.disable()  # Start-up makes no garbage worth looking for.
     from turnkeeper.cli.heap import share_one_heap
-    from turnkeeper.config.load import load_config
     from turnkeeper.server.listener import listen
     from turnkeeper.server.logs import open_log
 
     _raise_descriptor_limit()
     share_one_heap()
-    with open_log(plain) as log:
-        config = load_config(state_dir, {"storage": {"url": database}} if database else None)
-        with listen(config.gateway, port, bind) as listener:
-            import trio
+    with (
+        open_log(plain) as log,
+        open_program(app, state_dir, database) as program,
+        listen(program.config.gateway, port, bind) as listener,
+    ):
+        import trio
 
-            trio.run(_serve, config, listener, log)
+        trio.run(_serve, program, listener, log)
     gc.freeze()  # Spares the collection that Python makes as it exits.
 
 
-async def _serve(config: "Config", listener: socket.socket, log: "Log") -> None:
+async def _serve(program: Program, listener: socket.socket, log: "Log") -> None:
     import trio
 
     from turnkeeper.cli.heap import return_free_pages
@@ -76,6 +79,7 @@ async def _serve(config: "Config", listener: socket.socket, log: "Log") -> None:
     from turnkeeper.server.server import open_gateway
     from turnkeeper.tasks import open_services
 
+    config, drain_seconds = program.config, program.options.get("drain_seconds", DRAIN_SECONDS)
     stop, everything = trio.Event(), trio.CancelScope()
 
     async def heed_signals(task_status: trio.TaskStatus[None]) -> None:
@@ -84,7 +88,7 @@ async def _serve(config: "Config", listener: socket.socket, log: "Log") -> None:
             async for number in signals:
                 if stop.is_set():
                     everything.cancel()
-                how = "at once" if stop.is_set() else f"within {DRAIN_SECONDS} s"
+                how = "at once" if stop.is_set() else f"within {drain_seconds:g} s"
                 logger.info("Got %s; stopping %s.", signal.Signals(number).name, how)
                 # With 10,000 connections, collecting garbage is most of the time to stop.
                 gc.disable()
@@ -94,7 +98,7 @@ async def _serve(config: "Config", listener: socket.socket, log: "Log") -> None:
         await services.start(heed_signals)
         with everything:
             async with (
-                open_runtime(config=config) as runtime,
+                open_runtime(config=config, **program.options) as runtime,
                 open_gateway(runtime, listener=listener) as gateway,
                 open_services() as chores,
             ):
@@ -107,7 +111,7 @@ async def _serve(config: "Config", listener: socket.socket, log: "Log") -> None:
                 chores.start_soon(_prepare_model, runtime)
                 chores.start_soon(return_free_pages)
                 await stop.wait()
-                await gateway.drain(DRAIN_SECONDS)
+                await gateway.drain(drain_seconds)
 
 
 async def _prepare_model(runtime: "Runtime") -> None:

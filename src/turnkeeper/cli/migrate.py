@@ -6,9 +6,9 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TaskID
 
 from turnkeeper.cli.options import json_option, state_dir_option
+from turnkeeper.cli.settings import load_settings
 from turnkeeper.cli.tables import counted
 from turnkeeper.cli.terminal import one_line, print_json, say
-from turnkeeper.config.load import load_config
 from turnkeeper.storage.opening import require_postgres
 
 _NAMES_SHOWN = 10
@@ -30,7 +30,7 @@ def command(to_url: str | None, from_url: str | None, state_dir: str | None, as_
     require_postgres()
     from turnkeeper.admin.migration.command import migrate_state
 
-    config, console, bars = load_config(state_dir), Console(stderr=True), dict[str, TaskID]()
+    config, console, bars = load_settings(state_dir), Console(stderr=True), dict[str, TaskID]()
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
 

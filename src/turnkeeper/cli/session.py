@@ -18,9 +18,9 @@ from turnkeeper.cli.options import (
 )
 from turnkeeper.cli.rows import context, notes, reading, views
 from turnkeeper.cli.running import in_trio
+from turnkeeper.cli.settings import load_settings
 from turnkeeper.cli.tables import counted, moment, print_facts
 from turnkeeper.cli.terminal import one_line, print_json, remark, say
-from turnkeeper.config.load import load_config
 from turnkeeper.errors import CompactionError, InvalidRequestError
 from turnkeeper.sessions.keys import agent_of, canonical_key
 from turnkeeper.sessions.listing import Listed
@@ -46,7 +46,7 @@ async def show(
     key: str, agent: str | None, limit: int, as_json: bool, state_dir: str | None
 ) -> None:
     """Show a session and its last messages. This only reads, and needs no gateway."""
-    config = load_config(state_dir)
+    config = load_settings(state_dir)
     key = canonical_key(key, config, agent)
     async with reading(config) as storage:
         if (row := storage.row(key)) is None:

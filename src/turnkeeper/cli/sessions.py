@@ -12,10 +12,10 @@ from turnkeeper.cli.options import json_option, state_dir_option
 from turnkeeper.cli.rows import newest, print_rows, reading, views
 from turnkeeper.cli.running import in_trio
 from turnkeeper.cli.selecting import agent_ids, store_options
+from turnkeeper.cli.settings import load_settings
 from turnkeeper.cli.tables import counted
 from turnkeeper.cli.terminal import print_json, remark, say
 from turnkeeper.clock import Clock
-from turnkeeper.config.load import load_config
 from turnkeeper.config.schema import Config
 from turnkeeper.disk import Disk
 from turnkeeper.errors import InvalidRequestError
@@ -80,7 +80,7 @@ async def _list(
     as_json: bool,
     state_dir: str | None,
 ) -> None:
-    config, now_ms = load_config(state_dir), Clock().now_ms()
+    config, now_ms = load_settings(state_dir), Clock().now_ms()
     chosen = agent_ids(config, agent, all_agents, store)
     if store:
         owner, table = await _read_store(config, store)

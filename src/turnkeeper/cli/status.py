@@ -14,9 +14,9 @@ from turnkeeper.cli.exits import FAILED
 from turnkeeper.cli.options import json_option, state_dir_option
 from turnkeeper.cli.rows import newest, print_rows, reading, views
 from turnkeeper.cli.running import in_trio
+from turnkeeper.cli.settings import load_settings
 from turnkeeper.cli.tables import print_facts, span
 from turnkeeper.cli.terminal import print_json, say
-from turnkeeper.config.load import load_config
 from turnkeeper.config.schema import Config
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.models.catalog import Catalog
@@ -36,7 +36,7 @@ async def command(as_json: bool, state_dir: str | None) -> None:
 
     Exits with 1 if a gateway is running and cannot be reached.
     """
-    config = load_config(state_dir)
+    config = load_settings(state_dir)
     async with reading(config) as storage:
         disk, now_ms = storage.disk, storage.clock.now_ms()
         tables = {name: storage.table(name) for name in config.agents}

@@ -20,9 +20,12 @@ from turnkeeper.client.runs import Mirror
 from turnkeeper.config.schema import Config, SessionConfig
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.protocol import frames
+from turnkeeper.protocol.attachments import attachment_for
+from turnkeeper.runtime.handles.files import File, read_files
 from turnkeeper.runtime.handles.run import Run
 from turnkeeper.sessions.keys import canonical_key
 from turnkeeper.tasks import Answer, open_services
+from turnkeeper.tools.outputs import output_type
 
 logger = logging.getLogger(__name__)
 
@@ -106,14 +109,28 @@ class Client:
         )
 
     async def send(
-        self, session_key: str, text: str, *, idempotency_key: str | None = None, **params: object
+        self,
+        session_key: str,
+        text: str,
+        *,
+        idempotency_key: str | None = None,
+        files: Sequence[File] = (),
+        output: Any = None,
+        **params: object,
     ) -> Run:
         """Return once the message is durable. `params` are any others of `chat.send`.
 
         It is sent again under the same key on each new connection, so it runs exactly once.
+        `files` and `output` are as for `Session.send`. The gateway gets only the output's schema.
         """
+        if typed := None if output is None else output_type(output):
+            params["outputSchema"] = typed.stored.schema
+        if files:
+            params["attachments"] = list(map(attachment_for, await read_files(files)))
         run_id = str(uuid.uuid4()) if idempotency_key is None else idempotency_key
-        return await self._start("chat.send", session_key, run_id, {**params, "message": text})
+        run = await self._start("chat.send", session_key, run_id, {**params, "message": text})
+        run._output = typed
+        return run
 
     async def retry(
         self, session_key: str, run_id: str, *, idempotency_key: str | None = None

@@ -129,6 +129,7 @@ class ChatEvent(_Payload, frozen=True):
     error_message: str = ""
     error_kind: str | None = None
     answered_by: str | None = None
+    output: Any = msgspec.UNSET
     left_out: tuple[str, ...] = ()
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from functools import partial
 
+import msgspec
 import trio
 
 from turnkeeper.client.errors import NoAnswerError
@@ -10,6 +11,7 @@ from turnkeeper.client.exchange import Exchange, Pending, Told
 from turnkeeper.client.payloads import Ack, ChatEvent, Message, read
 from turnkeeper.errors import TurnkeeperError, UnavailableError
 from turnkeeper.runs.record import Outcome
+from turnkeeper.runs.settings import UNNAMED
 from turnkeeper.runtime.services.run_feed import RunFeed
 from turnkeeper.tasks import Answer
 
@@ -121,4 +123,5 @@ def _outcome(event: ChatEvent) -> Outcome:
         usage=event.usage,
         answered_by=event.answered_by,
         left_out=event.left_out,
+        output_type=None if event.output is msgspec.UNSET else UNNAMED,
     )

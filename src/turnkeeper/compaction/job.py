@@ -9,7 +9,7 @@ from turnkeeper.compaction.budget import Budget
 from turnkeeper.config.schema import CompactionConfig
 from turnkeeper.errors import CompactionError
 from turnkeeper.models.model import Model
-from turnkeeper.plugins.registry import Plugins, Reason
+from turnkeeper.plugins.registry import CompactionResult, Plugins, Reason
 from turnkeeper.transcript.context import Context
 
 __all__ = ["Job", "NothingToCompactError", "Reason", "Summary"]
@@ -58,3 +58,14 @@ class Summary(msgspec.Struct, frozen=True):
     details: dict[str, Any]
     """To be stored with the entry: the next compaction reads it."""
     from_hook: bool
+
+    def as_result(self, job: Job) -> CompactionResult:
+        """What `after_compaction` hooks are given."""
+        return CompactionResult(
+            session_key=job.session_key,
+            reason=job.reason,
+            summary=self.text,
+            tokens_before=self.tokens_before,
+            tokens_after=self.tokens_after,
+            first_kept_entry_id=self.first_kept_entry_id,
+        )

@@ -7,8 +7,9 @@ from functools import cache
 from turnkeeper import jsontext
 from turnkeeper.errors import ToolError
 from turnkeeper.storage.interface import Notes
-from turnkeeper.tools.function import AnyTool, FunctionTool
+from turnkeeper.tools.function import FunctionTool
 from turnkeeper.tools.keywords import by_keywords
+from turnkeeper.tools.tool import Tool
 
 APPEND_TOOL = "memory_append"
 MAX_NOTE_CHARS = 16_000
@@ -20,7 +21,7 @@ _LINE_CHARS = 2000
 _TERM = re.compile(r"(?=([\u3040-\u9fff]{2}))|([^\W\u3040-\u9fff]+)")
 
 
-def memory_tools(notes: Notes, today: str, writable: bool) -> list[AnyTool]:
+def memory_tools(notes: Notes, today: str, writable: bool) -> list[Tool]:
     """Tools that reach `notes` and nothing else. What they save goes under `today`."""
     memory = _Memory(notes, today)
     readers = [_as_tool(memory.memory_read), _as_tool(memory.memory_search)]
@@ -59,13 +60,13 @@ class _Memory:
         return "\n".join(_within_one_answer(best)) or "No note matches."
 
 
-def _as_tool(method: Callable[..., Awaitable[str]]) -> AnyTool:
+def _as_tool(method: Callable[..., Awaitable[str]]) -> Tool:
     """Every turn needs these tools for its own notes, and reading a signature is slow."""
     return _prototype(method.__name__).with_call(by_keywords(method, None))
 
 
 @cache
-def _prototype(name: str) -> AnyTool:
+def _prototype(name: str) -> Tool:
     return FunctionTool(getattr(object.__new__(_Memory), name))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from turnkeeper.config.agents import read_agents, with_agent_list
+from turnkeeper.config.agents import agent_list, read_agents, with_agent_list
 from turnkeeper.config.files import absolute_path, read_settings
 from turnkeeper.config.gateway import read_gateway
 from turnkeeper.config.mcp import read_mcp
@@ -79,7 +79,8 @@ def load_config(
             logger.warning("%s", warning)
     if config.ignored:
         logger.info("OpenClaw settings that have no effect here: %s", ", ".join(config.ignored))
-    return config
+    in_code = agent_list(build(overrides or {}, "config overrides")["agents"])
+    return replace(config, agents_from_code=in_code.is_set)
 
 
 def write_lock_config(environ: Mapping[str, str]) -> WriteLockConfig:

@@ -456,12 +456,22 @@ class McpConfig(Section, frozen=True):
 class Config(Section, frozen=True):
     """Everything, after the files, the environment and the defaults have been combined."""
 
-    derived = ("state_dir", "path", "default_agent_id", "max_concurrent", "ignored", "environ")
+    derived = (
+        "state_dir",
+        "path",
+        "default_agent_id",
+        "max_concurrent",
+        "ignored",
+        "environ",
+        "agents_from_code",
+    )
 
     state_dir: Path
     path: Path
     agents: dict[str, AgentConfig]
     default_agent_id: str = "main"
+    agents_from_code: bool = False
+    """Whether the program listed the agents, and not a file."""
     max_concurrent: Positive = DEFAULT_MAX_CONCURRENT
     models: ModelsConfig = ModelsConfig()
     session: SessionConfig = SessionConfig()

@@ -8,7 +8,7 @@ from turnkeeper.errors import RunFailedError
 from turnkeeper.methods.call import Call
 from turnkeeper.methods.submission import model_ref, submit
 from turnkeeper.protocol import outcomes
-from turnkeeper.protocol.attachments import images_of
+from turnkeeper.protocol.attachments import blocks_of
 from turnkeeper.protocol.messages import Json
 from turnkeeper.protocol.params.chat import Agent, AgentWait
 from turnkeeper.protocol.params.system import Identity
@@ -38,7 +38,8 @@ async def agent(call: Call, params: Agent) -> Json:
     model = "/".join(filter(None, (params.provider, params.model)))
     request = Request(
         text=params.message,
-        images=images_of(params.attachments),
+        files=blocks_of(params.attachments),
+        settings=params.settings,
         route=params.inbound if params.deliver else None,
         model=model_ref(call, session, model) if model else None,
         thinking_level=params.thinking,

@@ -6,7 +6,7 @@ from turnkeeper import jsontext
 from turnkeeper.methods.agents import agents_list, commands_list, models_list
 from turnkeeper.methods.call import Call
 from turnkeeper.methods.submission import aborted, acknowledgement, model_ref, start_run, submit
-from turnkeeper.protocol.attachments import blocks_of, images_of
+from turnkeeper.protocol.attachments import blocks_of
 from turnkeeper.protocol.frames import MAX_FRAME_BYTES
 from turnkeeper.protocol.messages import Json, message_of, page_of
 from turnkeeper.protocol.params import Params
@@ -47,7 +47,8 @@ async def send_message(call: Call, params: ChatSend) -> Run:
 def request_of(call: Call, params: ChatSend) -> Request:
     return Request(
         text=params.message,
-        images=images_of(params.attachments),
+        files=blocks_of(params.attachments),
+        settings=params.settings,
         sender=Sender(params.sender.id, params.sender.name) if params.sender else None,
         metadata=params.metadata,
         route=params.inbound,

@@ -171,15 +171,7 @@ class Plugins:
             return None
         return _as_summary(await _call(self._providers[name], request, seconds))
 
-    async def after_compaction(self, job: Any, summary: Any) -> None:
-        result = CompactionResult(
-            session_key=job.session_key,
-            reason=job.reason,
-            summary=summary.text,
-            tokens_before=summary.tokens_before,
-            tokens_after=summary.tokens_after,
-            first_kept_entry_id=summary.first_kept_entry_id,
-        )
+    async def after_compaction(self, result: CompactionResult) -> None:
         await self._notify("after_compaction", result)
 
     @property

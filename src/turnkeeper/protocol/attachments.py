@@ -1,23 +1,15 @@
-"""Images that come with a message. One that a provider would refuse must never be stored."""
+"""The files that come with a message, as clients send them."""
 
-import base64
 import re
 from collections.abc import Sequence
 
 import msgspec
 
 from turnkeeper.errors import InvalidRequestError
-from turnkeeper.transcript.messages import Image
-
-MAX_IMAGES = 20
-MAX_IMAGE_CHARS = 5 * 1024 * 1024
-"""Of base64: the least that a provider allows."""
+from turnkeeper.transcript.attachments import MAX_FILES, attachment_of, from_base64
+from turnkeeper.transcript.messages import Document, Image
 
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200},")
-_SIGNATURES = re.compile(
-    rb"(?P<png>\x89PNG\r\n\x1a\n)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF.{4}WEBP)",
-    re.DOTALL,
-)
 
 
 class _Source(msgspec.Struct, frozen=True):
@@ -25,7 +17,7 @@ class _Source(msgspec.Struct, frozen=True):
 
 
 class Attachment(msgspec.Struct, frozen=True, rename="camel"):
-    """Open, as clients add a name and a type. The bytes say what it is."""
+    """Open, as clients add a type. The bytes say what it is."""
 
     content: str = ""
     """Base64, or a `data:` URL."""
@@ -34,27 +26,21 @@ class Attachment(msgspec.Struct, frozen=True, rename="camel"):
     file_name: str | None = None
 
 
-def images_of(attachments: Sequence[Attachment]) -> tuple[Image, ...]:
-    if len(attachments) > MAX_IMAGES:
-        raise InvalidRequestError(f"A message has at most {MAX_IMAGES} attachments.")
-    return tuple(_image(each, f"Attachment {at}") for at, each in enumerate(attachments, 1))
+def blocks_of(attachments: Sequence[Attachment]) -> tuple[Image | Document, ...]:
+    """Raises `InvalidRequestError`, naming the attachment that cannot be used."""
+    if len(attachments) > MAX_FILES:
+        raise InvalidRequestError(f"A message has at most {MAX_FILES} attachments.")
+    return tuple(_file(each, f"Attachment {at}") for at, each in enumerate(attachments, 1))
 
 
-def blocks_of(attachments: Sequence[Attachment]) -> tuple[Image, ...]:
-    """The attachments as content of a message, in order."""
-    return images_of(attachments)
+def attachment_for(file: Image | Document) -> dict[str, str]:
+    """A file as a client sends it."""
+    named = {"fileName": file.name} if isinstance(file, Document) else {}
+    return {"content": file.data, "mimeType": file.mime_type, **named}
 
 
-def _image(attachment: Attachment, name: str) -> Image:
+def _file(attachment: Attachment, label: str) -> Image | Document:
     content = attachment.content or attachment.source.data
     prefix = _DATA_URL.match(content)
-    data = "".join(content[prefix.end() if prefix else 0 :].splitlines()).strip()
-    if len(data) > MAX_IMAGE_CHARS:
-        raise InvalidRequestError(f"{name} has more than {MAX_IMAGE_CHARS:,} bytes of base64.")
-    try:
-        signature = _SIGNATURES.match(base64.b64decode(data, validate=True))
-    except ValueError:
-        raise InvalidRequestError(f"{name} has content that is not base64.") from None
-    if not signature:
-        raise InvalidRequestError(f"{name} is not a PNG, JPEG, GIF or WebP image.")
-    return Image(data, f"image/{signature.lastgroup}")
+    data = from_base64(content[prefix.end() if prefix else 0 :], label)
+    return attachment_of(data, attachment.file_name or "", label)

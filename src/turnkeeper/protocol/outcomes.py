@@ -1,5 +1,7 @@
 """How a run ended, in each of the forms that the protocol has for that."""
 
+import msgspec
+
 from turnkeeper.protocol.messages import Json, said, said_by_gateway
 from turnkeeper.runs.record import Outcome
 from turnkeeper.runtime.handles.info import SessionInfo
@@ -22,7 +24,7 @@ def terminal(outcome: Outcome) -> Json:
             fields |= {"errorMessage": text, "errorKind": outcome.error_kind}
     fields |= {"stopReason": _stop_reason(outcome), "messageId": outcome.message_id}
     fields["leftOut"] = outcome.left_out or None
-    return _present(fields | {"model": outcome.model, "usage": outcome.usage})
+    return _present(fields | {"model": outcome.model, "usage": outcome.usage}) | _output(outcome)
 
 
 def lifecycle_end(outcome: Outcome) -> Json:
@@ -53,7 +55,7 @@ def waited(outcome: Outcome) -> Json:
     """The answer to `agent.wait`."""
     status = "ok" if outcome.status in ("reply", "silence") else "error"
     error = outcome.text if outcome.status == "error" else None
-    return _present({"status": status, "error": error, **_timing(outcome)})
+    return _present({"status": status, "error": error, **_timing(outcome)}) | _output(outcome)
 
 
 def agent_result(outcome: Outcome, info: SessionInfo) -> Json:
@@ -77,7 +79,12 @@ def agent_result(outcome: Outcome, info: SessionInfo) -> Json:
     }
     payloads = [{"text": outcome.text, "mediaUrl": None}] if outcome.status == "reply" else []
     meta["finalAssistantVisibleText"] = outcome.text if payloads else ""
-    return repeated(outcome) | {"result": {"payloads": payloads, "meta": meta}}
+    return repeated(outcome) | {"result": {"payloads": payloads, "meta": meta, **_output(outcome)}}
+
+
+def _output(outcome: Outcome) -> Json:
+    """A typed answer may be `null`, so it is the key that says that there is one."""
+    return {"output": msgspec.json.decode(outcome.text)} if outcome.output_type else {}
 
 
 def _timing(outcome: Outcome) -> Json:

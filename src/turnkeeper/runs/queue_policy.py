@@ -41,7 +41,9 @@ def waiting_of(record: RunRecord) -> Waiting:
         return Waiting(record.accepted_at, None)
     if record.given_up or not isinstance(record.work, Message):
         return Waiting(record.accepted_at, None)
-    options = (request.model, request.thinking_level, request.extra_instructions)
+    if request.settings and (request.settings.output or request.settings.tool_choice):
+        return Waiting(record.accepted_at, None)  # Its caller needs an answer of its own.
+    options = (request.model, request.thinking_level, request.extra_instructions, request.settings)
     return Waiting(record.accepted_at, jsontext.encode((request.sender, request.route, options)))
 
 

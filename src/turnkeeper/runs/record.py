@@ -8,10 +8,11 @@ import msgspec
 from msgspec.structs import replace
 
 from turnkeeper import jsontext
+from turnkeeper.runs.settings import Output, Settings
 from turnkeeper.runs.work import Message, Work
 from turnkeeper.sessions.routing import Inbound
 from turnkeeper.sessions.rows import Row
-from turnkeeper.transcript.messages import Block, Image, Sender, Text, Usage
+from turnkeeper.transcript.messages import Block, Document, Image, Sender, Text, Usage
 
 IDEMPOTENCY_MS = 24 * 3600 * 1000
 
@@ -42,6 +43,8 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     ended_at: int = 0
     left_out: tuple[str, ...] = ()
     """What the provider refused, so that the model answered without it."""
+    output_type: str | None = None
+    """Set if `text` is a typed answer, as checked JSON: the name of its type, or `json`."""
 
 
 class Request(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -49,6 +52,7 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     text: str
     images: tuple[Image, ...] = ()
+    files: tuple[Image | Document, ...] = ()
     sender: Sender | None = None
     metadata: dict[str, Any] | None = None
     route: Inbound | None = None
@@ -57,6 +61,7 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     model: str | None = None
     thinking_level: str | None = None
     extra_instructions: str | None = None
+    settings: Settings | None = None
     timeout_seconds: float | None = None
     resume_session_id: str | None = None
     """A reconnecting UI names the session that it shows, and this send does not expire it."""
@@ -64,15 +69,21 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     @property
     def blocks(self) -> tuple[Block, ...]:
         """The message's content."""
-        return (*([Text(self.text)] if self.text else ()), *self.images)
+        return (*([Text(self.text)] if self.text else ()), *self.images, *self.files)
 
     def with_content(self, text: str, attachments: Sequence[Block]) -> "Request":
         """The same request, with another message."""
-        return replace(self, text=text, images=tuple(a for a in attachments if type(a) is Image))
+        files = tuple(each for each in attachments if isinstance(each, Image | Document))
+        return replace(self, text=text, images=(), files=files)
+
+    @property
+    def output(self) -> Output | None:
+        """What the answer must be, if it is typed."""
+        return self.settings.output if self.settings else None
 
     def without_content(self) -> "Request":
         """Who asked, and with what options, for a later run that brings no message of its own."""
-        return replace(self, text="", images=())
+        return replace(self, text="", images=(), files=())
 
 
 class ReplyTo(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -127,6 +138,8 @@ class RunRecord(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     failed_turn: FailedTurn | None = None
     awaited_by: Row | None = msgspec.field(default=None, name="owed_to")
     """The transcript that the message must reach, even if the session's row is deleted by hand."""
+    needs_code: bool = False
+    """Its runtime had tools, instructions, models or agents from code. One with none leaves it."""
     interruptions: int = 0
     """How many crashes the run was at the head of its queue for."""
     parked_by: Outage | None = None
@@ -140,19 +153,26 @@ class RunRecord(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
 
 
 def new_record(
-    key: str, work: Work, request: Request | None, *, run_id: str, entry_id: str, now_ms: int
+    key: str,
+    work: Work,
+    request: Request | None,
+    *,
+    run_id: str,
+    entry_id: str,
+    now_ms: int,
+    needs_code: bool = False,
 ) -> RunRecord:
     """The record of a run that is about to be accepted."""
-    asked = request and (request.text, request.images, request.sender and request.sender.id)
     routed = request and request.respond and request.route
     return RunRecord(
         session_key=key,
         run_id=run_id,
-        fingerprint=fingerprint_of(asked),
+        fingerprint=fingerprint_of(request and _asked(request)),
         entry_id=entry_id,
         accepted_at=now_ms,
         work=work,
         request=request,
+        needs_code=needs_code,
         reply_to=ReplyTo(routed, request.origin, request.metadata) if request and routed else None,
     )
 
@@ -160,3 +180,9 @@ def new_record(
 def fingerprint_of(asked: object) -> str:
     """A short digest of what a caller asked for."""
     return hashlib.blake2b(jsontext.encode(asked), digest_size=12).hexdigest()
+
+
+def _asked(request: Request) -> tuple[object, ...]:
+    """What makes two messages the same. Stored fingerprints of plain ones must stay valid."""
+    plain = (request.text, request.images + request.files, request.sender and request.sender.id)
+    return (*plain, request.output.schema) if request.output else plain

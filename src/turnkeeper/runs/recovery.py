@@ -5,7 +5,7 @@ running. After two, the run is a suspect, and is resumed with nothing else runni
 that shows it to be the cause, and it is given up.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -20,6 +20,14 @@ def recovered(runs: Sequence[RunRecord], agent_ids: Container[str], now_ms: int)
     """One session's unfinished runs, in order, as they must be committed before any is resumed."""
     head = next((run for run in runs if run.outcome is None), None)
     return [_recovered(run, run is head, agent_ids, now_ms) for run in runs]
+
+
+def are_for_a_program(runs: Iterable[RunRecord], *, has_code: bool) -> bool:
+    """Whether a runtime must leave a session's runs to one that has the program's code.
+
+    It would answer them without the program's tools and rules. Later runs wait too, to keep order.
+    """
+    return not has_code and any(run.needs_code and not run.outcome for run in runs)
 
 
 def is_crash_suspect(run: RunRecord) -> bool:

@@ -6,6 +6,8 @@ import msgspec
 
 AUTO, NONE, REQUIRED = "auto", "none", "required"
 """The values of `tool_choice` that are not the name of a tool."""
+UNNAMED = "json"
+"""Stands for the name of an output's type, where it has only a schema."""
 
 
 class Output(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):

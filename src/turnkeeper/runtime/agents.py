@@ -20,6 +20,7 @@ from turnkeeper.runtime.actor.state import SessionState
 from turnkeeper.runtime.supervision.supervisor import Supervisor
 from turnkeeper.storage.backups import back_up_file, move_to_trash, replace_file, trash_folder
 from turnkeeper.storage.format.layout import Layout
+from turnkeeper.storage.given_agents import forget_given_agent
 
 _SESSIONS_AT_ONCE = 32
 _LOCKS = WeakKeyDictionary[Supervisor, trio.Lock]()  # Two edits of one file must not overlap.
@@ -55,6 +56,7 @@ async def delete_agent(
         if not (agent or storage.table(agent_id).rows):
             raise InvalidRequestError(f'agent "{agent_id}" not found')
         bindings, backups = await disk.run(partial(_rewrite_config, config, disk, agent_id, now_ms))
+        await disk.run(partial(forget_given_agent, config, disk, agent_id))
         config.agents.pop(agent_id, None)
         prefix, before = f"agent:{agent_id}:", list(storage.table(agent_id).rows)
         keys = [k for k in dict.fromkeys((*supervisor.sessions, *before)) if k.startswith(prefix)]

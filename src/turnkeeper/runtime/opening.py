@@ -1,9 +1,9 @@
 """Starting and stopping a runtime."""
 
 import os
-from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Container, Iterable, Mapping
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
 from typing import Any
 
 import trio
@@ -13,7 +13,6 @@ from turnkeeper.clock import Clock
 from turnkeeper.config.load import load_config
 from turnkeeper.config.schema import Config, StorageConfig
 from turnkeeper.disk import Disk
-from turnkeeper.errors import ConfigError
 from turnkeeper.models.catalog import Catalog
 from turnkeeper.models.model import Model
 from turnkeeper.plugins.registry import Plugin, load_plugins
@@ -23,9 +22,12 @@ from turnkeeper.runtime.services.outages import Outages
 from turnkeeper.runtime.services.shared import Instructions, Services
 from turnkeeper.runtime.services.slots import Slots
 from turnkeeper.runtime.supervision.supervisor import Supervisor
+from turnkeeper.sessions.keys import canonical_key
+from turnkeeper.storage.given_agents import note_given_agents
 from turnkeeper.storage.opening import open_storage
 from turnkeeper.tasks import open_services
-from turnkeeper.tools.function import AnyTool, Tool
+from turnkeeper.tools.mcp.servers import open_servers
+from turnkeeper.tools.toolbox import Toolbox, Tools
 
 DRAIN_SECONDS = 8
 
@@ -34,53 +36,60 @@ DRAIN_SECONDS = 8
 async def open_runtime(
     state_dir: str | os.PathLike[str] | None = None,
     *,
-    tools: Iterable[Callable[..., Any]] = (),
+    tools: Tools = (),
     instructions: Instructions | None = None,
     config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = None,
     models: Mapping[str, Model] | Iterable[Model] = (),
     plugins: Iterable[Plugin] = (),
     database: str | None = None,
-    resume: bool = True,
+    resume: bool | Iterable[str] = True,
     drain_seconds: float = DRAIN_SECONDS,
     clock: Clock | None = None,
     disk: Disk | None = None,
 ) -> AsyncIterator[Runtime]:
     """Run the sessions of a state directory, and resume whatever was left unfinished there.
 
+    `tools` is a list, or a function that gives one for each run's `ToolContext`.
     `config` is laid over the directory's files, or is the path of a file to read in their place.
     `models` are the program's own; the first is the default unless the config names another.
     With a `database` URL, sessions are kept in PostgreSQL and shared with other runtimes.
     Leaving the block waits `drain_seconds` for accepted messages; the rest resume next time.
     With `resume=False`, as for a one-off command, no timer starts and no old run is taken up.
+    With session keys as `resume`, no timer starts, and only those sessions' runs are taken up.
     """
-    settings, clock = _settings(state_dir, config), clock or Clock()
-    if database:
-        settings = replace(settings, storage=StorageConfig(database))
+    settings, clock = settings_of(state_dir, config, database), clock or Clock()
+    only = None if resume is True else {canonical_key(key, settings) for key in resume or ()}
     own = models if isinstance(models, Mapping) else {model.info.ref: model for model in models}
-    checked_tools, loaded_plugins = _as_tools(tools), load_plugins(plugins)
+    toolbox, loaded_plugins = Toolbox(tools), load_plugins(plugins)
     async with (
         aclosing(Catalog(settings, own)) as catalog,
         open_storage(settings, clock, disk or Disk()) as storage,
         open_services() as probes,
+        open_servers(settings) as toolbox.servers,
     ):
+        if only is None:  # A one-off command may never need them.
+            toolbox.servers.start()
+        if settings.agents_from_code:
+            await storage.disk.run(partial(note_given_agents, settings, storage.disk))
         services = Services(
             config=settings,
             clock=clock,
             storage=storage,
             catalog=catalog,
             plugins=loaded_plugins,
-            tools=checked_tools,
+            tools=toolbox,
             instructions=instructions,
+            has_code=any((toolbox.is_from_code, instructions, own, settings.agents_from_code)),
             slots=Slots(settings.max_concurrent),
             outages=Outages(storage, probes),
             started_at=clock.now_ms(),
         )
         async with _supervising(services) as supervisor, open_services() as timers:
-            await supervisor.recover(resume=resume)
+            await supervisor.recover(only)
             runtime = Runtime(supervisor, timers)
             peer_events = PeerEvents(supervisor, runtime.cron)
-            timers.start_soon(peer_events.serve, supervisor.wake if resume else lambda key: None)
-            if resume:
+            timers.start_soon(peer_events.serve, partial(_wake, supervisor, only))
+            if only is None:
                 runtime._start_timers(timers)
             yield runtime
             if not services.stopping:
@@ -103,20 +112,19 @@ async def _supervising(services: Services) -> AsyncIterator[Supervisor]:
                 await supervisor.hand_over()
 
 
-def _settings(
+def settings_of(
     state_dir: str | os.PathLike[str] | None,
     config: Config | Mapping[str, Any] | str | os.PathLike[str] | None,
+    database: str | None,
 ) -> Config:
-    if isinstance(config, Config):
-        return config
+    """The settings that these arguments of `open_runtime` come to. Raises `ConfigError`."""
     if isinstance(config, str | os.PathLike):
-        return load_config(state_dir, path=config)
-    return load_config(state_dir, config)
+        config = load_config(state_dir, path=config)
+    elif not isinstance(config, Config):
+        config = load_config(state_dir, config)
+    return replace(config, storage=StorageConfig(database)) if database else config
 
 
-def _as_tools(functions: Iterable[Callable[..., Any]]) -> list[AnyTool]:
-    tools = [function if isinstance(function, Tool) else Tool(function) for function in functions]
-    for name, count in Counter(tool.name for tool in tools).items():
-        if count > 1:
-            raise ConfigError(f"{count} tools are named {name!r}.")
-    return tools
+def _wake(supervisor: Supervisor, only: Container[str] | None, key: str) -> None:
+    if only is None or key in only:
+        supervisor.wake(key)

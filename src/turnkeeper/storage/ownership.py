@@ -46,6 +46,9 @@ class Ownership(Protocol):
     def forget(self, key: str) -> None:
         """Keep nothing of the session in memory: its next `enter` starts from scratch."""
 
+    def decline(self, key: str, declined: bool) -> None:
+        """Say whether `enter` must leave the session for a runtime that can do its work."""
+
     def stop_claiming(self) -> None: ...
 
     async def at_work_elsewhere(self, keys: Collection[str]) -> Sequence[str]:
@@ -85,6 +88,9 @@ class SoleOwner:
         pass
 
     def forget(self, key: str) -> None:
+        pass
+
+    def decline(self, key: str, declined: bool) -> None:
         pass
 
     def stop_claiming(self) -> None:

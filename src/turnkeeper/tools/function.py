@@ -6,35 +6,22 @@ from copy import copy
 from functools import partial
 from typing import Any, Generic, ParamSpec, TypeVar, Unpack, overload
 
-from turnkeeper.errors import ConfigError, ToolError
-from turnkeeper.tools import tool as base
+from turnkeeper.errors import ConfigError
 from turnkeeper.tools.context import ToolContext
 from turnkeeper.tools.docstrings import split_docstring
 from turnkeeper.tools.hints import NO_DEFAULT, parameters_of
 from turnkeeper.tools.keywords import by_keywords, is_context
-from turnkeeper.tools.policy import permits
-from turnkeeper.tools.results import ToolResult
 from turnkeeper.tools.schemas import NotUnderstoodError
 from turnkeeper.tools.shapes import shape_of_parameters
-from turnkeeper.tools.tool import Arguments, Options
-from turnkeeper.tools.user_code import call_function
+from turnkeeper.tools.tool import Arguments, Options, Tool
 
-__all__ = [
-    "AnyTool",
-    "FunctionTool",
-    "Tool",
-    "ToolContext",
-    "ToolResult",
-    "call_function",
-    "permits",
-    "tool",
-]
+__all__ = ["FunctionTool", "ToolContext", "tool"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class FunctionTool(base.Tool, Generic[P, R]):
+class FunctionTool(Tool, Generic[P, R]):
     """A tool that `tool` made of a typed function. Calling it calls the function."""
 
     def __init__(
@@ -68,21 +55,6 @@ class FunctionTool(base.Tool, Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.__wrapped__(*args, **kwargs)
-
-    def _rebind(self, function: Callable[..., Any]) -> None:
-        async def call(arguments: Arguments, context: ToolContext) -> Any:
-            try:
-                return await function(**arguments)
-            except ValueError as error:
-                raise ToolError(str(error)) from None
-
-        self.call = call
-
-    _function = property(None, _rebind)
-
-
-Tool = FunctionTool
-AnyTool = FunctionTool[..., Any]
 
 
 @overload

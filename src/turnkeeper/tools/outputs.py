@@ -15,7 +15,8 @@ from typing import Any, get_origin
 import msgspec
 
 from turnkeeper import jsontext
-from turnkeeper.errors import InvalidRequestError
+from turnkeeper.errors import InvalidRequestError, RunFailedError, ToolError
+from turnkeeper.runs.record import Outcome
 from turnkeeper.runs.settings import Output
 from turnkeeper.tools.schemas import (
     MismatchError,
@@ -27,6 +28,7 @@ from turnkeeper.tools.schemas import (
 )
 from turnkeeper.tools.shapes import Shape, shape_of
 
+INVALID_OUTPUT = "invalid_output"
 MAX_SCHEMA_BYTES = 256 * 1024
 WRAPPER_KEY = "value"
 """Providers hold a reply only to the schema of an object, so any other is asked for inside one."""
@@ -71,14 +73,31 @@ def output_type(wanted: Any) -> OutputType:
 
 def restored(stored: Output) -> OutputType:
     """The type that a run was sent with, if this process has it, and else the run's schema."""
-    if name := stored.type_name:
-        found = _recent(name)
-        with suppress(AttributeError, KeyError, NotUnderstoodError, TypeError):
-            module, _, path = name.partition(":")
-            found = found or [_of_type(reduce(getattr, path.split("."), sys.modules[module]))]
-        if found and found[0].stored == stored:
-            return found[0]
-    return output_type(stored.schema)
+    found = _named(stored.type_name) if stored.type_name else None
+    return found if found and found.stored == stored else output_type(stored.schema)
+
+
+def value_of(outcome: Outcome, known: OutputType | None) -> Any:
+    """A run's typed answer, as the `known` type or the one that it names; `None` if it has none.
+
+    Raises `RunFailedError` if there is none for a `known` type, or the type no longer accepts it.
+    """
+    if not (known or outcome.output_type):
+        return None
+    try:
+        if not outcome.output_type:
+            raise MismatchError([("", "no model answered")])
+        value, known = _decoded(outcome.text), known or _named(outcome.output_type)
+        return known.convert(value) if known else value
+    except (MismatchError, ToolError) as error:
+        raise RunFailedError(INVALID_OUTPUT, f"The run has no valid output: {error}.") from None
+
+
+def _named(type_name: str) -> OutputType | None:
+    module, _, path = type_name.partition(":")
+    with suppress(AttributeError, KeyError, NotUnderstoodError, TypeError):
+        return _of_type(reduce(getattr, path.split("."), sys.modules[module]))
+    return next(iter(_recent(type_name)), None)
 
 
 @lru_cache(maxsize=256)

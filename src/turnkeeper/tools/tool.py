@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 Arguments = dict[str, Any]
 Call = Callable[[Arguments, ToolContext], Any]
 
-_VALID_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+VALID_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
 class Options(TypedDict, total=False):
@@ -74,7 +74,7 @@ class Tool:
         check: Callable[[Arguments], Arguments] | None = None,
         **options: Unpack[Options],
     ) -> None:
-        if not (isinstance(name, str) and _VALID_NAME.fullmatch(name)):
+        if not (isinstance(name, str) and VALID_NAME.fullmatch(name)):
             raise ConfigError(f"Tool name {name!r}: use up to 64 letters, digits, _ or -.")
         try:
             self.options = msgspec.convert(options, ToolOptions)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from turnkeeper import jsontext
 from turnkeeper.errors import RunFailedError, ToolError
 from turnkeeper.runs.settings import AUTO, NONE, REQUIRED
-from turnkeeper.tools.outputs import OutputType
+from turnkeeper.tools.outputs import INVALID_OUTPUT, OutputType
 from turnkeeper.tools.schemas import MismatchError
 from turnkeeper.tools.user_code import exits_contained
 from turnkeeper.transcript.entries import REFUSALS
@@ -23,7 +23,6 @@ from turnkeeper.transcript.messages import AssistantMessage, Message, Text, User
 logger = logging.getLogger(__name__)
 
 MAX_ATTEMPTS = 3
-INVALID_OUTPUT = "invalid_output"
 
 
 class Shortfall(msgspec.Struct, frozen=True):
@@ -45,10 +44,14 @@ class Shortfall(msgspec.Struct, frozen=True):
         return RunFailedError(self.kind, f"{model_ref} {self.cause}.{tries}")
 
 
+def is_forced(choice: str | None) -> bool:
+    """Whether a `tool_choice` demands a call."""
+    return choice not in (None, AUTO, NONE)
+
+
 def choice_now(wanted: str | None, earlier: Sequence[AssistantMessage]) -> str | None:
     """A call is forced until it has been made. After that the model must be free to answer."""
-    is_forced = wanted not in (None, AUTO, NONE)
-    return None if is_forced and any(_obeys(each, wanted) for each in earlier) else wanted
+    return None if is_forced(wanted) and any(_obeys(each, wanted) for each in earlier) else wanted
 
 
 def require_offered(choice: str | None, names: Sequence[str], model_ref: str) -> None:

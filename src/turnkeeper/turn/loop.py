@@ -157,7 +157,7 @@ class _Asker:
             if attempts == demands.MAX_ATTEMPTS or not verdict.correction:
                 raise verdict.error(self.model.info.ref, attempts)
             self._retry = verdict.retry(message)
-            if verdict.kind == demands.INVALID_OUTPUT:
+            if verdict.kind == outputs.INVALID_OUTPUT:
                 self._choice = NONE  # Some servers can enforce a schema only with no tool to call.
 
     async def _ask_past_refusals(self) -> AssistantMessage:
@@ -206,7 +206,8 @@ class _Asker:
         def on_text(piece: str) -> None:
             nonlocal written
             written += jsontext.well_formed(piece)
-            progress.write(markup.visible(written))
+            if not demands.is_forced(self._choice):  # Text in place of the call is discarded.
+                progress.write(markup.visible(written))
             host.on_text(progress.text)
 
         on_text("")

@@ -86,7 +86,7 @@ async def test_a_full_queue_is_unavailable_and_retryable(world):
         ({"message": " "}, "message or attachment required"),
         ({"thinking": "hard"}, "thinking level"),
         ({"originatingChannel": "slack"}, "originatingTo"),
-        ({"attachments": [{"content": "aGk="}]}, "not a PNG"),
+        ({"attachments": [{"content": "AAAA"}]}, "not a PNG"),
     ],
 )
 async def test_a_bad_message_is_refused_and_leaves_nothing(world, params, fragment):

@@ -70,6 +70,8 @@ class RunEvents:
                 self._ended(event)
             case events.ToolStarted():
                 self._tool_started(event)
+            case events.ToolProgressed():
+                self._tool_progressed(event)
             case events.ToolFinished():
                 self._tool_finished(event)
             case events.FellBack():
@@ -175,6 +177,16 @@ class RunEvents:
         names = {"name": call.name, "toolCallId": call.id}
         self._tool(stream, {"phase": "start", **names, "args": call.arguments})
         self._item(stream, names, "start", "running")
+
+    def _tool_progressed(self, event: events.ToolProgressed) -> None:
+        amounts = {"done": event.done, "total": event.total}
+        data: Json = {"phase": "update", "name": event.tool_name, "toolCallId": event.tool_call_id}
+        data["partialResult"] = {"content": [{"type": "text", "text": event.text}]}
+        data["progress"] = {
+            "text": event.text,
+            **{k: n for k, n in amounts.items() if n is not None},
+        }
+        self._tool(self._stream_of(event.session_key, event.run_id), data)
 
     def _tool_finished(self, event: events.ToolFinished) -> None:
         stream, result = self._stream_of(event.session_key, event.run_id), event.result

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.methods.call import Call
 from turnkeeper.methods.submission import acknowledgement, submit
-from turnkeeper.protocol.attachments import images_of
+from turnkeeper.protocol.attachments import blocks_of
 from turnkeeper.protocol.messages import Json
 from turnkeeper.protocol.params import sessions
 from turnkeeper.runs.record import Request
@@ -49,7 +49,7 @@ async def sessions_abort(call: Call, params: sessions.Abort) -> Json:
 def _request_of(params: sessions.Send) -> Request:
     return Request(
         text=params.message,
-        images=images_of(params.attachments),
+        files=blocks_of(params.attachments),
         thinking_level=params.thinking,
         timeout_seconds=params.timeout_ms / 1000 or None,
     )

@@ -9,6 +9,7 @@ from turnkeeper.errors import InvalidRequestError
 from turnkeeper.protocol.attachments import Attachment
 from turnkeeper.protocol.messages import MAX_TEXT_CHARS
 from turnkeeper.protocol.params import Count, Name, Params, Positive, Target
+from turnkeeper.runs.settings import Output, Settings
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.routing import Inbound
 
@@ -33,7 +34,22 @@ class Person(Params, frozen=True):
     name: Name | None = None
 
 
-class ChatSend(Params, frozen=True):
+class RunSettings(Params, frozen=True, kw_only=True):
+    """The params of every method that sends a message, on how the model is asked."""
+
+    output_schema: dict[str, Any] | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    max_output_tokens: Positive | None = None
+    tool_choice: Name | None = None
+
+    @property
+    def settings(self) -> Settings | None:
+        output = None if self.output_schema is None else Output(self.output_schema)
+        settings = Settings(self.temperature, self.max_output_tokens, self.tool_choice, output)
+        return None if settings == Settings() else settings
+
+
+class ChatSend(RunSettings, frozen=True):
     message: str
     idempotency_key: Name
     session_key: Name | None = None
@@ -149,7 +165,7 @@ class ChatInject(InChat, frozen=True, kw_only=True):
     label: Annotated[str, Meta(max_length=100)] | None = None
 
 
-class Agent(Params, frozen=True):
+class Agent(RunSettings, frozen=True):
     message: str
     idempotency_key: Name
     session_key: Name | None = None

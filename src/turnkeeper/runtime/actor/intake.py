@@ -9,7 +9,7 @@ from turnkeeper.runs.work import Compact, Message, Retry, asks_for_a_reply
 from turnkeeper.runtime.actor import lifecycle
 from turnkeeper.runtime.actor.live_run import LiveRun
 from turnkeeper.runtime.actor.state import SessionState
-from turnkeeper.runtime.actor.sync import interrupt_if_asked, sync_with_storage
+from turnkeeper.runtime.actor.sync import LEFT_ALONE, interrupt_if_asked, sync_with_storage
 from turnkeeper.runtime.services.events import RowChanged
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.routing import may_send, routed_row
@@ -70,6 +70,8 @@ async def find_repeat(state: SessionState, record: RunRecord) -> LiveRun | None:
 
 
 def _check_room(state: SessionState, record: RunRecord) -> None:
+    if state.queue.is_for_a_program and state.is_owner:
+        raise UnavailableError(f"The runs of {state.key} {LEFT_ALONE} /stop aborts them.")
     if state.queue and len(state.queue) > (cap := state.queue_settings(record.request).cap):
         raise UnavailableError(f"The session's queue is full ({cap} messages). Try again.")
 

@@ -7,7 +7,8 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from turnkeeper.errors import TurnkeeperError
-from turnkeeper.runs.record import Outcome, RunRecord
+from turnkeeper.runs.record import Outcome, Request, RunRecord
+from turnkeeper.runs.settings import UNNAMED
 from turnkeeper.runs.work import Compact, Edit, Message, Retry, asks_for_a_reply
 from turnkeeper.sessions import alerts, keys
 from turnkeeper.sessions.rows import Row
@@ -23,7 +24,7 @@ OWN_PROVIDER = "turnkeeper"
 _ROW_STATUS = {"reply": "done", "silence": "done", "error": "failed", "aborted": "killed"}
 
 
-def outcome_of(progress: Progress, entry_id: str, background: bool) -> Outcome:
+def outcome_of(progress: Progress, entry_id: str, request: Request | None) -> Outcome:
     """The outcome of a run that has its last message, in a live turn and in recovery alike."""
     message, usage = progress.messages[-1], progress.usage
     if message.stop_reason == "aborted":
@@ -31,7 +32,9 @@ def outcome_of(progress: Progress, entry_id: str, background: bool) -> Outcome:
     if message.stop_reason == "error":
         text = message.error_message or ""
         return Outcome("error", text, message.error_type, entry_id, usage=usage)
-    text = progress.reply(background=background)
+    output = request.output if request else None
+    background = not request or request.origin != "person"
+    text = message.text if output else progress.reply(background=background)
     return Outcome(
         "reply" if text else "silence",
         text,
@@ -40,6 +43,7 @@ def outcome_of(progress: Progress, entry_id: str, background: bool) -> Outcome:
         stop_reason=message.stop_reason,
         usage=usage or Usage(),
         left_out=progress.left_out,
+        output_type=(output.type_name or UNNAMED) if output else None,
     )
 
 
@@ -67,8 +71,7 @@ def stored_outcome(tail: Sequence[Entry], record: RunRecord) -> Outcome | None:
     said = [] if _is_as_assistant(record) else _stored_messages(tail, record)
     if not said or said[-1][1].tool_calls:
         return None
-    background = not record.request or record.request.origin != "person"
-    return outcome_of(stored_progress(tail, record), said[-1][0], background)
+    return outcome_of(stored_progress(tail, record), said[-1][0], record.request)
 
 
 def _stored_messages(
@@ -128,9 +131,9 @@ def message_entry(record: RunRecord) -> Entry:
             timestamp=record.accepted_at,
         )
         return Entry("message", record.entry_id, run_id=run_id, message=said)
-    route = request.route
+    route, files = request.route, (*request.images, *request.files)
     message = UserMessage(
-        (*text, *request.images) if request.images else request.text,
+        (*text, *files) if files else request.text,
         timestamp=record.accepted_at,
         idempotency_key=f"{run_id}:user",
         sender=request.sender,

@@ -87,6 +87,12 @@ class RunQueue:
         return any(isinstance(run.run_state.phase, Ending) for run in self._runs)
 
     @property
+    def is_for_a_program(self) -> bool:
+        """Whether this runtime lacks the code that the runs need. It may only abort them."""
+        records = (run.record for run in self.active)
+        return recovery.are_for_a_program(records, has_code=self._session.services.has_code)
+
+    @property
     def has_begun_a_message(self) -> bool:
         """Whether the transcript holds, or may hold, the message of an active run."""
         untouched = (Placement.PENDING, Placement.NONE)
@@ -343,7 +349,7 @@ class RunQueue:
             if isinstance(run.run_state.phase, Ending) or _is_finished(run)
         }
         await self.release_lock_if_idle()
-        if not records:
+        if not records or self.is_for_a_program:
             return
         started = trio.current_time()
         row = self._row_after(turn, records[turn.leader]) if turn else None
@@ -534,7 +540,7 @@ class RunQueue:
 
     async def record_clean_stop(self) -> None:
         """The runtime is stopping in good order, which is no reason to suspect the first run."""
-        if active := self.active:
+        if (active := self.active) and not self.is_for_a_program:
             await self._save(active[0], replace(active[0].record, after_clean_stop=True))
 
     def hear_of_end(self, run: LiveRun, outcome: Outcome) -> None:

@@ -5,6 +5,7 @@ it. An actor that is not the owner holds the session's runs only to watch them. 
 queues an `AbortOrder`, which the owner obeys.
 """
 
+import logging
 from functools import partial
 
 from msgspec.structs import replace
@@ -19,9 +20,19 @@ from turnkeeper.runtime.actor.live_run import LiveRun
 from turnkeeper.runtime.actor.state import SessionState
 from turnkeeper.storage.ownership import Standing
 
+logger = logging.getLogger(__name__)
+
+LEFT_ALONE = (
+    "are left for the program that accepted them, as this runtime has none of its tools, "
+    "instructions or models. Start that program, or load it with --app."
+)
+
 
 async def sync_with_storage(state: SessionState) -> None:
     """This comes before every caller's step, and whenever storage says that the actor is behind."""
+    if not state.services.has_code:
+        queue = state.queue
+        state.ownership.decline(state.key, queue.is_for_a_program and not queue.abort_orders)
     update = await state.ownership.enter(state.key)
     if update:
         try:
@@ -109,7 +120,9 @@ async def _take_in(state: SessionState, update: Standing) -> None:
     if update.runs is not None:
         placement = Placement.PENDING if was_owner_all_along else Placement.UNKNOWN
         await queue.replace_runs(update.runs, placement)
-    if update.inherited:
+    if update.claimed and queue.is_for_a_program:
+        logger.warning("The runs of %s %s", state.key, LEFT_ALONE)
+    elif update.inherited:
         await queue.count_crash()
         quarantine_suspects(state)
 

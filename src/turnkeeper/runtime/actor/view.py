@@ -46,7 +46,15 @@ class SessionView:
         """The record of a run that arrives now."""
         run_id, entry_id = run_id or self.clock.new_id(), self.clock.new_id()
         now_ms = self.clock.now_ms()
-        return new_record(self.key, work, request, run_id=run_id, entry_id=entry_id, now_ms=now_ms)
+        return new_record(
+            self.key,
+            work,
+            request,
+            run_id=run_id,
+            entry_id=entry_id,
+            now_ms=now_ms,
+            needs_code=self.services.has_code,
+        )
 
     def queue_settings(self, request: Request | None) -> QueueConfig:
         channel = request.route.channel if request and request.route else keys.channel_of(self.key)

@@ -71,7 +71,7 @@ class OneOff:
                 turn = await setup.prepare_turn(session, self._run_id, request, Context)
                 tools = setup.tools_without_a_session(turn) if self._with_tools else []
                 await run_turn(replace(turn, tools=tools, needs_tools=bool(tools)), host, progress)
-                return outcomes.outcome_of(progress, self._run_id, background=False)
+                return outcomes.outcome_of(progress, self._run_id, request)
             raise RunFailedError("timeout", f"The turn was stopped after {seconds:g} s.")
         except Exception as error:
             if not isinstance(error, TurnkeeperError):

@@ -1,7 +1,7 @@
 """The public handle on one run: a message and its outcome."""
 
 from collections.abc import AsyncIterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import msgspec
 
@@ -9,6 +9,7 @@ from turnkeeper.errors import RunAbortedError, RunFailedError
 from turnkeeper.runs.record import Outcome, Request
 from turnkeeper.runtime.services.events import RunParked
 from turnkeeper.runtime.services.run_feed import RunFeed
+from turnkeeper.tools.outputs import OutputType, value_of
 from turnkeeper.transcript.messages import Usage
 from turnkeeper.turn.progress import continuation
 
@@ -30,6 +31,8 @@ class Reply(msgspec.Struct, frozen=True):
     """`stop` for a whole reply, and otherwise why it is not whole. `None` for a command."""
     left_out: tuple[str, ...] = ()
     """What the provider refused, so that the model answered without it."""
+    output: Any = None
+    """The checked value, if the message was sent with an `output`. `text` is then its JSON."""
 
 
 class RunControls(Protocol):
@@ -45,6 +48,8 @@ class Run:
 
     def __init__(self, feed: RunFeed, session: RunControls, repeated: bool) -> None:
         self._feed, self._session = feed, session
+        self._output: OutputType | None = None
+        """What the sender asked for. Any other handle goes by the name in the outcome."""
         self.id = feed.id
         """The idempotency key, or an id that was made up in its place."""
         self.session_key = feed.session_key
@@ -102,6 +107,7 @@ class Run:
             outcome.message_id,
             outcome.stop_reason,
             outcome.left_out,
+            value_of(outcome, self._output),
         )
 
     def stream(self) -> AsyncIterator[str]:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from turnkeeper.compaction.job import Summary
 from turnkeeper.errors import CompactionError, InvalidRequestError, RunFailedError
 from turnkeeper.runs.record import Request
+from turnkeeper.runs.settings import Settings
 from turnkeeper.runs.work import Compact, Message, Navigate, Retry, Work
 from turnkeeper.runtime.actor import commands, edits, intake, lifecycle, patches, transcripts
 from turnkeeper.runtime.actor.edits import Change
@@ -17,6 +18,7 @@ from turnkeeper.runtime.actor.live_run import LiveRun
 from turnkeeper.runtime.actor.state import SessionState
 from turnkeeper.runtime.actor.summaries import stored_summary
 from turnkeeper.runtime.actor.sync import order_abort
+from turnkeeper.runtime.handles.files import File, read_files
 from turnkeeper.runtime.handles.info import SessionInfo, describe
 from turnkeeper.runtime.handles.inspection import (
     NextRequest,
@@ -39,6 +41,7 @@ from turnkeeper.sessions.patch import Changes
 from turnkeeper.sessions.routing import Inbound
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.lock_wait import when_unlocked
+from turnkeeper.tools.outputs import output_type
 from turnkeeper.transcript.context import Context, covers_context
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.history import History
@@ -67,24 +70,41 @@ class Session:
         metadata: Mapping[str, Any] | None = None,
         idempotency_key: str | None = None,
         images: Sequence[Image] = (),
+        files: Sequence[File] = (),
         respond: bool = True,
         authorised: bool | None = None,
+        output: Any = None,
+        temperature: float | None = None,
+        max_output_tokens: int | None = None,
+        tool_choice: str | None = None,
     ) -> Run:
         """Return once the message is durable. Its run's id is the idempotency key.
 
         `sender` and `metadata` are stored with it and given to tools. With `respond=False` it is
         only stored, as context for later. `authorised` says whether its slash commands count; by
         default they do unless it has a sender or a route.
+
+        `files` are PDFs, text files or pictures: each a path, a name with bytes, or a block.
+        With an `output`, which is a type or a JSON Schema, the reply's `output` is a checked value
+        of it. `tool_choice` is `auto`, `none`, `required` or the name of a tool to force.
         """
+        typed = None if output is None else output_type(output)
+        settings = Settings(
+            temperature, max_output_tokens, tool_choice, typed.stored if typed else None
+        )
         request = Request(
             text=text,
             images=tuple(images),
+            files=await read_files(files) if files else (),
+            settings=None if settings == Settings() else settings,
             sender=Sender(sender) if isinstance(sender, str) else sender,
             metadata=None if metadata is None else dict(metadata),
             route=self.route,
             respond=respond,
         )
-        return await self.submit(request, idempotency_key, authorised=authorised)
+        run = await self.submit(request, idempotency_key, authorised=authorised)
+        run._output = typed
+        return run
 
     async def submit(
         self,
@@ -95,7 +115,9 @@ class Session:
     ) -> Run:
         """`send`, with every option: a model or a time-out for this run, or another origin."""
         request = checked(request, idempotency_key)
-        command = commands.parse_command(request.text) if request.respond else None
+        command = (
+            commands.parse_command(request.text) if request.respond and not request.output else None
+        )
         if command and authorised is None:
             authorised = commands.may_command(request, self._services.config)
 

@@ -38,6 +38,18 @@ class ToolStarted(_Event, frozen=True):
     call: ToolCall
 
 
+class ToolProgressed(_Event, frozen=True):
+    """A tool has called `context.progress`."""
+
+    run_id: str
+    tool_call_id: str
+    """The `call.id` of its `ToolStarted`."""
+    tool_name: str
+    text: str
+    done: float | None
+    total: float | None
+
+
 class ToolFinished(_Event, frozen=True):
     run_id: str
     result: ToolResultMessage
@@ -108,6 +120,7 @@ Event = (
     RunStarted
     | TextStreamed
     | ToolStarted
+    | ToolProgressed
     | ToolFinished
     | FellBack
     | RunParked
@@ -119,7 +132,16 @@ Event = (
     | CompactionEnded
     | Notice
 )
-_OF_A_RUN = (RunStarted, TextStreamed, ToolStarted, ToolFinished, RunParked, RunResumed, RunEnded)
+_OF_A_RUN = (
+    RunStarted,
+    TextStreamed,
+    ToolStarted,
+    ToolProgressed,
+    ToolFinished,
+    RunParked,
+    RunResumed,
+    RunEnded,
+)
 Listener = Callable[[Event], None]
 
 

@@ -1,6 +1,6 @@
 """What all the sessions of one runtime share."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 
 import msgspec
 
@@ -15,7 +15,8 @@ from turnkeeper.runtime.services.quarantine import Quarantine
 from turnkeeper.runtime.services.slots import Slots
 from turnkeeper.runtime.services.statistics import Statistics
 from turnkeeper.storage.interface import Storage
-from turnkeeper.tools.function import AnyTool, ToolContext
+from turnkeeper.tools.context import ToolContext
+from turnkeeper.tools.toolbox import Toolbox
 
 Instructions = str | Callable[[ToolContext], str | Awaitable[str]]
 """A system prompt, or a function that makes one for each run."""
@@ -27,8 +28,10 @@ class Services(msgspec.Struct, kw_only=True):
     storage: Storage
     catalog: Catalog
     plugins: Plugins
-    tools: Sequence[AnyTool]
+    tools: Toolbox
     instructions: Instructions | None
+    has_code: bool
+    """Whether the program gave tools, instructions, models or agents."""
     slots: Slots
     outages: Outages
     quarantine: Quarantine = msgspec.field(default_factory=Quarantine)

@@ -79,7 +79,7 @@ async def _move_on(state: SessionState) -> None:
                 await sync_with_storage(state)
             if not state.is_owner or queue.turn or queue.is_ending:
                 return
-            hands_over = state.services.stopping and ownership.has_peers
+            hands_over = (state.services.stopping and ownership.has_peers) or queue.is_for_a_program
             if queue and not hands_over:
                 if turn := queue.next_turn():
                     state.nursery.start_soon(take_turn, TurnPort(state, turn))

@@ -14,9 +14,10 @@ import trio
 
 from turnkeeper.errors import TurnkeeperError, UnavailableError
 from turnkeeper.runs.record import Outcome, RunRecord
+from turnkeeper.runs.recovery import are_for_a_program
 from turnkeeper.runtime.actor.live_run import LiveRun
 from turnkeeper.runtime.actor.state import SessionState
-from turnkeeper.runtime.actor.sync import quarantine_suspects, sync_with_storage
+from turnkeeper.runtime.actor.sync import LEFT_ALONE, quarantine_suspects, sync_with_storage
 from turnkeeper.runtime.services.events import RowChanged
 from turnkeeper.runtime.services.mailbox import Mailbox
 from turnkeeper.runtime.services.shared import Services
@@ -56,26 +57,29 @@ class Supervisor:
 
         return await state.mailbox.post(synced_step, urgent=urgent).wait()
 
-    async def recover(self, *, resume: bool) -> None:
+    async def recover(self, only: Collection[str] | None = None) -> None:
         """Take up what was acknowledged and has no outcome. The crash is counted first.
 
-        Unless `resume`, a session's runs are left alone until it is asked to do something.
+        With `only`, any other session's runs are left alone until it is asked to do something.
         """
-        found = await self.services.storage.abandoned_runs()
-        for record in found:
+        for record in await self.services.storage.abandoned_runs():
             self._dormant.setdefault(record.session_key, []).append(record)
-        if not resume:
-            return
-        states = [self._new_state(key) for key in sorted(self._dormant)]
+        wanted = {key: runs for key, runs in self._dormant.items() if only is None or key in only}
+        has_code = self.services.has_code
+        left = {key for key, runs in wanted.items() if are_for_a_program(runs, has_code=has_code)}
+        if left:
+            logger.warning("The runs of %d session(s) %s", len(left), LEFT_ALONE)
+        states = [self._new_state(key) for key in sorted(wanted.keys() - left)]
         async with trio.open_nursery() as commits:
             for state in states:
                 commits.start_soon(state.queue.count_crash)
         for state in states:
             quarantine_suspects(state)
             self._start(state)
-        if found:
-            logger.info("Resuming %d run(s) in %d session(s)", len(found), len(states))
-        await self._look_at(await self.services.storage.ownership.unowned())
+        if count := sum(len(state.queue) for state in states):
+            logger.info("Resuming %d run(s) in %d session(s)", count, len(states))
+        unowned = await self.services.storage.ownership.unowned()
+        await self._look_at([key for key in unowned if only is None or key in only])
 
     def wake(self, key: str) -> None:
         """Storage has news of a session."""
@@ -181,7 +185,7 @@ class Supervisor:
 
 def _finishing_soon(state: SessionState) -> list[LiveRun]:
     runs = state.queue.active
-    return [] if runs and runs[0].parked else runs
+    return [] if runs and (runs[0].parked or state.queue.is_for_a_program) else runs
 
 
 async def _record(state: SessionState, commit: Callable[[], Awaitable[None]]) -> None:

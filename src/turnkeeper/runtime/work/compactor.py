@@ -231,7 +231,7 @@ class Compactor:
 
     async def _afterwards(self, job: Job, summary: Summary) -> None:
         session = self._session
-        await session.services.plugins.after_compaction(job, summary)
+        await session.services.plugins.after_compaction(summary.as_result(job))
         try:
             if job.recall_tool and session.row:
                 await session.storage.prepare_search(session.key, session.row)

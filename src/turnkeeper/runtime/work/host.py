@@ -16,12 +16,14 @@ from turnkeeper.runtime.services.events import (
     Notice,
     TextStreamed,
     ToolFinished,
+    ToolProgressed,
     ToolStarted,
 )
 from turnkeeper.runtime.work import setup
 from turnkeeper.runtime.work.compactor import Compactor
+from turnkeeper.tools.context import ToolProgress
 from turnkeeper.transcript.entries import Entry
-from turnkeeper.transcript.messages import AssistantMessage, Message, ToolResultMessage
+from turnkeeper.transcript.messages import AssistantMessage, Message, ToolCall, ToolResultMessage
 from turnkeeper.turn.loop import Turn, TurnHost, run_turn
 
 MAX_OVERFLOW_RECOVERIES = 3
@@ -106,12 +108,19 @@ class SessionTurnHost(TurnHost):
         session.services.alarms.set(slow_at, partial(self._make_way, message))
 
     def on_text(self, text: str) -> None:
-        # A background turn may yet end with the token that silences all of it.
-        shown = text if self._run.request.origin == "person" else ""
+        # A background turn may yet end in silence, and a typed answer has yet to be checked.
+        request = self._run.request
+        shown = text if request.origin == "person" and not request.output else ""
         if shown != self._run.text and not self._turn.dismissed:
             self._run.show(shown)
             if shown:
                 self._session.publish(TextStreamed(self._session.key, self._run.id, shown))
+
+    def on_tool_progress(self, call: ToolCall, progress: ToolProgress) -> None:
+        if not self._turn.dismissed:
+            key, run_id = self._session.key, self._run.id
+            told = (progress.text, progress.done, progress.total)
+            self._session.publish(ToolProgressed(key, run_id, call.id, call.name, *told))
 
     def on_fallback(self, model: Model, error: ModelError) -> None:
         session, ref = self._session, model.info.ref

@@ -13,7 +13,7 @@ from turnkeeper.runs.work import Navigate
 from turnkeeper.runtime.actor.ports import TurnPort
 from turnkeeper.runtime.actor.view import SessionView
 from turnkeeper.runtime.work.setup import callable_models
-from turnkeeper.tools.function import ToolContext
+from turnkeeper.tools.context import ToolContext
 from turnkeeper.transcript.context import Context, covers_context
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import UserMessage

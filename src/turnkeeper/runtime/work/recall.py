@@ -1,34 +1,35 @@
 """The built-in tool with which a model searches its session's past."""
 
-from copy import copy
 from datetime import tzinfo
 from functools import cache, partial
 
+from turnkeeper.errors import ToolError
 from turnkeeper.storage.interface import Storage
-from turnkeeper.tools.function import AnyTool, Tool
+from turnkeeper.tools.function import FunctionTool
+from turnkeeper.tools.keywords import by_keywords
+from turnkeeper.tools.tool import Tool
 from turnkeeper.transcript.recall import TOOL_NAME, Hit, answer
 
 
-def history_tool(storage: Storage, key: str, zone: tzinfo | None) -> AnyTool:
+def history_tool(storage: Storage, key: str, zone: tzinfo | None) -> Tool:
     """A tool that reaches the past of `key` and nothing else. It dates its hits in `zone`."""
-    tool = copy(_prototype())  # Every turn needs one, and reading a signature is slow.
-    tool._function = partial(_search, storage, key, zone)
-    return tool
+    # Every turn needs one, and reading a signature is slow.
+    return _prototype().with_call(by_keywords(partial(_search, storage, key, zone), None))
 
 
 @cache
-def _prototype() -> AnyTool:
+def _prototype() -> Tool:
     def signature(query: str = "", around: str | int = "") -> None:
         """Search all earlier messages of this conversation by keywords. To read on around a hit, pass its #number as `around`."""  # noqa: E501
 
-    return Tool(signature, TOOL_NAME)
+    return FunctionTool(signature, TOOL_NAME)
 
 
 async def _search(
     storage: Storage, key: str, zone: tzinfo | None, query: str, around: str | int
 ) -> str:
     if not query.strip() and not around:
-        raise ValueError("Give a query, or a hit's number as `around`.")
+        raise ToolError("Give a query, or a hit's number as `around`.")
     hits: list[Hit] = []
     if row := storage.row(key):
         # Some models fill in every parameter, so an `around` that names nothing is passed over.

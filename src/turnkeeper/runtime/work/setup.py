@@ -1,6 +1,6 @@
 """What a turn is given: its models, its system prompt and its tools."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from datetime import date, datetime, tzinfo
 from math import inf
 from zoneinfo import ZoneInfo
@@ -17,6 +17,7 @@ from turnkeeper.errors import ConfigError
 from turnkeeper.models.model import Model
 from turnkeeper.plugins.registry import Purpose
 from turnkeeper.runs.record import Request
+from turnkeeper.runs.settings import Settings
 from turnkeeper.runtime.actor.view import SessionView
 from turnkeeper.runtime.services.model_hooks import metered
 from turnkeeper.runtime.services.shared import Services
@@ -24,8 +25,10 @@ from turnkeeper.runtime.work.recall import history_tool
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.interface import Notes
-from turnkeeper.tools.function import AnyTool, ToolContext, call_function, permits
+from turnkeeper.tools.context import ToolContext
+from turnkeeper.tools.policy import permits
 from turnkeeper.tools.tool import Tool
+from turnkeeper.tools.user_code import call_function
 from turnkeeper.transcript.context import Context
 from turnkeeper.transcript.messages import Message
 from turnkeeper.transcript.recall import TOOL_NAME as RECALL_TOOL
@@ -33,6 +36,7 @@ from turnkeeper.turn.loop import Turn
 from turnkeeper.turn.prompt import PRIVATE_FILES, PUBLIC_FILES, system_prompt, workspace_prompt
 
 WORKSPACE_FRESH_SECONDS = 1
+_NO_SETTINGS = Settings()
 _NOTE_READERS = ("memory_read", "memory_search")
 _OF_A_SESSION = (RECALL_TOOL, APPEND_TOOL, *_NOTE_READERS)
 
@@ -48,9 +52,10 @@ async def prepare_turn(
         models = session.services.catalog.chain(agent, primary=request.model)
     else:
         models = session.services.catalog.chain(agent, request.model or row.chosen_model)
-    own = [tool for tool in session.services.tools if allows(session, tool.name)]
+    given = await session.services.tools.for_run(context)
+    own = [tool for tool in given if allows(session, tool.name)]
     notes = _SessionNotes(session)
-    built_in = _built_in_tools(session, notes, day)
+    built_in = _built_in_tools(session, notes, day, replaced={tool.name for tool in given})
     names = {tool.name for tool in built_in}
     if not names.isdisjoint(_NOTE_READERS):
         await notes.look(current())
@@ -63,6 +68,8 @@ async def prepare_turn(
         context=context,
         clock=session.clock,
         thinking_level=request.thinking_level or row.thinking_level,
+        settings=request.settings or _NO_SETTINGS,
+        plugins=session.services.plugins,
         needs_tools=bool(own),
         withheld=lambda: names.intersection(_of_no_use_yet(session.row, current(), notes)),
     )
@@ -128,13 +135,14 @@ def _date(session: SessionView) -> date:
     return datetime.fromtimestamp(session.clock.now_ms() / 1000, _zone(session)).date()
 
 
-def _built_in_tools(session: SessionView, notes: Notes, day: date) -> Sequence[AnyTool]:
+def _built_in_tools(
+    session: SessionView, notes: Notes, day: date, replaced: Container[str]
+) -> Sequence[Tool]:
     """Those that the config allows, unless the program has its own of the same name."""
     agent, access = session.agent, session.agent.sandbox.workspace_access
     tools = [history_tool(session.storage, session.key, _zone(session))]
     if agent.compaction.memory_flush.enabled and access != "none":
         tools += memory_tools(notes, day.isoformat(), writable=access == "rw")
-    replaced = {tool.name for tool in session.services.tools}
     return [tool for tool in tools if tool.name not in replaced and allows(session, tool.name)]
 
 

@@ -98,11 +98,10 @@ async def _answer(port: TurnPort, time_limit: trio.CancelScope) -> _Result:
     session_id = session.row_or_new().session_id
     session.publish(RunStarted(session.key, run.id, session_id, run.request.origin))
     reply = await outlast_outages(port, spec.models, host.answer, time_limit)
-    background = run.request.origin != "person"
     if is_heartbeat(run.id) and _repeats_an_alert(port):
         # It is stored as silence, so that recovery and the context both take it for that.
         reply = port.turn.progress.messages[-1] = replace(reply, content=(Text(TOKEN),))
-    outcome = outcome_of(port.turn.progress, session.clock.new_id(), background)
+    outcome = outcome_of(port.turn.progress, session.clock.new_id(), run.request)
     counted = reply.usage.prompt_tokens if reply.usage else 0
     measured = {
         "model_provider": reply.provider,

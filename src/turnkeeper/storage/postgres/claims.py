@@ -13,6 +13,8 @@ class SessionClaim:
         self.known = KnownVersions()
         self.behind = False
         """Another node has changed the session, and the actor must call `enter`."""
+        self.declined = False
+        """This node cannot do the session's work, and does not claim it."""
         self.watching = False
         """The actor holds runs of the session, whoever owns it."""
 

@@ -84,6 +84,9 @@ class ClusterNode:
             self._unsettled.add(key)
         self._claims.pop(key, None)
 
+    def decline(self, key: str, declined: bool) -> None:
+        self._claim_on(key).declined = declined
+
     def stop_claiming(self) -> None:
         self._may_claim = False
 
@@ -112,7 +115,8 @@ class ClusterNode:
         """Commit a write, in one transaction with the writes that other sessions have ready."""
         key, claim = write.key, self._claim_on(write.key)
         write.known = claim.known
-        write.may_claim, write.may_inherit = self._may_claim, self.lease.may_inherit
+        write.may_claim = self._may_claim and not claim.declined
+        write.may_inherit = self.lease.may_inherit
         try:
             if self.lease.trouble:  # Fail at once: the database is known to be away.
                 raise WritesRefusedError(self.lease.trouble)

@@ -51,8 +51,17 @@ _MAX_NAME_CHARS = 64
 class Servers:
     """All of a runtime's MCP servers."""
 
-    def __init__(self, servers: Sequence["Server"] = ()) -> None:
-        self._servers = servers
+    def __init__(
+        self, servers: Sequence["Server"] = (), nursery: trio.Nursery | None = None
+    ) -> None:
+        self._servers, self._nursery = servers, nursery
+
+    def start(self) -> None:
+        """Begin to connect, unless that has been done. It does not wait."""
+        nursery, self._nursery = self._nursery, None
+        if nursery:
+            for server in self._servers:
+                nursery.start_soon(server.supervise, name=f"MCP server {server.name}")
 
     @property
     def tools(self) -> list[Tool]:
@@ -61,13 +70,14 @@ class Servers:
 
     async def wait_for_tools(self) -> None:
         """Give servers that are still starting a bounded time to list their tools."""
+        self.start()
         for server in self._servers:
             await server.wait_for_tools()
 
 
 @asynccontextmanager
 async def open_servers(config: Config) -> AsyncIterator[Servers]:
-    """Start every server without waiting for any, and stop them all when the block ends."""
+    """The config's servers, which run from their `start` until the block ends."""
     settings = config.mcp.servers
     if settings and not find_spec("mcp"):
         names = ", ".join(settings)
@@ -81,9 +91,7 @@ async def open_servers(config: Config) -> AsyncIterator[Servers]:
         prefix = _free_name(name, _MAX_PREFIX_CHARS, servers)
         servers[prefix] = Server(name, prefix, settings[name], config.environ)
     async with open_services() as nursery:
-        for server in servers.values():
-            nursery.start_soon(server.supervise, name=f"MCP server {server.name}")
-        yield Servers(list(servers.values()))
+        yield Servers(list(servers.values()), nursery)
 
 
 class Server:
