@@ -104,7 +104,7 @@ async def test_no_call_runs_from_a_message_that_is_not_whole(world, why):
     kinds = {"length": "output_limit", "interrupted": "server_error"}
     assert outcome.error_kind == kinds.get(why, "filtered")
     asked = [request for request in world.model.requests if request.system]  # Not a probe.
-    assert outcome.usage.output == 10 * len(asked) <= 30
+    assert outcome.usage.output == 10 * len(asked) <= 60  # Two rounds, with a probe between.
 
 
 async def test_calls_that_go_round_in_a_circle_end_the_run(world):

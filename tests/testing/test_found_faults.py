@@ -8,8 +8,8 @@ import pytest
 import trio
 
 from tests.world import hang, texts
-from turnkeeper import TurnkeeperError, events, lock_transcript
-from turnkeeper.models.health import ModelHealth
+from turnkeeper import ModelError, TurnkeeperError, events, lock_transcript
+from turnkeeper.models.health import PROBE_TEXT, ModelHealth
 from turnkeeper.testing import ScriptedModel, SimulatedDisk, call, simulate
 from turnkeeper.testing.simulation import running
 from turnkeeper.tools.user_code import call_function
@@ -482,3 +482,32 @@ async def test_a_branch_summary_covers_what_a_compaction_on_that_branch_kept(sim
         assert "the order is A7" in [each.text for each in (await session.context()).messages]
         moved = await session.navigate(target.message_id)
         assert "the order is A7" in moved.summary
+
+
+@simulated
+async def test_a_move_back_among_tool_calls_does_not_say_that_they_never_ran(simulation):
+    async def refund() -> str:
+        """Refund an order."""
+        return "refunded"
+
+    for summary in (False, True):
+        model = ScriptedModel([call("refund"), call("refund")])
+        async with simulation.open_runtime(models=[model], tools=[refund]) as runtime:
+            session = runtime.session(f"agent:main:with-summary-{summary}")
+            await (await session.send("Refund both.")).reply()
+            await session.navigate((await session.history()).entries[1].id, summary=summary)
+            await (await session.send("And?")).reply()
+        results = [each.text for each in model.requests[-1].messages[2:4]]
+        assert all("may have taken effect" in text for text in results)
+
+
+@simulated
+async def test_an_outage_that_ends_just_before_its_probe_fails_nothing(simulation):
+    def out_until_probed(request):
+        if any(each.messages[-1].text == PROBE_TEXT for each in model.requests):
+            return "Back."
+        return ModelError("server_error", "Bad gateway.")
+
+    model = ScriptedModel(otherwise=out_until_probed)
+    async with simulation.open_runtime(models=[model]) as runtime:
+        assert (await (await runtime.session().send("Hello?")).reply()).text == "Back."

@@ -7,6 +7,7 @@ lacks a result is in doubt. OpenClaw may run all calls at once, so all of its ca
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -56,7 +57,9 @@ class Replay(NamedTuple):
         opening, start, called = self.opening, self.start, self.tools_called
         for entry in entries:
             message, stored = entry.for_model, entry.message
-            if type(stored) is AssistantMessage:
+            if entry.type == "branch_summary":  # Their results may be on the branch that was left.
+                _doubt_all(messages, unanswered)
+            elif type(stored) is AssistantMessage:
                 if EARLIER_MESSAGES in stored.left_out:
                     messages = without_earlier(messages)
                 if stored.stop_reason in REFUSALS or stored.error_type == FILTERED:
@@ -107,6 +110,12 @@ class Replay(NamedTuple):
 
 def _stand_in(call: ToolCall, text: str) -> ToolResultMessage:
     return ToolResultMessage(text, call.id, call.name, is_error=True)
+
+
+def _doubt_all(messages: list[Message], unanswered: Mapping[str, Sequence[int]]) -> None:
+    for place in chain.from_iterable(unanswered.values()):
+        if messages[place].content == NOT_STARTED:
+            messages[place] = replace(messages[place], content=UNKNOWN_OUTCOME)
 
 
 def _doubt_next_group(messages: list[Message], place: int) -> None:

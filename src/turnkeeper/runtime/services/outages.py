@@ -58,12 +58,19 @@ class Outages:
                 return None
         return Outage(tuple(out), error.failures[out[0]].kind, str(error)) if out else None
 
-    def was_down(self, error: ChainError, asked_at: float, *, may_have_hung: bool) -> bool:
-        """Whether a model that is up now was down, or still shaky, when it failed this chain."""
+    def was_down(self, error: ChainError, asked_at: float, *, is_first: bool) -> bool:
+        """Whether a model that is up now may have been down, or shaky, when it failed this chain.
+
+        An outage can end between a run's last call and the probe. So the `is_first` failure of a
+        run is never its own: only one that follows a passing probe is.
+        """
         return any(
             isinstance(failure, NotAskedError)
             or self._health[ref].came_back_at + CAREFUL_FOR_SECONDS > asked_at
-            or (may_have_hung and self._addresses[ref] in self._answered)
+            or (
+                is_first
+                and (failure.kind != "unreachable" or self._addresses[ref] in self._answered)
+            )
             for ref, failure in error.failures.items()
             if may_be_outage(failure) and not self._health[ref].cause
         )
@@ -96,7 +103,9 @@ class Outages:
         if failure.kind != "unreachable" or address in self._answered:
             return False
         with suppress(TurnkeeperError):  # If storage is away as well, the run is better kept.
-            return not await self._storage.has_answered(address)
+            if not await self._storage.has_answered(address):
+                return True
+            self._answered.add(address)
         return False
 
     def _guard(self, model: Model) -> GuardedModel:

@@ -17,6 +17,7 @@ from turnkeeper.tools.context import ToolContext
 from turnkeeper.transcript.context import Context, covers_context
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import UserMessage
+from turnkeeper.transcript.replay import Replay
 
 QUOTED_TOKENS = 1000
 """A branch this short is its own best summary."""
@@ -35,7 +36,11 @@ async def navigate(port: TurnPort, work: Navigate) -> Outcome:
 
 
 async def _entry_that_moves(session: SessionView, entry_id: str, work: Navigate) -> Entry:
-    """The entry that makes the target the leaf: a `branch_summary`, or with none a `leaf`."""
+    """The entry that makes the target the leaf: a `branch_summary`, or with none a `leaf`.
+
+    A move into the middle of a message's tool calls always leaves a `branch_summary`, if need be an
+    empty one. It is how later requests know that the calls without a result may well have run.
+    """
     storage, key, row = session.storage, session.key, session.row_or_new()
     target_id, summary = work.target_id, work.summary
     target = (await storage.tail(key, row, lambda tail: False, target_id)).entries
@@ -44,10 +49,14 @@ async def _entry_that_moves(session: SessionView, entry_id: str, work: Navigate)
     current = Context.of((await storage.tail(key, row, covers_context)).entries)
     if summary is True:
         summary = await _summarise(session, _left_behind(current, target))
-    if not summary:
+    if not (summary or _has_unanswered_calls(target)):
         return Entry("leaf", entry_id, target_id=target_id)
     from_id = current.leaf_id or target_id
-    return Entry("branch_summary", entry_id, target_id, summary=summary, from_id=from_id)
+    return Entry("branch_summary", entry_id, target_id, summary=summary or "", from_id=from_id)
+
+
+def _has_unanswered_calls(branch: Sequence[Entry]) -> bool:
+    return bool(Replay().extended(Context.of(branch).entries).unanswered)
 
 
 def _left_behind(current: Context, target: Sequence[Entry]) -> Context:

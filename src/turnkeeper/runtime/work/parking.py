@@ -42,9 +42,7 @@ async def outlast_outages(
                 raise
             port.turn.between_calls.set()
             outage = await outages.explain(failed)
-            # A request that hung during an outage times out after it, when a probe passes.
-            may_have_hung = round_number == 0 and failed.kind in ("timeout", "unreachable")
-            if not (outage or outages.was_down(failed, asked_at, may_have_hung=may_have_hung)):
+            if not (outage or outages.was_down(failed, asked_at, is_first=round_number == 0)):
                 raise
         if outage and not _was_cut_short(failed, models):
             await _park(port, outage, until_ms, round_number, time_limit)

@@ -97,7 +97,9 @@ def _check_ending(ledger: Ledger, verdict: Verdict, message: Message, ending: En
         answered = [c for c in dict.fromkeys((*calls, *earlier)) if c.answer is not None]
         if ending.answered_by:
             shown = {t.lower() for c in answered for said in c.request for t in tags_in(said.text)}
-            holds = ending.status == "silence" and message.asking_tag in shown
+            holds = (
+                ending.status == "silence" and message.asking_tag in shown | ledger.refused_tags()
+            )
         else:
             holds = any(call.answer == (ending.paragraphs[-1] or "NO_REPLY") for call in answered)
             if ending.status == "reply":

@@ -115,7 +115,7 @@ def _check_order(verdict: Verdict, transcript: Transcript, messages: Mapping[str
 
 def _check_branch_summaries(ledger: Ledger, verdict: Verdict, transcript: Transcript) -> None:
     for entry, left, _ in transcript.moves:
-        if entry["type"] == "branch_summary" and entry["summary"] != CALLERS_SUMMARY:
+        if entry["type"] == "branch_summary" and entry["summary"] not in ("", CALLERS_SUMMARY):
             before = visible_tags(transcript.branch_to(left)) - ledger.refused_tags()
             missing = sorted(before - visible_tags(transcript.branch_to(entry["id"])))
             where = f"branch summary {entry['id']} in {transcript.path}"
