@@ -10,6 +10,8 @@ import turnkeeper
 @turnkeeper.tool
 async def find_order(context: turnkeeper.ToolContext, number: str) -> str:
     """Look up an order."""
+    context.progress("Asking the warehouse")
+    await trio.sleep(0.2)
     return f"Order {number} has shipped."
 
 

@@ -15,8 +15,10 @@ PICTURE = {"type": "file", "mediaType": "image/png", "url": "data:image/png;base
 
 
 @turnkeeper.tool
-def look(query: str) -> str:
+async def look(context: turnkeeper.ToolContext, query: str) -> str:
     """Look it up."""
+    context.progress("Half way")
+    await trio.sleep(1)
     return "classified result"
 
 
@@ -152,6 +154,7 @@ async def test_an_end_user_sees_what_was_said_and_tools_only_where_allowed(world
         ]
     assert seen[1].events[-1]["errorText"].startswith("Sorry")
     assert {response.status for response in seen} == {200}
+    assert ("Half way" in seen[0].text) == shows_tools
     assert not any("classified" in response.text for response in seen)
     assert ["look" in seen[at].text for at in (0, 2, 3, 5)] == [shows_tools] * 4
 

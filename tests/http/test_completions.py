@@ -167,3 +167,16 @@ async def test_an_end_user_sets_no_instructions_and_stays_in_their_own_sessions(
         assert await keys(site) == ["agent:main:web:u1:openai-user:u2"]
         assert (await web.post(PATH, body, {"x-openclaw-session-key": "main"})).status == 403
     assert "refunds" not in world.model.requests[0].system
+
+
+@pytest.mark.parametrize("fields", [{}, {"user": "u"}])
+async def test_settings_reach_the_model_and_a_typed_answer_is_checked_first(world, fields):
+    schema = {"type": "object", "required": ["hats"]}
+    typed = {"type": "json_schema", "json_schema": {"name": "stock", "schema": schema}}
+    body = completion("hi", stream=True, temperature=0.5, max_tokens=99, response_format=typed)
+    world.model.script += ["We have no idea.", '{"hats": 3}']
+    world.model.seconds = 1
+    async with serving(world) as site:
+        assert content(await Web(site).post(PATH, body | fields)) == '{"hats":3}'
+    asked = world.model.requests[0]
+    assert (asked.temperature, asked.max_output_tokens) == (0.5, 99)

@@ -178,6 +178,9 @@ def _message(request: HttpRequest, body: CompletionPost, key: str, run_id: str) 
         "sender": Person(_checked(person, "A user's id")) if person else None,
         "extra_system_prompt": body.instructions,
         "model": headers.get("x-openclaw-model"),
+        "temperature": body.temperature,
+        "max_output_tokens": body.max_completion_tokens or body.max_tokens,
+        "output_schema": body.output_schema,
     }
     return ChatSend(
         "\n\n".join(each.text for each in new),

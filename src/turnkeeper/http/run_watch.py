@@ -43,6 +43,8 @@ class RunWatch:
                 return
             case events.EntryStored(entry=Entry(run_id=self.run_id)):
                 self.entries[event.entry.id] = event.entry
+            case events.ToolProgressed(run_id=self.run_id):
+                self.progress[event.tool_call_id] = event.text
             case events.RunParked(run_id=self.run_id):
                 self.parked, self.text = event.kind, ""
             case events.RunResumed(run_id=self.run_id):

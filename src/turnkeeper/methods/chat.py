@@ -75,7 +75,10 @@ async def edit_message(call: Call, params: ChatEdit) -> Run:
     files = None if params.attachments is None else blocks_of(params.attachments)
     change = Change(params.message_id, params.message, files, params.by)
     model = params.model and model_ref(call, session, params.model)
-    options = Request(text="", model=model, extra_instructions=params.extra_system_prompt)
+    instructions = params.extra_system_prompt
+    options = Request(
+        text="", model=model, extra_instructions=instructions, settings=params.settings
+    )
     return await start_run(
         call, session, run_id, partial(session.resubmit, change, options, run_id)
     )

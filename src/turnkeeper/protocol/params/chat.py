@@ -134,7 +134,9 @@ class ChatRegenerate(InChat, frozen=True, kw_only=True):
     by: Name | None = None
 
 
-class ChatEdit(InChat, frozen=True, kw_only=True):
+class ChatEdit(RunSettings, frozen=True, kw_only=True):
+    session_key: Name
+    agent_id: Name | None = None
     idempotency_key: Name
     message_id: Name
     message: str
@@ -142,6 +144,10 @@ class ChatEdit(InChat, frozen=True, kw_only=True):
     by: Name | None = None
     model: Name | None = None
     extra_system_prompt: str | None = None
+
+    @property
+    def target(self) -> Target:
+        return Target(self.session_key, self.agent_id)
 
     @classmethod
     def of(cls, send: ChatSend, message_id: str) -> Self:

@@ -64,7 +64,8 @@ class OneOff:
         session, services = self._session, self._session.services
         progress = Progress(each for each in self._steps if isinstance(each, AssistantMessage))
         slot = Slot(services.slots, principal_of(request), is_for_a_person=True)
-        host = _Host(session, [*earlier, UserMessage(request.blocks)], self._steps, slot, on_text)
+        show = (lambda text: None) if request.output else on_text  # It has yet to be checked.
+        host = _Host(session, [*earlier, UserMessage(request.blocks)], self._steps, slot, show)
         seconds = request.timeout_seconds or session.agent.timeout_seconds
         try:
             with trio.move_on_after(seconds):
