@@ -21,6 +21,7 @@ from tests.mock_provider import Fail, MockProvider, Say
 from tests.openclaw.programs import PATIENCE_SECONDS, TOKEN, Home, free_port
 from tests.world import say
 from turnkeeper.client import connect
+from turnkeeper.transcript.stand_ins import STOPPED
 
 pytestmark = pytest.mark.openclaw
 
@@ -76,8 +77,9 @@ def steps(request):
     return found
 
 
-def without_our_tool(sent):
-    """OpenClaw sends no call to a tool that it lacks, nor that call's result."""
+def without_our_own(sent):
+    """OpenClaw sends no call to a tool that it lacks, nor its result, nor our note on an abort."""
+    sent = [step for step in sent if step != ("user", STOPPED)]
     calls = {at for at, (name, _) in enumerate(sent) if name == "memory_append"}
     return [step for at, step in enumerate(sent) if not {at, at - 1} & calls]
 
@@ -219,7 +221,7 @@ def test_we_continue_what_openclaw_added_to_our_files(trips, name):
 @pytest.mark.parametrize("name", [*KEYS, "fork"])
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_openclaw_sends_the_context_that_we_would(trips, ending, name):
-    assert trips[ending].theirs[name] == without_our_tool(trips[ending].ours[name])
+    assert trips[ending].theirs[name] == without_our_own(trips[ending].ours[name])
 
 
 @pytest.mark.parametrize("ending", ENDINGS)

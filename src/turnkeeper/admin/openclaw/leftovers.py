@@ -4,7 +4,17 @@ from turnkeeper.admin.openclaw.credentials import Credentials
 from turnkeeper.admin.openclaw.source import Source
 
 _NOT_CHANNELS = ("defaults", "modelByChannel")
-_FOLDERS = ("browser", "canvas", "devices", "extensions", "hooks", "media", "memory", "sandboxes")
+_FOLDERS = (
+    "browser",
+    "canvas",
+    "devices",
+    "extensions",
+    "hooks",
+    "media",
+    "memory",
+    "sandboxes",
+    "turnkeeper",
+)
 """Those of a state directory that can hold something of the user's, and are not copied."""
 
 
