@@ -296,3 +296,10 @@ async def test_a_start_there_is_refused_and_the_doctor_says_why(world, theirs):
     [finding] = await examine(world.state, fix=True, disk=InlineDisk())
     assert (finding.status, "turnkeeper import" in finding.message) == ("problem", True)
     assert snapshot(world.state) == before
+
+
+async def test_an_agent_of_its_config_can_be_deleted_afterwards(world, theirs):
+    await bring(world, theirs.path, {"agents": {"entries": {"main": {}, "ops": {"name": "Ops"}}}})
+    async with world.open() as runtime:
+        await runtime.delete_agent("ops")
+    assert list(load_config(world.state).agents) == ["main"]
