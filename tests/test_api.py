@@ -26,7 +26,7 @@ NAMES = {
         TurnkeeperError ConfigError InvalidRequestError UnavailableError SessionBusyError
         StorageError TranscriptRetiredError ModelError CompactionError RunFailedError
         RunAbortedError ToolError
-        App Document Settings Tool ToolUse ToolUseResult
+        App Document Settings Tool ToolUse ToolUseResult Wait Waits
     """,
     turnkeeper.cron: """
         NewJob Job At Every Expression AgentTurn SystemEvent Delivery
@@ -34,10 +34,10 @@ NAMES = {
     """,
     turnkeeper.events: """
         Event RunStarted TextStreamed ToolStarted FellBack RunEnded EntryStored
-        RunParked RunResumed
+        RunParked RunResumed WaitChanged
         ToolProgressed ToolFinished RowChanged CompactionStarted CompactionEnded Notice
     """,
-    blocking: "Runtime Session Run Gateway Deliveries Cron Client TranscriptWriter",
+    blocking: "Runtime Session Run Gateway Deliveries Cron Client TranscriptWriter Waits",
 }
 TWINS = {
     blocking.Runtime: turnkeeper.Runtime,
@@ -45,6 +45,7 @@ TWINS = {
     blocking.Run: turnkeeper.Run,
     blocking.Gateway: turnkeeper.Gateway,
     blocking.Deliveries: turnkeeper.Deliveries,
+    blocking.Waits: turnkeeper.Waits,
     blocking.Cron: Cron,
     blocking.Client: client.Client,
     blocking.TranscriptWriter: TranscriptWriter,

@@ -35,10 +35,12 @@ from turnkeeper.plugins.registry import (
 )
 from turnkeeper.runs.record import Outcome, Request
 from turnkeeper.runs.settings import Settings
+from turnkeeper.runs.waits import Wait
 from turnkeeper.runtime.handles.deliveries import Deliveries
 from turnkeeper.runtime.handles.info import SessionInfo
 from turnkeeper.runtime.handles.run import Reply, Run
 from turnkeeper.runtime.handles.session import Session
+from turnkeeper.runtime.handles.waits import Waits
 from turnkeeper.runtime.runtime import Runtime
 from turnkeeper.sessions.listing import Query
 from turnkeeper.sessions.routing import Inbound
@@ -128,6 +130,8 @@ __all__ = [
     "UnavailableError",
     "Usage",
     "UserMessage",
+    "Wait",
+    "Waits",
     "asgi_app",
     "blocking",
     "connect",

@@ -11,12 +11,14 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 from turnkeeper.client import client, payloads
 from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Config
+from turnkeeper.runs.waits import Wait
 from turnkeeper.runtime import runtime
 from turnkeeper.runtime.background import heartbeat
 from turnkeeper.runtime.background.cron import service
 from turnkeeper.runtime.background.maintenance import service as maintenance
 from turnkeeper.runtime.handles import deliveries as delivery_handles
 from turnkeeper.runtime.handles import run, session
+from turnkeeper.runtime.handles import waits as wait_handles
 from turnkeeper.runtime.handles.files import File
 from turnkeeper.runtime.services.events import RunParked
 from turnkeeper.server import server
@@ -35,6 +37,7 @@ __all__ = [
     "Runtime",
     "Session",
     "TranscriptWriter",
+    "Waits",
 ]
 
 P = ParamSpec("P")
@@ -118,6 +121,16 @@ class Deliveries(Iterator[Delivery]):
     confirm = _waits(delivery_handles.Deliveries.confirm)
 
 
+class Waits:
+    list = _waits(wait_handles.Waits.list)
+    get = _waits(wait_handles.Waits.get)
+    approve = _Gives[Run].of(wait_handles.Waits.approve)
+    deny = _Gives[Run].of(wait_handles.Waits.deny)
+    resolve = _Gives[Run].of(wait_handles.Waits.resolve)
+    notices = _Gives[Iterator[Wait]].of(wait_handles.Waits.notices)
+    confirm = _waits(wait_handles.Waits.confirm)
+
+
 class Cron:
     add = _waits(service.Cron.add)
     update = _waits(service.Cron.update)
@@ -135,6 +148,7 @@ class Runtime:
     clock: Clock
     started_at: int
     cron: Cron
+    waits: Waits
     session = _Gives[Session].of(runtime.Runtime.session)
     route = _Gives[Session].of(runtime.Runtime.route)
     sessions = _waits(runtime.Runtime.sessions)

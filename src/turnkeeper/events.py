@@ -16,6 +16,7 @@ from turnkeeper.runtime.services.events import (
     ToolFinished,
     ToolProgressed,
     ToolStarted,
+    WaitChanged,
 )
 
 __all__ = [
@@ -34,4 +35,5 @@ __all__ = [
     "ToolFinished",
     "ToolProgressed",
     "ToolStarted",
+    "WaitChanged",
 ]

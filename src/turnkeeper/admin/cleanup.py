@@ -175,7 +175,8 @@ class _Direct:
 
 
 async def _running(storage: Storage) -> set[str]:
-    return {run.session_key for run in await storage.unfinished_runs()}
+    at_work = {run.session_key for run in await storage.unfinished_runs()}
+    return at_work | await storage.waits.sessions()
 
 
 def _limits(config: Config) -> Limits:

@@ -63,7 +63,7 @@ class ProgramLoop:
 
     def _adopt_tools(self, given: Tools) -> Tools:
         if (choose := chooser_of(given)) is None:
-            return [tool.with_call(self._adopt(tool.call)) for tool in as_tools(given)]
+            return [tool.adapted(self._adopt) for tool in as_tools(given)]
 
         async def chosen(context: ToolContext) -> Tools:
             return self._adopt_tools(as_tools(await self._adopt(choose)(context)))

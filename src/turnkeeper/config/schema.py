@@ -192,6 +192,8 @@ class ToolPolicy(Section, frozen=True):
 
     allow: tuple[str, ...] = ()
     deny: tuple[str, ...] = ()
+    approval: dict[str, bool | Literal["user"]] = {}
+    """The tools whose calls wait for an operator (`true`) or for their sender (`"user"`)."""
 
 
 class PruningConfig(Section, frozen=True):

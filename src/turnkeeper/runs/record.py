@@ -45,6 +45,8 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     """What the provider refused, so that the model answered without it."""
     output_type: str | None = None
     """Set if `text` is a typed answer, as checked JSON: the name of its type, or `json`."""
+    waits: tuple[str, ...] = ()
+    """The ids of the waits that the run's tool calls opened."""
 
 
 class Request(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):

@@ -1,6 +1,22 @@
 """The kinds of work that wait in a session's queue. Their tags and field names are stored."""
 
+from typing import Literal
+
 import msgspec
+
+from turnkeeper.transcript.messages import Document, Image, Text
+
+Verdict = Literal["approved", "denied", "expired", "resolved", "failed"]
+
+
+class Decision(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a wait was settled."""
+
+    verdict: Verdict
+    at: int
+    by: str | None = None
+    reason: str | None = None
+    result: tuple[Text | Image | Document, ...] = ()
 
 
 class _Work(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="kind"):
@@ -32,6 +48,13 @@ class Retry(_Work, frozen=True, tag="retry"):
     """The entry of the last message that the failed turn had to answer."""
 
 
+class FollowUp(_Work, frozen=True, tag="follow-up"):
+    """Tell the model how a wait was settled, running its call first if that was approved."""
+
+    wait_id: str
+    decision: Decision
+
+
 class Compact(_Work, frozen=True, tag="compact"):
     """Summarise the context."""
 
@@ -61,9 +84,9 @@ class AbortOrder(_Work, frozen=True, tag="abort"):
     """The one run to abort, or else all that came before the order."""
 
 
-Work = Message | Edit | Retry | Compact | Navigate | Command | AbortOrder
+Work = Message | Edit | Retry | FollowUp | Compact | Navigate | Command | AbortOrder
 
 
 def asks_for_a_reply(work: Work) -> bool:
     """Whether the work is a turn of the conversation, as against a change to the session."""
-    return isinstance(work, Message | Edit | Retry)
+    return isinstance(work, Message | Edit | Retry | FollowUp)

@@ -76,7 +76,7 @@ async def _delete_sessions(supervisor: Supervisor, keys: list[str]) -> None:
     waiting, failures = iter(keys), list[TurnkeeperError]()
 
     async def delete(state: SessionState) -> None:
-        await transcripts.clear(state)
+        await transcripts.clear_for_good(state)
         if state.storage.row_json(state.key) is not None:
             await transcripts.move(state, None, "delete", "deleted")
 

@@ -14,6 +14,7 @@ from turnkeeper.runtime.actor.view import SessionView
 from turnkeeper.runtime.agents import AgentDeleted, delete_agent
 from turnkeeper.runtime.background.announcements import store_in_chat
 from turnkeeper.runtime.background.cron.service import Cron
+from turnkeeper.runtime.background.expiry import Expiry
 from turnkeeper.runtime.background.heartbeat import Heartbeats
 from turnkeeper.runtime.background.maintenance.service import Maintenance
 from turnkeeper.runtime.handles.deliveries import Deliveries
@@ -22,6 +23,7 @@ from turnkeeper.runtime.handles.inspection import Activity, activity
 from turnkeeper.runtime.handles.one_off import OneOff
 from turnkeeper.runtime.handles.run import Run
 from turnkeeper.runtime.handles.session import Session
+from turnkeeper.runtime.handles.waits import Waits
 from turnkeeper.runtime.services.events import Listener
 from turnkeeper.runtime.supervision.supervisor import Supervisor
 from turnkeeper.sessions.keys import canonical_key
@@ -41,6 +43,8 @@ class Runtime:
         self.models: Catalog = services.catalog
         self.started_at = services.started_at
         self.statistics = services.statistics
+        self.waits = Waits(supervisor)
+        """The tool calls that await an approval or a result."""
         self.cron = Cron(supervisor)
         self._heartbeats, self._maintenance = Heartbeats(supervisor), Maintenance(supervisor)
         self.wake = self._heartbeats.wake
@@ -115,5 +119,5 @@ class Runtime:
         return cast(T, await self._background.start(hold))
 
     def _start_timers(self, nursery: trio.Nursery) -> None:
-        for timer in (self.cron, self._heartbeats, self._maintenance):
+        for timer in (self.cron, self._heartbeats, self._maintenance, Expiry(self._supervisor)):
             nursery.start_soon(timer.serve)

@@ -23,6 +23,7 @@ from turnkeeper.storage.ownership import Ownership
 from turnkeeper.storage.sql.cron import CronTables
 from turnkeeper.storage.sql.deliveries import Outbox
 from turnkeeper.storage.sql.tokens import Tokens
+from turnkeeper.storage.sql.waits import WaitTable
 from turnkeeper.storage.steady_clock import SteadyClock
 from turnkeeper.transcript.context import Context
 from turnkeeper.transcript.entries import Entry, Header
@@ -268,6 +269,7 @@ class Storage(Rows, Runs, Transcripts, Workspaces, Upkeep, Addresses, Protocol):
     steady_clock: SteadyClock
     cron: CronTables
     deliveries: Outbox
+    waits: WaitTable
     tokens: Tokens
 
     def tables_at(self) -> tuple[str, str]:

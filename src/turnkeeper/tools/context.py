@@ -31,6 +31,8 @@ class ToolContext(msgspec.Struct, frozen=True):
     """Names this call and no other, and stays the same after a restart. Empty outside a tool."""
     on_progress: Callable[[ToolProgress], None] | None = None
     """Where `progress` reports to."""
+    wait_id: str = ""
+    """In a `deferred` tool, the wait to resolve when its job is done. It is stored already."""
 
     def progress(
         self, text: str = "", *, done: float | None = None, total: float | None = None

@@ -74,6 +74,11 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         name: What the model calls it. The default is the function's name.
         timeout_seconds: After this long a call is cancelled. The default is 600.
         parallel: Whether calls may run at the same time as others that may.
+        approval: `True` if a call waits for an operator's approval, `"user"` if for its sender's,
+            or a function of some of the arguments, and of `context`, that returns one of those.
+        deferred: Whether the function only starts a job, which then resolves `context.wait_id`.
+        idempotent: Whether a call that a crash interrupted may run again.
+        expires_seconds: How long an approval or a result is waited for. The default is 7 days.
 
     Returns:
         A `Tool` that can still be called as the function was.

@@ -8,7 +8,7 @@ import logging
 import re
 from collections.abc import Callable, Mapping
 from copy import copy
-from typing import Any, Self, TypedDict, Unpack
+from typing import Annotated, Any, Self, TypedDict, Unpack
 
 import msgspec
 import trio
@@ -16,6 +16,8 @@ import trio
 from turnkeeper import jsontext
 from turnkeeper.errors import ConfigError, ToolError
 from turnkeeper.models.model import ToolSpec
+from turnkeeper.runs import waits
+from turnkeeper.tools.approval import Approval, check_approval
 from turnkeeper.tools.context import ToolContext
 from turnkeeper.tools.keywords import by_keywords, for_schema
 from turnkeeper.tools.results import ToolResult, UnsendableError, as_result
@@ -37,6 +39,10 @@ class Options(TypedDict, total=False):
 
     timeout_seconds: float
     parallel: bool
+    approval: Approval
+    deferred: bool
+    idempotent: bool
+    expires_seconds: float
 
 
 class ToolOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -45,6 +51,14 @@ class ToolOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     timeout_seconds: float = 600
     parallel: bool = False
     """Whether its calls may run at the same time as others of the same step that may."""
+    approval: Any = False
+    """An `Approval`: whose approval a call waits for."""
+    deferred: bool = False
+    """Whether the function only starts a job, whose result comes through `Waits.resolve`."""
+    idempotent: bool = False
+    """Whether a call that a crash interrupted runs again, with the same `context.call_id`."""
+    expires_seconds: Annotated[float, msgspec.Meta(gt=0, le=10**9)] = waits.DEFAULT_SECONDS
+    """How long an approval or a deferred result is waited for."""
 
 
 class Tool:
@@ -59,6 +73,11 @@ class Tool:
             for `call` or raises `ToolError`.
         timeout_seconds: After this long a call is cancelled. The default is 600.
         parallel: Whether calls may run at the same time as others that may.
+        approval: `True` if a call waits for an operator's approval, `"user"` if for its sender's,
+            or a function of some of the arguments, and of `context`, that returns one of those.
+        deferred: Whether the function only starts a job, which then resolves `context.wait_id`.
+        idempotent: Whether a call that a crash interrupted may run again.
+        expires_seconds: How long an approval or a result is waited for. The default is 7 days.
 
     Raises:
         ConfigError: The name, the schema or an option is not valid.
@@ -76,10 +95,13 @@ class Tool:
     ) -> None:
         if not (isinstance(name, str) and VALID_NAME.fullmatch(name)):
             raise ConfigError(f"Tool name {name!r}: use up to 64 letters, digits, _ or -.")
+        if name == waits.OUTCOME_TOOL:
+            raise ConfigError(f"The tool name {name!r} is reserved for the outcomes of waits.")
         try:
             self.options = msgspec.convert(options, ToolOptions)
             self.spec = ToolSpec(name, msgspec.convert(description, str), _as_object(schema))
             self._check = check or checker(self.schema)
+            check_approval(self.options.approval, self.schema)
         except (msgspec.ValidationError, NotUnderstoodError, TypeError) as error:
             raise ConfigError(f"Tool {name}: {error}.") from None
         self.name, self.call = name, call
@@ -125,6 +147,13 @@ class Tool:
         """The same tool over another function. This is far quicker than making a tool."""
         tool = copy(self)
         tool.call = call
+        return tool
+
+    def adapted(self, adapt: Callable[[Any], Any]) -> Self:
+        """The same tool, with each function of the program's passed through `adapt`."""
+        tool = self.with_call(adapt(self.call))
+        if callable(approval := self.options.approval):
+            tool.options = msgspec.structs.replace(self.options, approval=adapt(approval))
         return tool
 
     def arguments_of(self, call: ToolCall) -> Arguments:

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from turnkeeper import jsontext
 from turnkeeper.clock import Clock
+from turnkeeper.config.schema import ToolPolicy
 from turnkeeper.errors import ModelError, RunFailedError
 from turnkeeper.models import prices
 from turnkeeper.models.fallback import call_with_fallback
@@ -35,7 +36,7 @@ from turnkeeper.transcript.messages import (
 )
 from turnkeeper.transcript.refusals import EARLIER_MESSAGES, FILTERED, without_earlier
 from turnkeeper.turn import demands
-from turnkeeper.turn.calls import Caller, planned
+from turnkeeper.turn.calls import Caller, WaitHost, planned
 from turnkeeper.turn.progress import Progress
 from turnkeeper.turn.prompt import estimate_prompt
 
@@ -54,6 +55,7 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True):
     thinking_level: str | None = None
     settings: Settings = Settings()
     plugins: Plugins = Plugins()
+    policies: Sequence[ToolPolicy] = ()
     max_model_calls: int = MAX_MODEL_CALLS
     needs_tools: bool = False
     """Whether any tool is the program's own, so that the model must not be asked without them."""
@@ -70,7 +72,7 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True):
         return estimate_prompt(self.system) + sum([tool.tokens for tool in self.offered(model)])
 
 
-class TurnHost(ABC):
+class TurnHost(WaitHost, ABC):
     """Where a turn gets its messages and puts its own. The rest is for those who watch."""
 
     @abstractmethod
@@ -122,7 +124,14 @@ async def run_turn(turn: Turn, host: TurnHost, progress: Progress) -> AssistantM
 def caller_for(turn: Turn, host: TurnHost) -> Caller:
     """What answers the turn's tool calls."""
     return Caller(
-        turn.tools, turn.context, turn.plugins, turn.clock, host.store, host.on_tool_progress
+        turn.tools,
+        turn.context,
+        turn.plugins,
+        turn.clock,
+        host.store,
+        host.on_tool_progress,
+        host,
+        turn.policies,
     )
 
 

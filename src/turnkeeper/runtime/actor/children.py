@@ -38,6 +38,8 @@ class ActiveTurn(Child):
         self.runs = [leader]
         """The leading run, then the runs that were collected or steered into this turn."""
         self.started_at: int | None = None
+        self.wait_ids: list[str] = []
+        """The waits that its tool calls have opened."""
         self.row_changes: Mapping[str, Any] = {}
         """What the finished turn measured, to be committed with its outcome."""
         # The turn's task writes these, and the actor only reads them.

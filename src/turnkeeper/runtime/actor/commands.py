@@ -138,7 +138,7 @@ async def _reset(
         await become_owner(state, aborting=True)
         if known := await intake.find_repeat(state, record):  # The owner was sent it too.
             return known, True
-    await transcripts.clear(state)
+    await transcripts.clear_for_good(state)
     row = patched_row(state, transcripts.fresh_row(state), changes or {})
     run = await transcripts.move(state, row, "reset", "reset", command=record, answer=answer)
     assert run is not None

@@ -14,6 +14,7 @@ Invariants:
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -21,7 +22,7 @@ from msgspec.structs import replace
 from turnkeeper.errors import InvalidRequestError, UnavailableError
 from turnkeeper.runs.record import Request, RunRecord, fingerprint_of
 from turnkeeper.runs.work import Edit
-from turnkeeper.runtime.actor import intake, transcripts
+from turnkeeper.runtime.actor import intake, transcripts, waits
 from turnkeeper.runtime.actor.live_run import LiveRun
 from turnkeeper.runtime.actor.state import SessionState
 from turnkeeper.runtime.services.events import RowChanged
@@ -72,6 +73,7 @@ async def accept(
         record = replace(
             state.new_record(record.work, request, record.run_id), fingerprint=record.fingerprint
         )
+        await waits.cancel_withdrawn(state, partial(_context_before, state, found))
         return await _go_back(state, found, record), False
     finally:
         await state.queue.release_lock_if_idle()

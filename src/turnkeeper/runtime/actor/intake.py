@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from turnkeeper.errors import InvalidRequestError, TurnkeeperError, UnavailableError
 from turnkeeper.runs.record import RunRecord
-from turnkeeper.runs.work import Compact, Message, Retry, asks_for_a_reply
+from turnkeeper.runs.work import Compact, FollowUp, Message, Retry, asks_for_a_reply
 from turnkeeper.runtime.actor import lifecycle
 from turnkeeper.runtime.actor.live_run import LiveRun
 from turnkeeper.runtime.actor.state import SessionState
@@ -38,6 +38,8 @@ async def accept(state: SessionState, record: RunRecord) -> Accepted:
         await lifecycle.create(state, {}, parent_key, fork=True)
     before, request = state.row, record.request
     came_from = request.route if request and request.origin == "person" else None
+    if isinstance(record.work, FollowUp):  # The person may have moved to another channel since.
+        came_from = None
     row = routed_row(state.row_or_new(), state.key, came_from)
     run = await state.queue.accept(record, None if row == before else row)
     if isinstance(run, RunRecord):
@@ -56,6 +58,8 @@ def check_open(state: SessionState, record: RunRecord) -> None:
         raise UnavailableError("The runtime is stopping. Try again once it is back.")
     if row is None and not isinstance(record.work, Message):
         raise InvalidRequestError(f"There is no session {state.key!r}.")
+    if isinstance(record.work, FollowUp):  # Its tool runs even where the model may not speak.
+        return
     if row and row.archived_at is not None:
         raise InvalidRequestError(f"Session {state.key!r} is archived. Restore it first.")
     policy = state.services.config.session.send_policy
@@ -70,6 +74,8 @@ async def find_repeat(state: SessionState, record: RunRecord) -> LiveRun | None:
 
 
 def _check_room(state: SessionState, record: RunRecord) -> None:
+    if isinstance(record.work, FollowUp):  # There are as few of them as of waits.
+        return
     if state.queue.is_for_a_program and state.is_owner:
         raise UnavailableError(f"The runs of {state.key} {LEFT_ALONE} /stop aborts them.")
     if state.queue and len(state.queue) > (cap := state.queue_settings(record.request).cap):

@@ -1,13 +1,14 @@
 """Steps that make or remove a session, or take it to another point of its history."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import msgspec
 import trio
 from msgspec.structs import replace
 
 from turnkeeper.errors import InvalidRequestError, UnavailableError
-from turnkeeper.runtime.actor import transcripts
+from turnkeeper.runtime.actor import transcripts, waits
 from turnkeeper.runtime.actor.patches import patched_row
 from turnkeeper.runtime.actor.state import SessionState
 from turnkeeper.runtime.actor.sync import become_owner
@@ -80,7 +81,7 @@ async def delete(
         return False
     if check:
         check(state.row)
-    await transcripts.clear(state)
+    await transcripts.clear_for_good(state)
     await transcripts.move(state, None, "delete", "rotated" if keep_transcript else "deleted")
     return True
 
@@ -89,7 +90,7 @@ async def erase(state: SessionState) -> Erased:
     """If this is cut short, or raises, calling it again finishes the work."""
     had_row, erasure = state.row is not None, state.storage.erasure(state.key)
     try:
-        await transcripts.clear(state)
+        await transcripts.clear_for_good(state)
         # A tool or a memory flush that was cancelled may still be writing a note.
         with trio.move_on_after(_CHILDREN_SECONDS):
             while state.nursery.child_tasks:  # noqa: ASYNC110
@@ -111,6 +112,11 @@ async def continue_from(state: SessionState, source: Source, reason: str) -> Row
     size = Context.of(source[0]).size()
     row = replace(row, total_tokens=size.tokens, total_tokens_fresh=False)
     if reason == "restore":
+
+        async def kept() -> Sequence[Entry]:
+            return source[0]
+
+        await waits.cancel_withdrawn(state, kept)
         row = gone_back(row, state.clock.now_ms())
     await transcripts.move(state, row, reason, entries=source[0], parent=source[1])
     return state.row or row
@@ -185,7 +191,16 @@ async def change_branch(state: SessionState, entry: Entry, leaf_id: str | None) 
     if leaf_now not in (entry.id, entry.target_id):
         if leaf_now != leaf_id:
             return False
+        await waits.cancel_withdrawn(state, partial(_context_at, state, entry))
         await state.writer.append([entry])
     state.rotation_due = False
     await state.save(gone_back(state.row_or_new(), state.clock.now_ms()), "patch")
     return True
+
+
+async def _context_at(state: SessionState, move: Entry) -> Sequence[Entry]:
+    """The entries that the context is made of, once `move` has made its target the leaf."""
+    target_id = move.target_id or move.parent_id or None
+    return (
+        await state.storage.tail(state.key, state.row_or_new(), covers_context, target_id)
+    ).entries

@@ -51,7 +51,7 @@ def shared(outcome: Outcome, leader_id: str) -> Outcome:
     """The outcome of a run that had joined the turn of `leader_id`, whose own is `outcome`."""
     if outcome.status in ("reply", "silence"):
         return Outcome("silence", answered_by=leader_id, ended_at=outcome.ended_at)
-    return replace(outcome, answered_by=leader_id, usage=None)
+    return replace(outcome, answered_by=leader_id, usage=None, waits=())
 
 
 def stored_progress(tail: Sequence[Entry], record: RunRecord) -> Progress:

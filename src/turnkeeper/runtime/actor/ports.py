@@ -21,8 +21,9 @@ from turnkeeper.errors import (
 )
 from turnkeeper.runs.machine import Placement
 from turnkeeper.runs.record import Outage, Outcome
+from turnkeeper.runs.waits import Wait, WaitingCall
 from turnkeeper.runs.work import Edit, asks_for_a_reply
-from turnkeeper.runtime.actor import lifecycle, outcomes, summaries, transcripts
+from turnkeeper.runtime.actor import lifecycle, outcomes, summaries, transcripts, waits
 from turnkeeper.runtime.actor.children import ActiveTurn, Child, CompactionTask
 from turnkeeper.runtime.actor.state import FailedSummary, SessionState
 from turnkeeper.runtime.actor.view import SessionView
@@ -101,6 +102,24 @@ class TurnPort(_Port):
     async def change_branch(self, entry: Entry, leaf_id: str | None) -> bool:
         """Append an entry that moves the leaf; or return `False` if `leaf_id` is not the leaf."""
         return await self._write(partial(lifecycle.change_branch, self._state, entry, leaf_id))
+
+    async def open_wait(self, call: WaitingCall) -> Wait:
+        """Raises `ToolError` if the session has too many."""
+
+        async def step() -> Wait:
+            wait = await waits.open_wait(self._state, self.run.record, call)
+            self._queue.note_wait(self.turn, wait.id)
+            return wait
+
+        return await self._write(step)
+
+    async def fail_wait(self, wait: Wait, reason: str) -> None:
+        await self._write(partial(waits.fail_wait, self._state, wait, reason))
+
+    async def start_follow_up(self, wait_id: str, runs_the_tool: bool) -> bool:
+        """Returns `True` only once for a wait, whatever crashes in between."""
+        table = self._state.storage.waits
+        return await self._write(partial(table.start, wait_id, runs_the_tool=runs_the_tool))
 
     def give_up_slot(self) -> None:
         """Let others have the slot, the lock and the open files, until `take_slot`."""

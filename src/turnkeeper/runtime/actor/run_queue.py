@@ -34,7 +34,7 @@ from turnkeeper.runs.machine import Effect, Ended, Ending, MessageEvent, Parked,
 from turnkeeper.runs.queue_policy import next_step, principal_of, waiting_of
 from turnkeeper.runs.record import FailedTurn, Outage, Outcome, RunRecord
 from turnkeeper.runs.work import AbortOrder, Retry, asks_for_a_reply
-from turnkeeper.runtime.actor import outcomes
+from turnkeeper.runtime.actor import outcomes, waits
 from turnkeeper.runtime.actor.children import ActiveTurn
 from turnkeeper.runtime.actor.live_run import LiveRun
 from turnkeeper.runtime.actor.view import SessionView
@@ -192,6 +192,9 @@ class RunQueue:
         elif tail:
             self._join(turn, [r for r in self.active if r.run_state.placement in _IN_TRANSCRIPT])
             turn.progress = outcomes.stored_progress(tail, record)
+        if turn.progress.messages:
+            opened = await self._session.storage.waits.opened_by(record.session_key, leader.id)
+            turn.wait_ids = [wait.id for wait in opened]
         return recovered
 
     def quiet_at_ms(self, turn: ActiveTurn) -> int:
@@ -214,6 +217,10 @@ class RunQueue:
         self._join(turn, waiting[: step.take])
         if any(run.run_state.placement not in _IN_TRANSCRIPT for run in turn.runs[1:]):
             await self.store_messages(turn)
+
+    def note_wait(self, turn: ActiveTurn, wait_id: str) -> None:
+        if wait_id not in turn.wait_ids:
+            turn.wait_ids.append(wait_id)
 
     async def park(self, turn: ActiveTurn, outage: Outage, until_ms: int) -> None:
         """Only the first parking is stored. If even that fails, the run is parked all the same."""
@@ -239,7 +246,9 @@ class RunQueue:
         If a reply cannot be synced this raises with the turn still running, for it to try again.
         """
         now = self._session.clock.now_ms()
-        outcome = replace(outcome, started_at=turn.started_at, ended_at=now)
+        outcome = replace(
+            outcome, started_at=turn.started_at, ended_at=now, waits=tuple(turn.wait_ids)
+        )
         await self._close(turn, outcome, closing, must_store=outcome.status != "error")
         turn.row_changes = row_changes or {}
         self._apply(turn.leader, machine.Finish(outcome))
@@ -277,6 +286,9 @@ class RunQueue:
         await self._commit()
         with suppress(TurnkeeperError):  # The actor's loop tries again.
             await self.settle()
+        if turn and turn.wait_ids and turn.leader in runs:
+            with suppress(TurnkeeperError):
+                await waits.tell_cancelled(self._session, turn.leader.id)
         return [run.id for run in runs]
 
     async def obey_abort_orders(self) -> None:

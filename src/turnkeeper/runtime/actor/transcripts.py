@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from turnkeeper.compaction.successor import successor_entries
 from turnkeeper.runs.record import Outcome, RunRecord
+from turnkeeper.runtime.actor import waits
 from turnkeeper.runtime.actor.live_run import LiveRun
 from turnkeeper.runtime.actor.state import SessionState
 from turnkeeper.runtime.actor.sync import become_owner
@@ -74,9 +75,15 @@ async def clear(state: SessionState) -> None:
     await state.when_unlocked(lambda: _settled(state))
 
 
+async def clear_for_good(state: SessionState) -> None:
+    """`clear`, and cancel every wait, as a person is ending this conversation."""
+    await clear(state)
+    await waits.cancel_all(state)
+
+
 async def reset(state: SessionState) -> Row:
     """Abort everything, and start an empty transcript."""
-    await clear(state)
+    await clear_for_good(state)
     await move(state, row := fresh_row(state), "reset", "reset")
     return state.row or row
 

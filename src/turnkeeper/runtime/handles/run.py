@@ -33,6 +33,8 @@ class Reply(msgspec.Struct, frozen=True):
     """What the provider refused, so that the model answered without it."""
     output: Any = None
     """The checked value, if the message was sent with an `output`. `text` is then its JSON."""
+    waits: tuple[str, ...] = ()
+    """The ids of the waits that the run's tool calls opened."""
 
 
 class RunControls(Protocol):
@@ -108,6 +110,7 @@ class Run:
             outcome.stop_reason,
             outcome.left_out,
             value_of(outcome, self._output),
+            outcome.waits,
         )
 
     def stream(self) -> AsyncIterator[str]:

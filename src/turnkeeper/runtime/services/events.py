@@ -9,6 +9,7 @@ import msgspec
 import trio
 
 from turnkeeper.runs.record import Origin, Outcome
+from turnkeeper.runs.waits import Wait
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import ToolCall, ToolResultMessage
 
@@ -86,6 +87,12 @@ class RunEnded(_Event, frozen=True):
     origin: Origin
 
 
+class WaitChanged(_Event, frozen=True):
+    """A wait was opened, settled or cancelled. Its `status` says which."""
+
+    wait: Wait
+
+
 class EntryStored(_Event, frozen=True):
     entry: Entry
 
@@ -126,6 +133,7 @@ Event = (
     | RunParked
     | RunResumed
     | RunEnded
+    | WaitChanged
     | EntryStored
     | RowChanged
     | CompactionStarted

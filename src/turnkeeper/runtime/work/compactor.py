@@ -17,6 +17,7 @@ from turnkeeper.compaction.notes import APPEND_TOOL
 from turnkeeper.errors import CompactionError, ConfigError, RunAbortedError, TurnkeeperError
 from turnkeeper.models.model import Model, ModelInfo
 from turnkeeper.plugins.registry import Purpose
+from turnkeeper.runs.waits import summary_note
 from turnkeeper.runs.work import Compact
 from turnkeeper.runtime.actor.ports import CompactionPort, TurnPort
 from turnkeeper.runtime.actor.view import SessionView
@@ -209,6 +210,8 @@ class Compactor:
         self._tell_start(job)
         try:
             summary = await compact(job)
+            if open_waits := await session.storage.waits.open(session.key):
+                summary = replace(summary, text=f"{summary.text}\n\n{summary_note(open_waits)}")
             entry_id = run.record.entry_id if job.reason == "manual" else session.clock.new_id()
             summary = await port.store_summary(job, summary, entry_id)
         except TurnkeeperError as error:

@@ -10,6 +10,7 @@ from turnkeeper.compaction.fit import fit_history, fit_results, squeeze_results
 from turnkeeper.compaction.job import Reason
 from turnkeeper.errors import CompactionError, ModelError, RunFailedError
 from turnkeeper.models.model import Model, ModelInfo
+from turnkeeper.runs.waits import Wait, WaitingCall
 from turnkeeper.runtime.actor.ports import TurnPort
 from turnkeeper.runtime.services.events import (
     FellBack,
@@ -24,7 +25,9 @@ from turnkeeper.runtime.work.compactor import Compactor
 from turnkeeper.tools.context import ToolProgress
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import AssistantMessage, Message, ToolCall, ToolResultMessage
-from turnkeeper.turn.loop import Turn, TurnHost, run_turn
+from turnkeeper.transcript.stand_ins import NOT_STARTED, UNKNOWN_OUTCOME
+from turnkeeper.turn.calls import Caller
+from turnkeeper.turn.loop import Turn, TurnHost, caller_for, run_turn
 
 MAX_OVERFLOW_RECOVERIES = 3
 SLOW_TOOL_SECONDS = 0.1
@@ -46,6 +49,10 @@ class SessionTurnHost(TurnHost):
         self._calling: AssistantMessage | None = None
         """The message whose tool calls are running."""
         self._fallback_overflows = 0
+
+    @property
+    def caller(self) -> Caller:
+        return caller_for(self._spec, self)
 
     async def answer(self) -> AssistantMessage:
         """The final message. Each retry carries on from what is stored, so no tool runs twice."""
@@ -92,20 +99,53 @@ class SessionTurnHost(TurnHost):
             model.ref != self.compactor.model.ref and window < self.compactor.budget.window_tokens
         )
 
-    async def store(self, message: AssistantMessage | ToolResultMessage) -> None:
+    async def store(
+        self, message: AssistantMessage | ToolResultMessage, entry_id: str | None = None
+    ) -> None:
         session, run_id = self._session, self._run.id
-        entry = Entry("message", session.clock.new_id(), run_id=run_id, message=message)
+        entry = Entry("message", entry_id or session.clock.new_id(), run_id=run_id, message=message)
         await self._port.append(entry)
         self._turn.between_calls.set()
         self._after_tools = True
         if isinstance(message, ToolResultMessage):
             session.publish(ToolFinished(session.key, run_id, message))
-            return
+        else:
+            self.watch_calls(message)
+
+    def watch_calls(self, message: AssistantMessage) -> None:
+        """The message's calls are about to run."""
+        session = self._session
         for call in message.tool_calls:
-            session.publish(ToolStarted(session.key, run_id, call))
-        self._calling = message
-        slow_at = trio.current_time() + SLOW_TOOL_SECONDS
-        session.services.alarms.set(slow_at, partial(self._make_way, message))
+            session.publish(ToolStarted(session.key, self._run.id, call))
+        self._make_way_if_slow(message)
+
+    def unanswered_calls(self) -> list[ToolCall]:
+        """The calls at the end of the conversation that this run made, and a crash left open."""
+        messages = self._turn.progress.messages
+        calls = messages[-1].tool_calls if messages else ()
+        results = self._port.context.recent[-len(calls) :] if calls else ()
+        return [
+            call
+            for call, result in zip(calls, results, strict=False)
+            if isinstance(result, ToolResultMessage)
+            and result.tool_call_id == call.id
+            and result.content in (UNKNOWN_OUTCOME, NOT_STARTED)
+        ]
+
+    async def resume_calls(self) -> None:
+        if unanswered := self.unanswered_calls():
+            self._make_way_if_slow(message := self._turn.progress.messages[-1])
+            await self.caller.resume(message, unanswered)
+
+    async def open_wait(self, call: WaitingCall) -> Wait:
+        return await self._port.open_wait(call)
+
+    async def find_wait(self, wait_id: str) -> Wait | None:
+        stored = await self._session.storage.waits.find(wait_id)
+        return stored.wait if stored else None
+
+    async def fail_wait(self, wait: Wait, reason: str) -> None:
+        await self._port.fail_wait(wait, reason)
 
     def on_text(self, text: str) -> None:
         # A background turn may yet end in silence, and a typed answer has yet to be checked.
@@ -126,6 +166,11 @@ class SessionTurnHost(TurnHost):
         session, ref = self._session, model.info.ref
         session.services.statistics.fallbacks[ref, error.kind] += 1
         session.publish(FellBack(session.key, self._run.id, ref, error.kind, str(error)))
+
+    def _make_way_if_slow(self, message: AssistantMessage) -> None:
+        self._calling = message
+        slow_at = trio.current_time() + SLOW_TOOL_SECONDS
+        self._session.services.alarms.set(slow_at, partial(self._make_way, message))
 
     def _make_way(self, message: AssistantMessage) -> None:
         """A slow tool may be waiting for another session, which needs a slot of its own."""

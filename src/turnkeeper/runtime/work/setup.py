@@ -70,6 +70,7 @@ async def prepare_turn(
         thinking_level=request.thinking_level or row.thinking_level,
         settings=request.settings or _NO_SETTINGS,
         plugins=session.services.plugins,
+        policies=(session.services.config.tools, agent.tools),
         needs_tools=bool(own),
         withheld=lambda: names.intersection(_of_no_use_yet(session.row, current(), notes)),
     )
@@ -77,7 +78,10 @@ async def prepare_turn(
 
 def tools_without_a_session(turn: Turn) -> list[Tool]:
     """Those of a turn's tools that need nothing stored: no past, no notes, and no wait."""
-    return [tool for tool in turn.tools if tool.name not in _OF_A_SESSION]
+    may_run = (
+        t for t in turn.tools if not (t.options.deferred or t.options.approval in (True, "user"))
+    )
+    return [tool for tool in may_run if tool.name not in _OF_A_SESSION]
 
 
 def callable_models(

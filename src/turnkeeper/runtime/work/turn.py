@@ -14,12 +14,13 @@ from turnkeeper.compaction.job import NothingToCompactError
 from turnkeeper.compaction.pace import read_through
 from turnkeeper.errors import ConfigError, RunFailedError, TurnkeeperError
 from turnkeeper.runs.record import Outcome
-from turnkeeper.runs.work import Compact, Navigate
+from turnkeeper.runs.work import Compact, FollowUp, Navigate
 from turnkeeper.runtime.actor.outcomes import outcome_of
 from turnkeeper.runtime.actor.ports import TurnPort
 from turnkeeper.runtime.services.events import RunStarted
 from turnkeeper.runtime.subjects import work_for
 from turnkeeper.runtime.work.compactor import Compactor
+from turnkeeper.runtime.work.follow_up import may_answer, tell_outcome
 from turnkeeper.runtime.work.host import SessionTurnHost
 from turnkeeper.runtime.work.navigation import navigate
 from turnkeeper.runtime.work.parking import outlast_outages
@@ -97,6 +98,12 @@ async def _answer(port: TurnPort, time_limit: trio.CancelScope) -> _Result:
     host = SessionTurnHost(port, spec := await _prepare(port))
     session_id = session.row_or_new().session_id
     session.publish(RunStarted(session.key, run.id, session_id, run.request.origin))
+    if isinstance(run.work, FollowUp):
+        if not await tell_outcome(port, host, run.work):
+            return _Result(Outcome("aborted"))
+        if not may_answer(port):
+            return _Result(Outcome("silence"))
+    await host.resume_calls()
     reply = await outlast_outages(port, spec.models, host.answer, time_limit)
     if is_heartbeat(run.id) and _repeats_an_alert(port):
         # It is stored as silence, so that recovery and the context both take it for that.

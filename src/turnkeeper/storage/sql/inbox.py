@@ -6,7 +6,7 @@ import msgspec
 
 from turnkeeper import jsontext
 from turnkeeper.runs.record import IDEMPOTENCY_MS, RunRecord
-from turnkeeper.storage.sql import deliveries
+from turnkeeper.storage.sql import deliveries, waits
 from turnkeeper.storage.sql.connection import Sql, for_each_row, storable
 
 _INSERT = "INSERT INTO runs (run_id, session_key, expires_at, record) VALUES {} "
@@ -17,6 +17,7 @@ def add(sql: Sql, runs: Sequence[RunRecord], now_ms: int) -> dict[str, RunRecord
     """Add at most one run a session. Returns, by session, the earlier runs that have their ids."""
     statement = _INSERT + "ON CONFLICT DO NOTHING RETURNING session_key"
     added = {key for (key,) in for_each_row(sql, statement, list(map(_columns, runs)))}
+    waits.on_accepted(sql, [run for run in runs if run.session_key in added])
     earlier = {}
     for run in (run for run in runs if run.session_key not in added):
         if known := find(sql, run.session_key, run.run_id, now_ms):
@@ -37,6 +38,7 @@ def save(sql: Sql, runs: Sequence[RunRecord], floor_ms: int) -> None:
     statement = f"{_INSERT} ON CONFLICT (run_id, session_key) DO UPDATE {update}"
     for_each_row(sql, statement, [_columns(run, floor_ms) for run in runs])
     deliveries.add(sql, list(filter(None, map(deliveries.delivery_of, runs))), floor_ms)
+    waits.on_saved(sql, runs, floor_ms)
 
 
 def find(sql: Sql, key: str | None, run_id: str, now_ms: int) -> RunRecord | None:
@@ -81,10 +83,11 @@ def last_sure_time(sql: Sql, doubted_ms: int) -> int | None:
 
 
 def forget_expired(sql: Sql, now_ms: int) -> None:
-    """Delete expired keys and deliveries. It takes a bounded number of keys, so call it often."""
+    """Delete old keys, deliveries and waits. It takes a bounded number, so call it often."""
     expired = "SELECT number FROM runs WHERE expires_at < ? LIMIT 5000"
     sql.execute(f"DELETE FROM runs WHERE number IN ({expired})", (now_ms,))
     deliveries.forget_expired(sql, now_ms)
+    waits.forget_expired(sql, now_ms)
 
 
 def _columns(run: RunRecord, floor_ms: int = 0) -> tuple[str, str, int | None, bytes]:

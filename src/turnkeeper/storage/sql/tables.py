@@ -9,6 +9,7 @@ from turnkeeper.storage.sql.connection import Transact, query, write
 from turnkeeper.storage.sql.cron import CronTables
 from turnkeeper.storage.sql.deliveries import Outbox
 from turnkeeper.storage.sql.tokens import Tokens
+from turnkeeper.storage.sql.waits import WaitTable
 from turnkeeper.storage.steady_clock import HOLD_SECONDS, SteadyClock
 
 
@@ -20,6 +21,7 @@ class SharedTables:
         self.cron = CronTables(transact, clock)
         self.deliveries = Outbox(transact, clock)
         self.tokens = Tokens(transact)
+        self.waits = WaitTable(transact, clock)
         self._transact = transact
         self._answered: set[str] = set()
 

@@ -9,6 +9,24 @@ from turnkeeper.storage.sql.connection import Sql
 SHARED = """
 -- The SHA-256 of each model address that has ever answered. '*' stands for every address.
 CREATE TABLE answered_addresses (digest TEXT PRIMARY KEY);
+
+CREATE TABLE waits (
+    number SERIAL_KEY,
+    id TEXT NOT NULL UNIQUE,
+    session_key TEXT NOT NULL,
+    run_id TEXT NOT NULL,
+    stage TEXT NOT NULL,
+    due_at BIGINT NOT NULL,
+    ran BIGINT NOT NULL DEFAULT 0,
+    confirmed BIGINT NOT NULL DEFAULT 0,
+    opening BYTEA NOT NULL,
+    decision BYTEA,
+    outcome BYTEA
+);
+CREATE INDEX waits_by_session ON waits (session_key, stage);
+CREATE INDEX waits_by_time ON waits (stage, due_at);
+CREATE INDEX waits_open ON waits (number) WHERE stage = 'open';
+CREATE INDEX waits_unconfirmed ON waits (number) WHERE stage = 'open' AND confirmed = 0;
 """
 
 POSTGRES = """

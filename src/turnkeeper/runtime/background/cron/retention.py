@@ -65,6 +65,8 @@ async def _remove(state: SessionState, ledger: Ledger) -> None:
     row, retention = state.row, state.services.config.cron.session_retention
     if not row or state.queue or _seconds_left(row, retention, state.clock.now_ms()) > 0:
         return
+    if await state.storage.waits.open(state.key):
+        return
     # A weekly job would otherwise lose its user's choice of model between every two runs.
     preferences, job_id = preferences_of(row), keys.name_of(state.key).removeprefix("cron:")
     await ledger.change(job_id, lambda record: Change(replace(record, preferences=preferences)))

@@ -155,6 +155,7 @@ class Maintenance:
 
     async def _busy(self) -> set[str]:
         waiting = {run.session_key for run in await self._services.storage.unfinished_runs()}
+        waiting |= await self._services.storage.waits.sessions()
         return waiting | {
             key for key, state in self._supervisor.sessions.items() if state.compaction
         }

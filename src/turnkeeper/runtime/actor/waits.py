@@ -1,0 +1,80 @@
+"""Steps that open, settle and cancel a session's waits. `runs.waits` has the invariants."""
+
+from collections.abc import Awaitable, Callable, Sequence
+
+from msgspec.structs import replace
+
+from turnkeeper.errors import InvalidRequestError, ToolError
+from turnkeeper.runs import waits
+from turnkeeper.runs.record import RunRecord
+from turnkeeper.runs.waits import Wait, WaitingCall
+from turnkeeper.runs.work import Decision
+from turnkeeper.runtime.actor.view import SessionView
+from turnkeeper.runtime.services.events import WaitChanged
+from turnkeeper.storage.sql.waits import Opening
+from turnkeeper.transcript.context import Context, covers_context
+from turnkeeper.transcript.entries import Entry
+
+
+async def open_wait(session: SessionView, run: RunRecord, call: WaitingCall) -> Wait:
+    """The call's wait; or an open one for the same thing. Raises `ToolError` past the limit."""
+    table, request = session.storage.waits, run.request
+    assert request is not None
+    wait = waits.opened(call, session.key, run.run_id, request, session.clock.now_ms())
+    if stored := await table.find(wait.id):
+        return stored.wait
+    open_waits = await table.open(session.key)
+    if twin := waits.twin_of(wait, open_waits):
+        return twin
+    if len(open_waits) >= waits.MAX_OPEN:
+        raise ToolError(
+            f"Not run: {waits.MAX_OPEN} calls of this chat await their outcome already."
+        )
+    await table.add(Opening(wait, waits.follow_up_request(request), run.needs_code))
+    session.publish(WaitChanged(session.key, wait))
+    return wait
+
+
+async def fail_wait(session: SessionView, wait: Wait, reason: str) -> None:
+    """A deferred function has raised. The call's own result says so, so there is no follow-up."""
+    decision = Decision("failed", session.clock.now_ms(), reason=reason)
+    if await session.storage.waits.fail(wait.id, decision):
+        failed = replace(wait, status="failed", decided_at=decision.at, reason=reason)
+        session.publish(WaitChanged(session.key, failed))
+
+
+async def cancel_all(session: SessionView) -> None:
+    await _cancel(session, await session.storage.waits.cancellable(session.key))
+
+
+async def cancel_withdrawn(
+    session: SessionView, read_kept: Callable[[], Awaitable[Sequence[Entry]]]
+) -> None:
+    """Cancel the waits that the context knows of now, and will not once the session has gone back.
+
+    `read_kept` reads the entries that it goes back to. Call this first, so that a crash in between
+    runs nothing.
+    """
+    row, live = session.row, await session.storage.waits.cancellable(session.key)
+    if row and live:
+        now = Context.of((await session.storage.tail(session.key, row, covers_context)).entries)
+        kept = Context.of(await read_kept())
+        withdrawn = waits.named_in(now.recent, now.summary, live)
+        withdrawn -= waits.named_in(kept.recent, kept.summary, live)
+        await _cancel(session, [wait for wait in live if wait.id in withdrawn])
+
+
+async def tell_cancelled(session: SessionView, run_id: str) -> None:
+    """The commit of a run's abort has cancelled the waits that it opened."""
+    for wait in await session.storage.waits.opened_by(session.key, run_id):
+        if wait.status == "cancelled":
+            session.publish(WaitChanged(session.key, wait))
+
+
+def no_such_wait(wait_id: str) -> InvalidRequestError:
+    return InvalidRequestError(f"There is no wait {wait_id[:100]!r}.")
+
+
+async def _cancel(session: SessionView, doomed: Sequence[Wait]) -> None:
+    for wait in await session.storage.waits.cancel(doomed) if doomed else ():
+        session.publish(WaitChanged(session.key, wait))

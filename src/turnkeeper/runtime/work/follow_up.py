@@ -1,0 +1,60 @@
+"""The first part of a follow-up run: putting a wait's outcome into the conversation."""
+
+from functools import partial
+
+from turnkeeper.runs.waits import OUTCOME_TOOL, Wait, outcome_text
+from turnkeeper.runs.work import FollowUp
+from turnkeeper.runtime.actor.outcomes import OWN_PROVIDER
+from turnkeeper.runtime.actor.ports import TurnPort
+from turnkeeper.runtime.work.host import SessionTurnHost
+from turnkeeper.sessions.routing import may_send
+from turnkeeper.tools.results import ToolResult
+from turnkeeper.transcript.messages import AssistantMessage, Text, ToolCall, Usage
+
+
+async def tell_outcome(port: TurnPort, host: SessionTurnHost, work: FollowUp) -> bool:
+    """Store the `wait_outcome` call and its result, running the tool if it was approved.
+
+    After a crash this does only what is left. Returns `False`, with nothing stored, if the wait
+    was cancelled while this run was queued.
+    """
+    session, progress = port.session, port.turn.progress
+    stored = await session.storage.waits.find(work.wait_id)
+    if not (stored and stored.stage in ("decided", "started")):
+        return False
+    wait = stored.wait
+    if not progress.messages:
+        progress.add(message := _outcome_call(wait, session.clock.now_ms()))
+        await host.store(message, port.run.record.entry_id)
+    elif len(progress.messages) > 1 or not host.unanswered_calls():
+        return True
+    else:
+        host.watch_calls(progress.messages[0])
+    (call,) = progress.messages[0].tool_calls
+    start = partial(port.start_follow_up, wait.id)
+    if wait.status == "approved":
+        await host.caller.answer_approved(call, wait, start)
+    else:
+        await start(False)
+        content = (Text(outcome_text(wait)), *work.decision.result)
+        await host.caller.store_result(call, ToolResult(content, wait.status != "resolved"))
+    return True
+
+
+def may_answer(port: TurnPort) -> bool:
+    """Whether the model may speak in this session. A follow-up runs even where it may not."""
+    session, row = port.session, port.session.row_or_new()
+    policy = session.services.config.session.send_policy
+    return row.archived_at is None and may_send(session.key, row, policy)
+
+
+def _outcome_call(wait: Wait, now_ms: int) -> AssistantMessage:
+    return AssistantMessage(
+        (ToolCall(wait.id, OUTCOME_TOOL, {"id": wait.id}),),
+        api="openai-completions",
+        provider=OWN_PROVIDER,
+        model="wait",
+        usage=Usage(),
+        stop_reason="toolUse",
+        timestamp=now_ms,
+    )

@@ -1,0 +1,192 @@
+"""Waits, in SQL.
+
+A row's `stage` only moves forward, and each move is one conditional statement, so runtimes that
+race cannot both make it:
+
+    open ──▶ decided ──▶ started ──▶ done
+      │         │
+      ╰─────────┴──▶ cancelled
+
+`decided` is committed with the follow-up run, and `done` with that run's outcome. `due_at` is when
+an open wait expires, and when a closed one is forgotten.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from turnkeeper import jsontext
+from turnkeeper.runs.record import Outcome, Request, RunRecord
+from turnkeeper.runs.waits import Wait
+from turnkeeper.runs.work import Decision, FollowUp
+from turnkeeper.storage.sql.connection import Sql, Transact, for_each_row, query, storable, write
+from turnkeeper.storage.steady_clock import SteadyClock
+
+KEPT_MS = 30 * 24 * 3600 * 1000
+
+_SELECT = "SELECT stage, ran, opening, decision, outcome FROM waits"
+_CANCEL = """UPDATE waits SET stage = 'cancelled', due_at = ?
+WHERE session_key = ? AND stage IN ('open', 'decided')"""
+
+
+class Opening(msgspec.Struct, frozen=True):
+    """What is known of a wait when it is opened. This never changes."""
+
+    wait: Wait
+    request: Request
+    """That of its follow-up."""
+    needs_code: bool
+    """As in the record of the run that opened it."""
+
+
+class StoredWait(NamedTuple):
+    opening: Opening
+    wait: Wait
+    """As it stands now."""
+    stage: str
+    decision: Decision | None
+    outcome: Outcome | None
+    """Of its follow-up."""
+
+
+_OPENING = msgspec.json.Decoder(Opening)
+_DECISION, _OUTCOME = msgspec.json.Decoder(Decision), msgspec.json.Decoder(Outcome)
+
+
+def on_accepted(sql: Sql, runs: Sequence[RunRecord]) -> None:
+    """Record the decision of each new follow-up. Call it in the transaction that adds the runs."""
+    for run in runs:
+        if isinstance(work := run.work, FollowUp):
+            sql.execute(
+                "UPDATE waits SET stage = 'decided', decision = ? WHERE id = ? AND stage = 'open'",
+                (jsontext.encode(work.decision), work.wait_id),
+            )
+
+
+def on_saved(sql: Sql, runs: Sequence[RunRecord], floor_ms: int) -> None:
+    """Close the wait of each follow-up that has ended, and cancel those that an aborted run opened.
+
+    Call it in the transaction that saves the runs.
+    """
+    for run in runs:
+        if outcome := run.outcome:
+            forget_at = max(outcome.ended_at, floor_ms) + KEPT_MS
+            if outcome.status == "aborted":
+                sql.execute(f"{_CANCEL} AND run_id = ?", (forget_at, run.session_key, run.run_id))
+            if isinstance(run.work, FollowUp):
+                sql.execute(
+                    """UPDATE waits SET stage = 'done', due_at = ?, outcome = ?
+                    WHERE id = ? AND decision IS NOT NULL AND stage <> 'done'""",
+                    (forget_at, jsontext.encode(outcome), run.work.wait_id),
+                )
+
+
+def forget_expired(sql: Sql, now_ms: int) -> None:
+    old = "SELECT number FROM waits WHERE stage IN ('done', 'cancelled') AND due_at < ? LIMIT 5000"
+    sql.execute(f"DELETE FROM waits WHERE number IN ({old})", (now_ms,))
+
+
+def sessions_that_wait(sql: Sql) -> set[str]:
+    found = sql.execute("SELECT DISTINCT session_key FROM waits WHERE stage = 'open'").fetchall()
+    return {key for (key,) in found}
+
+
+class WaitTable:
+    """`Storage.waits`. Each change is durable when it returns."""
+
+    def __init__(self, transact: Transact, clock: SteadyClock) -> None:
+        self._transact, self._clock = transact, clock
+
+    async def add(self, opening: Opening) -> None:
+        """Adding the same wait again changes nothing."""
+        wait = opening.wait
+        statement = """INSERT INTO waits (id, session_key, run_id, stage, due_at, opening)
+        VALUES (?, ?, ?, 'open', ?, ?) ON CONFLICT DO NOTHING"""
+        values = (wait.id, wait.session_key, wait.run_id, wait.expires_at, jsontext.encode(opening))
+        await write(self._transact, statement, *values)
+
+    async def find(self, wait_id: str) -> StoredWait | None:
+        return next(iter(await self._select("id = ?", storable(wait_id))), None)
+
+    async def open(
+        self, key: str | None = None, *, after: str | None = None, limit: int | None = None
+    ) -> list[Wait]:
+        """The open waits of a session, or of all, oldest first. `after` is the id of one."""
+        where = "stage = 'open'"
+        values: list[object] = []
+        if key is not None:
+            where, values = f"{where} AND session_key = ?", [key]
+        if after is not None:
+            where += " AND number > coalesce((SELECT number FROM waits WHERE id = ?), 0)"
+            values.append(storable(after))
+        order = "ORDER BY number" if limit is None else f"ORDER BY number LIMIT {limit:d}"
+        return [stored.wait for stored in await self._select(f"{where} {order}", *values)]
+
+    async def cancellable(self, key: str) -> list[Wait]:
+        """The session's waits that are open, or whose follow-up has not started."""
+        where = "session_key = ? AND stage IN ('open', 'decided') ORDER BY number"
+        return [stored.wait for stored in await self._select(where, key)]
+
+    async def opened_by(self, key: str, run_id: str) -> list[Wait]:
+        where = "session_key = ? AND run_id = ? ORDER BY number"
+        return [stored.wait for stored in await self._select(where, key, run_id)]
+
+    async def sessions(self) -> set[str]:
+        """The keys of the sessions that have an open wait."""
+        return await self._transact(sessions_that_wait)
+
+    async def soonest(self, limit: int) -> list[tuple[str, int]]:
+        """The id and the expiry of the open waits that expire first."""
+        statement = "SELECT id, due_at FROM waits WHERE stage = 'open' ORDER BY due_at LIMIT ?"
+        return [(wait_id, at) for wait_id, at in await query(self._transact, statement, limit)]
+
+    async def unconfirmed(self) -> list[str]:
+        """The ids of the open waits that no adapter has confirmed, oldest first."""
+        statement = "SELECT id FROM waits WHERE stage = 'open' AND confirmed = 0 ORDER BY number"
+        return [wait_id for (wait_id,) in await query(self._transact, statement)]
+
+    async def confirm(self, wait_id: str) -> bool:
+        statement = "UPDATE waits SET confirmed = 1 WHERE id = ? AND confirmed = 0"
+        return await write(self._transact, statement, storable(wait_id)) > 0
+
+    async def start(self, wait_id: str, *, runs_the_tool: bool) -> bool:
+        """Mark the follow-up as started. Only the first call for a wait returns `True`."""
+        statement = "UPDATE waits SET stage = 'started', ran = ? WHERE id = ? AND stage = 'decided'"
+        return await write(self._transact, statement, int(runs_the_tool), wait_id) > 0
+
+    async def fail(self, wait_id: str, decision: Decision) -> bool:
+        """Settle an open wait with no follow-up. Returns `False` if it was not open."""
+        statement = """UPDATE waits SET stage = 'done', due_at = ?, decision = ?
+        WHERE id = ? AND stage = 'open'"""
+        values = (self._clock.stamp_ms() + KEPT_MS, jsontext.encode(decision), wait_id)
+        return await write(self._transact, statement, *values) > 0
+
+    async def cancel(self, waits: Sequence[Wait]) -> list[Wait]:
+        """Cancel those that can still be. Returns the ones that were open until now."""
+        forget_at = self._clock.stamp_ms() + KEPT_MS
+        statement = f"""UPDATE waits SET stage = 'cancelled', due_at = {forget_at:d}
+        WHERE stage IN ('open', 'decided') AND id IN ({{}})
+        RETURNING stage, ran, opening, decision, outcome"""
+        ids = [(wait.id,) for wait in waits]
+        rows = await self._transact(lambda sql: for_each_row(sql, statement, ids))
+        return [stored.wait for row in rows if not (stored := _stored(*row)).decision]
+
+    async def _select(self, where: str, *values: object) -> list[StoredWait]:
+        def select(sql: Sql) -> list[StoredWait]:  # Off the loop, as there may be very many.
+            rows = sql.execute(f"{_SELECT} WHERE {where}", values).fetchall()
+            return [_stored(*row) for row in rows]
+
+        return await self._transact(select)
+
+
+def _stored(stage: str, ran: int, opening: Any, decision: Any, outcome: Any) -> StoredWait:
+    first = _OPENING.decode(opening)
+    wait, made = first.wait, _DECISION.decode(decision) if decision else None
+    if made:
+        decided = {"decided_by": made.by, "decided_at": made.at, "reason": made.reason}
+        wait = replace(wait, status=made.verdict, ran=bool(ran), **decided)
+    elif stage == "cancelled":
+        wait = replace(wait, status="cancelled")
+    return StoredWait(first, wait, stage, made, _OUTCOME.decode(outcome) if outcome else None)
