@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from tests.testing.test_chaos import CI_SEEDS, CLUSTER_SEEDS
+from tests.testing.test_chaos import CI_SEEDS
 from turnkeeper.runs import machine
 from turnkeeper.runs.machine import Effect, MessageEvent, Placement
 from turnkeeper.runtime.actor import lifecycle, outcomes, transcripts
@@ -81,8 +81,13 @@ def any_failure_is_taken_for_an_outage(patch):
 
 
 def no_fence(patch):
-    conflict = writes._conflict
-    patch(writes, "_conflict", lambda write, result: conflict(write, replace(result, is_mine=True)))
+    settle = writes._settle_ownership
+
+    def trusting(node, write, result):
+        settle(node, write, result)
+        result.is_mine |= write.known.epoch is not None and not write.leaves
+
+    patch(writes, "_settle_ownership", trusting)
 
 
 def a_new_owner_takes_messages_for_unstored(patch):
@@ -133,6 +138,6 @@ def test_a_broken_actor_fails_a_seed_that_the_whole_one_passes(monkeypatch, muta
 
     with monkeypatch.context() as patches:
         mutate(patches.setattr)
-        seed = next(filter(fails, CI_SEEDS if run is run_seed else CLUSTER_SEEDS), None)
+        seed = next(filter(fails, CI_SEEDS), None)
     assert seed is not None
     assert not fails(seed)

@@ -22,7 +22,7 @@ from turnkeeper.testing.chaos.clients import Clients
 from turnkeeper.testing.chaos.seeds import Moves, Weights, settings_of
 from turnkeeper.testing.chaos.stage import STORE, Node, Settings
 from turnkeeper.testing.chaos.trial import Action, Begun, Blow, Report, Trial, run_trial
-from turnkeeper.testing.machine import Step
+from turnkeeper.testing.machine import Process, Step
 from turnkeeper.testing.postgres.client import URL, connecting_to
 from turnkeeper.testing.postgres.server import SimulatedServer
 from turnkeeper.testing.simulation import Simulation
@@ -120,15 +120,27 @@ class ClusterMoves(Moves):
             | {
                 lambda: self._trial.race(self._session()): 4,
                 partial(self._part, "cut off"): 2,
-                partial(self._part, "frozen node"): 2,
+                partial(self._part, "frozen node"): 3,
                 partial(self._part, "server crash"): 1,
             }
         )
 
     def _part(self, fault: str) -> None:
+        """Now, or at a later write, so that the node is likely to be in the middle of a turn."""
+        if self._random.random() < 0.3:
+            self._part_now(fault, self._pick(self._trial.nodes).process)
+        else:
+            self._simulation.at_step(
+                self._random.randrange(20),
+                lambda step: self._part_now(fault, self._simulation.processes[step.pid]),
+            )
+
+    def _part_now(self, fault: str, process: Process) -> None:
         """Part a node from the database, or both: for a moment, or until their leases are over."""
-        server, process = self._trial.server, self._pick(self._trial.nodes).process
-        seconds = self._random.uniform(0.1, self._pick((2, 2 * LEASE_SECONDS)))
+        server = self._trial.server
+        seconds = self._pick(
+            (self._random.uniform(0.1, 2), self._random.uniform(0.9, 2) * LEASE_SECONDS)
+        )
         pid = None if fault == "server crash" else str(process.pid)
         self._ledger.fault(fault, value=pid, seconds=seconds + NOTICE_SECONDS)
         if fault == "server crash":

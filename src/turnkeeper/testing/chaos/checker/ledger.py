@@ -308,10 +308,19 @@ class Ledger:
     def may_be_cleaned_up(self, session: str, tick: float) -> bool:
         """By default only a program's session goes, and only after 30 days.
 
-        A jump of the clock counts for nothing until it has lasted an hour, unless someone asks.
+        A jump of the clock counts for nothing until it has lasted an hour, unless someone asks for
+        a clean-up. A runtime that starts can doubt only the latest jump, and only by earlier runs.
         """
+        jumps = self.find(session, "day", "month")
+        ended = (
+            m.ending_told
+            for m in self.messages.values()
+            if not self.may_be_erased(m.session, m.earliest)
+        )
         return ":cron:" in session and any(
-            tick < jump.asked < cause.over
-            for jump in self.find(session, "month")
-            for cause in self.find(session, "clean-up")
+            any(jump.asked < asked.over for asked in self.find(session, "clean-up"))
+            or len(jumps) > 1
+            or not any(told < jump.asked for told in ended)
+            for jump in jumps
+            if jump.kind == "month" and tick < jump.asked
         )
