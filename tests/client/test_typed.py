@@ -34,6 +34,7 @@ async def test_a_schema_a_file_and_settings_go_out_and_progress_and_a_value_come
                 if event.payload["data"].get("phase") == "update":
                     assert event.payload["data"]["progress"] == {"text": "Adding", "done": 1}
                     break
+            assert (await anext(feed)).payload["data"]["progressText"] == "Adding"
         waited = await client.request("agent.wait", {"runId": run.id})
         assert waited["output"] == {"dollars": 12}
 

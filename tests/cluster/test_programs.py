@@ -34,4 +34,5 @@ async def test_it_can_abort_that_run(cluster, database, tmp_path, autojump_clock
     run, clock = await leave_a_run(cluster)
     async with World(tmp_path / "bare").open(models=(), database=database, clock=clock) as bare:
         await trio.sleep(5)
-        assert await bare.session().abort() == [run.id]
+        with trio.fail_after(30):
+            assert await bare.session().abort() == [run.id]

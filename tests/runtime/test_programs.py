@@ -149,6 +149,9 @@ def test_such_a_runtime_can_still_abort_them():
     async def test(simulation):
         await leave_a_run(simulation)
         async with simulation.open_runtime() as runtime:
-            return await runtime.session("ada").abort()
+            assert await runtime.session("ada").abort() == ["k"]
+            simulation.kill()
+        async with simulation.open_runtime(models=[ScriptedModel()]) as runtime:
+            return (await (await runtime.find_run("k")).outcome()).status
 
-    assert simulate(test) == ["k"]
+    assert simulate(test) == "aborted"

@@ -7,15 +7,12 @@ from functools import partial
 from typing import Any, Generic, ParamSpec, TypeVar, Unpack, overload
 
 from turnkeeper.errors import ConfigError
-from turnkeeper.tools.context import ToolContext
 from turnkeeper.tools.docstrings import split_docstring
 from turnkeeper.tools.hints import NO_DEFAULT, parameters_of
 from turnkeeper.tools.keywords import by_keywords, is_context
 from turnkeeper.tools.schemas import NotUnderstoodError
 from turnkeeper.tools.shapes import shape_of_parameters
 from turnkeeper.tools.tool import Arguments, Options, Tool
-
-__all__ = ["FunctionTool", "ToolContext", "tool"]
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -179,14 +179,15 @@ class RunEvents:
         self._item(stream, names, "start", "running")
 
     def _tool_progressed(self, event: events.ToolProgressed) -> None:
+        stream = self._stream_of(event.session_key, event.run_id)
+        names = {"name": event.tool_name, "toolCallId": event.tool_call_id}
         amounts = {"done": event.done, "total": event.total}
-        data: Json = {"phase": "update", "name": event.tool_name, "toolCallId": event.tool_call_id}
-        data["partialResult"] = {"content": [{"type": "text", "text": event.text}]}
-        data["progress"] = {
-            "text": event.text,
-            **{k: n for k, n in amounts.items() if n is not None},
-        }
-        self._tool(self._stream_of(event.session_key, event.run_id), data)
+        progress = {"text": event.text} | {key: n for key, n in amounts.items() if n is not None}
+        shown = {"content": [{"type": "text", "text": event.text}]}
+        self._tool(
+            stream, {"phase": "update", **names, "partialResult": shown, "progress": progress}
+        )
+        self._item(stream, names | {"progressText": event.text}, "update", "running")
 
     def _tool_finished(self, event: events.ToolFinished) -> None:
         stream, result = self._stream_of(event.session_key, event.run_id), event.result
@@ -199,7 +200,8 @@ class RunEvents:
 
     def _item(self, stream: RunStream, names: Json, phase: str, status: str) -> None:
         item = {"itemId": f"tool:{names['toolCallId']}", "kind": "tool", "title": names["name"]}
-        item[f"{phase}edAt"] = self._clock.now_ms()
+        if phase != "update":
+            item[f"{phase}edAt"] = self._clock.now_ms()
         self._agent(stream, "item", {**item, **names, "phase": phase, "status": status})
 
     def _tool(self, stream: RunStream, data: Json) -> None:

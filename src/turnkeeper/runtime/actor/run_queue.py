@@ -361,7 +361,7 @@ class RunQueue:
             if isinstance(run.run_state.phase, Ending) or _is_finished(run)
         }
         await self.release_lock_if_idle()
-        if not records or self.is_for_a_program:
+        if not records:
             return
         started = trio.current_time()
         row = self._row_after(turn, records[turn.leader]) if turn else None
@@ -539,7 +539,7 @@ class RunQueue:
         session, services = self._session, self._session.services
         before = [run.record for run in self._runs]
         records = recovery.recovered(before, services.config.agents, session.clock.now_ms())
-        if not records:
+        if not records or self.is_for_a_program:
             return
         await session.storage.commit(session.key, records)
         for run, record in zip(self._runs, records, strict=True):

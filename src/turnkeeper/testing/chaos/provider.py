@@ -24,7 +24,8 @@ from turnkeeper.testing.chaos.checker.ledger import (
 )
 from turnkeeper.testing.chaos.checker.verdict import Promise
 from turnkeeper.testing.chaos.stage import InjectedError, Node, Stage
-from turnkeeper.tools.function import ToolContext, tool
+from turnkeeper.tools.context import ToolContext
+from turnkeeper.tools.function import tool
 from turnkeeper.transcript.messages import (
     AssistantMessage,
     Message,

@@ -27,7 +27,7 @@ from turnkeeper.testing.disk import SimulatedDisk
 from turnkeeper.testing.machine import Step
 from turnkeeper.testing.model import Line, ScriptedModel, call
 from turnkeeper.testing.simulation import Fault, Simulation, simulate
-from turnkeeper.tools.function import ToolContext
+from turnkeeper.tools.context import ToolContext
 from turnkeeper.transcript.entries import iso_time
 from turnkeeper.transcript.messages import ToolResultMessage
 
