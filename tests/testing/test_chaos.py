@@ -59,7 +59,7 @@ def test_reminders_arrive_once_through_crashes_and_outages():
         ("runtime.background.cron.running.retry_at_ms", lambda *_: None),
         ("runtime.background.announcements.session_of", lambda *_: "agent:main:elsewhere"),
         ("runtime.work.turn.was_sent", lambda *_: False),
-        ("transcript.replay.ends_quiet_heartbeat", lambda _: False),
+        ("transcript.replay.is_quiet_heartbeat", lambda *_: False),
     ],
 )
 def test_the_trial_of_timers_notices_a_broken_runtime(monkeypatch, name, broken):

@@ -68,3 +68,10 @@ def test_only_what_was_said_lately_and_since_the_person_wrote_is_unanswered():
     entries += [*said(11, "NO_REPLY"), *said(12, "B?")]
     kept = unanswered_announcements(entries, since_ms=5)
     assert [entry.message.text for entry in kept] == ["Check.", "A?", "Check.", "B?"]
+
+
+def test_openclaws_quiet_heartbeats_are_left_out_too():
+    poll = UserMessage("[OpenClaw heartbeat poll]")
+    stored = [poll, *LOOKS, AssistantMessage("HEARTBEAT_OK"), poll, AssistantMessage("Dry!")]
+    entries = [Entry("message", str(n), message=each) for n, each in enumerate(stored)]
+    assert [message.text for message in Context.of(entries).messages] == [poll.text, "Dry!"]

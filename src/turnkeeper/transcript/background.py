@@ -13,6 +13,8 @@ from turnkeeper.transcript.messages import AssistantMessage, Text, Usage, UserMe
 from turnkeeper.transcript.silence import deliverable
 
 _HEARTBEAT_ID = re.compile(r"heartbeat:\d{10,}")
+_OPENCLAWS_PROMPT = "[OpenClaw heartbeat poll]"
+"""What OpenClaw stores as the message of a heartbeat."""
 _ANNOUNCEMENT = "announcement:"
 _UNASKED_ID = re.compile(r"(?:heartbeat|wake|cron|manual|announcement):.{10}")
 
@@ -28,10 +30,15 @@ def is_heartbeat(run_id: str | None) -> bool:
 
 def ends_quiet_heartbeat(entry: Entry) -> bool:
     """Whether this is the last entry of a heartbeat that was silent, failed or was aborted."""
-    message = entry.message
-    if type(message) is not AssistantMessage or not is_heartbeat(entry.run_id):
-        return False
-    return message.failed or not (message.tool_calls or _speaks(message))
+    return is_heartbeat(entry.run_id) and _ends_quietly(entry)
+
+
+def is_quiet_heartbeat(opening: Entry, closing: Entry) -> bool:
+    """Whether these begin and end such a heartbeat, be it ours or one that OpenClaw stored."""
+    if opening.run_id:
+        return opening.run_id == closing.run_id and ends_quiet_heartbeat(closing)
+    is_poll = opening.message is not None and opening.message.text == _OPENCLAWS_PROMPT
+    return is_poll and not closing.run_id and _ends_quietly(closing)
 
 
 def announcement_id(delivery_id: str) -> str:
@@ -74,6 +81,12 @@ def unanswered_announcements(entries: Sequence[Entry], since_ms: int) -> list[En
 
 def _is_of_a_persons_turn(entry: Entry) -> bool:
     return entry.message is not None and not _UNASKED_ID.match(entry.run_id or "")
+
+
+def _ends_quietly(entry: Entry) -> bool:
+    if type(message := entry.message) is not AssistantMessage:
+        return False
+    return message.failed or not (message.tool_calls or _speaks(message))
 
 
 def _speaks(message: AssistantMessage) -> bool:

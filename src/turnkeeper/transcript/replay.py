@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from turnkeeper.transcript.background import ends_quiet_heartbeat, is_announcement
+from turnkeeper.transcript.background import is_announcement, is_quiet_heartbeat
 from turnkeeper.transcript.entries import REFUSALS, Entry
 from turnkeeper.transcript.messages import (
     GATEWAY_PROVIDER,
@@ -64,7 +64,7 @@ class Replay(NamedTuple):
                     messages = without_earlier(messages)
                 if stored.stop_reason in REFUSALS or stored.error_type == FILTERED:
                     messages = without_newest(messages)
-                if opening and opening.run_id == entry.run_id and ends_quiet_heartbeat(entry):
+                if opening and is_quiet_heartbeat(opening, entry):
                     del messages[start:], ids[start:]
                     opening, unanswered = None, {}
                     continue

@@ -174,7 +174,9 @@ class _Trial:
         notices = [text for text in texts if "doomed" in text]
         require(once, len(notices) == 1, f"the failing job's notices were {notices}")
         for text in (*(f"Time for the {name}." for name in _REMINDERS), _ALERT, *notices):
-            require(once, texts[text] == 1, f"{text!r} arrived {texts[text]} times")
+            lost_to = Promise.OUTAGE if self.faults["outage"] else Promise.DURABLE
+            require(lost_to, texts[text], f"{text!r} never arrived")
+            require(once, texts[text] < 2, f"{text!r} arrived {texts[text]} times")
             stored = context.count(text)
             require(Promise.DURABLE, stored == 1, f"the chat's context has {text!r} {stored} times")
         require(once, len(texts) == len(_REMINDERS) + 3, f"the operator got {dict(texts)}")
