@@ -7,6 +7,7 @@ from collections.abc import Callable
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Generic, Literal, NamedTuple, NewType, NotRequired, TypedDict, TypeVar
 
 import annotated_types as at
@@ -122,6 +123,9 @@ ENFORCED = [
     (Annotated[int, msgspec.Meta(ge=1), at.Le(2)], 2, 2, 0),
     (NewType("Count", Small), 1, 1, 10),
     (PositiveInt, 1, 1, -5),
+    (pydantic.conint(gt=1), 2, 2, 1),
+    (dict[str, pydantic.JsonValue], {"a": [1]}, {"a": [1]}, 1),
+    (Path, "a/b", Path("a/b"), 1),
     (Annotated[str, Field(pattern="^A"), msgspec.Meta(max_length=2)], "A1", "A1", "A12"),
     (Annotated[str, Field(pattern="^A")], "A1", "A1", "B1"),
     (Annotated[str, StringConstraints(to_upper=True, max_length=2)], "ab", "AB", "abc"),

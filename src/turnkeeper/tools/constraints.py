@@ -115,6 +115,8 @@ class Metadata(msgspec.Struct):
         """Raises `NotUnderstoodError` for an item of no library that is known here."""
         found, known, needs_pydantic = cls(), [], False
         for item in items:
+            if item is None:  # Pydantic's `conint` and its like leave this for an unused option.
+                continue
             if isinstance(item, msgspec.Meta):
                 found._take_meta(item)
             elif isinstance(text := getattr(item, "documentation", item), str):

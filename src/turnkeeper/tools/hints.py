@@ -92,7 +92,9 @@ def unwrapped(hint: Any) -> tuple[Any, list[Any]]:
             hint = hint.__supertype__
         elif isinstance(hint, TypeVar):
             hint = hint.__bound__ or Any
-        elif type(alias := origin or hint).__name__ == "TypeAliasType":
+        elif type(alias := origin or hint).__name__ == "TypeAliasType" and not is_pydantic_type(
+            alias
+        ):
             variables = dict(zip(alias.__type_params__, get_args(hint), strict=False))
             hint = _filled_in(alias.__value__, variables)
         else:
@@ -101,7 +103,9 @@ def unwrapped(hint: Any) -> tuple[Any, list[Any]]:
 
 def is_pydantic_type(hint: Any) -> bool:
     cls = get_origin(hint) or hint
-    return hasattr(cls, "__get_pydantic_core_schema__") or hasattr(cls, "__pydantic_validator__")
+    marks = ("__get_pydantic_core_schema__", "__pydantic_validator__")
+    is_its_own = str(getattr(cls, "__module__", "")).startswith("pydantic.")  # Such as `JsonValue`.
+    return is_its_own or any(hasattr(cls, mark) for mark in marks)
 
 
 def walk(hint: Any, seen: list[Any] | None = None) -> Iterator[tuple[Any, list[Any]]]:

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import count, repeat
+from pathlib import Path, PurePath, PurePosixPath
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
@@ -108,6 +109,8 @@ class _Builder:
             return self._collection(_COLLECTIONS[origin], self.shape(arguments[0]))
         if (fields := fields_of(bare)) is not None:
             return self._classes.get(bare) or self._class(bare, fields)
+        if bare in (Path, PurePath, PurePosixPath):
+            return Shape({"type": "string"}, lambda value: bare(_read(str, value)))
         if bare is object:
             return self.shape(Any)
         raise NotUnderstoodError(f"JSON cannot carry the type {inspect.formatannotation(bare)}")
