@@ -13,9 +13,9 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from turnkeeper import Image, ToolContext
+from turnkeeper import Image, ToolContext, open_runtime
 from turnkeeper.config.load import load_config
-from turnkeeper.testing import call
+from turnkeeper.testing import ScriptedModel, call
 from turnkeeper.tools.mcp import servers as supervision
 from turnkeeper.tools.mcp.servers import open_servers
 
@@ -213,3 +213,13 @@ async def test_an_address_with_no_transport_may_be_of_the_older_kind(shop_of):
     await (shop := shop_of("python", "sse")).start()
     async with serving(shop=shop.entry) as servers:
         assert "5" in (await use(servers, "shop__get-sum", a=2, b=3)).text
+
+
+def test_a_model_calls_a_servers_tool_unless_the_policy_denies_it(tmp_path, shop_of):
+    entry = shop_of("python", "stdio").entry | {"connectTimeout": 60}
+    config = {"mcp": {"servers": {"shop": entry}}, "tools": {"deny": ["shop__orders*"]}}
+    model = ScriptedModel(call("shop__get-sum", a=2, b=3))
+    with open_runtime(tmp_path / "state", config=config, models=[model]) as runtime:
+        assert runtime.session().send("2 + 3?").reply().text == "re: The sum is 5."
+    offered = [spec.name for spec in model.requests[0].tools if "__" in spec.name]
+    assert offered == ["shop__get-sum", SLOW]
