@@ -150,3 +150,16 @@ def test_a_person_can_abort_a_reply_and_resume_one_after_a_kill(shell):
         terminal.expect("> ")
         terminal.process.send_signal(signal.SIGINT)
         assert terminal.process.wait(30) == 0
+
+
+def test_a_script_is_told_of_an_outage_gives_up_and_leaves_nothing_to_run(either, monkeypatch):
+    monkeypatch.setattr("turnkeeper.cli.chat.OUTAGE_SECONDS", 0.01)
+    either.provider.script(Fail(429, "Too many requests.", {"retry-after": "120"}))
+    result = either("chat", "-m", "one", "-m", "two", code=75)
+    told, error = result.stderr.splitlines()[-2:]
+    assert "Waiting for the model." in told
+    assert "Too many requests" in told
+    assert "the message was stopped" in error
+    status = either.json("status")
+    assert (status["unfinishedRuns"], len(either.provider.requests)) == (0, 1)
+    assert ("Outage of" in either("status").stdout) == status["gateway"]["reachable"]

@@ -1,4 +1,4 @@
-"""Run a real gateway through kills, a full disk or a soak, and check what it kept."""
+"""Run a real gateway through kills, a full disk, an outage or a soak, and check what it kept."""
 
 import argparse
 import sys
@@ -11,6 +11,7 @@ from tools.bench.running import mock_model
 from tools.bench.script import WrongAnswerError
 from tools.bench.trial import Bench, Trial
 from tools.endurance.faults import full_disk, kills
+from tools.endurance.outage import outage
 from tools.endurance.soak import soak
 
 
@@ -26,6 +27,9 @@ def main() -> None:
 
     add(kills)("--cycles", type=int, default=200)
     add(full_disk)("--megabytes", type=int, default=16)
+    option = add(outage)
+    option("--minutes", type=float, default=10)
+    option("--sessions", type=int, default=1000)
     option = add(soak)
     option("--minutes", type=float, default=20)
     option("--sessions", type=int, default=10_000)

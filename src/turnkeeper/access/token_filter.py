@@ -28,12 +28,12 @@ from turnkeeper.transcript.messages import (
 )
 from turnkeeper.transcript.recall import Hit
 
-END_USER_EVENTS = ("chat", "session.message", "sessions.changed", "tick", "shutdown")
+END_USER_EVENTS = ("chat", "run.parked", "session.message", "sessions.changed", "tick", "shutdown")
 
 _OF_ANSWERS = """ok aborted runIds abortedRunId subscribed unavailableReason results place count
     totalCount limitApplied offset nextOffset hasMore totalMessages inFlightRun reason ts"""
 _OF_RUNS = """runId seq state status phase deltaText replace notice answeredBy stopReason errorKind
-    startedAt endedAt"""
+    startedAt endedAt parked untilMs"""
 _OF_MESSAGES = """message messages messageId role content type text data mimeType omitted bytes
     timestamp sender id name command __openclaw recordTimestampMs kind idempotencyKey truncated
     replaces"""

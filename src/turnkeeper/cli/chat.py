@@ -18,13 +18,15 @@ from turnkeeper.cli.screen import PROMPT, Screen
 from turnkeeper.cli.selecting import session_key
 from turnkeeper.cli.terminal import plain, say
 from turnkeeper.disk import Disk
-from turnkeeper.errors import RunAbortedError, TurnkeeperError
+from turnkeeper.errors import RunAbortedError, TurnkeeperError, UnavailableError
 from turnkeeper.runtime.handles.run import Run
 from turnkeeper.storage.given_agents import with_given_agents
 from turnkeeper.tasks import open_services
 
 SHOWN_MESSAGES = 6
 SHOWN_CHARS = 600
+OUTAGE_SECONDS = 10
+"""How long a script waits for a model that is out. A person waits until Ctrl-C."""
 QUIT = ("/quit", "/exit")
 
 
@@ -75,12 +77,27 @@ async def _answer_lines(conversation: Conversation, screen: Screen) -> None:
 
 
 async def _answer(conversation: Conversation, screen: Screen, text: str) -> None:
-    run = await conversation.send(text)
-    async with _until_ctrl_c() as ctrl_c:
-        if sys.stdout.isatty():
-            await _stream(run, screen)
-        else:
-            say((await run.reply()).text)
+    run, outage, gave_up = await conversation.send(text), conversation.outage, trio.Event()
+
+    async def give_up_in_an_outage() -> None:
+        await outage.wait_until_parked()
+        await trio.sleep(OUTAGE_SECONDS)
+        await outage.wait_until_parked()
+        gave_up.set()
+        await run.abort()  # Or it would be answered later, with nobody there to read the reply.
+
+    try:
+        async with _until_ctrl_c() as ctrl_c, open_services() as nursery:
+            nursery.start_soon(give_up_in_an_outage)
+            if sys.stdout.isatty():
+                await _stream(run, screen)
+            else:
+                say((await run.reply()).text)
+    except RunAbortedError:
+        if not gave_up.is_set():
+            raise
+        why = f"No model came back in {OUTAGE_SECONDS:g} s, so the message was stopped."
+        raise UnavailableError(f"{why} {outage.cause}") from None
     if ctrl_c.is_set():
         await run.abort()
         raise KeyboardInterrupt

@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 import msgspec
+import trio
 
 from turnkeeper.cli.apps import Program
 from turnkeeper.cli.attaching import attach
@@ -29,11 +30,37 @@ class Said(NamedTuple):
     text: str
 
 
+class OutageWatch:
+    """Whether the session's first run is parked. Every run behind that one waits too."""
+
+    def __init__(self, remark: Remark) -> None:
+        self._remark = remark
+        self._run_id: str | None = None
+        self._changed = trio.lowlevel.ParkingLot()
+        self.cause = ""
+
+    def park(self, run_id: str, cause: str) -> None:
+        if self._run_id is None:
+            self._remark(f"Waiting for the model. {cause}")
+        self._run_id, self.cause = run_id, cause
+        self._changed.unpark_all()
+
+    def clear(self, run_id: str) -> None:
+        """The run has resumed or ended."""
+        if self._run_id == run_id:
+            self._run_id = None
+
+    async def wait_until_parked(self) -> None:
+        while self._run_id is None:
+            await self._changed.park()
+
+
 class Conversation(NamedTuple):
     send: Callable[[str], Awaitable[Run]]
     earlier: Sequence[Said]
     unfinished: Sequence[Run]
     """The runs that were under way, or were resumed, when it was opened."""
+    outage: OutageWatch
     where: str
 
 
@@ -41,10 +68,12 @@ class Conversation(NamedTuple):
 async def open_conversation(
     program: Program, key: str, remark: Remark
 ) -> AsyncIterator[Conversation]:
-    """`remark` is told of notices and compactions for as long as the block lasts."""
+    """`remark` is told of notices, compactions and outages for as long as the block lasts."""
     async with attach(program.config, RECONNECT_SECONDS) as client:
         opening = _attached(client, key, remark) if client else _in_process(program, key, remark)
         async with opening as conversation:
+            if conversation.unfinished and (parked := conversation.unfinished[0].parked):
+                conversation.outage.park(parked.run_id, parked.reason)
             yield conversation
 
 
@@ -52,12 +81,18 @@ async def open_conversation(
 async def _in_process(program: Program, key: str, remark: Remark) -> AsyncIterator[Conversation]:
     from turnkeeper.runtime.opening import open_runtime
 
+    outage = OutageWatch(remark)
+
     def listener(event: events.Event) -> None:
         if event.session_key == key:
             if isinstance(event, events.Notice):
                 remark(event.text)
             elif isinstance(event, events.CompactionStarted):
                 remark(COMPACTING)
+            elif isinstance(event, events.RunParked):
+                outage.park(event.run_id, event.reason)
+            elif isinstance(event, events.RunResumed | events.RunEnded):
+                outage.clear(event.run_id)
 
     # Other sessions' runs, and jobs, are for the program or the gateway that serves them.
     config, options = program.config, dict(program.options)
@@ -79,11 +114,13 @@ async def _in_process(program: Program, key: str, remark: Remark) -> AsyncIterat
                 if notice := runtime.models.default_notice(agent):
                     remark(notice)
                 await runtime.models.prepare(agent)
-            yield Conversation(session.send, earlier, unfinished, "in this process")
+            yield Conversation(session.send, earlier, unfinished, outage, "in this process")
 
 
 @asynccontextmanager
 async def _attached(client: Client, key: str, remark: Remark) -> AsyncIterator[Conversation]:
+    outage = OutageWatch(remark)
+
     async def listen(feed: AsyncIterator[Event]) -> None:
         async for event in feed:
             payload = event.payload
@@ -91,11 +128,16 @@ async def _attached(client: Client, key: str, remark: Remark) -> AsyncIterator[C
                 remark(msgspec.convert(payload["message"], Message).text)
             elif payload.get("stream") == "compaction" and payload["data"]["phase"] == "start":
                 remark(COMPACTING)
+            elif parked := payload.get("parked"):
+                outage.park(payload["runId"], parked["cause"])
+            elif event.name != "agent" and payload.get("state") != "delta":
+                outage.clear(payload["runId"])
 
-    with client.events("agent", "chat") as feed:
+    with client.events("agent", "chat", "run.parked") as feed:
         history = await client.history(key, RECALLED_MESSAGES)
         earlier = [Said(message.role, message.text) for message in history.messages]
         unfinished = await client.active_runs(key)
         async with open_services() as nursery:
             nursery.start_soon(listen, feed)
-            yield Conversation(partial(client.send, key), earlier, unfinished, "on the gateway")
+            send = partial(client.send, key)
+            yield Conversation(send, earlier, unfinished, outage, "on the gateway")

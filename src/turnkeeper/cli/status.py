@@ -85,6 +85,11 @@ async def command(as_json: bool, state_dir: str | None) -> None:
                 "Database": config.storage.url and storage.location(config.default_agent_id),
                 "Gateway": _in_words(gateway, running),
                 **{f"Agent {name}": m.ref if m else "no model" for name, m in models.items()},
+                **{
+                    f"Outage of {m['model']}": _outage_in_words(m)
+                    for m in gateway.get("models", ())
+                    if m["isOut"]
+                },
                 "Sessions": f"{count:,}",
                 "Unfinished runs": waiting if unfinished else None,
             }
@@ -107,11 +112,16 @@ async def _probe(config: Config, running: bool) -> dict[str, Any]:
             return found | {
                 "reachable": True,
                 "connectLatencyMs": round((trio.current_time() - started) * 1000),
+                "models": (await client.call("health")).get("models", []),
                 "version": client.hello.server.version,
                 "uptimeMs": round(client.hello.snapshot.uptime_ms),
             }
     except TurnkeeperError as error:
         return found | {"error": str(error)}
+
+
+def _outage_in_words(model: dict[str, Any]) -> str:
+    return f"for {span(model['outForMs'])}, {model['parkedRuns']:,} parked. {model['reason']}"
 
 
 def _in_words(gateway: dict[str, Any], running: bool) -> str:

@@ -15,8 +15,8 @@ from turnkeeper.client.exchange import Told
 from turnkeeper.client.following import Follower
 from turnkeeper.client.line import Line
 from turnkeeper.client.link import Dialling
-from turnkeeper.client.payloads import Aborted, ChatEvent, Event, Hello, History, Message, read
-from turnkeeper.client.runs import Mirror
+from turnkeeper.client.payloads import Aborted, Event, Hello, History, Message, read
+from turnkeeper.client.runs import RUN_EVENTS, Mirror
 from turnkeeper.config.schema import Config, SessionConfig
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.protocol import frames
@@ -177,7 +177,7 @@ class Client:
         These raise `NoAnswerError` if the connection is lost before they end.
         """
         key, mirrors = self._key(session_key), self._line.mirrors
-        with self._line.feed(["chat"]) as meanwhile:
+        with self._line.feed(RUN_EVENTS) as meanwhile:
             await self.subscribe(key)
             history = await self.history(key, limit=1)
         run_ids = history.session_info.active_run_ids if history.session_info else ()
@@ -185,8 +185,9 @@ class Client:
         for run in runs:
             if history.in_flight_run and history.in_flight_run.run_id == run.id:
                 run.show(history.in_flight_run.text)
+                run.hear_of_parking(history.in_flight_run.parked)
         for frame in meanwhile.take_all():
-            mirrors.on_chat(read(frame.payload, ChatEvent), only=runs)
+            mirrors.on_event(frame, only=runs)
         return [self._handle(run, repeated=False) for run in runs]
 
     async def subscribe(self, session_key: str | None = None) -> None:

@@ -11,7 +11,7 @@ from turnkeeper.client.errors import NoAnswerError
 from turnkeeper.client.exchange import Exchange
 from turnkeeper.client.feed import Feed
 from turnkeeper.client.link import GOODBYE_SECONDS, Dialling, Link, open_link
-from turnkeeper.client.payloads import ChatEvent, Hello, read
+from turnkeeper.client.payloads import Hello
 from turnkeeper.client.runs import Mirrors
 from turnkeeper.errors import TurnkeeperError, UnavailableError
 from turnkeeper.protocol.frames import EventFrame
@@ -98,7 +98,6 @@ class Line:
             self._talking = None
 
     def _on_event(self, frame: EventFrame) -> None:
-        if frame.event == "chat":
-            self.mirrors.on_chat(read(frame.payload, ChatEvent))
+        self.mirrors.on_event(frame)
         for feed in self._feeds:
             feed.put(frame)

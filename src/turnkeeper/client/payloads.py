@@ -89,9 +89,18 @@ class SessionState(_Payload, frozen=True):
     active_run_ids: tuple[str, ...] = ()
 
 
+class Parked(_Payload, frozen=True):
+    """Why a run waits for its model. An end user's token is not shown the `cause`."""
+
+    kind: str
+    until_ms: int
+    cause: str = ""
+
+
 class InFlight(_Payload, frozen=True):
     run_id: str
     text: str = ""
+    parked: Parked | None = None
 
 
 class History(_Payload, frozen=True):
@@ -131,6 +140,12 @@ class ChatEvent(_Payload, frozen=True):
     answered_by: str | None = None
     output: Any = msgspec.UNSET
     left_out: tuple[str, ...] = ()
+
+
+class ParkedEvent(_Payload, frozen=True):
+    run_id: str
+    session_key: str
+    parked: Parked | None
 
 
 class MessageEvent(_Payload, frozen=True):

@@ -8,14 +8,20 @@ import trio
 
 from turnkeeper.client.errors import NoAnswerError
 from turnkeeper.client.exchange import Exchange, Pending, Told
-from turnkeeper.client.payloads import Ack, ChatEvent, Message, read
+from turnkeeper.client.payloads import Ack, ChatEvent, Message, Parked, ParkedEvent, read
 from turnkeeper.errors import TurnkeeperError, UnavailableError
+from turnkeeper.protocol.frames import EventFrame
 from turnkeeper.runs.record import Outcome
 from turnkeeper.runs.settings import UNNAMED
+from turnkeeper.runtime.services.events import RunParked
 from turnkeeper.runtime.services.run_feed import RunFeed
 from turnkeeper.tasks import Answer
 
 RESEND_SECONDS = 1
+RUN_EVENTS: dict[str, type[ChatEvent | ParkedEvent]] = {
+    "chat": ChatEvent,
+    "run.parked": ParkedEvent,
+}
 
 
 class Mirror(RunFeed):
@@ -26,6 +32,10 @@ class Mirror(RunFeed):
         self.acknowledged = Answer[Ack]()
         self.sending: Pending | None = None
         """`None` for a run that another client began."""
+
+    def hear_of_parking(self, told: Parked | None) -> None:
+        names = (self.session_key, self.id)
+        self.show_parked(told and RunParked(*names, told.kind, told.cause, told.until_ms))
 
 
 class Mirrors:
@@ -51,11 +61,17 @@ class Mirrors:
     def watch(self, session_key: str, run_id: str) -> Mirror:
         return self._add(Mirror(session_key, run_id))
 
-    def on_chat(self, event: ChatEvent, only: Iterable[Mirror] | None = None) -> None:
+    def on_event(self, frame: EventFrame, only: Iterable[Mirror] | None = None) -> None:
+        """Bring the mirrors of the event's run up to date, if it is one of `RUN_EVENTS`."""
+        if not (shape := RUN_EVENTS.get(frame.event)):
+            return
+        event = read(frame.payload, shape)
         for run in list(self._runs.get((event.session_key, event.run_id), ())):
             if only is not None and run not in only:
                 continue
-            if event.state != "delta":
+            if isinstance(event, ParkedEvent):
+                run.hear_of_parking(event.parked)
+            elif event.state != "delta":
                 self.end(run, _outcome(event))
             elif event.message:
                 run.show(event.message.text)
@@ -85,6 +101,7 @@ class Mirrors:
         assert run.sending
         if not isinstance(told, TurnkeeperError):
             run.acknowledged.give(ack := read(told.payload, Ack))
+            run.show_parked(None)  # If it still is, the gateway says so next.
             if run.ended.given:
                 self.forget(run)
             elif ack.run_id is None:

@@ -21,7 +21,7 @@ from turnkeeper.protocol.params.chat import (
     MessageGet,
 )
 from turnkeeper.protocol.params.system import Commands, Models, OfAgent
-from turnkeeper.protocol.rows import defaults_of, row_of
+from turnkeeper.protocol.rows import defaults_of, in_flight, row_of
 from turnkeeper.runs.record import Request
 from turnkeeper.runtime.actor.edits import Change
 from turnkeeper.runtime.handles.run import Run
@@ -135,7 +135,7 @@ async def chat_history(call: Call, params: ChatHistory) -> Json:
         "verboseLevel": info.row.verbose_level,
     }
     if runs := session.active_runs():
-        page["inFlightRun"] = {"runId": runs[0].id, "text": jsontext.well_formed(runs[0].text)}
+        page["inFlightRun"] = in_flight(runs[0])
     return {name: value for name, value in page.items() if value is not None}
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import trio
 
@@ -10,6 +11,7 @@ from turnkeeper.access.gate import Gate
 from turnkeeper.errors import InvalidRequestError, TurnkeeperError
 from turnkeeper.methods.caller import Caller, Feed
 from turnkeeper.methods.events.audience import Audience, broadcast
+from turnkeeper.methods.events.parking import tell_of_parking
 from turnkeeper.methods.events.rows import RowEvents
 from turnkeeper.methods.events.runs import RunEvents
 from turnkeeper.protocol.frames import TICK_SECONDS
@@ -104,6 +106,7 @@ async def open_hub(runtime: Runtime) -> AsyncIterator[Hub]:
         hub = Hub(runtime, nursery)
         with (
             runtime.listen(hub.run_events),
+            runtime.listen(partial(tell_of_parking, hub.audience)),
             runtime.listen(RowEvents(hub.audience, runtime)),
             runtime.cron.listen(lambda event: broadcast(hub.audience.unscoped, "cron", event)),
         ):

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from turnkeeper.errors import ConfigError, InvalidRequestError
 from turnkeeper.methods.call import Call
+from turnkeeper.methods.events.parking import parked_event
 from turnkeeper.protocol import outcomes
 from turnkeeper.protocol.events import Event
 from turnkeeper.protocol.messages import Json
@@ -32,6 +33,8 @@ async def start_run(
     if run.repeated and outcome and not is_stop and not hold.has_ended:
         ending = call.hub.run_events.ending(session.key, run_id, outcome)
         call.caller.tell_of_run((session.key, run_id), ending, is_last=True)
+    if run.repeated and run.parked:  # The caller may have been away when that was told.
+        hold.events.append(parked_event(session.key, run_id, run.parked))
     if call.caller.is_openclaws_tui and not (run.repeated or is_stop):
         # That client hangs if it reads the acknowledgement and a whole quick run at once, unless a
         # delta comes before the lifecycle's start. It shows nothing for a delta with no message.

@@ -18,7 +18,10 @@ _NO_CHANNELS: Json = {"channels": {}, "channelOrder": [], "channelLabels": {}}
 
 
 async def health(call: Call, params: Probe) -> Json:
-    """Gives `{ok, agents, sessions}`."""
+    """Gives `{ok, agents, sessions, models}`. `ok` is about the gateway, and not its models.
+
+    Each model is `{model, isOut, parkedRuns}`, with `kind`, `reason` and `outForMs` if it is out.
+    """
     config, now = call.config, call.now_ms()
     agents: dict[str, Json] = {}
     for agent in list(config.agents.values()):
@@ -44,6 +47,7 @@ async def health(call: Call, params: Probe) -> Json:
         "defaultAgentId": config.default_agent_id,
         "agents": list(agents.values()),
         "sessions": default["sessions"],
+        "models": to_builtins(call.runtime.activity(0).models),
     }
 
 

@@ -58,6 +58,21 @@ def may_be_outage(error: ModelError) -> bool:
     return asks_for_quiet(error) or error.kind in ("server_error", "timeout", "unreachable")
 
 
+class ModelStatus(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+    """How a model was last seen. A model is probed only while some run wants it."""
+
+    model: str
+    """Its `provider/model`."""
+    is_out: bool
+    parked_runs: int
+    """How many runs wait for it to come back."""
+    kind: str | None = None
+    """While it is out, that of its latest error, such as `overloaded` or `unreachable`."""
+    reason: str | None = None
+    """That error's message."""
+    out_for_ms: int | None = None
+
+
 class _Pause(msgspec.Struct, frozen=True):
     cause: ModelError
     until: float
@@ -99,6 +114,14 @@ class ModelHealth:
         """Why the model is out, if it is."""
         trouble = self._trouble
         return trouble.cause if trouble and trouble.confirmed_at is not None else None
+
+    def status(self) -> ModelStatus:
+        """A model that has asked for a pause is out too, though no probe has been sent."""
+        ref, trouble, now = self._model.info.ref, self._trouble, trio.current_time()
+        if not (trouble and (self.cause or (self._pause and self._pause.until > now))):
+            return ModelStatus(ref, False, self._parked_runs)
+        cause, out_for_ms = trouble.cause, round((now - trouble.since) * 1000)
+        return ModelStatus(ref, True, self._parked_runs, cause.kind, str(cause), out_for_ms)
 
     async def call(
         self, model: Model, request: ModelRequest, on_text: Callable[[str], None]

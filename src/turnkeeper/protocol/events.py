@@ -9,6 +9,7 @@ EVENTS = (
     "shutdown",
     "chat",
     "agent",
+    "run.parked",
     "sessions.changed",
     "session.message",
     "session.operation",

@@ -7,6 +7,8 @@ from turnkeeper import jsontext
 from turnkeeper.models.model import ModelInfo
 from turnkeeper.protocol.messages import Json
 from turnkeeper.runtime.handles.info import SessionInfo
+from turnkeeper.runtime.handles.run import Run
+from turnkeeper.runtime.services.events import RunParked
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.rows import Row
 
@@ -21,6 +23,7 @@ _CLEARABLE = dict.fromkeys(
         "displayName",
         "thinkingLevel",
         "verboseLevel",
+        "parked",
     )
 )
 _RUNTIME = {"id": "auto", "source": "implicit"}
@@ -71,6 +74,8 @@ def row_of(info: SessionInfo) -> Json:
         view |= defaults
     if info.active_run_ids:
         view["status"] = "running"
+    if info.parked:
+        view["parked"] = parked_of(info.parked)
     if row.label and not row.display_name:
         view["displayName"] = row.label
     if checkpoints := row.compaction_checkpoints:
@@ -82,6 +87,17 @@ def row_of(info: SessionInfo) -> Json:
             "reason": latest.reason,
         }
     return view
+
+
+def parked_of(parked: RunParked) -> Json:
+    """End users are shown every field called `reason`, so the error's text goes by `cause`."""
+    return {"kind": parked.kind, "cause": parked.reason, "untilMs": parked.until_ms}
+
+
+def in_flight(run: Run) -> Json:
+    """What a client that comes late has missed of a session's first active run."""
+    view: Json = {"runId": run.id, "text": jsontext.well_formed(run.text)}
+    return view | {"parked": parked_of(run.parked)} if run.parked else view
 
 
 def flattened(info: SessionInfo) -> Json:

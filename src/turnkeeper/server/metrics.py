@@ -64,12 +64,17 @@ def _gauges(hub: Hub) -> Iterator[Metric]:
         ("active_turns", "Turns under way.", now.turns),
         ("turn_slots", "How many turns may run at once.", now.turn_slots),
         ("queue_depth", "Acknowledged messages whose turn has not begun.", now.queued),
+        ("parked_runs", "Runs that wait for a model that is out.", now.parked),
         ("locks_held", "Write locks that this process holds.", now.locks_held),
         ("lock_waiters", "Sessions that wait for a write lock.", now.lock_waiters),
         ("connections", "WebSocket clients.", len(hub.audience.callers)),
         ("tasks", "Tasks on the event loop.", trio.lowlevel.current_statistics().tasks_living),
     ):
         yield GaugeMetricFamily(f"turnkeeper_{name}", meaning, value)
+    up = GaugeMetricFamily("turnkeeper_model_up", "0 while a model is out.", labels=["model"])
+    for status in now.models:
+        up.add_metric([status.model], not status.is_out)
+    yield up
     build = GaugeMetricFamily("turnkeeper_build_info", "Always 1.", labels=["version"])
     build.add_metric([__version__], 1)
     yield build

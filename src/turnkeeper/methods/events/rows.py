@@ -24,8 +24,9 @@ def current_info(runtime: Runtime, session: Session) -> SessionInfo:
     agent = runtime.config.agents.get(session.agent_id)
     model = runtime.models.describe(agent, row.chosen_model if row else None) if agent else None
     located = runtime.storage.located(session.key, row) if row else Row()
-    active = [run.id for run in session.active_runs()]
-    return SessionInfo(session.key, session.agent_id, located, model, active)
+    runs = session.active_runs()
+    active, parked = [run.id for run in runs], runs[0].parked if runs else None
+    return SessionInfo(session.key, session.agent_id, located, model, active, parked)
 
 
 class RowEvents:
@@ -46,6 +47,9 @@ class RowEvents:
             case events.RunStarted():
                 phase = {"phase": "start", "runId": event.run_id}
                 self._send(callers, key, "sessions.changed", phase, event.run_id)
+            case events.RunParked() | events.RunResumed():
+                reason = "parked" if isinstance(event, events.RunParked) else "resumed"
+                self._send(callers, key, "sessions.changed", {"reason": reason}, event.run_id)
             case events.RunEnded() if event.outcome.started_at is not None:
                 failed = event.outcome.status == "error"
                 phase = {"phase": "error" if failed else "end", "runId": event.run_id}

@@ -10,6 +10,7 @@ from turnkeeper.methods.call import Call
 from turnkeeper.protocol.events import Event
 from turnkeeper.protocol.messages import MAX_MESSAGE_BYTES, Json, bounded
 from turnkeeper.protocol.params import Params, sessions
+from turnkeeper.protocol.rows import in_flight
 from turnkeeper.runtime.handles.session import Session
 from turnkeeper.transcript.entries import Entry
 
@@ -43,7 +44,7 @@ async def messages_subscribe(call: Call, params: sessions.Subscribe) -> Json:
     call.hub.audience.subscribe(caller, session.key)
     answer: Json = {"subscribed": True, "key": session.key}
     if runs := session.active_runs():
-        answer["inFlightRun"] = {"runId": runs[0].id, "text": runs[0].text}
+        answer["inFlightRun"] = in_flight(runs[0])
     return answer
 
 

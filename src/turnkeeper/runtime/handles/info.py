@@ -5,18 +5,24 @@ from collections.abc import Sequence
 import msgspec
 
 from turnkeeper.models.model import ModelInfo
+from turnkeeper.runtime.services.events import RunParked
 from turnkeeper.runtime.supervision.supervisor import Supervisor
 from turnkeeper.sessions.listing import Listed
 from turnkeeper.sessions.rows import Row
 
 
 class SessionInfo(msgspec.Struct, frozen=True):
+    """A session's row, with what is going on in the session now."""
+
     key: str
     agent_id: str
     row: Row
     model: ModelInfo | None
     """What would answer its next message."""
     active_run_ids: Sequence[str]
+    """The run in progress, then those that wait."""
+    parked: RunParked | None = None
+    """Why those runs wait, if the first of them is parked."""
 
 
 class SessionPage(msgspec.Struct, frozen=True):
@@ -29,5 +35,6 @@ def describe(supervisor: Supervisor, listed: Listed) -> SessionInfo:
     services, state = supervisor.services, supervisor.sessions.get(listed.key)
     agent = services.config.agents.get(listed.agent_id)
     model = services.catalog.describe(agent, listed.row.chosen_model) if agent else None
-    active = [run.id for run in state.queue.active] if state else ()
-    return SessionInfo(listed.key, listed.agent_id, listed.row, model, active)
+    runs = state.queue.active if state else []
+    active, parked = [run.id for run in runs], runs[0].parked if runs else None
+    return SessionInfo(listed.key, listed.agent_id, listed.row, model, active, parked)

@@ -9,6 +9,7 @@ import msgspec
 import trio
 
 from turnkeeper.compaction.budget import Budget, budget_for
+from turnkeeper.models.health import ModelStatus
 from turnkeeper.models.model import ModelInfo, ToolSpec
 from turnkeeper.runs.record import Request
 from turnkeeper.runtime.actor.state import SessionState
@@ -90,10 +91,14 @@ class Activity(msgspec.Struct, frozen=True, rename="camel", kw_only=True):
     turn_slots: int
     queued: int
     """Acknowledged messages whose turn has not begun."""
+    parked: int
+    """Runs that wait for a model that is out."""
     locks_held: int
     lock_waiters: int
     busiest: Sequence[BusyActor]
     """Those that wait for a lock, then the longest queues, then the longest turns."""
+    models: Sequence[ModelStatus]
+    """Whether each model that this runtime has used is out, and why."""
 
 
 async def next_request(services: Services, key: str, context: Context) -> NextRequest:
@@ -140,11 +145,13 @@ def activity(supervisor: Supervisor, limit: int) -> Activity:
         turns=slots.taken,
         turn_slots=slots.total,
         queued=sum(actor.queued for actor in busy),
+        parked=sum(actor.doing == "waiting for model" for actor in busy),
         locks_held=sum(actor.lock_ms is not None and actor.key not in blocked for actor in busy),
         lock_waiters=len(blocked),
         busiest=heapq.nlargest(
             limit, busy, lambda each: (each.key in blocked, each.queued, each.running_ms or 0)
         ),
+        models=services.outages.statuses(),
     )
 
 

@@ -1,6 +1,6 @@
 """Telling an outage from a failure, and waiting for its end. `models.health` tracks each model."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import cast
@@ -9,7 +9,13 @@ import trio
 
 from turnkeeper.errors import ModelError, ModelFault, TurnkeeperError
 from turnkeeper.models.fallback import ChainError, NotAskedError
-from turnkeeper.models.health import GuardedModel, ModelHealth, asks_for_quiet, may_be_outage
+from turnkeeper.models.health import (
+    GuardedModel,
+    ModelHealth,
+    ModelStatus,
+    asks_for_quiet,
+    may_be_outage,
+)
 from turnkeeper.models.model import Model
 from turnkeeper.models.ramp import CAREFUL_FOR_SECONDS
 from turnkeeper.runs.record import Outage
@@ -33,9 +39,9 @@ class Outages:
         """The catalog's `models`, in the form in which sessions may call them."""
         return [self._guarded.get(id(model)) or self._guard(model) for model in models]
 
-    def causes(self) -> Mapping[str, ModelError]:
-        """The models that are out now, by `provider/model`, each with its latest error."""
-        return {ref: cause for ref, health in self._health.items() if (cause := health.cause)}
+    def statuses(self) -> list[ModelStatus]:
+        """How each model was last seen. One that no run has needed yet is not listed."""
+        return [health.status() for health in self._health.values()]
 
     def expect(self, outage: Outage) -> None:
         """Probe these models before their first call, as they were out before a restart."""

@@ -1,4 +1,13 @@
-"""A turn's wait through an outage of its models."""
+"""A turn's wait through an outage of its models.
+
+When every model of the chain has failed, one of three things happens:
+
+- A model is out. The run is parked until one is back, or until its time is up.
+- None is out now, but one was down or had only just come back when it was asked. It is asked again.
+- The failure is the request's own, or the configuration's. The run fails.
+
+A parked run holds no slot, no lock and no open file. Every attempt carries on from what is stored.
+"""
 
 import math
 from collections.abc import Awaitable, Callable, Sequence
@@ -44,13 +53,18 @@ async def outlast_outages(
             outage = await outages.explain(failed)
             if not (outage or outages.was_down(failed, asked_at, is_first=round_number == 0)):
                 raise
-        if outage and not _was_cut_short(failed, models):
-            await _park(port, outage, until_ms, round_number, time_limit)
+        # A request that fails whenever it is sent must not keep everyone else paused or slowed.
+        rest_seconds = min(2.0 ** min(round_number, 10) - 1, LONGEST_REST_SECONDS)
+        if not outage:
+            port.give_up_slot()
+            await trio.sleep(rest_seconds)
+        elif not _was_cut_short(failed, models):
+            await _park(port, outage, until_ms, rest_seconds, time_limit)
     raise AssertionError("unreachable")
 
 
 async def _park(
-    port: TurnPort, outage: Outage, until_ms: int, round_number: int, time_limit: trio.CancelScope
+    port: TurnPort, outage: Outage, until_ms: int, rest_seconds: float, time_limit: trio.CancelScope
 ) -> None:
     session = port.session
     time_left = time_limit.deadline - trio.current_time()
@@ -58,8 +72,6 @@ async def _park(
         time_limit.deadline = math.inf
     await port.park(outage, until_ms)
     deadline = trio.current_time() + (until_ms - session.clock.now_ms()) / 1000
-    # A request that alone draws a 429, whenever it is sent, must not keep pausing everyone else.
-    rest_seconds = min(2.0 ** min(round_number, 10) - 1, LONGEST_REST_SECONDS)
     await trio.sleep_until(min(trio.current_time() + rest_seconds, deadline))
     if not await session.services.outages.wait_for_end(outage, deadline):
         waited = f"No model came back within {session.agent.outage_seconds:g} s."
