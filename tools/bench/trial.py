@@ -54,6 +54,7 @@ class Trial:
     bench: Bench
     target: str
     folder: Path
+    gateway_options: Sequence[str] = ()
     figures: list[tuple[str, str, float]] = field(default_factory=list)
     start_seconds: float = 0
     """From the last gateway's launch to its `hello-ok`."""
@@ -106,7 +107,8 @@ class Trial:
         with socket.create_server(("127.0.0.1", 0)) as unused:
             self.port = unused.getsockname()[1]
         began, refusal = time.monotonic(), None
-        process = self._spawn([*(command or self.command), "gateway", "--port", str(self.port)])
+        options = ["--port", str(self.port), *self.gateway_options]
+        process = self._spawn([*(command or self.command), "gateway", *options])
         while process.poll() is None and time.monotonic() - began < 180:
             try:
                 client = await self.connect()

@@ -40,7 +40,8 @@ def main() -> None:
         scratch = Path(name).resolve()
         (folder := scratch / "trial").mkdir()
         with mock_model(scratch) as urls:
-            trial = Trial(Bench(scratch, scratch, *urls, 0, False), "turnkeeper", folder)
+            bench = Bench(scratch, scratch, *urls, 0, False)
+            trial = Trial(bench, "turnkeeper", folder, ["--app", "tools.endurance.app:app"])
 
             async def run() -> None:
                 try:
