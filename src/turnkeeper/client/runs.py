@@ -35,7 +35,7 @@ class Mirror(RunFeed):
 
     def hear_of_parking(self, told: Parked | None) -> None:
         names = (self.session_key, self.id)
-        self.show_parked(told and RunParked(*names, told.kind, told.cause, told.until_ms))
+        self.show_parked(RunParked(*names, told.kind, told.cause, told.until_ms) if told else None)
 
 
 class Mirrors:
