@@ -13,6 +13,7 @@ These invariants hold:
 """
 
 import hashlib
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
@@ -30,6 +31,8 @@ MAX_OPEN = 20
 """In one session."""
 DEFAULT_SECONDS = 7 * 24 * 3600
 _SHOWN_ARGUMENT_CHARS = 200
+_FOLLOW_UP = "follow-up:"
+_PENDING = re.compile(rf"Not done yet: [^.]*\. [^.]* {OUTCOME_TOOL} result for (\w+)\.")
 
 Kind = Literal["approval", "deferred"]
 Approver = Literal["operator", "user"]
@@ -69,7 +72,7 @@ class Wait(msgspec.Struct, frozen=True, rename="camel", kw_only=True):
     @property
     def follow_up_id(self) -> str:
         """The id of the run that tells the model of the outcome."""
-        return f"follow-up:{self.id}"
+        return _FOLLOW_UP + self.id
 
     @property
     def person(self) -> str | None:
@@ -94,6 +97,16 @@ def wait_id_of(call_id: str, kind: Kind) -> str:
     """A call that is made again after a crash finds its wait by this."""
     digest = hashlib.blake2b(f"{kind}:{call_id}".encode(errors="replace"), digest_size=8)
     return f"wait_{digest.hexdigest()}"
+
+
+def wait_of_follow_up(run_id: str) -> str | None:
+    """The id of the wait that has this `follow_up_id`, if the run's id is of that form."""
+    return run_id.removeprefix(_FOLLOW_UP) if run_id.startswith(_FOLLOW_UP) else None
+
+
+def approval_named_in(result: str) -> str | None:
+    """The id of the approval that a call's result awaits, if the result is `pending_text`."""
+    return match[1] if (match := _PENDING.match(result)) else None
 
 
 def opened(call: WaitingCall, key: str, run_id: str, request: Request, now_ms: int) -> Wait:
