@@ -67,6 +67,7 @@ def test_the_trial_of_timers_notices_a_broken_runtime(monkeypatch, name, broken)
     assert any(run_timers_seed(seed).violations for seed in range(20))
 
 
+@pytest.mark.chaos
 def test_two_nodes_with_every_kind_of_fault_break_no_promise():
     reports = list(run_all(run_cluster_seed, CLUSTER_SEEDS))
     assert failures(reports) == {}

@@ -41,11 +41,11 @@ def no_lock_check_before_a_write(patch):
 def no_idempotency_check(patch):
     add = inbox.add
 
-    def replacing(sql, runs):
+    def replacing(sql, runs, now_ms):
         for run in runs:
             known = (run.run_id, run.session_key)
             sql.execute("DELETE FROM runs WHERE run_id = ? AND session_key = ?", known)
-        return add(sql, runs)
+        return add(sql, runs, now_ms)
 
     patch(inbox, "add", replacing)
 
@@ -69,8 +69,8 @@ def a_message_left_out_of_summaries(patch):
 
 
 def no_repair_of_tool_pairs(patch):
-    stand_in = replay._unknown_outcome
-    patch(replay, "_unknown_outcome", lambda call: replace(stand_in(call), tool_call_id="other"))
+    stand_in = replay._stand_in
+    patch(replay, "_stand_in", lambda *given: replace(stand_in(*given), tool_call_id="other"))
 
 
 def no_shared_pause(patch):

@@ -11,7 +11,11 @@ def check_erased(ledger: Ledger, verdict: Verdict, erase: Call, files: Mapping[s
     """Forks keep their copies, and a workspace its notes, as the manual says."""
     erased = ledger.erased_by(erase)
     forks = [key for key in ledger.parents if erase.session in ledger.lineage(key)[1:]]
+    # With its row deleted by hand and its first lines torn, nothing says whose a transcript is.
+    may_be_nameless = any(c.asked < erase.told for c in ledger.find(erase.session, "row deleted"))
     for path, data in files.items():
+        if may_be_nameless and is_transcript(path) and not Transcript.read(path, data).session:
+            continue
         if forks and not (
             is_transcript(path) and Transcript.read(path, data).session == erase.session
         ):
