@@ -18,7 +18,7 @@ def check_navigation(
 
     That entry is not stored if the target was the leaf already.
     """
-    own = [each for each in transcripts if each.session == call.session]
+    own = [each for each in transcripts if each.may_be_of(call.session)]
     branches = [each.branch_to(entry_id) for each in own if each.wrote(entry_id)] or [
         each.branch_to(call.value)
         for each in sorted(own, key=lambda each: each.created, reverse=True)

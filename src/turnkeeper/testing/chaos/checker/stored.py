@@ -32,9 +32,11 @@ def check_stored(ledger: Ledger, verdict: Verdict, files: Mapping[str, bytes]) -
     messages = {message.tag: message for message in ledger.messages.values()}
     # A fork or a successor copies entries, ids and all.
     ids: dict[str, set[str]] = defaultdict(set)
+    navigations = ("navigate", SUMMARISED_NAVIGATION)
+    asked = [call for call in ledger.calls if call.kind in navigations and not call.was_needless]
     for transcript in read_transcripts(files):
-        asked = ledger.find(transcript.session or "", "navigate", SUMMARISED_NAVIGATION)
-        check_branch(verdict, transcript, {c.value for c in asked if not c.was_needless})
+        targets = {call.value for call in asked if transcript.may_be_of(call.session)}
+        check_branch(verdict, transcript, targets)
         _check_branch_summaries(ledger, verdict, transcript)
         _check_order(verdict, transcript, messages)
         _check_compactions(ledger, verdict, transcript)

@@ -74,6 +74,10 @@ class Transcript:
     def copied(self) -> list[Json]:
         return self.entries[1 : self._last_copied + 1]
 
+    def may_be_of(self, session: str) -> bool:
+        """A crash can tear the entry that names a transcript's session."""
+        return self.session in (session, None)
+
     def wrote(self, entry_id: str) -> bool:
         """Whether it holds this entry, and not as a copy."""
         return any(entry["id"] == entry_id for entry in self.entries[self._last_copied + 1 :])
