@@ -213,6 +213,29 @@ async def test_a_superseded_owner_writes_nothing_and_hears_the_outcome(
         assert (await texts(a.session()), endings(a)) == (["hi", "from b"], [("k", "reply")])
 
 
+async def test_a_node_that_stops_while_catching_up_reopens_no_run(
+    cluster, database, autojump_clock
+):
+    catching_up = trio.Event()
+
+    async def stall(*_):
+        catching_up.set()
+        await trio.sleep_forever()
+
+    async with cluster("b") as (b,):
+        async with cluster("a", clock=b.clock) as (a,):
+            run = await started(a)
+            with cut_off(a):
+                expire(database, a)
+                await until(lambda: endings(b))
+                await trio.sleep(1)
+                a.storage.find_run = stall
+            with trio.fail_after(60):
+                await catching_up.wait()
+        await trio.sleep(5)
+        assert endings(b) == [(run.id, "reply")]
+
+
 async def test_an_abort_is_obeyed_though_the_owner_dies_first(cluster, database, autojump_clock):
     async with cluster() as (a, b):
         run = await started(a)

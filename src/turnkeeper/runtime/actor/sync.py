@@ -37,8 +37,9 @@ async def sync_with_storage(state: SessionState) -> None:
     if update:
         try:
             await _take_in(state, update)
-        except TurnkeeperError:
-            state.ownership.forget(state.key)  # So that all of it is told again.
+        except BaseException:
+            # So that all of it is told again, and a stopping runtime saves no run of a stale queue.
+            state.ownership.forget(state.key)
             raise
     if not state.is_owner:
         return
