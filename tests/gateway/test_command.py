@@ -67,6 +67,26 @@ async def test_a_signal_lets_a_reply_finish_and_the_log_is_private_json(tmp_path
     assert not (tmp_path / "turnkeeper/gateway.json").exists()
 
 
+async def test_hanging_up_drains_even_when_it_comes_twice(tmp_path):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
+    try:
+        with MockProvider() as provider:
+            provider.script(Say("All of it.", hold=(go_on := threading.Event())))
+            async with started(tmp_path, provider.config()) as (process, peer):
+                await peer.send("hi")
+                process.send_signal(signal.SIGHUP)
+                await peer.until(lambda frame: frame.get("event") == "shutdown")
+                process.send_signal(signal.SIGHUP)
+                await peer.call("health")
+                go_on.set()
+                assert text_of((await peer.ended())["message"]) == "All of it."
+                assert await peer.close_code() == 1012
+                await peer.stream.aclose()
+                assert await process.wait() == 0
+    finally:
+        signal.signal(signal.SIGHUP, inherited)
+
+
 async def test_a_second_signal_does_not_wait_for_the_reply(tmp_path):
     with MockProvider() as provider:
         provider.script(Say("Never all.", hold=threading.Event()))

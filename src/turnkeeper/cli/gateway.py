@@ -83,9 +83,11 @@ async def _serve(program: Program, listener: socket.socket, log: "Log") -> None:
     stop, everything = trio.Event(), trio.CancelScope()
 
     async def heed_signals(task_status: trio.TaskStatus[None]) -> None:
-        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        with trio.open_signal_receiver(*_stop_signals()) as signals:
             task_status.started()
             async for number in signals:
+                if stop.is_set() and number == signal.SIGHUP:  # A closed terminal sends two.
+                    continue
                 if stop.is_set():
                     everything.cancel()
                 how = "at once" if stop.is_set() else f"within {drain_seconds:g} s"
@@ -112,6 +114,12 @@ async def _serve(program: Program, listener: socket.socket, log: "Log") -> None:
                 chores.start_soon(return_free_pages)
                 await stop.wait()
                 await gateway.drain(drain_seconds)
+
+
+def _stop_signals() -> list[int]:
+    """A gateway that was started under `nohup` goes on ignoring SIGHUP."""
+    hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    return [signal.SIGTERM, signal.SIGINT, *([signal.SIGHUP] if hangs_up else [])]
 
 
 async def _prepare_model(runtime: "Runtime") -> None:

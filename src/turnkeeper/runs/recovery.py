@@ -9,6 +9,7 @@ from collections.abc import Container, Iterable, Sequence
 
 from msgspec.structs import replace
 
+from turnkeeper.config.schema import Config
 from turnkeeper.runs.record import Outcome, RunRecord
 from turnkeeper.sessions.keys import agent_of
 
@@ -28,6 +29,16 @@ def are_for_a_program(runs: Iterable[RunRecord], *, has_code: bool) -> bool:
     It would answer them without the program's tools and rules. Later runs wait too, to keep order.
     """
     return not has_code and any(run.needs_code and not run.outcome for run in runs)
+
+
+def is_for_another_node(key: str, waited_ms: int, config: Config) -> bool:
+    """Whether a node of a cluster must leave a session's work to one that has its agent.
+
+    Nodes differ during a rolling change of the config. If none has taken the work within a day,
+    the agent is gone for good, and the work fails.
+    """
+    lacks_agent = agent_of(key) not in config.agents
+    return lacks_agent and bool(config.storage.url) and waited_ms <= MAX_AGE_MS
 
 
 def is_crash_suspect(run: RunRecord) -> bool:

@@ -30,9 +30,11 @@ LEFT_ALONE = (
 
 async def sync_with_storage(state: SessionState) -> None:
     """This comes before every caller's step, and whenever storage says that the actor is behind."""
-    if not state.services.has_code:
-        queue = state.queue
-        state.ownership.decline(state.key, queue.is_for_a_program and not queue.abort_orders)
+    services = state.services
+    if not (services.has_code and state.agent_id in services.config.agents):
+        state.ownership.decline(
+            state.key, is_left_to_others(state) and not state.queue.abort_orders
+        )
     update = await state.ownership.enter(state.key)
     if update:
         try:
@@ -54,6 +56,16 @@ async def sync_with_storage(state: SessionState) -> None:
         await queue.obey_abort_orders()
         if update and (active := queue.active):
             await interrupt_if_asked(state, active[-1])
+
+
+def is_left_to_others(state: SessionState) -> bool:
+    """Whether this runtime lacks the code or the agent that the session's runs need."""
+    config = state.services.config
+    if state.agent_id not in config.agents and (active := state.queue.active):
+        waited_ms = state.storage.steady_clock.earliest_ms() - active[0].record.accepted_at
+        if recovery.is_for_another_node(state.key, waited_ms, config):
+            return True
+    return state.queue.is_for_a_program
 
 
 def is_out_of_step(state: SessionState) -> bool:
@@ -123,6 +135,8 @@ async def _take_in(state: SessionState, update: Standing) -> None:
         await queue.replace_runs(update.runs, placement)
     if update.claimed and queue.is_for_a_program:
         logger.warning("The runs of %s %s", state.key, LEFT_ALONE)
+    elif update.claimed and is_left_to_others(state):
+        logger.warning("The runs of %s are left for a node that has its agent.", state.key)
     elif update.inherited:
         await queue.count_crash()
         quarantine_suspects(state)

@@ -14,7 +14,7 @@ import trio
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.runtime.actor.ports import TurnPort
 from turnkeeper.runtime.actor.state import SessionState
-from turnkeeper.runtime.actor.sync import is_out_of_step, sync_with_storage
+from turnkeeper.runtime.actor.sync import is_left_to_others, is_out_of_step, sync_with_storage
 from turnkeeper.runtime.work.turn import take_turn
 
 logger = logging.getLogger(__name__)
@@ -79,7 +79,8 @@ async def _move_on(state: SessionState) -> None:
                 await sync_with_storage(state)
             if not state.is_owner or queue.turn or queue.is_ending:
                 return
-            hands_over = (state.services.stopping and ownership.has_peers) or queue.is_for_a_program
+            is_leaving = state.services.stopping and ownership.has_peers
+            hands_over = is_leaving or is_left_to_others(state)
             if queue and not hands_over:
                 if turn := queue.next_turn():
                     state.nursery.start_soon(take_turn, TurnPort(state, turn))

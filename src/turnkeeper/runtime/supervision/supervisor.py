@@ -17,7 +17,12 @@ from turnkeeper.runs.record import Outcome, RunRecord
 from turnkeeper.runs.recovery import are_for_a_program
 from turnkeeper.runtime.actor.live_run import LiveRun
 from turnkeeper.runtime.actor.state import SessionState
-from turnkeeper.runtime.actor.sync import LEFT_ALONE, quarantine_suspects, sync_with_storage
+from turnkeeper.runtime.actor.sync import (
+    LEFT_ALONE,
+    is_left_to_others,
+    quarantine_suspects,
+    sync_with_storage,
+)
 from turnkeeper.runtime.services.events import RowChanged
 from turnkeeper.runtime.services.mailbox import Mailbox
 from turnkeeper.runtime.services.shared import Services
@@ -185,7 +190,7 @@ class Supervisor:
 
 def _finishing_soon(state: SessionState) -> list[LiveRun]:
     runs = state.queue.active
-    return [] if runs and (runs[0].parked or state.queue.is_for_a_program) else runs
+    return [] if runs and (runs[0].parked or is_left_to_others(state)) else runs
 
 
 async def _record(state: SessionState, commit: Callable[[], Awaitable[None]]) -> None:

@@ -82,13 +82,18 @@ def route_of(services: Services, job: Job) -> Inbound | None:
     return route_for(services.storage, services.config, key, *address)
 
 
-async def carry_out(supervisor: Supervisor, ledger: Ledger, job_id: str) -> None:
-    """Finish and log the job's claimed run, if it has one, from whichever step it had reached."""
+async def carry_out(
+    supervisor: Supervisor, ledger: Ledger, job_id: str, queued: trio.Event
+) -> None:
+    """Finish and log the job's claimed run, if it has one, from whichever step it had reached.
+
+    `queued` is set once the session has accepted the run.
+    """
     services = supervisor.services
     deadline: float | None = None
     while (record := await ledger.find(job_id)) and (firing := record.firing):
         try:
-            outcome = await _outcome(supervisor, ledger, firing)
+            outcome = await _outcome(supervisor, ledger, firing, queued)
         except TurnkeeperError as error:
             if services.stopping:
                 return  # The next start carries on.
@@ -112,7 +117,9 @@ async def carry_out(supervisor: Supervisor, ledger: Ledger, job_id: str) -> None
         return
 
 
-async def _outcome(supervisor: Supervisor, ledger: Ledger, firing: Firing) -> Outcome:
+async def _outcome(
+    supervisor: Supervisor, ledger: Ledger, firing: Firing, queued: trio.Event
+) -> Outcome:
     job, key, run_id = firing.job, firing.session_key, firing.run_id
     services, session = supervisor.services, Session(supervisor, key)
     if firing.submitted and not await services.storage.find_run(key, run_id):
@@ -126,6 +133,7 @@ async def _outcome(supervisor: Supervisor, ledger: Ledger, firing: Firing) -> Ou
         request = replace(wake_request(services, key), origin="cron")
     run = await session.submit(request := replace(request, route=firing.route), run_id)
     await ledger.change(job.id, partial(submitted, run_id=run_id))
+    queued.set()
     # Each attempt has a fixed id, so after a crash this loop finds those that were made.
     for failures in count(1):
         outcome, next_id = await run.outcome(), f"{run_id}:retry:{failures}"

@@ -10,7 +10,8 @@ import trio
 from msgspec.structs import replace
 
 from turnkeeper.errors import InvalidRequestError, TurnkeeperError
-from turnkeeper.runtime.background.cron.editing import new_job, patched, validated
+from turnkeeper.runs.recovery import is_for_another_node
+from turnkeeper.runtime.background.cron.editing import new_job, patched, run_key, validated
 from turnkeeper.runtime.background.cron.firing import NO_ROUTE, claimed, due_run_id, rescheduled
 from turnkeeper.runtime.background.cron.jobs import Job, JobPatch, NewJob
 from turnkeeper.runtime.background.cron.ledger import Change, Ledger, Record
@@ -39,6 +40,10 @@ POLL_SECONDS = 5
 SET_BACK_MS = 60_000
 """A job that was written this far in the future was scheduled by a clock that was wrong."""
 FAULT_PAUSE_SECONDS = 30
+STARTS_AT_ONCE = 8
+"""Jobs that are due together start this many at a time, so that people's turns fit between."""
+START_SECONDS = 1
+"""How long the next jobs wait for one that is slow to start."""
 
 _JOB_ID = re.compile(r"[a-z0-9][a-z0-9_-]{0,127}")
 
@@ -173,27 +178,50 @@ class Cron:
         now_ms = self._clock.now_ms()
         due_by = now_ms if self._config.cron.enabled else 0
         due_ms = await self._storage.cron.next_due(now_ms)
-        for job_id in await self._storage.cron.needing_attention(due_by, now_ms + SET_BACK_MS):
-            if job_id not in self._tended:
-                self._tended.add(job_id)
-                nursery.start_soon(self._tend, job_id)
+        found = await self._storage.cron.needing_attention(due_by, now_ms + SET_BACK_MS)
+        untended = [job_id for job_id in found if job_id not in self._tended]
+        starting: list[trio.Event] = []
+        for job_id in untended:
+            if len(starting) == STARTS_AT_ONCE:
+                with trio.move_on_after(START_SECONDS):
+                    for started in starting:
+                        await started.wait()
+                starting.clear()
+            starting.append(trio.Event())
+            self._tended.add(job_id)
+            nursery.start_soon(self._tend, job_id, starting[-1])
         left_ms = due_ms - self._clock.now_ms() if due_ms else POLL_SECONDS * 1000
         return min(max(left_ms, 1) / 1000, POLL_SECONDS)
 
-    async def _tend(self, job_id: str) -> None:
-        """Claim the job's run if it is due, and see it through."""
+    async def _tend(self, job_id: str, started: trio.Event) -> None:
+        """Claim the job's run if it is due, and see it through. `started` is set on the way."""
         try:
+            if await self._is_for_another_node(job_id):
+                started.set()
+                await trio.sleep(FAULT_PAUSE_SECONDS)
+                return
             await self._ledger.change(job_id, self._after_set_back)
             if self._config.cron.enabled and not self._services.stopping:
                 await self._claim(job_id, None)
-            await carry_out(self._supervisor, self._ledger, job_id)
+            await carry_out(self._supervisor, self._ledger, job_id, started)
         except Exception as error:  # The scheduler goes on with the other jobs.
             unexpected = not isinstance(error, TurnkeeperError)
             logger.error("Cron job %s is held up: %s", job_id, error, exc_info=unexpected)
+            started.set()
             await trio.sleep(FAULT_PAUSE_SECONDS)
         finally:
+            started.set()
             self._tended.discard(job_id)
             self._look_again.set()
+
+    async def _is_for_another_node(self, job_id: str) -> bool:
+        record = await self._ledger.find(job_id) if self._config.storage.url else None
+        if record is None:
+            return False
+        now_ms, firing = self._storage.steady_clock.earliest_ms(), record.firing
+        key = firing.session_key if firing else run_key(record.job, self._config)
+        due_ms = firing.at_ms if firing else record.job.next_run_at_ms or now_ms
+        return is_for_another_node(key, now_ms - due_ms, self._config)
 
     async def _claim(self, job_id: str, forced_id: str | None) -> str | None:
         """Returns the id of the run, if this call was the one that claimed it."""
