@@ -35,6 +35,7 @@ from turnkeeper.plugins.registry import (
 )
 from turnkeeper.runs.record import Outcome, Request
 from turnkeeper.runs.settings import Settings
+from turnkeeper.runs.usage import Spend, UsageReport
 from turnkeeper.runs.waits import Wait
 from turnkeeper.runtime.handles.deliveries import Deliveries
 from turnkeeper.runtime.handles.info import SessionInfo
@@ -115,6 +116,7 @@ __all__ = [
     "SessionBusyError",
     "SessionInfo",
     "Settings",
+    "Spend",
     "StorageError",
     "Summary",
     "Text",
@@ -129,6 +131,7 @@ __all__ = [
     "TurnkeeperError",
     "UnavailableError",
     "Usage",
+    "UsageReport",
     "UserMessage",
     "Wait",
     "Waits",

@@ -153,6 +153,7 @@ class Runtime:
     route = _Gives[Session].of(runtime.Runtime.route)
     sessions = _waits(runtime.Runtime.sessions)
     find_run = _Gives[Run | None].of(runtime.Runtime.find_run)
+    usage = _waits(runtime.Runtime.usage)
     deliveries = _Gives[Deliveries].of(runtime.Runtime.deliveries)
     delete_agent = _waits(runtime.Runtime.delete_agent)
     activity = _same(runtime.Runtime.activity)

@@ -18,7 +18,7 @@ TurnkeeperError
     └── RunAbortedError
 """
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 ModelFault = Literal[
     "overflow",
@@ -126,6 +126,8 @@ class ModelError(TurnkeeperError):
         self.limit_tokens = limit_tokens
         self.input_tokens = input_tokens
         self.output_tokens = output_tokens
+        self.usage: Any = None
+        """The call's `Usage`, if the provider billed an answer that was of no use."""
         self.filtered = filtered
         """Whether a content filter, or the model itself, refused what the messages say."""
 

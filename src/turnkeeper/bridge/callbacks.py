@@ -73,6 +73,8 @@ class ProgramLoop:
     def _adopt_plugins(self, plugins: Plugins) -> None:
         """The first plugin. It takes in what all the others register, installed ones too."""
         plugins.adapt = self._adopt
+        on_trio = partial(trio.from_thread.run, trio_token=trio.lowlevel.current_trio_token())
+        plugins.on_runtime_loop = partial(asyncio.to_thread, on_trio)
 
     def _adopt_model(self, model: Model) -> Model:
         if model.complete.__module__.startswith("turnkeeper."):  # Ours are written for trio.

@@ -17,6 +17,7 @@ COMMANDS = {
     "console": ("console", "Open the gateway's console in a browser."),
     "status": ("status", "Show the gateway, the agents and the last sessions."),
     "sessions": ("sessions", "List, show, search, compact, erase and clean up sessions."),
+    "usage": ("usage", "Show the tokens and the cost of model calls."),
     "cron": ("cron", "Manage scheduled jobs."),
     "agents": ("agents", "Delete an agent."),
     "token": ("token", "Make, list and revoke tokens for end users."),

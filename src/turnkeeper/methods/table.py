@@ -23,7 +23,15 @@ from turnkeeper.methods import (
     tokens,
 )
 from turnkeeper.methods.call import Call
-from turnkeeper.methods.sessions import changes, compaction, contents, queries, runs, subscriptions
+from turnkeeper.methods.sessions import (
+    changes,
+    compaction,
+    contents,
+    queries,
+    runs,
+    subscriptions,
+    usage,
+)
 from turnkeeper.protocol.frames import ADMIN, READ, WRITE
 
 
@@ -63,6 +71,7 @@ METHODS = {
     "sessions.search": Method(READ, contents.sessions_search),
     "sessions.context": Method(ADMIN, contents.sessions_context),
     "sessions.tokens": Method(READ, contents.sessions_tokens),
+    "sessions.usage": Method(READ, usage.sessions_usage),
     "sessions.subscribe": Method(READ, subscriptions.sessions_subscribe, subscribes=True),
     "sessions.unsubscribe": Method(READ, subscriptions.sessions_unsubscribe),
     "sessions.messages.subscribe": Method(READ, subscriptions.messages_subscribe, subscribes=True),

@@ -158,7 +158,11 @@ class HttpModel:
 
         if attempts.faults:
             self._remember(attempts, dialect)
-        return self._checked(outcome, attempts, body)
+        try:
+            return self._checked(outcome, attempts, body)
+        except ModelError as error:
+            error.usage = outcome.usage
+            raise
 
     async def _ask_window(self) -> None:
         if window := await self._streamer.ask_window():

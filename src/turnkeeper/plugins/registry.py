@@ -3,13 +3,14 @@
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Unpack, get_args
 
 import msgspec
 import trio
 
 from turnkeeper import jsontext
 from turnkeeper.errors import CompactionError, ConfigError
+from turnkeeper.runs.usage import Grouping, UsageFilters, UsageReport
 from turnkeeper.tools.results import ToolResult
 from turnkeeper.tools.user_code import call_function
 from turnkeeper.transcript.messages import Message, Sender, Usage
@@ -77,6 +78,8 @@ class ModelCall(msgspec.Struct, frozen=True, kw_only=True):
     model: str
     purpose: Purpose
     estimated_tokens: int
+    billed_to: str = ""
+    """The sender's name in the usage ledger: an id, or `channel:id`. Empty for the operator."""
 
 
 class ModelCallResult(ModelCall, frozen=True, kw_only=True):
@@ -128,6 +131,10 @@ class Plugins:
     def __init__(self) -> None:
         self.adapt: Callable[[Callable[[Any], Any]], Callable[[Any], Any]] = lambda given: given
         """Wraps each function as it is registered. The bridge sets it, to run them on asyncio."""
+        self.read_usage: Callable[[Grouping | None, UsageFilters], Awaitable[UsageReport]]
+        """Set by the runtime, before it calls any hook."""
+        self.on_runtime_loop: Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]] = _here
+        """Awaits a function of the runtime's for a hook. The bridge sets it too."""
         self._providers: dict[str, CompactionProvider] = {}
         self._hooks: dict[str, list[Callable[[Any], Any]]] = {
             name: [] for name in get_args(HookName)
@@ -148,6 +155,13 @@ class Plugins:
         if not callable(function):
             raise ConfigError(f"The {hook_name} hook must be a function.")
         self._hooks[hook_name].append(self.adapt(function))
+
+    async def usage(
+        self, by: Grouping | None = None, **filters: Unpack[UsageFilters]
+    ) -> UsageReport:
+        """`Runtime.usage`, for an async hook to await."""
+        report: UsageReport = await self.on_runtime_loop(lambda: self.read_usage(by, filters))
+        return report
 
     async def before_compaction(self, request: CompactionRequest, seconds: float) -> str | None:
         """The first summary that a hook supplies. Raises `CompactionError` if one cancels."""
@@ -228,6 +242,10 @@ def load_plugins(in_code: Iterable[Plugin] = ()) -> Plugins:
         except Exception:
             logger.exception("The installed plugin %r could not be loaded", entry_point.name)
     return plugins
+
+
+async def _here(function: Callable[[], Awaitable[object]]) -> object:
+    return await function()
 
 
 def _register(plugin: Plugin, plugins: Plugins) -> None:

@@ -16,11 +16,14 @@ from turnkeeper.disk import Disk
 from turnkeeper.models.catalog import Catalog
 from turnkeeper.models.model import Model
 from turnkeeper.plugins.registry import Plugin, load_plugins
+from turnkeeper.runs.usage import query_of
 from turnkeeper.runtime.background.peer_events import PeerEvents
 from turnkeeper.runtime.runtime import Runtime
+from turnkeeper.runtime.services.meter import Meter
 from turnkeeper.runtime.services.outages import Outages
 from turnkeeper.runtime.services.shared import Instructions, Services
 from turnkeeper.runtime.services.slots import Slots
+from turnkeeper.runtime.services.statistics import Statistics
 from turnkeeper.runtime.supervision.supervisor import Supervisor
 from turnkeeper.sessions.keys import canonical_key
 from turnkeeper.storage.given_agents import note_given_agents
@@ -71,6 +74,9 @@ async def open_runtime(
             toolbox.servers.start()
         if settings.agents_from_code:
             await storage.disk.run(partial(note_given_agents, settings, storage.disk))
+        statistics = Statistics()
+        probes.start_soon(storage.usage.keep_saved)
+        loaded_plugins.read_usage = lambda *asked: storage.usage.report(query_of(settings, *asked))
         services = Services(
             config=settings,
             clock=clock,
@@ -81,7 +87,8 @@ async def open_runtime(
             instructions=instructions,
             has_code=any((toolbox.is_from_code, instructions, own, settings.agents_from_code)),
             slots=Slots(settings.max_concurrent),
-            outages=Outages(storage, probes),
+            outages=Outages(storage, Meter(storage.usage, statistics, clock), probes),
+            statistics=statistics,
             started_at=clock.now_ms(),
         )
         async with _supervising(services) as supervisor, open_services() as timers:

@@ -2,12 +2,13 @@
 
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import partial
-from typing import TypeVar, cast
+from typing import TypeVar, Unpack, cast
 
 import trio
 
 from turnkeeper.errors import UnavailableError
 from turnkeeper.models.catalog import Catalog
+from turnkeeper.runs.usage import Grouping, UsageFilters, UsageReport, query_of
 from turnkeeper.runtime.actor.live_run import LiveRun
 from turnkeeper.runtime.actor.state import SessionState
 from turnkeeper.runtime.actor.view import SessionView
@@ -81,6 +82,26 @@ class Runtime:
             return Run(live, session, repeated=False)
         return await self.find_run(run_id, key)  # It has ended since it was read.
 
+    async def usage(
+        self, by: Grouping | None = None, **filters: Unpack[UsageFilters]
+    ) -> UsageReport:
+        """Sum the tokens and the cost of model calls, from the usage ledger.
+
+        Args:
+            by: Also give a sum for each `session`, `sender`, `agent`, `model`, `day` or `purpose`.
+            **filters: `session` (a key), `sender` (an id, or `channel:id`), `agent` and `model`
+                (`provider/model`) each keep one name's calls. `since` and `until` are the first
+                and the last day, in UTC. `days=1` is today, and `days=7` the last week. `limit`
+                caps the number of groups.
+
+        Returns:
+            The `total`, and the `groups` with the dearest first, or for days the newest.
+
+        Raises:
+            InvalidRequestError: An argument is unknown, or not valid.
+        """
+        return await self.storage.usage.report(query_of(self.config, by, filters))
+
     def deliveries(self, channel: str | None = None, account: str | None = None) -> Deliveries:
         """The replies of routed runs, for a channel adapter to pass on and then confirm."""
         store = partial(store_in_chat, self._supervisor)
@@ -104,7 +125,8 @@ class Runtime:
 
     def _one_off(self, key: str, run_id: str, *, with_tools: bool) -> OneOff:
         """A turn that stores nothing. Its tools and hooks are told `key` as its session's."""
-        return OneOff(SessionView(key, self._supervisor.services), run_id, with_tools=with_tools)
+        session = SessionView(key, self._supervisor.services, is_stored=False)
+        return OneOff(session, run_id, with_tools=with_tools)
 
     async def _keep_open(self, block: AbstractAsyncContextManager[T]) -> T:
         """Enter `block`, and leave it when the runtime stops."""

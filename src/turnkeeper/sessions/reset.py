@@ -92,7 +92,6 @@ def reset_row(row: Row, session_id: str, now_ms: int) -> Row:
         output_tokens=0,
         cache_read=None,
         cache_write=None,
-        estimated_cost_usd=None,
         total_tokens=0,
         total_tokens_fresh=True,
         compaction_count=0,

@@ -99,6 +99,7 @@ class Row(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     cache_read: int | None = None
     cache_write: int | None = None
     estimated_cost_usd: float | None = None
+    """The key's total in the usage ledger. Storage sets it as it commits a change to the row."""
     total_tokens: int | None = None
     """The size of the last prompt."""
     total_tokens_fresh: bool | None = None

@@ -23,6 +23,7 @@ from turnkeeper.storage.ownership import Ownership
 from turnkeeper.storage.sql.cron import CronTables
 from turnkeeper.storage.sql.deliveries import Outbox
 from turnkeeper.storage.sql.tokens import Tokens
+from turnkeeper.storage.sql.usage import Ledger
 from turnkeeper.storage.sql.waits import WaitTable
 from turnkeeper.storage.steady_clock import SteadyClock
 from turnkeeper.transcript.context import Context
@@ -271,6 +272,7 @@ class Storage(Rows, Runs, Transcripts, Workspaces, Upkeep, Addresses, Protocol):
     deliveries: Outbox
     waits: WaitTable
     tokens: Tokens
+    usage: Ledger
 
     def tables_at(self) -> tuple[str, str]:
         """The kind of database that holds runs and jobs, and where it is, for people to read."""

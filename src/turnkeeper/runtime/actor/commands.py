@@ -14,6 +14,7 @@ from turnkeeper.config.schema import Config
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.runs import work
 from turnkeeper.runs.record import Outcome, Request, RunRecord
+from turnkeeper.runs.usage import UsageQuery, dollars
 from turnkeeper.runtime.actor import intake, transcripts
 from turnkeeper.runtime.actor.intake import Accepted
 from turnkeeper.runtime.actor.outcomes import stop_outcome
@@ -77,6 +78,7 @@ async def _answer(
 
 
 async def _status(state: SessionState, record: RunRecord, argument: str) -> Accepted:
+    spent = (await state.storage.usage.report(UsageQuery(session=state.key))).total
     row, services, turn = state.row_or_new(), state.services, state.queue.turn
     model = services.catalog.describe(state.agent, row.chosen_model)
     uptime = timedelta(seconds=max(state.clock.now_ms() - services.started_at, 0) // 1000)
@@ -94,6 +96,7 @@ async def _status(state: SessionState, record: RunRecord, argument: str) -> Acce
         f"Model: {model.ref if model else 'none'}",
         f"Last turn: {row.input_tokens or 0:,} tokens in, {row.output_tokens or 0:,} out, "
         f"{row.cache_read or 0:,} cached",
+        f"Usage: {spent.tokens:,} tokens in {spent.calls:,} calls, {dollars(spent.cost_usd)}",
         f"Context: {context}",
         f"🧹 Compactions: {row.compaction_count or 0}",
         f"Queue: {'waiting for the model' if parked else doing}, "

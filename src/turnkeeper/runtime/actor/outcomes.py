@@ -202,7 +202,6 @@ def row_after(row: Row, record: RunRecord, outcome: Outcome, **measured: Any) ->
             "output_tokens": usage.output,
             "cache_read": usage.cache_read,
             "cache_write": usage.cache_write,
-            "estimated_cost_usd": usage.cost.total,
         }
         if origin in ("person", "cron") and outcome.status in ("reply", "silence"):
             fields["last_activity_at"] = outcome.ended_at

@@ -274,6 +274,8 @@ class CompactionPort(_Port):
                 state.failed_summary = FailedSummary(failed_tokens, trio.current_time())
             if if_idle and not (task.dismissed or state.queue.turn):
                 if_idle()
+            if (failed_tokens is not None or task.dismissed) and state.is_owner and state.row:
+                await state.storage.commit(state.key, row=state.row)  # For the cost of its calls.
 
         with suppress(TurnkeeperError):
             await state.mailbox.wake(step).wait()

@@ -13,8 +13,10 @@ from turnkeeper.sessions.rows import Row, new_row
 class SessionView:
     """A session's key, settings and row, with the runtime's services. It needs no actor."""
 
-    def __init__(self, key: str, services: Services) -> None:
+    def __init__(self, key: str, services: Services, *, is_stored: bool = True) -> None:
         self.key, self.services = key, services
+        self.is_stored = is_stored
+        """False for a turn that belongs to no session, whose key is only a label."""
         self.storage, self.clock = services.storage, services.clock
         self.agent_id = keys.agent_of(key)
         self.ownership = services.storage.ownership

@@ -1,6 +1,7 @@
 """The hooks around every model call: a reply's, a summary's or a memory flush's."""
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import trio
 from msgspec.structs import asdict
@@ -11,25 +12,26 @@ from turnkeeper.models.model import Completion, Model, ModelRequest
 from turnkeeper.models.prices import priced
 from turnkeeper.models.wrapper import ModelWrapper
 from turnkeeper.plugins.registry import ModelCall, ModelCallResult, Purpose
+from turnkeeper.runs.usage import Account
 from turnkeeper.runtime.services.shared import Services
 from turnkeeper.tools.context import ToolContext
 from turnkeeper.transcript.tokens import estimate_tokens
 
 
-def metered(
-    models: Sequence[Model], services: Services, context: ToolContext, purpose: Purpose
+def hooked(
+    models: Sequence[Model], services: Services, context: ToolContext, account: Account
 ) -> Sequence[Model]:
     if not services.plugins.watches_model_calls:
         return models
-    return [_Metered(model, services, context, purpose) for model in models]
+    return [_Hooked(model, services, context, account) for model in models]
 
 
-class _Metered(ModelWrapper):
+class _Hooked(ModelWrapper):
     def __init__(
-        self, inner: Model, services: Services, context: ToolContext, purpose: Purpose
+        self, inner: Model, services: Services, context: ToolContext, account: Account
     ) -> None:
         super().__init__(inner)
-        self._services, self._context, self._purpose = services, context, purpose
+        self._services, self._context, self._account = services, context, account
 
     async def complete(self, request: ModelRequest, on_text: Callable[[str], None]) -> Completion:
         call = ModelCall(
@@ -38,7 +40,8 @@ class _Metered(ModelWrapper):
             sender=self._context.sender,
             metadata=self._context.metadata,
             model=self.info.ref,
-            purpose=self._purpose,
+            purpose=cast(Purpose, self._account.purpose),
+            billed_to=self._account.sender,
             estimated_tokens=estimate_tokens(request.system) + total_tokens(request.messages),
         )
         if reason := await self._services.plugins.before_model_call(call):

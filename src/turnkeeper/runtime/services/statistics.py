@@ -8,6 +8,7 @@ import trio
 
 from turnkeeper.errors import SessionBusyError
 from turnkeeper.runs.record import Outcome, RunRecord
+from turnkeeper.transcript.messages import Usage
 
 QUICK_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 SLOW_SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -65,11 +66,12 @@ class Statistics:
         if outcome.started_at is not None:
             self.queue_waits.add((outcome.started_at - record.accepted_at) / 1000)
             self.turns.add((outcome.ended_at - outcome.started_at) / 1000)
-        if (usage := outcome.usage) and (model := outcome.model):
-            self.tokens[model, "input"] += usage.input
-            self.tokens[model, "output"] += usage.output
-            self.tokens[model, "cache_read"] += usage.cache_read
-            self.tokens[model, "cache_write"] += usage.cache_write
+
+    def count_call(self, model: str, usage: Usage) -> None:
+        self.tokens[model, "input"] += usage.input
+        self.tokens[model, "output"] += usage.output
+        self.tokens[model, "cache_read"] += usage.cache_read
+        self.tokens[model, "cache_write"] += usage.cache_write
 
     def found_busy(self, key: str, error: SessionBusyError) -> None:
         since = self.blocked[key].since if key in self.blocked else trio.current_time()

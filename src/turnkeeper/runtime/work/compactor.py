@@ -180,7 +180,9 @@ class Compactor:
     def _on(self, exact_model: str | None, purpose: Purpose) -> Sequence[Model]:
         services, agent = self._session.services, self._session.agent
         models = [services.catalog.resolve(exact_model, agent)] if exact_model else self._models
-        return setup.callable_models(services, models, self._spec.context, purpose)
+        return setup.callable_models(
+            self._session, self._run.request, models, self._spec.context, purpose
+        )
 
     async def _job(
         self, reason: Reason, context: Context, budget: Budget, tokens: int, waited_for: bool

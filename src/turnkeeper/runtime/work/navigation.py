@@ -8,7 +8,7 @@ from turnkeeper.compaction.budget import budget_for
 from turnkeeper.compaction.compact import compact
 from turnkeeper.compaction.job import Job
 from turnkeeper.errors import InvalidRequestError, UnavailableError
-from turnkeeper.runs.record import Outcome
+from turnkeeper.runs.record import Outcome, Request
 from turnkeeper.runs.work import Navigate
 from turnkeeper.runtime.actor.ports import TurnPort
 from turnkeeper.runtime.actor.view import SessionView
@@ -83,7 +83,9 @@ async def _summarise(session: SessionView, context: Context) -> str:
         budget=budget_for(models[0].info, agent),
         config=replace(agent.compaction, keep_recent_tokens=None),
         reason="manual",
-        models=callable_models(services, models, ToolContext(session.key, agent.id, ""), "summary"),
+        models=callable_models(
+            session, Request(text=""), models, ToolContext(session.key, agent.id, ""), "summary"
+        ),
         overhead_tokens=0,
         tokens_before=tokens,
         plugins=services.plugins,

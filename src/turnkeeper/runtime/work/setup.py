@@ -18,9 +18,9 @@ from turnkeeper.models.model import Model
 from turnkeeper.plugins.registry import Purpose
 from turnkeeper.runs.record import Request
 from turnkeeper.runs.settings import Settings
+from turnkeeper.runs.usage import Account, sender_name
 from turnkeeper.runtime.actor.view import SessionView
-from turnkeeper.runtime.services.model_hooks import metered
-from turnkeeper.runtime.services.shared import Services
+from turnkeeper.runtime.services.model_hooks import hooked
 from turnkeeper.runtime.work.recall import history_tool
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.rows import Row
@@ -60,7 +60,7 @@ async def prepare_turn(
     if not names.isdisjoint(_NOTE_READERS):
         await notes.look(current())
     return Turn(
-        models=callable_models(session.services, models, context, "reply"),
+        models=callable_models(session, request, models, context, "reply"),
         system=system_prompt(
             instructions, request.extra_instructions, day if agent.date_in_prompt else None
         ),
@@ -85,10 +85,16 @@ def tools_without_a_session(turn: Turn) -> list[Tool]:
 
 
 def callable_models(
-    services: Services, models: Sequence[Model], context: ToolContext, purpose: Purpose
+    session: SessionView,
+    request: Request,
+    models: Sequence[Model],
+    context: ToolContext,
+    purpose: Purpose,
 ) -> Sequence[Model]:
-    """The catalog's `models`, behind their health checks and the plugins' hooks."""
-    return metered(services.outages.guarded(models), services, context, purpose)
+    """The catalog's `models`, behind the plugins' hooks, their health checks and the meter."""
+    services, key = session.services, session.key if session.is_stored else ""
+    account = Account(key, session.agent_id, sender_name(request), purpose)
+    return hooked(services.outages.guarded(models, account), services, context, account)
 
 
 def messages_for(context: Context, budget: Budget, agent: AgentConfig) -> Sequence[Message]:

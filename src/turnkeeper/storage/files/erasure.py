@@ -56,6 +56,7 @@ class FileErasure:
         await self._disk.run(partial(self._find, row, inventory, parents))
 
     async def finish(self) -> int:
+        await self._storage.usage.save()  # So that no charge brings the name back.
         if store := self._storage.stores.get(self._agent_id):
             await store.flush()  # The journal keeps a row's patches until the file has them.
         await self._storage.recall.forget(self._key)

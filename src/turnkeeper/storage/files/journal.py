@@ -5,6 +5,7 @@
 - Each job is saved whole or not at all, and a job that raises fails alone: the batch is rolled
   back, and repeated with a savepoint around each job. A fault of the disk fails the whole batch.
 - A batch holds at most one `Commit` for a session, because each session's actor waits for its own.
+- A batch that has a `Commit` also writes the ledger's unsaved charges, as its first job.
 - Patches are numbered in commit order. A patch stays here until `sessions.json` holds it.
 """
 
@@ -24,7 +25,7 @@ from turnkeeper.sessions.keys import agent_of
 from turnkeeper.storage.batches import Batcher
 from turnkeeper.storage.format.layout import Layout
 from turnkeeper.storage.format.patches import RowPatch
-from turnkeeper.storage.sql import inbox, migrations
+from turnkeeper.storage.sql import inbox, migrations, usage
 from turnkeeper.storage.sql.connection import for_each_row, query, write
 from turnkeeper.storage.steady_clock import SteadyClock, Times
 
@@ -71,11 +72,13 @@ class Journal:
         layout: Layout,
         disk: Disk,
         clock: SteadyClock,
+        ledger: usage.Ledger,
         on_patch: Callable[[int, RowPatch], None],
     ) -> None:
         """`on_patch` gets each patch once it is durable, in order, before anyone else knows."""
         self._layout, self._path = layout, layout.journal
         self._disk, self._clock, self._on_patch = disk, clock, on_patch
+        self._ledger = ledger
         self._database: sqlite3.Connection | None = None
         self._inodes: dict[str, int] = {}
         """Of the files that must stay in place, by path."""
@@ -141,6 +144,15 @@ class Journal:
         await self.batcher.submit(_Erase(key))
 
     async def _commit_batch(self, jobs: list[_Job]) -> list[object]:
+        charges = any(isinstance(job, Commit) for job in jobs) and self._ledger.unsaved()
+        if not charges:
+            return await self._commit_jobs(jobs)
+        error, *results = await self._commit_jobs([partial(usage.write, charges), *jobs])
+        if not error:
+            self._ledger.saved(charges)
+        return results
+
+    async def _commit_jobs(self, jobs: list[_Job]) -> list[object]:
         if failure := self._disk.failure or self.failure:
             raise failure
         times = self._clock.times()
@@ -192,6 +204,7 @@ class Journal:
             inbox.forget_expired(database, times.earliest_ms)
         earlier = inbox.add(database, new_runs, times.now_ms)
         results: list[object] = []
+        costs: dict[str, float] | None = None
         patches: list[tuple[int, str, bytes]] = []
         runs: list[RunRecord] = []
         for job in jobs:
@@ -201,6 +214,9 @@ class Journal:
             elif not (job.new_run and (result := earlier.get(job.new_run.session_key))):
                 runs += job.runs
                 if patch := job.patch:
+                    if not job.new_run:
+                        costs = usage.costs(database, _patched(jobs)) if costs is None else costs
+                        patch = usage.with_cost(patch, costs.get(patch.key))
                     self._last_patch += 1
                     patches.append((self._last_patch, agent_of(patch.key), jsontext.encode(patch)))
                     result = _Patched(self._last_patch, patch)
@@ -215,11 +231,18 @@ class Journal:
         assert self._database is not None
         with _naming_damage(self._path):
             with self._database as database:
+                usage.anonymise(database, key)
                 for table in migrations.tables_with("session_key"):
                     database.execute(f"DELETE FROM {table} WHERE session_key = ?", (key,))
             database.execute("VACUUM")
             if database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
                 raise UnavailableError(f"Another program is reading {self._path}. Erase again.")
+
+
+def _patched(jobs: Sequence[_Job]) -> list[str]:
+    """The sessions whose rows these jobs change, other than by accepting a run."""
+    commits = (job for job in jobs if isinstance(job, Commit) and not job.new_run)
+    return [commit.patch.key for commit in commits if commit.patch]
 
 
 def connect(disk: Disk, path: str, *, read_only: bool = False) -> sqlite3.Connection:

@@ -45,6 +45,7 @@ from turnkeeper.storage.ownership import Ownership, SoleOwner
 from turnkeeper.storage.readers import TranscriptReaders
 from turnkeeper.storage.sql.connection import Sql
 from turnkeeper.storage.sql.tables import SharedTables
+from turnkeeper.storage.sql.usage import Ledger
 from turnkeeper.storage.steady_clock import SteadyClock
 from turnkeeper.storage.workspace import read_workspace
 from turnkeeper.transcript.entries import Entry
@@ -65,8 +66,10 @@ class FileStorage(TranscriptReaders, SharedTables):
         TranscriptReaders.__init__(self, Layout(config.state_dir), disk)
         self.lanes = Lanes(disk)
         steady_clock = SteadyClock(clock)
-        self.journal = Journal(self.layout, disk, steady_clock, self._apply)
-        SharedTables.__init__(self, self._read if read_only else self.journal.execute, steady_clock)
+        transact = self._read if read_only else self._execute
+        self.usage = Ledger(clock, transact, self._read, partial(self._commit, Commit()))
+        self.journal = Journal(self.layout, disk, steady_clock, self.usage, self._apply)
+        SharedTables.__init__(self, transact, steady_clock)
         self.stores: dict[str, Store] = {}
         self.on_edited: Callable[[Collection[str]], None] = lambda keys: None
         self.ownership: Ownership = SoleOwner(self.refresh_row)
@@ -226,6 +229,9 @@ class FileStorage(TranscriptReaders, SharedTables):
 
     async def workspace_files(self, workspace: Path, names: Sequence[str]) -> Mapping[str, str]:
         return await self.lanes.quick(partial(read_workspace, self.disk, workspace, names))
+
+    async def _execute(self, statements: Callable[[Sql], T]) -> T:
+        return await self.journal.execute(statements)
 
     async def _read(self, statements: Callable[[Sql], T]) -> T:
         return await self.disk.run(partial(journal.read, self.disk, self.layout, statements))

@@ -14,6 +14,7 @@ from turnkeeper.storage.format.kinds import read_name
 from turnkeeper.storage.postgres import chunks
 from turnkeeper.storage.postgres.passages import forget_index
 from turnkeeper.storage.postgres.survey import describe_folder
+from turnkeeper.storage.sql import usage
 from turnkeeper.storage.sql.connection import Sql
 from turnkeeper.storage.sql.migrations import tables_with
 
@@ -59,6 +60,7 @@ class DatabaseErasure:
         await reader.run(find)
 
     async def finish(self) -> int:
+        await self._storage.usage.save()  # So that no charge brings the name back.
         disk, mentions = self._storage.disk, self._traces.mentions(self._key)
         await disk.run(partial(clean_logs, disk, self._layout, mentions))
         names = await self._reader.run(lambda: {f: self._own_names(f) for f in self._folders})
@@ -83,6 +85,7 @@ class DatabaseErasure:
             RETURNING folder, name""",
             (f"{self._own}/notes/{digest}", self._trash, f"%/notes/{digest}"),
         ).fetchall()
+        usage.anonymise(sql, self._key)
         for table in ("erasures", *tables_with("session_key")):
             # A message that another node has accepted meanwhile starts the session anew.
             ended = "AND expires_at IS NOT NULL" if table == "runs" else ""

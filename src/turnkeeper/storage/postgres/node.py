@@ -21,17 +21,20 @@ from turnkeeper.storage.postgres.peers import Peers
 from turnkeeper.storage.postgres.row_cache import RowCache
 from turnkeeper.storage.postgres.writes import SessionWrite, WriteResult, apply_writes
 from turnkeeper.storage.sql.connection import for_each_row
+from turnkeeper.storage.sql.usage import Ledger
 from turnkeeper.storage.steady_clock import SteadyClock
 
 
 class ClusterNode:
     """See `Ownership`."""
 
-    def __init__(self, database: Database, rows: RowCache, clock: SteadyClock) -> None:
-        self._database, self._rows, self._clock = database, rows, clock
+    def __init__(
+        self, database: Database, rows: RowCache, clock: SteadyClock, ledger: Ledger
+    ) -> None:
+        self._database, self._rows, self._clock, self._ledger = database, rows, clock, ledger
         self.lease = Lease(database, self._lapsed)
         self.peers = Peers(database, self.lease)
-        self.batcher = Batcher[SessionWrite](partial(in_halves, self._commit_batch))
+        self.batcher = Batcher[SessionWrite | None](partial(in_halves, self._commit_batch))
         self._claims: dict[str, SessionClaim] = {}
         self._unsettled: set[str] = set()
         """Sessions for which the database and this node may disagree about the owner."""
@@ -141,6 +144,12 @@ class ClusterNode:
             raise result.error
         return result
 
+    async def save_usage(self) -> None:
+        """Commit the ledger's unsaved charges, with the writes that any sessions have ready."""
+        if self.lease.trouble:
+            raise WritesRefusedError(self.lease.trouble)
+        await self.batcher.submit(None)
+
     # See `PeerListener`.
 
     def notified(self, key: str, news: str) -> None:
@@ -175,8 +184,13 @@ class ClusterNode:
     def _claim_on(self, key: str) -> SessionClaim:
         return self._claims.get(key) or self._claims.setdefault(key, SessionClaim())
 
-    async def _commit_batch(self, writes: list[SessionWrite]) -> list[WriteResult]:
+    async def _commit_batch(self, jobs: list[SessionWrite | None]) -> list[WriteResult | None]:
+        """A job of `None` asks only for the ledger's charges to be saved."""
         now_ms, _, floor_ms = self._clock.times()
-        job = partial(apply_writes, self._database.node_id, writes, now_ms, floor_ms)
-        sync = any(write.sync for write in writes)
-        return await self._database.transact(job, urgent=True, sync=sync)
+        writes = [write for write in jobs if write]
+        sync = any(write is None or write.sync for write in jobs)
+        charges = self._ledger.unsaved() if sync else ()
+        job = partial(apply_writes, self._database.node_id, writes, charges, now_ms, floor_ms)
+        results = iter(await self._database.transact(job, urgent=True, sync=sync))
+        self._ledger.saved(charges)
+        return [next(results) if write else None for write in jobs]

@@ -36,6 +36,7 @@ from turnkeeper.storage.postgres.writes import SessionWrite
 from turnkeeper.storage.readers import TranscriptReaders
 from turnkeeper.storage.sql.connection import Sql
 from turnkeeper.storage.sql.tables import SharedTables
+from turnkeeper.storage.sql.usage import Ledger
 from turnkeeper.storage.steady_clock import SteadyClock
 from turnkeeper.storage.workspace import read_workspace
 from turnkeeper.transcript.entries import Entry
@@ -51,7 +52,8 @@ class DatabaseStorage(TranscriptReaders, SharedTables):
         TranscriptReaders.__init__(self, layout, self.reader)
         SharedTables.__init__(self, database.transact, SteadyClock(clock))
         self.rows = RowCache(database)
-        self.node = ClusterNode(database, self.rows, self.steady_clock)
+        self.usage = Ledger(clock, database.transact, database.run, lambda: self.node.save_usage())
+        self.node: ClusterNode = ClusterNode(database, self.rows, self.steady_clock, self.usage)
         self.ownership: Ownership = self.node
         self.recall = DatabaseRecall(self.layout, self.reader, database)
         self.on_edited: Callable[[Collection[str]], None] = lambda keys: None

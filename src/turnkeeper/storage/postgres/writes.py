@@ -30,7 +30,7 @@ from turnkeeper.storage.postgres import chunks
 from turnkeeper.storage.postgres.lease import IS_ALIVE
 from turnkeeper.storage.postgres.peers import CHANNEL, News, notification
 from turnkeeper.storage.postgres.schema import DELIVERING, LABELLING
-from turnkeeper.storage.sql import inbox
+from turnkeeper.storage.sql import inbox, usage
 from turnkeeper.storage.sql.connection import Sql, for_each_row
 
 _LINE = "owner, epoch, runs_version, row_version, transcript_version, has_row"
@@ -120,7 +120,12 @@ _Pairs = Sequence[tuple[SessionWrite, WriteResult]]
 
 
 def apply_writes(
-    node: str, writes: Sequence[SessionWrite], now_ms: int, floor_ms: int, sql: Sql
+    node: str,
+    writes: Sequence[SessionWrite],
+    charges: Sequence[usage.Batch],
+    now_ms: int,
+    floor_ms: int,
+    sql: Sql,
 ) -> list[WriteResult]:
     """Sessions are locked in one order on every node, so that no two batches deadlock."""
     locked = for_each_row(sql, _LOCK, sorted((write.key,) for write in writes))
@@ -138,6 +143,7 @@ def apply_writes(
         result.earlier = earlier.get(write.key)
     applied = [(write, result) for write, result in allowed if not result.earlier]
     _write_runs(sql, applied, floor_ms)
+    usage.write(charges, sql)
     _write_rows(sql, applied)
     _write_transcripts(sql, applied)
     _read_runs(sql, pairs)
@@ -224,12 +230,13 @@ def _write_runs(sql: Sql, pairs: _Pairs, floor_ms: int) -> None:
 
 def _write_rows(sql: Sql, pairs: _Pairs) -> None:
     rows = []
+    costs = usage.costs(sql, [write.key for write, _ in pairs if write.patch and not write.new_run])
     for write, result in pairs:
         if write.patch:
             patch = (
                 _rebased(write.patch, result.row, write.moves) if result.missed_row else write.patch
             )
-            result.row = patch.applied_to(result.row)
+            result.row = usage.with_cost(patch, costs.get(write.key)).applied_to(result.row)
             result.row_version, result.has_row = result.after(result.row_version), bool(result.row)
             rows.append(row_columns(write.key, agent_of(write.key), result.row_version, result.row))
     for_each_row(sql, SAVE_ROWS, rows)

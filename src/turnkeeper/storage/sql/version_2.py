@@ -10,6 +10,28 @@ SHARED = """
 -- The SHA-256 of each model address that has ever answered. '*' stands for every address.
 CREATE TABLE answered_addresses (digest TEXT PRIMARY KEY);
 
+-- The usage ledger. A name is empty where there is none.
+CREATE TABLE usage (
+    session_key TEXT NOT NULL,
+    day TEXT NOT NULL,          -- YYYY-MM-DD, in UTC
+    agent_id TEXT NOT NULL,
+    sender TEXT NOT NULL,
+    purpose TEXT NOT NULL,
+    model TEXT NOT NULL,
+    id TEXT NOT NULL,           -- a hash of those six, and of the runtime that writes this line
+    batch BIGINT NOT NULL,      -- the last of that runtime's batches that added to it
+    calls BIGINT NOT NULL,
+    input BIGINT NOT NULL,
+    output BIGINT NOT NULL,
+    cache_read BIGINT NOT NULL,
+    cache_write BIGINT NOT NULL,
+    estimated BIGINT NOT NULL,  -- how many of those tokens are estimates
+    cost BIGINT NOT NULL,       -- in nanodollars
+    PRIMARY KEY (session_key, id)
+);
+CREATE INDEX usage_by_day ON usage (day);
+CREATE INDEX usage_by_sender ON usage (sender, day);
+
 CREATE TABLE waits (
     number SERIAL_KEY,
     id TEXT NOT NULL UNIQUE,
