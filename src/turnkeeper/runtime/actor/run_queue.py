@@ -400,7 +400,7 @@ class RunQueue:
     def _row_after(self, turn: ActiveTurn, ended: RunRecord) -> Row | None:
         row = self._session.row
         if not (row and ended.outcome and asks_for_a_reply(ended.work)):
-            return None
+            return row  # Committing it unchanged still brings its cost up to date.
         return outcomes.row_after(row, turn.runs[-1].record, ended.outcome, **turn.row_changes)
 
     async def _save(self, run: LiveRun, record: RunRecord) -> None:

@@ -8,6 +8,7 @@ import trio
 
 from turnkeeper.errors import InvalidRequestError, TurnkeeperError
 from turnkeeper.runs.record import Outcome
+from turnkeeper.runs.usage import UsageReport
 from turnkeeper.runtime.handles.run import Run
 from turnkeeper.runtime.handles.session import Session
 from turnkeeper.runtime.runtime import Runtime
@@ -227,6 +228,12 @@ class Clients:
 
     async def clean_up(self) -> None:
         await self._do("clean-up", EVERY_SESSION, None, self._runtime.cleanup())
+
+    async def read_usage(self) -> None:
+        def counted(report: UsageReport) -> dict[str, int]:
+            return {each.name: each.tokens - each.estimated_tokens for each in report.groups}
+
+        await self._do("usage", EVERY_SESSION, None, self._runtime.usage("model"), counted)
 
     async def crash_actor(self, session: str) -> None:
         def crash(row: object) -> NoReturn:

@@ -130,14 +130,16 @@ class Provider:
             work.fault = "output_limit" if stop == "length" else "server_error"
         work.answer = None if stop == "interrupted" else text
         said = [Text(written)] if written else []
-        return Completion((*said, *calls), stop, Usage(tokens, 10 if calls else len(text) // 4))
+        usage = Usage(tokens, 10 if calls else len(text) // 4)
+        work.billed_tokens = usage.input + usage.output
+        return Completion((*said, *calls), stop, usage)
 
     async def _answer_probe(self, model: str) -> Completion:
         await trio.lowlevel.checkpoint()
         with self._working("probe", EVERY_SESSION, "", model) as work:
             await self._fail_if_out(work)
             await trio.sleep(self._random.uniform(0, self._stage.settings.model_seconds))
-            work.answer = "OK"
+            work.answer, work.billed_tokens = "OK", 4
             return Completion((Text("OK"),), "stop", Usage(3, 1))
 
     def _require_not_cancelled(self) -> None:

@@ -31,6 +31,7 @@ from turnkeeper.testing.chaos.checker.retries import check_retries
 from turnkeeper.testing.chaos.checker.rows import check_rows
 from turnkeeper.testing.chaos.checker.runs import check_runs
 from turnkeeper.testing.chaos.checker.stored import check_stored
+from turnkeeper.testing.chaos.checker.usage import SAVED_WITHIN_SECONDS, check_usage
 from turnkeeper.testing.chaos.checker.verdict import Promise, Violation
 from turnkeeper.testing.chaos.clients import GROUP, ROUTES, THREAD, Clients
 from turnkeeper.testing.chaos.outsiders import Outsiders
@@ -227,6 +228,8 @@ class Trial(Stage):
             for session in dict.fromkeys(message.session for message in ledger.messages.values()):
                 nursery.start_soon(self._probe, session)
         await self._await_idleness()
+        await trio.sleep(SAVED_WITHIN_SECONDS)
+        await self.do(Clients.read_usage)
         self._finished = True
         for node in self.nodes:
             node.stop.set()
@@ -287,6 +290,7 @@ class Trial(Stage):
         files = self.stored()
         check_runs(self.ledger, self.verdict)
         check_outages(self.ledger, self.verdict)
+        check_usage(self.ledger, self.verdict)
         check_retries(self.ledger, self.verdict)
         check_requests(self.ledger, self.verdict)
         check_stored(self.ledger, self.verdict, files)

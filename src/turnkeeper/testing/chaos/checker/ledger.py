@@ -180,6 +180,7 @@ class Work:
     ended_seconds: float = NEVER
     answer: str | None = None
     """Its text, without markup."""
+    billed_tokens: int = 0
     tool_tags: tuple[str, ...] = ()
     """The calls to `work` that came with the answer."""
     is_whole: bool = True
