@@ -248,7 +248,7 @@ def test_a_cap_reads_the_ledger_from_asyncio_and_from_threads(tmp_path):
             assert (await runtime.usage()).total.cost_usd == 0.24
 
     asyncio.run(main())
-    with turnkeeper.blocking.open_runtime(tmp_path, **options()) as runtime:
+    with turnkeeper.open_runtime(tmp_path, **options()) as runtime:
         with pytest.raises(RunFailedError, match="budget is used up"):
             runtime.session().send("hi", sender=Sender("ann")).reply()
         assert runtime.session().send("hi", sender=Sender("bob")).reply().text == "Fine."

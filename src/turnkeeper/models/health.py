@@ -273,6 +273,10 @@ class GuardedModel(ModelWrapper):
         super().__init__(inner)
         self._health, self._on_answer = health, on_answer
 
+    def around(self, inner: Model) -> "GuardedModel":
+        """The same guard, around a wrapper that should see only the calls that are sent."""
+        return GuardedModel(inner, self._health, self._on_answer)
+
     async def complete(self, request: ModelRequest, on_text: Callable[[str], None]) -> Completion:
         completion = await self._health.call(self.inner, request, on_text)
         self._on_answer()

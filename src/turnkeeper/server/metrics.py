@@ -39,7 +39,7 @@ def _counters(counted: Statistics) -> Iterator[Metric]:
     errors = {(kind,): count for kind, count in counted.errors.items()}
     yield _counter("runs", "Runs that ended.", counted.runs.items(), "origin", "status")
     yield _counter("run_errors", "Runs that ended in an error.", errors.items(), "kind")
-    yield _counter("tokens", "Tokens of replies' calls.", counted.tokens.items(), "model", "type")
+    yield _counter("tokens", "Tokens of model calls.", counted.tokens.items(), "model", "type")
     yield _counter("compactions", "Compactions.", counted.compactions.items(), "reason", "result")
     yield _counter("fallbacks", "Models given up on.", counted.fallbacks.items(), "model", "kind")
 

@@ -19,25 +19,29 @@ from turnkeeper.models.health import (
 from turnkeeper.models.model import Model
 from turnkeeper.models.ramp import CAREFUL_FOR_SECONDS
 from turnkeeper.runs.record import Outage
+from turnkeeper.runs.usage import Account
+from turnkeeper.runtime.services.meter import Meter
 from turnkeeper.storage.interface import Storage
 
 _SET_UP_WRONGLY = ("auth", "billing", "model_not_found")
+_PROBES = Account("", "", "", "probe")
 
 
 class Outages:
     """The health of every model that this runtime has used. Probes run in `nursery`."""
 
-    def __init__(self, storage: Storage, nursery: trio.Nursery) -> None:
-        self._storage, self._nursery = storage, nursery
+    def __init__(self, storage: Storage, meter: Meter, nursery: trio.Nursery) -> None:
+        self._storage, self._meter, self._nursery = storage, meter, nursery
         self._health: dict[str, ModelHealth] = {}
         self._addresses: dict[str, str] = {}
         self._guarded: dict[int, GuardedModel] = {}
         self._answered: set[str] = set()
         self._expected: dict[str, ModelError] = {}
 
-    def guarded(self, models: Iterable[Model]) -> Sequence[Model]:
-        """The catalog's `models`, in the form in which sessions may call them."""
-        return [self._guarded.get(id(model)) or self._guard(model) for model in models]
+    def guarded(self, models: Iterable[Model], account: Account) -> Sequence[Model]:
+        """The catalog's `models`, in the form in which sessions may call them, on `account`."""
+        guards = (self._guarded.get(id(model)) or self._guard(model) for model in models)
+        return [guard.around(self._meter.around(guard.inner, account)) for guard in guards]
 
     def statuses(self) -> list[ModelStatus]:
         """How each model was last seen. One that no run has needed yet is not listed."""
@@ -117,7 +121,9 @@ class Outages:
     def _guard(self, model: Model) -> GuardedModel:
         ref = model.info.ref
         if ref not in self._health:
-            self._health[ref] = ModelHealth(model, self._nursery.start_soon)
+            self._health[ref] = ModelHealth(
+                self._meter.around(model, _PROBES), self._nursery.start_soon
+            )
             self._addresses[ref] = getattr(model, "address", ref)
             if cause := self._expected.pop(ref, None):
                 self._health[ref].suspect(cause)
