@@ -20,6 +20,7 @@ NAMES = {
         Runtime Session Run Gateway Deliveries Delivery Inbound Sender ToolContext
         Request Reply Outcome Query SessionInfo Row Entry
         UserMessage AssistantMessage ToolResultMessage Text Image ToolCall Usage
+        Spend UsageReport
         Model ModelInfo ModelRequest Completion
         Plugins CompactionRequest CompactionResult CancelCompaction Summary
         ModelCall ModelCallResult RefuseCall

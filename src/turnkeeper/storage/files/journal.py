@@ -216,7 +216,7 @@ class Journal:
                 if patch := job.patch:
                     if not job.new_run:
                         costs = usage.costs(database, _patched(jobs)) if costs is None else costs
-                        patch = usage.with_cost(patch, costs.get(patch.key))
+                        patch = patch.with_cost(costs.get(patch.key))
                     self._last_patch += 1
                     patches.append((self._last_patch, agent_of(patch.key), jsontext.encode(patch)))
                     result = _Patched(self._last_patch, patch)

@@ -43,6 +43,12 @@ class RowPatch(msgspec.Struct, frozen=True, array_like=True):
     def makes_row(self) -> bool:
         return self.session_id is None and "sessionId" in (self.fields or ())
 
+    def with_cost(self, dollars: float | None) -> "RowPatch":
+        """The same change, which also gives the row its session's total in the usage ledger."""
+        if dollars is None or self.fields is None:
+            return self
+        return RowPatch(self.key, self.session_id, self.fields | {"estimatedCostUsd": dollars})
+
     def applied_to(self, data: bytes | None) -> bytes | None:
         """The row afterwards. One that is gone, or is now another session's, stays as it is."""
         current = (read_facts(data).session_id if data else None) or None

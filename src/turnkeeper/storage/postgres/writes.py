@@ -236,7 +236,7 @@ def _write_rows(sql: Sql, pairs: _Pairs) -> None:
             patch = (
                 _rebased(write.patch, result.row, write.moves) if result.missed_row else write.patch
             )
-            result.row = usage.with_cost(patch, costs.get(write.key)).applied_to(result.row)
+            result.row = patch.with_cost(costs.get(write.key)).applied_to(result.row)
             result.row_version, result.has_row = result.after(result.row_version), bool(result.row)
             rows.append(row_columns(write.key, agent_of(write.key), result.row_version, result.row))
     for_each_row(sql, SAVE_ROWS, rows)

@@ -25,7 +25,6 @@ import trio
 from turnkeeper.clock import Clock
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.runs.usage import ERASED, Account, Spend, UsageQuery, UsageReport, day_of
-from turnkeeper.storage.format.patches import RowPatch
 from turnkeeper.storage.sql.connection import Sql, Transact, for_each_row, storable
 from turnkeeper.transcript.messages import Usage
 
@@ -171,13 +170,6 @@ def costs(sql: Sql, keys: Iterable[str]) -> dict[str, float]:
     WHERE session_key IN ({}) GROUP BY session_key"""
     found = for_each_row(sql, statement, [(key,) for key in keys])
     return {key: cost / _NANODOLLARS for key, cost in found}
-
-
-def with_cost(patch: RowPatch, dollars: float | None) -> RowPatch:
-    """`patch`, which now also gives the row its session's total from `costs`."""
-    if dollars is None or patch.fields is None:
-        return patch
-    return RowPatch(patch.key, patch.session_id, patch.fields | {"estimatedCostUsd": dollars})
 
 
 def anonymise(sql: Sql, key: str) -> None:
