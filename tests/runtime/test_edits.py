@@ -148,3 +148,15 @@ async def test_a_failed_edit_can_be_retried_and_no_scheduled_reset_undoes_it(wor
         assert (await failed.outcome()).status == "error"
         await (await failed.retry()).reply()
     assert world.sent() == ["one", "re: one", "new"]
+
+
+async def test_a_second_edit_of_a_message_is_refused_before_it_can_abort_the_first(world):
+    async with world.open(defaults(maxConcurrent=1)) as runtime:
+        session = runtime.session()
+        await say(session, "old")
+        world.model.seconds = 10
+        await runtime.session("other").send("takes the only slot")
+        first = await session.edit(old := await entry_of(session, "old"), "first")
+        with pytest.raises(InvalidRequestError, match="no message"):
+            await session.edit(old, "second")
+        assert (await first.reply()).text == "re: first"

@@ -113,10 +113,22 @@ async def _old_message(state: SessionState, change: Change) -> Found:
     found = state.row and await find_message(
         state.storage, state.key, state.row, lambda entry: wanted in (None, entry.id)
     )
-    if not found:
+    if not found or await _is_about_to_be_withdrawn(state, found.entry.id):
         named = f" {wanted!r}" if wanted else ""
         raise InvalidRequestError(f"The conversation has no message{named} from a person.")
     return found
+
+
+async def _is_about_to_be_withdrawn(state: SessionState, entry_id: str) -> bool:
+    """Whether an accepted edit, whose own message is not stored yet, has withdrawn the entry."""
+    edit = next((run.work for run in state.queue if isinstance(run.work, Edit)), None)
+    if not (edit and edit.parent_id and state.row):
+        return False
+    tail = await state.storage.tail(
+        state.key, state.row, lambda tail: any(entry.id == edit.parent_id for entry in tail)
+    )
+    ids = [entry.id for entry in tail.entries]
+    return edit.replaced_id in ids and entry_id in ids[ids.index(edit.replaced_id) :]
 
 
 def _request_for(found: Found, change: Change, options: Request) -> Request:
