@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from turnkeeper.client import client, payloads
+from turnkeeper.client import waits as remote_waits
 from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Config
 from turnkeeper.runs.waits import Wait
@@ -169,8 +170,17 @@ class Gateway:
     drain = _waits(server.Gateway.drain)
 
 
+class RemoteWaits:
+    list = _waits(remote_waits.RemoteWaits.list)
+    get = _waits(remote_waits.RemoteWaits.get)
+    approve = _Gives[Run].of(remote_waits.RemoteWaits.approve)
+    deny = _Gives[Run].of(remote_waits.RemoteWaits.deny)
+    resolve = _Gives[Run].of(remote_waits.RemoteWaits.resolve)
+
+
 class Client:
     hello: payloads.Hello
+    waits: RemoteWaits
     call = _waits(client.Client.call)
     request = _waits(client.Client.request)
     abort = _waits(client.Client.abort)

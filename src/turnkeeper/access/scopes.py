@@ -1,6 +1,6 @@
 """The params that need `operator.admin`, in methods that otherwise need less. All pure."""
 
-from turnkeeper.protocol.params import chat, sessions
+from turnkeeper.protocol.params import chat, sessions, waits
 from turnkeeper.runtime.actor.commands import parse_command
 
 _WRITERS_FIELDS = frozenset({"title", "label", "category", "pinned", "archived", "unread"})
@@ -25,6 +25,8 @@ def needs_admin(params: object) -> bool:
             return _is_admin_command(params.first_message)
         case sessions.Patch():
             return not _WRITERS_FIELDS.issuperset(params.changes)
+        case waits.ListWaits():
+            return params.user is None
         case sessions.Delete():
             return not params.archived_only
     return False

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from turnkeeper.protocol.events import EVENTS, Event
 from turnkeeper.protocol.frames import Failure
 from turnkeeper.protocol.messages import Json
+from turnkeeper.runs.waits import Wait
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.sql.deliveries import apology
 from turnkeeper.transcript.entries import Entry
@@ -28,9 +29,18 @@ from turnkeeper.transcript.messages import (
 )
 from turnkeeper.transcript.recall import Hit
 
-END_USER_EVENTS = ("chat", "run.parked", "session.message", "sessions.changed", "tick", "shutdown")
+END_USER_EVENTS = (
+    "chat",
+    "run.parked",
+    "session.message",
+    "sessions.changed",
+    "wait",
+    "tick",
+    "shutdown",
+)
 
-_OF_ANSWERS = """ok aborted runIds abortedRunId subscribed unavailableReason results place count
+_OF_ANSWERS = """wait waits nextAfter
+    ok aborted runIds abortedRunId subscribed unavailableReason results place count
     totalCount limitApplied offset nextOffset hasMore totalMessages inFlightRun reason ts"""
 _OF_RUNS = """runId seq state status phase deltaText replace notice answeredBy stopReason errorKind
     startedAt endedAt parked untilMs"""
@@ -41,6 +51,7 @@ _OF_SESSIONS = """key sessionKey sessionId agentId session sessions sessionInfo 
     hasActiveRun activeRunIds derivedTitle lastMessagePreview compacted title pinned deleted"""
 END_USER_FIELDS = frozenset(f"{_OF_ANSWERS} {_OF_RUNS} {_OF_MESSAGES} {_OF_SESSIONS}".split())
 
+_OF_WAITS = "id kind approver sessionKey runId callId tool arguments createdAt expiresAt status"
 _OF_TOOLS = ("itemId", "kind", "name", "toolCallId", "phase", "status", "progressText")
 
 _BLOCKS = (Text, Image, Document)
@@ -149,6 +160,9 @@ class EndUserView(View):
             }
         if isinstance(value, list | tuple):
             return [self._allowed(each) for each in value if not self._is_hidden_block(each)]
+        if isinstance(value, Wait):  # Its user must see all that they are asked to approve.
+            fields = msgspec.to_builtins(value)
+            return {name: fields[name] for name in _OF_WAITS.split()}
         if isinstance(value, msgspec.Struct):
             return self._allowed(msgspec.to_builtins(value))
         if isinstance(value, msgspec.Raw):

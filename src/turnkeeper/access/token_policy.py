@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from turnkeeper.access.grant import ForbiddenError
 from turnkeeper.protocol.params.chat import ChatEdit, ChatRegenerate, ChatSend, Person
+from turnkeeper.protocol.params.waits import Approve, ListWaits
 from turnkeeper.runtime.actor.commands import parse_command
 from turnkeeper.sessions import keys
 from turnkeeper.storage.interface import Storage
@@ -42,6 +43,10 @@ END_USER_PARAMS = {
     "sessions.search": _OF_SESSION | {"query", "around"},
     "sessions.messages.subscribe": _OF_SESSION | {"after"},
     "sessions.messages.unsubscribe": _OF_SESSION,
+    "waits.list": {"session_key", "after", "limit"},
+    "waits.get": {"id"},
+    "waits.approve": {"id", "by"},
+    "waits.deny": {"id", "reason", "by"},
 }
 """The methods, each with the params that an end user may set."""
 
@@ -60,8 +65,10 @@ def restricted(token: Token, name: str, params: P) -> P:
     for field in _forbidden_fields(name, cast(Any, type(params))):
         if getattr(params, field.name) != field.default:
             raise ForbiddenError(f"unauthorized: this token may not set {field.encode_name}")
-    if isinstance(params, ChatEdit | ChatRegenerate):
+    if isinstance(params, ChatEdit | ChatRegenerate | Approve):
         return replace(params, by=token.sender.id)
+    if isinstance(params, ListWaits):
+        return replace(params, user=token.sender.id)
     if not isinstance(params, ChatSend):
         return params
     # `commands.allowFrom` may admit the sender, but never to choose a model or another setting.

@@ -18,6 +18,7 @@ COMMANDS = {
     "status": ("status", "Show the gateway, the agents and the last sessions."),
     "sessions": ("sessions", "List, show, search, compact, erase and clean up sessions."),
     "usage": ("usage", "Show the tokens and the cost of model calls."),
+    "waits": ("waits", "List, approve, deny and resolve the tool calls that wait."),
     "cron": ("cron", "Manage scheduled jobs."),
     "agents": ("agents", "Delete an agent."),
     "token": ("token", "Make, list and revoke tokens for end users."),

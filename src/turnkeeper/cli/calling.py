@@ -44,13 +44,13 @@ async def call(
     target: Target, method: str, params: Mapping[str, object], *, slow: bool = False
 ) -> Any:
     """A `slow` method has no deadline but the user's: the gateway bounds it."""
+    seconds = seconds_of(target, math.inf if slow else CALL_SECONDS)
     async with reach(target) as client:
         if client:
-            seconds = seconds_of(target, math.inf if slow else CALL_SECONDS)
             return await client.request(method, params, timeout_seconds=seconds)
     from turnkeeper.cli.standalone import answer
 
-    return await answer(load_settings(target.state_dir), method, params)
+    return await answer(load_settings(target.state_dir), method, params, seconds)
 
 
 def seconds_of(target: Target, otherwise: float = CALL_SECONDS) -> float:

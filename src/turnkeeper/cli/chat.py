@@ -4,7 +4,7 @@ import io
 import signal
 import sys
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import click
 import trio
@@ -114,12 +114,18 @@ async def _converse(conversation: Conversation, screen: Screen) -> None:
     for run in conversation.unfinished:
         screen.remark("Picking up an unfinished reply…")
         await _watch(run, screen)
-    while (text := await _prompt(screen)) is not None and text.strip().lower() not in QUIT:
-        if text.strip():
-            try:
-                await _watch(await conversation.send(text), screen)
-            except TurnkeeperError as error:
-                complain(error)
+    approvals = conversation.approvals
+    while True:
+        with suppress(TurnkeeperError):  # The next message says what is wrong.
+            if question := await approvals.next_question():
+                screen.remark(question)
+        try:
+            if (text := await _prompt(screen)) is None or text.strip().lower() in QUIT:
+                return
+            if text.strip():
+                await _watch(await approvals.answer(text) or await conversation.send(text), screen)
+        except TurnkeeperError as error:
+            complain(error)
 
 
 def _show_earlier(conversation: Conversation) -> None:

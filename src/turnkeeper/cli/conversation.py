@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 import trio
 
+from turnkeeper.cli.approvals import Approvals
 from turnkeeper.cli.apps import Program
 from turnkeeper.cli.attaching import attach
 from turnkeeper.client import Client, Event, Message
@@ -62,6 +63,7 @@ class Conversation(NamedTuple):
     """The runs that were under way, or were resumed, when it was opened."""
     outage: OutageWatch
     where: str
+    approvals: Approvals
 
 
 @asynccontextmanager
@@ -114,7 +116,14 @@ async def _in_process(program: Program, key: str, remark: Remark) -> AsyncIterat
                 if notice := runtime.models.default_notice(agent):
                     remark(notice)
                 await runtime.models.prepare(agent)
-            yield Conversation(session.send, earlier, unfinished, outage, "in this process")
+            yield Conversation(
+                session.send,
+                earlier,
+                unfinished,
+                outage,
+                "in this process",
+                Approvals(runtime.waits, key),
+            )
 
 
 @asynccontextmanager
@@ -140,4 +149,6 @@ async def _attached(client: Client, key: str, remark: Remark) -> AsyncIterator[C
         async with open_services() as nursery:
             nursery.start_soon(listen, feed)
             send = partial(client.send, key)
-            yield Conversation(send, earlier, unfinished, outage, "on the gateway")
+            yield Conversation(
+                send, earlier, unfinished, outage, "on the gateway", Approvals(client.waits, key)
+            )

@@ -14,8 +14,12 @@ from turnkeeper.methods.hub import open_hub
 from turnkeeper.runtime.opening import open_runtime
 
 
-async def answer(config: Config, name: str, params: Mapping[str, object]) -> Any:
-    """Raises `StateDirInUseError` under another runtime. No timer starts, and no run resumes."""
-    async with open_runtime(config=config, resume=False) as runtime, open_hub(runtime) as hub:
+async def answer(config: Config, name: str, params: Mapping[str, object], seconds: float) -> Any:
+    """Raises `StateDirInUseError` under another runtime. No timer starts, and no run resumes.
+
+    Work that the method starts, such as an approved call, is given `seconds` to finish.
+    """
+    opening = open_runtime(config=config, resume=False, drain_seconds=seconds)
+    async with opening as runtime, open_hub(runtime) as hub:
         payload = await invoke(Call(hub, Caller(OPERATOR)), name, jsontext.encode(params))
     return json.loads(jsontext.encode(payload))

@@ -5,6 +5,7 @@ import ssl
 import uuid
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from turnkeeper.client.line import Line
 from turnkeeper.client.link import Dialling
 from turnkeeper.client.payloads import Aborted, Event, Hello, History, Message, read
 from turnkeeper.client.runs import RUN_EVENTS, Mirror
+from turnkeeper.client.waits import RemoteWaits
 from turnkeeper.config.schema import Config, SessionConfig
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.protocol import frames
@@ -73,6 +75,8 @@ class Client:
 
     def __init__(self, line: Line) -> None:
         self._line = line
+        self.waits = RemoteWaits(partial(self._ask, shape=object, repeatable=True), self._start)
+        """The approvals and the deferred results that this client may settle."""
         self._subscriptions: dict[str | None, Answer[None]] = {}
         defaults = line.hello.snapshot.session_defaults
         # As much of the gateway's config as it takes to spell a key the way that it does.
@@ -128,7 +132,7 @@ class Client:
         if files:
             params["attachments"] = list(map(attachment_for, await read_files(files)))
         run_id = str(uuid.uuid4()) if idempotency_key is None else idempotency_key
-        run = await self._start("chat.send", session_key, run_id, {**params, "message": text})
+        run = await self._submit("chat.send", session_key, run_id, {**params, "message": text})
         run._output = typed
         return run
 
@@ -137,7 +141,13 @@ class Client:
     ) -> Run:
         """Give a failed run a new one, as `Session.retry` does. Asking twice gives one run."""
         new_id = idempotency_key or f"retry:{uuid.uuid5(uuid.NAMESPACE_OID, run_id)}"
-        return await self._start("chat.retry", session_key, new_id, {"runId": run_id})
+        return await self._submit("chat.retry", session_key, new_id, {"runId": run_id})
+
+    async def _submit(
+        self, method: str, session_key: str, run_id: str, params: dict[str, object]
+    ) -> Run:
+        params = {**params, "sessionKey": self._key(session_key), "idempotencyKey": run_id}
+        return await self._start(method, session_key, run_id, params)
 
     async def _start(
         self, method: str, session_key: str, run_id: str, params: dict[str, object]

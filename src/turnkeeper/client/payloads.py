@@ -140,6 +140,7 @@ class ChatEvent(_Payload, frozen=True):
     answered_by: str | None = None
     output: Any = msgspec.UNSET
     left_out: tuple[str, ...] = ()
+    wait_ids: tuple[str, ...] = ()
 
 
 class ParkedEvent(_Payload, frozen=True):

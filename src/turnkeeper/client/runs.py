@@ -53,7 +53,6 @@ class Mirrors:
         self, method: str, session_key: str, run_id: str, params: dict[str, object]
     ) -> Mirror:
         run = Mirror(session_key, run_id)
-        params = {**params, "sessionKey": session_key, "idempotencyKey": run_id}
         tell = partial(self._told, run)
         run.sending = self._exchange.post(method, params, tell, repeatable=True)
         return self._add(run)
@@ -140,5 +139,6 @@ def _outcome(event: ChatEvent) -> Outcome:
         usage=event.usage,
         answered_by=event.answered_by,
         left_out=event.left_out,
+        waits=event.wait_ids,
         output_type=None if event.output is msgspec.UNSET else UNNAMED,
     )

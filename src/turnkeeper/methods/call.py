@@ -5,15 +5,18 @@ Handlers reach sessions, runs and history only through `Call`, which applies the
 
 from collections.abc import Awaitable, Callable, Sequence
 
+from turnkeeper.access.waits import reaches_wait
 from turnkeeper.config.schema import AgentConfig
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.methods.caller import Caller, Hold, Place, RunKey
 from turnkeeper.methods.events.rows import current_info
 from turnkeeper.methods.history import visible_page
 from turnkeeper.methods.hub import Hub
+from turnkeeper.protocol.frames import ADMIN
 from turnkeeper.protocol.messages import Json
 from turnkeeper.protocol.params import Target
 from turnkeeper.protocol.rows import entry_of
+from turnkeeper.runs.waits import Wait
 from turnkeeper.runtime.handles.info import SessionInfo, SessionPage
 from turnkeeper.runtime.handles.run import Run
 from turnkeeper.runtime.handles.session import Session
@@ -60,6 +63,18 @@ class Call:
         if not key:
             self.hub.gate.check_reach(self.caller.grant, None)
         return await self.runtime.find_run(run_id, key and self.session(key).key)
+
+    def reaches(self, wait: Wait) -> bool:
+        return reaches_wait(self.caller.grant, wait)
+
+    async def wait(self, wait_id: str) -> Wait:
+        """Raises `InvalidRequestError` if there is none, and also if it is out of reach."""
+        wait = await self.runtime.waits.get(wait_id)
+        if wait and self.reaches(wait):
+            return wait
+        if wait and not self.caller.grant.token:  # An end user is not told that it exists.
+            self.caller.grant.require(ADMIN)
+        raise InvalidRequestError(f"There is no wait {wait_id!r}.")
 
     def agent(self, agent_id: str | None = None) -> AgentConfig:
         """The default agent unless one is named. Raises `InvalidRequestError` if it is unknown."""

@@ -14,6 +14,7 @@ from turnkeeper.methods.events.audience import Audience, broadcast
 from turnkeeper.methods.events.parking import tell_of_parking
 from turnkeeper.methods.events.rows import RowEvents
 from turnkeeper.methods.events.runs import RunEvents
+from turnkeeper.methods.events.waits import tell_of_waits
 from turnkeeper.protocol.frames import TICK_SECONDS
 from turnkeeper.runtime.runtime import Runtime
 from turnkeeper.tasks import open_services
@@ -108,6 +109,7 @@ async def open_hub(runtime: Runtime) -> AsyncIterator[Hub]:
             runtime.listen(hub.run_events),
             runtime.listen(partial(tell_of_parking, hub.audience)),
             runtime.listen(RowEvents(hub.audience, runtime)),
+            runtime.listen(partial(tell_of_waits, hub.audience)),
             runtime.cron.listen(lambda event: broadcast(hub.audience.unscoped, "cron", event)),
         ):
             nursery.start_soon(hub._send_ticks)

@@ -21,6 +21,7 @@ from turnkeeper.methods import (
     logs,
     system,
     tokens,
+    waits,
 )
 from turnkeeper.methods.call import Call
 from turnkeeper.methods.sessions import (
@@ -92,6 +93,12 @@ METHODS = {
     "sessions.compaction.restore": Method(ADMIN, compaction.compaction_restore, ordered=True),
     "deliveries.subscribe": Method(WRITE, deliveries.deliveries_subscribe, subscribes=True),
     "deliveries.confirm": Method(WRITE, deliveries.deliveries_confirm),
+    "waits.list": Method(READ, waits.waits_list),
+    "waits.get": Method(READ, waits.waits_get),
+    "waits.approve": Method(WRITE, waits.waits_approve),
+    "waits.deny": Method(WRITE, waits.waits_deny),
+    "waits.resolve": Method(ADMIN, waits.waits_resolve),
+    "waits.confirm": Method(ADMIN, waits.waits_confirm),
     "tokens.create": Method(ADMIN, tokens.tokens_create),
     "tokens.list": Method(ADMIN, tokens.tokens_list),
     "tokens.revoke": Method(ADMIN, tokens.tokens_revoke),

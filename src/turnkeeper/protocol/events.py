@@ -16,6 +16,7 @@ EVENTS = (
     "session.tool",
     "cron",
     "delivery",
+    "wait",
 )
 """Every event's name, for `hello-ok`. docs/protocol.md has a row for each."""
 

@@ -23,7 +23,7 @@ def terminal(outcome: Outcome) -> Json:
             fields = {"state": "error", "message": said(f"Error: {text}", ended_at)}
             fields |= {"errorMessage": text, "errorKind": outcome.error_kind}
     fields |= {"stopReason": _stop_reason(outcome), "messageId": outcome.message_id}
-    fields["leftOut"] = outcome.left_out or None
+    fields |= {"leftOut": outcome.left_out or None, "waitIds": outcome.waits or None}
     return _present(fields | {"model": outcome.model, "usage": outcome.usage}) | _output(outcome)
 
 

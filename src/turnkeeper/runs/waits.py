@@ -31,7 +31,8 @@ MAX_OPEN = 20
 """In one session."""
 DEFAULT_SECONDS = 7 * 24 * 3600
 _SHOWN_ARGUMENT_CHARS = 200
-_FOLLOW_UP = "follow-up:"
+FOLLOW_UP_PREFIX = "turnkeeper:follow-up:"
+"""No idempotency key may start with this, so no caller can take a follow-up's id."""
 _PENDING = re.compile(rf"Not done yet: [^.]*\. [^.]* {OUTCOME_TOOL} result for (\w+)\.")
 
 Kind = Literal["approval", "deferred"]
@@ -72,7 +73,7 @@ class Wait(msgspec.Struct, frozen=True, rename="camel", kw_only=True):
     @property
     def follow_up_id(self) -> str:
         """The id of the run that tells the model of the outcome."""
-        return _FOLLOW_UP + self.id
+        return FOLLOW_UP_PREFIX + self.id
 
     @property
     def person(self) -> str | None:
@@ -101,7 +102,7 @@ def wait_id_of(call_id: str, kind: Kind) -> str:
 
 def wait_of_follow_up(run_id: str) -> str | None:
     """The id of the wait that has this `follow_up_id`, if the run's id is of that form."""
-    return run_id.removeprefix(_FOLLOW_UP) if run_id.startswith(_FOLLOW_UP) else None
+    return run_id.removeprefix(FOLLOW_UP_PREFIX) if run_id.startswith(FOLLOW_UP_PREFIX) else None
 
 
 def approval_named_in(result: str) -> str | None:

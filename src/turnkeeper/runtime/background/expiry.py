@@ -2,7 +2,6 @@
 
 import logging
 import math
-from contextlib import suppress
 
 import trio
 
@@ -20,6 +19,7 @@ LOOK_SECONDS = 30
 JUMP_SECONDS = 10
 """A jump of the wall clock expires nothing until it has lasted this long."""
 RETRY_SECONDS = 5
+_AFTER_A_RACE_SECONDS = 0.1
 _AT_ONCE = 64
 
 
@@ -88,8 +88,9 @@ class Expiry:
         try:
             if stored := await self._services.storage.waits.find(wait_id):
                 decision, key = Decision("expired", now_ms), stored.wait.session_key
-                with suppress(InvalidRequestError):  # It was settled at the last moment.
-                    await self._supervisor.ask(key, lambda state: settle(state, wait_id, decision))
+                await self._supervisor.ask(key, lambda state: settle(state, wait_id, decision))
+        except InvalidRequestError:  # It was settled or cancelled at the last moment.
+            await trio.sleep(_AFTER_A_RACE_SECONDS)
         except TurnkeeperError as error:
             logger.warning("%s cannot be expired for now: %s", wait_id, error)
             await trio.sleep(RETRY_SECONDS)

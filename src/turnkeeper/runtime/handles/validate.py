@@ -9,6 +9,7 @@ from turnkeeper.clock import Clock
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.runs.record import Request
 from turnkeeper.runs.settings import Settings
+from turnkeeper.runs.waits import FOLLOW_UP_PREFIX
 from turnkeeper.sessions.patch import THINKING_LEVELS
 from turnkeeper.tools.outputs import restored
 from turnkeeper.tools.tool import VALID_NAME
@@ -58,6 +59,8 @@ def check_run_id(run_id: str | None) -> None:
         raise InvalidRequestError(
             f"An idempotency key is text of 1 to {MAX_RUN_ID_CHARS} characters."
         )
+    if run_id and run_id.startswith(FOLLOW_UP_PREFIX):
+        raise InvalidRequestError(f"An idempotency key must not start with {FOLLOW_UP_PREFIX!r}.")
 
 
 def as_text(value: object, what: str) -> str:

@@ -40,19 +40,29 @@ class Waits:
         self._table = supervisor.services.storage.waits
 
     async def list(
-        self, session_key: str | None = None, *, after: str | None = None, limit: int | None = None
+        self,
+        session_key: str | None = None,
+        *,
+        user: str | None = None,
+        unconfirmed: bool = False,
+        after: str | None = None,
+        limit: int | None = None,
     ) -> builtins.list[Wait]:
         """Return the open waits, oldest first.
 
         Args:
             session_key: Only this session's.
+            user: Only the `"user"` approvals that the sender with this id must settle.
+            unconfirmed: Only those that `confirm` has not been called for.
             after: The id of the last wait of the page before.
             limit: The most to return.
         """
         if limit is not None and not (isinstance(limit, int) and 0 < limit < 2**31):
             raise InvalidRequestError("A page's limit is a whole number, at least 1.")
         key = None if session_key is None else canonical_key(session_key, self._services.config)
-        return await self._table.open(key, after=after, limit=limit)
+        return await self._table.open(
+            key, user=user, unconfirmed=unconfirmed, after=after, limit=limit
+        )
 
     async def get(self, wait_id: str) -> Wait | None:
         """Return a wait as it stands now, or `None`. A closed one is kept for 30 days."""

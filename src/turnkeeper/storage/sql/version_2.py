@@ -37,6 +37,7 @@ CREATE TABLE waits (
     id TEXT NOT NULL UNIQUE,
     session_key TEXT NOT NULL,
     run_id TEXT NOT NULL,
+    user_id TEXT,  -- The sender who must settle it, for a "user" approval.
     stage TEXT NOT NULL,
     due_at BIGINT NOT NULL,
     ran BIGINT NOT NULL DEFAULT 0,
@@ -46,6 +47,7 @@ CREATE TABLE waits (
     outcome BYTEA
 );
 CREATE INDEX waits_by_session ON waits (session_key, stage);
+CREATE INDEX waits_by_user ON waits (user_id, stage) WHERE user_id IS NOT NULL;
 CREATE INDEX waits_by_time ON waits (stage, due_at);
 CREATE INDEX waits_open ON waits (number) WHERE stage = 'open';
 CREATE INDEX waits_unconfirmed ON waits (number) WHERE stage = 'open' AND confirmed = 0;

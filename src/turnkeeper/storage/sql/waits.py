@@ -102,27 +102,34 @@ class WaitTable:
     async def add(self, opening: Opening) -> None:
         """Adding the same wait again changes nothing."""
         wait = opening.wait
-        statement = """INSERT INTO waits (id, session_key, run_id, stage, due_at, opening)
-        VALUES (?, ?, ?, 'open', ?, ?) ON CONFLICT DO NOTHING"""
-        values = (wait.id, wait.session_key, wait.run_id, wait.expires_at, jsontext.encode(opening))
-        await write(self._transact, statement, *values)
+        user = wait.person and storable(wait.person) if wait.approver == "user" else None
+        statement = """INSERT INTO waits (id, session_key, run_id, user_id, stage, due_at, opening)
+        VALUES (?, ?, ?, ?, 'open', ?, ?) ON CONFLICT DO NOTHING"""
+        values = (wait.id, wait.session_key, wait.run_id, user, wait.expires_at)
+        await write(self._transact, statement, *values, jsontext.encode(opening))
 
     async def find(self, wait_id: str) -> StoredWait | None:
         return next(iter(await self._select("id = ?", storable(wait_id))), None)
 
     async def open(
-        self, key: str | None = None, *, after: str | None = None, limit: int | None = None
+        self,
+        key: str | None = None,
+        *,
+        user: str | None = None,
+        unconfirmed: bool = False,
+        after: str | None = None,
+        limit: int | None = None,
     ) -> list[Wait]:
-        """The open waits of a session, or of all, oldest first. `after` is the id of one."""
-        where = "stage = 'open'"
-        values: list[object] = []
-        if key is not None:
-            where, values = f"{where} AND session_key = ?", [key]
-        if after is not None:
-            where += " AND number > coalesce((SELECT number FROM waits WHERE id = ?), 0)"
-            values.append(storable(after))
+        """The open waits, oldest first. The parameters are those of `Waits.list`."""
+        filters = {
+            "session_key = ?": key,
+            "user_id = ?": user,
+            "number > coalesce((SELECT number FROM waits WHERE id = ?), 0)": after,
+        }
+        given = {test: storable(value) for test, value in filters.items() if value is not None}
+        where = " AND ".join(["stage = 'open'", *given, *(["confirmed = 0"] * unconfirmed)])
         order = "ORDER BY number" if limit is None else f"ORDER BY number LIMIT {limit:d}"
-        return [stored.wait for stored in await self._select(f"{where} {order}", *values)]
+        return [stored.wait for stored in await self._select(f"{where} {order}", *given.values())]
 
     async def cancellable(self, key: str) -> list[Wait]:
         """The session's waits that are open, or whose follow-up has not started."""
