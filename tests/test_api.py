@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[1]
 NAMES = {
     turnkeeper: """
         open_runtime open_gateway asgi_app connect lock_transcript tool blocking cron events
+        subagent
         Runtime Session Run Gateway Deliveries Delivery Inbound Sender ToolContext
         Request Reply Outcome Query SessionInfo Row Entry
         UserMessage AssistantMessage ToolResultMessage Text Image ToolCall Usage

@@ -49,6 +49,7 @@ from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.sql.deliveries import Delivery
 from turnkeeper.tools.context import ToolContext
 from turnkeeper.tools.function import tool
+from turnkeeper.tools.subagent import subagent
 from turnkeeper.tools.tool import Tool
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import (
@@ -143,5 +144,6 @@ __all__ = [
     "lock_transcript",
     "open_gateway",
     "open_runtime",
+    "subagent",
     "tool",
 ]

@@ -82,6 +82,7 @@ class Session:
     agent_id: str
     route: Inbound | None
     send = _Gives[Run].of(session.Session.send)
+    say = _Gives[Run].of(session.Session.say)
     retry = _Gives[Run].of(session.Session.retry)
     edit = _Gives[Run].of(session.Session.edit)
     regenerate = _Gives[Run].of(session.Session.regenerate)
@@ -184,6 +185,7 @@ class Client:
     call = _waits(client.Client.call)
     request = _waits(client.Client.request)
     abort = _waits(client.Client.abort)
+    say = _Gives[Run].of(client.Client.say)
     retry = _Gives[Run].of(client.Client.retry)
     history = _waits(client.Client.history)
     active_runs = _Gives[list[Run]].of(client.Client.active_runs)

@@ -1,7 +1,8 @@
 """Small additions to trio: tasks that end with a block, a one-shot answer, and a lull."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import math
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Generic, TypeVar
 
 import trio
@@ -25,6 +26,16 @@ async def open_services() -> AsyncIterator[trio.Nursery]:
     else:
         return
     raise error  # Outside the handler, so that the error keeps its own context.
+
+
+@contextmanager
+def time_stopped(limit: trio.CancelScope) -> Iterator[None]:
+    """Move the deadline of `limit` back by the time that the block takes."""
+    seconds_left, limit.deadline = limit.deadline - trio.current_time(), math.inf
+    try:
+        yield
+    finally:
+        limit.deadline = trio.current_time() + seconds_left
 
 
 async def while_loop_is_busy(seconds: float) -> None:

@@ -10,7 +10,7 @@ from tests.runtime.test_heartbeat import delivered
 from tests.world import defaults, row_of, say, texts
 from turnkeeper import Inbound, ModelError
 from turnkeeper.cron import AgentTurn, Delivery
-from turnkeeper.runtime.background.addresses import last_route
+from turnkeeper.sessions.routing import last_route
 from turnkeeper.sessions.rows import Row
 from turnkeeper.testing import ScriptedModel
 

@@ -3,7 +3,9 @@
 from turnkeeper.protocol.params import chat, sessions, waits
 from turnkeeper.runtime.actor.commands import parse_command
 
-_WRITERS_FIELDS = frozenset({"title", "label", "category", "pinned", "archived", "unread"})
+_WRITERS_FIELDS = frozenset(
+    {"title", "label", "category", "pinned", "archived", "paused", "unread"}
+)
 _RESET_COMMANDS = ("new", "reset")
 _SETTING_COMMANDS = ("model", "think", "verbose", "queue")
 

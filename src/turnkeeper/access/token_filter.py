@@ -48,7 +48,8 @@ _OF_MESSAGES = """message messages messageId role content type text data mimeTyp
     timestamp sender id name command __openclaw recordTimestampMs kind idempotencyKey truncated
     replaces"""
 _OF_SESSIONS = """key sessionKey sessionId agentId session sessions sessionInfo updatedAt archived
-    hasActiveRun activeRunIds derivedTitle lastMessagePreview compacted title pinned deleted"""
+    hasActiveRun activeRunIds derivedTitle lastMessagePreview compacted title pinned paused
+    deleted"""
 END_USER_FIELDS = frozenset(f"{_OF_ANSWERS} {_OF_RUNS} {_OF_MESSAGES} {_OF_SESSIONS}".split())
 
 _OF_WAITS = "id kind approver sessionKey runId callId tool arguments createdAt expiresAt status"

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 import click
@@ -14,6 +15,7 @@ from turnkeeper.cli.exits import FAILED
 from turnkeeper.cli.terminal import say
 from turnkeeper.storage.opening import require_postgres
 from turnkeeper.testing.chaos.checker.verdict import Promise, Violation
+from turnkeeper.testing.chaos.handovers import run_handover_seed
 from turnkeeper.testing.chaos.locks import Plan, contend_for_locks
 from turnkeeper.testing.chaos.pool import run_all
 from turnkeeper.testing.chaos.seeds import run_seed
@@ -81,6 +83,24 @@ def cluster(seeds: int | None, seed: int | None, trace: bool, jobs: int | None) 
 def timers(seeds: int | None, seed: int | None, trace: bool, jobs: int | None) -> None:
     """Crash a runtime whose jobs and heartbeats write to a chat, through a model's outage."""
     _run_seeds("chaos timers", run_timers_seed, seeds, seed, trace, jobs)
+
+
+@command.command()
+@_seed_options
+@click.option(
+    "--nodes",
+    type=click.IntRange(1, 3),
+    default=1,
+    help="More than one share a simulated database.",
+)
+def handovers(
+    seeds: int | None, seed: int | None, trace: bool, jobs: int | None, nodes: int
+) -> None:
+    """Crash runtimes whose chats have sub-agents, and colleagues who take over."""
+    if nodes > 1:
+        require_postgres()
+    run = partial(run_handover_seed, nodes=nodes)
+    _run_seeds(f"chaos handovers --nodes {nodes}", run, seeds, seed, trace, jobs)
 
 
 @command.command()

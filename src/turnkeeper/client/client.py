@@ -28,6 +28,7 @@ from turnkeeper.runtime.handles.run import Run
 from turnkeeper.sessions.keys import canonical_key
 from turnkeeper.tasks import Answer, open_services
 from turnkeeper.tools.outputs import output_type
+from turnkeeper.transcript.messages import Sender
 
 logger = logging.getLogger(__name__)
 
@@ -135,6 +136,21 @@ class Client:
         run = await self._submit("chat.send", session_key, run_id, {**params, "message": text})
         run._output = typed
         return run
+
+    async def say(
+        self,
+        session_key: str,
+        text: str,
+        *,
+        sender: Sender | str | None = None,
+        idempotency_key: str | None = None,
+    ) -> Run:
+        """Send a colleague's reply, as `Session.say` does. Like `send`, it happens exactly once."""
+        params: dict[str, object] = {"message": text}
+        if sender is not None:
+            params["sender"] = Sender(sender) if isinstance(sender, str) else sender
+        run_id = str(uuid.uuid4()) if idempotency_key is None else idempotency_key
+        return await self._start("chat.say", session_key, run_id, params)
 
     async def retry(
         self, session_key: str, run_id: str, *, idempotency_key: str | None = None

@@ -17,6 +17,7 @@ from turnkeeper.protocol.params.chat import (
     ChatInject,
     ChatRegenerate,
     ChatRetry,
+    ChatSay,
     ChatSend,
     MessageGet,
 )
@@ -59,6 +60,17 @@ def request_of(call: Call, params: ChatSend) -> Request:
         model=params.model and model_ref(call, call.session(*params.target), params.model),
         extra_instructions=params.extra_system_prompt,
     )
+
+
+async def chat_say(call: Call, params: ChatSay) -> Json:
+    """Send a colleague's reply: it is stored and delivered as the model's would be.
+
+    Gives what `chat.send` does. To keep the model out, set `paused` with `sessions.patch`.
+    """
+    session, run_id = call.session(*params.target), params.idempotency_key
+    sender = Sender(params.sender.id, params.sender.name) if params.sender else None
+    say = partial(session.say, params.message, sender=sender, idempotency_key=run_id)
+    return acknowledgement(await start_run(call, session, run_id, say))
 
 
 async def chat_edit(call: Call, params: ChatEdit) -> Json:

@@ -52,6 +52,7 @@ class Method(msgspec.Struct, frozen=True, dict=True):
 
 METHODS = {
     "chat.send": Method(WRITE, chat.chat_send, ordered=True),
+    "chat.say": Method(WRITE, chat.chat_say, ordered=True),
     "chat.retry": Method(WRITE, chat.chat_retry, ordered=True),
     "chat.edit": Method(WRITE, chat.chat_edit, ordered=True),
     "chat.regenerate": Method(WRITE, chat.chat_regenerate, ordered=True),

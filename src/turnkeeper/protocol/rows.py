@@ -17,6 +17,7 @@ _CLEARABLE = dict.fromkeys(
     (
         "archivedAt",
         "pinnedAt",
+        "pausedAt",
         "label",
         "title",
         "category",
@@ -63,6 +64,7 @@ def row_of(info: SessionInfo) -> Json:
         "updatedAt": row.updated_at,
         "archived": row.archived_at is not None,
         "pinned": row.pinned_at is not None,
+        "paused": row.paused_at is not None,
         "unread": row.unread,
         "totalTokensFresh": bool(row.total_tokens_fresh),
         "effectiveResponseUsage": row.response_usage or "off",

@@ -39,7 +39,7 @@ def waiting_of(record: RunRecord) -> Waiting:
     request = record.request
     if not (request and request.origin == "person" and request.respond):
         return Waiting(record.accepted_at, None)
-    if record.given_up or not isinstance(record.work, Message):
+    if record.given_up or request.parents or not isinstance(record.work, Message):
         return Waiting(record.accepted_at, None)
     if request.settings and (request.settings.output or request.settings.tool_choice):
         return Waiting(record.accepted_at, None)  # Its caller needs an answer of its own.
@@ -49,7 +49,7 @@ def waiting_of(record: RunRecord) -> Waiting:
 
 def principal_of(request: Request) -> Hashable:
     """Whose share of the slots a run takes: a sender's, a chat's, or the operator's (`None`)."""
-    route, sender = request.route, request.sender
+    route, sender = request.came_from, request.sender
     if route:
         return route.channel, sender.id if sender else route.peer
     return sender and sender.id

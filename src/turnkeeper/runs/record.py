@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from turnkeeper import jsontext
 from turnkeeper.runs.settings import Output, Settings
-from turnkeeper.runs.work import Message, Work
+from turnkeeper.runs.work import Message, Work, is_colleagues_reply
 from turnkeeper.sessions.routing import Inbound
 from turnkeeper.sessions.rows import Row
 from turnkeeper.transcript.messages import Block, Document, Image, Sender, Text, Usage
@@ -49,6 +49,14 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     """The ids of the waits that the run's tool calls opened."""
 
 
+class ParentRun(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A run that has given a task to a sub-agent."""
+
+    session_key: str
+    run_id: str
+    route: Inbound | None = None
+
+
 class Request(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """What a caller asked for."""
 
@@ -67,6 +75,13 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     timeout_seconds: float | None = None
     resume_session_id: str | None = None
     """A reconnecting UI names the session that it shows, and this send does not expire it."""
+    parents: tuple[ParentRun, ...] = ()
+    """For a sub-agent's task, the runs above it, from the chat's down to the one that asked."""
+
+    @property
+    def came_from(self) -> Inbound | None:
+        """The route of the chat that the work is for. A sub-agent has no `route` of its own."""
+        return self.parents[0].route if self.parents else self.route
 
     @property
     def blocks(self) -> tuple[Block, ...]:
@@ -85,7 +100,7 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     def without_content(self) -> "Request":
         """Who asked, and with what options, for a later run that brings no message of its own."""
-        return replace(self, text="", images=(), files=())
+        return replace(self, text="", images=(), files=(), parents=())
 
 
 class ReplyTo(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -94,6 +109,8 @@ class ReplyTo(msgspec.Struct, frozen=True, omit_defaults=True):
     route: Inbound
     origin: Origin = "person"
     metadata: dict[str, Any] | None = None
+    said_by: Sender | None = None
+    """The colleague who wrote the reply."""
 
 
 class FailedTurn(msgspec.Struct, frozen=True):
@@ -165,18 +182,31 @@ def new_record(
     needs_code: bool = False,
 ) -> RunRecord:
     """The record of a run that is about to be accepted."""
-    routed = request and request.respond and request.route
+    reply_to, asked = None, request and _asked(request)
+    if request and is_colleagues_reply(work):
+        asked = ("said", asked)
+        reply_to = ReplyTo(request.route, said_by=request.sender) if request.route else None
+    elif request and request.respond and request.route:
+        reply_to = ReplyTo(request.route, request.origin, request.metadata)
     return RunRecord(
         session_key=key,
         run_id=run_id,
-        fingerprint=fingerprint_of(request and _asked(request)),
+        fingerprint=fingerprint_of(asked),
         entry_id=entry_id,
         accepted_at=now_ms,
         work=work,
         request=request,
         needs_code=needs_code,
-        reply_to=ReplyTo(routed, request.origin, request.metadata) if request and routed else None,
+        reply_to=reply_to,
     )
+
+
+def unanswered(record: RunRecord) -> RunRecord:
+    """`record`, of a message that came to a paused session. It is stored, and never answered."""
+    request = record.request
+    if not (isinstance(record.work, Message) and request and request.respond):
+        return record
+    return replace(record, request=replace(request, respond=False), reply_to=None)
 
 
 def fingerprint_of(asked: object) -> str:

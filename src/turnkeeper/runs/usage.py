@@ -103,7 +103,7 @@ def query_of(config: Config, by: Grouping | None, filters: UsageFilters) -> Usag
 
 def sender_name(request: Request | None) -> str:
     """The sender's id, or `channel:id` in a routed chat, as two channels may have equal ids."""
-    route, sender = (request.route, request.sender) if request else (None, None)
+    route, sender = (request.came_from, request.sender) if request else (None, None)
     if route:
         return f"{route.channel.lower()}:{sender.id if sender else route.peer}"
     return sender.id if sender else ""

@@ -54,6 +54,8 @@ class Wait(msgspec.Struct, frozen=True, rename="camel", kw_only=True):
     """The run that opened it."""
     call_id: str
     """The tool's `context.call_id`."""
+    subagents: tuple[str, ...] = ()
+    """If a sub-agent made the call, the session keys from the chat's child down to that one."""
     tool: str
     arguments: dict[str, Any]
     """As the model gave them. An approved call runs with exactly these."""

@@ -28,6 +28,8 @@ class Message(_Work, frozen=True, tag="message"):
 
     as_assistant: bool = False
     """Store the text as the model's own message. The request must not ask for a response."""
+    is_reply: bool = False
+    """With `as_assistant`: a colleague wrote the text, and it is the run's reply."""
 
 
 class Edit(_Work, frozen=True, tag="edit"):
@@ -90,3 +92,7 @@ Work = Message | Edit | Retry | FollowUp | Compact | Navigate | Command | AbortO
 def asks_for_a_reply(work: Work) -> bool:
     """Whether the work is a turn of the conversation, as against a change to the session."""
     return isinstance(work, Message | Edit | Retry | FollowUp)
+
+
+def is_colleagues_reply(work: Work) -> bool:
+    return isinstance(work, Message) and work.is_reply

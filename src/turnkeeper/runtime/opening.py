@@ -64,6 +64,7 @@ async def open_runtime(
     only = None if resume is True else {canonical_key(key, settings) for key in resume or ()}
     own = models if isinstance(models, Mapping) else {model.info.ref: model for model in models}
     toolbox, loaded_plugins = Toolbox(tools), load_plugins(plugins)
+    toolbox.check_agents(settings.agents)
     async with (
         aclosing(Catalog(settings, own)) as catalog,
         open_storage(settings, clock, disk or Disk()) as storage,

@@ -32,6 +32,7 @@ class Changes(TypedDict, total=False):
     category: str | None
     archived: bool | None
     pinned: bool | None
+    paused: bool | None
     unread: bool | None
     model: str | None
     thinking_level: str | None
@@ -83,6 +84,8 @@ def _fields_for(name: str, value: object, row: Row, now_ms: int) -> dict[str, An
             return {"archived_at": (row.archived_at or now_ms) if value else None}
         case "pinned", bool() | None:
             return {"pinned_at": (row.pinned_at or now_ms) if value else None}
+        case "paused", bool() | None:
+            return {"paused_at": (row.paused_at or now_ms) if value else None}
         case "unread", True:
             return {"marked_unread_at": now_ms}
         case "unread", False | None:

@@ -5,7 +5,7 @@ two different chats share a key only where `dmScope` or `identityLinks` says tha
 """
 
 import re
-from typing import Literal
+from typing import Literal, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -20,6 +20,13 @@ _CHANNELS_THAT_IGNORE_CASE = frozenset(
 )
 # What in an id could be taken for the structure of a key, or lost when the key is trimmed.
 _STRUCTURE = re.compile(r"%|:(?=(?:thread|topic)(?::|$))|(?<=\.)\.|[\s\x00-\x1f\x7f-\x9f]", re.I)
+
+ChatType = Literal["direct", "group", "channel", "room"]
+
+SHARED_CHATS: tuple[ChatType, ...] = ("group", "channel", "room")
+_KIND = re.compile(r"(user|group|channel|room):(.+)")
+_CHANNELS_WITH_KINDS = ("discord", "matrix", "mattermost", "msteams", "signal", "slack", "telegram")
+"""OpenClaw writes their recipients as `user:ID` or `channel:ID`."""
 
 
 class Inbound(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
@@ -72,6 +79,30 @@ def routed_row(row: Row, key: str, inbound: Inbound | None) -> Row:
         last_thread_id=thread,
         delivery_context={name: it for name, it in {**place, "threadId": thread}.items() if it},
     )
+
+
+def last_route(row: Row | None) -> Inbound | None:
+    """Where the session's latest message from a person came from."""
+    if not (row and row.last_channel and row.last_to):
+        return None
+    route = parse_recipient(row.last_channel, row.last_to)
+    return replace(
+        route,
+        chat_type=row.chat_type if row.chat_type in SHARED_CHATS else route.chat_type,
+        account=row.last_account_id,
+        thread=str(row.last_thread_id) if row.last_thread_id else route.thread,
+    )
+
+
+def parse_recipient(channel: str, to: str) -> Inbound:
+    """A recipient as an adapter knows it. OpenClaw writes `telegram:7` and `channel:C01`."""
+    route = Inbound(channel, to.removeprefix(f"{channel}:") or to)
+    if channel in _CHANNELS_WITH_KINDS and (kind := _KIND.fullmatch(route.peer)):
+        route = Inbound(channel, kind[2], cast(ChatType, kind[1].replace("user", "direct")))
+    if channel == "telegram" and ":topic:" in route.peer:
+        group, _, topic = route.peer.partition(":topic:")
+        route = Inbound(channel, group, "group", thread=topic)
+    return route
 
 
 def may_send(key: str, row: Row | None, policy: SendPolicy) -> bool:

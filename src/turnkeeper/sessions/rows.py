@@ -54,6 +54,8 @@ class Row(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     category: str | None = None
     pinned_at: int | None = None
     archived_at: int | None = None
+    paused_at: int | None = None
+    """Since when a person has had the conversation, and no model answers in it."""
     last_read_at: int | None = None
     marked_unread_at: int | None = None
     # Routing
@@ -134,6 +136,11 @@ class Row(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
 
 def new_row(session_id: str, now_ms: int) -> Row:
     return Row(session_id, updated_at=now_ms, session_started_at=now_ms, compaction_count=0)
+
+
+def is_paused(row: Row | None) -> bool:
+    """Whether a person has taken the session over."""
+    return row is not None and row.paused_at is not None
 
 
 def inheriting(row: Row, parent: Row) -> Row:

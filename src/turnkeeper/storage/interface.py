@@ -20,6 +20,7 @@ from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.format.reader import Enough
 from turnkeeper.storage.format.table import RowTable
 from turnkeeper.storage.ownership import Ownership
+from turnkeeper.storage.sql.children import Children
 from turnkeeper.storage.sql.cron import CronTables
 from turnkeeper.storage.sql.deliveries import Outbox
 from turnkeeper.storage.sql.tokens import Tokens
@@ -268,6 +269,7 @@ class Storage(Rows, Runs, Transcripts, Workspaces, Upkeep, Addresses, Protocol):
     """This machine's, where the config and the workspaces are."""
     ownership: Ownership
     steady_clock: SteadyClock
+    children: Children
     cron: CronTables
     deliveries: Outbox
     waits: WaitTable

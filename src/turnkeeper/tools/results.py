@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from turnkeeper import jsontext
-from turnkeeper.transcript.messages import Document, Image, Text
+from turnkeeper.transcript.messages import Document, Image, Text, Usage
 
 MAX_OUTPUT_CHARS = 4_000_000
 MAX_ATTACHED_CHARS = 32 * 1024 * 1024
@@ -25,6 +25,8 @@ class ToolResult(msgspec.Struct, frozen=True):
 
     content: tuple[Part, ...]
     is_error: bool = False
+    usage: Usage | None = None
+    """What a model used to give this result. It counts toward the run."""
 
     @classmethod
     def failure(cls, text: str) -> "ToolResult":
@@ -51,7 +53,9 @@ def as_result(value: object) -> ToolResult:
     parts = [part for item in items for part in _parts(item)]
     if sum(len(part.data) for part in parts if not isinstance(part, Text)) > MAX_ATTACHED_CHARS:
         raise UnsendableError(f"its files take over {MAX_ATTACHED_CHARS:,} bytes as base64")
-    return ToolResult(tuple(parts), is_error)
+    return ToolResult(
+        tuple(parts), is_error, value.usage if isinstance(value, ToolResult) else None
+    )
 
 
 def to_json(value: object) -> Any:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterable, Sequence
 from functools import lru_cache
 from types import FunctionType
 from typing import Any
@@ -11,6 +11,7 @@ from turnkeeper.errors import ConfigError
 from turnkeeper.tools.context import ToolContext
 from turnkeeper.tools.function import FunctionTool
 from turnkeeper.tools.mcp.servers import Servers
+from turnkeeper.tools.subagent import Subagent
 from turnkeeper.tools.tool import Options, Tool
 from turnkeeper.tools.user_code import call_function
 
@@ -37,6 +38,14 @@ class Toolbox:
     def is_from_code(self) -> bool:
         """Whether the program gave any tools."""
         return bool(self._choose or self._fixed)
+
+    def check_agents(self, agent_ids: Container[str]) -> None:
+        """Raise `ConfigError` if a sub-agent tool names an agent that is not among these."""
+        for tool in self._fixed:
+            if isinstance(tool, Subagent) and (agent_id := tool.delegate.agent_id) not in agent_ids:
+                raise ConfigError(
+                    f"Tool {tool.name}: there is no agent {agent_id!r}. Add it to agents.list."
+                )
 
     async def for_run(self, context: ToolContext) -> Sequence[Tool]:
         """The program's own come first, and replace a server's of the same name."""

@@ -13,6 +13,10 @@ from turnkeeper.transcript.tokens import IMAGE_TOKENS, MESSAGE_TOKENS, estimate_
 
 GATEWAY_PROVIDER = "openclaw"
 """The provider of assistant messages that a gateway wrote, and no model."""
+OWN_PROVIDER = "turnkeeper"
+"""The provider of assistant messages that no model of their session wrote."""
+SAID = "said"
+"""With `OWN_PROVIDER`, the model of what a colleague or another session said to the chat."""
 PDF = "application/pdf"
 
 _PAGE_TOKENS = 2500  # Providers count each page's text and a picture of it.
@@ -182,10 +186,17 @@ class AssistantMessage(_Message, frozen=True, tag="assistant", omit_defaults=Tru
     error_type: str | None = None
     left_out: tuple[str, ...] = ()
     """The parts of its request that the provider refused, and that the model did not get."""
+    sender: Sender | None = None
+    """The colleague who wrote it in the model's place."""
 
     @cached_property
     def tool_calls(self) -> tuple[ToolCall, ...]:
         return tuple(block for block in self.blocks if isinstance(block, ToolCall))
+
+    @property
+    def is_said(self) -> bool:
+        """Whether a colleague or another session said it, in the model's place."""
+        return self.provider == OWN_PROVIDER and self.model == SAID
 
     @property
     def failed(self) -> bool:
@@ -197,6 +208,8 @@ class ToolResultMessage(_Message, frozen=True, tag="toolResult"):
     tool_name: str = ""
     is_error: bool = False
     timestamp: int = 0
+    usage: Usage | msgspec.UnsetType | None = msgspec.UNSET
+    """What the sub-agent that answered the call used."""
 
 
 Message = UserMessage | AssistantMessage | ToolResultMessage

@@ -18,6 +18,7 @@ from turnkeeper.transcript.messages import (
     GATEWAY_PROVIDER,
     AssistantMessage,
     Message,
+    Text,
     ToolCall,
     ToolResultMessage,
     UserMessage,
@@ -29,7 +30,13 @@ from turnkeeper.transcript.refusals import (
     without_newest,
 )
 from turnkeeper.transcript.silence import is_silence
-from turnkeeper.transcript.stand_ins import ANNOUNCED, NOT_STARTED, STOPPED, UNKNOWN_OUTCOME
+from turnkeeper.transcript.stand_ins import (
+    ANNOUNCED,
+    NOT_STARTED,
+    SPOKE_FIRST,
+    STOPPED,
+    UNKNOWN_OUTCOME,
+)
 
 _FLUSH_STUB_ENDING = "OpenClaw runtime event."
 
@@ -85,8 +92,11 @@ class Replay(NamedTuple):
                 if is_announcement(entry):  # It answers nothing, and may open the conversation.
                     messages.append(UserMessage(ANNOUNCED))
                     ids.append(entry.id)
+                elif message.is_said and not messages:
+                    messages.append(UserMessage(SPOKE_FIRST))
+                    ids.append(entry.id)
                 if messages and type(last := messages[-1]) is AssistantMessage:
-                    messages[-1] = replace(message, content=(*last.blocks, *message.blocks))
+                    messages[-1] = _merged(last, message)
                 else:
                     messages.append(message)
                     ids.append(entry.id)
@@ -106,6 +116,14 @@ class Replay(NamedTuple):
                 messages.append(UserMessage(STOPPED))
                 ids.append(entry.id)
         return Replay(messages, ids, unanswered, opening, start, called)
+
+
+def _merged(first: AssistantMessage, second: AssistantMessage) -> AssistantMessage:
+    """Providers want the roles to alternate. A colleague's message is a paragraph of its own."""
+    blocks = second.blocks
+    if second.is_said:
+        blocks = (Text(f"\n\n{second.text}"),)
+    return replace(second, content=(*first.blocks, *blocks))
 
 
 def _stand_in(call: ToolCall, text: str) -> ToolResultMessage:

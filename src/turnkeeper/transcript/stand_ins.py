@@ -9,7 +9,8 @@ STOPPED = "[The request above was stopped. Do not carry on with it unless you ar
 REFUSED_MESSAGE = "[A message was left out here, because it was refused for its content.]"
 REFUSED_RESULT = "[The call ended, but its result was left out: it was refused for its content.]"
 ANNOUNCED = "[Not from the user: a schedule ran, and you sent this chat the next message unasked.]"
+SPOKE_FIRST = "[Not from the user: your side sent the next message.]"
 
 STAND_INS = frozenset(
-    (ANNOUNCED, UNKNOWN_OUTCOME, NOT_STARTED, STOPPED, REFUSED_MESSAGE, REFUSED_RESULT)
+    (ANNOUNCED, SPOKE_FIRST, UNKNOWN_OUTCOME, NOT_STARTED, STOPPED, REFUSED_MESSAGE, REFUSED_RESULT)
 )

@@ -149,7 +149,7 @@ class Caller(msgspec.Struct, frozen=True):
 
         async def store(result: ToolResult) -> ToolResultMessage:
             content = (Text(outcome_text(wait)), *result.content)
-            return await self.store_result(outcome_call, ToolResult(content, result.is_error))
+            return await self.store_result(outcome_call, replace(result, content=content))
 
         call = ToolCall(outcome_call.id, wait.tool, wait.arguments, unique_id=wait.call_id)
         try:
@@ -164,6 +164,8 @@ class Caller(msgspec.Struct, frozen=True):
     async def store_result(self, call: ToolCall, result: ToolResult) -> ToolResultMessage:
         now_ms = self.clock.now_ms()
         message = ToolResultMessage(result.content, call.id, call.name, result.is_error, now_ms)
+        if result.usage:
+            message = replace(message, usage=result.usage)
         await self.store(message)
         return message
 

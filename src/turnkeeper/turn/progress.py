@@ -5,7 +5,7 @@ from itertools import takewhile
 from operator import eq
 from typing import Any
 
-from turnkeeper.transcript.messages import AssistantMessage, Cost, Usage
+from turnkeeper.transcript.messages import AssistantMessage, Cost, ToolResultMessage, Usage
 from turnkeeper.transcript.silence import deliverable, is_silence, streamable
 from turnkeeper.turn.repetition import Repetition
 
@@ -53,6 +53,11 @@ class Progress:
     def count(self, usage: Usage) -> None:
         """Count a model call, whether or not its message is kept."""
         self._calls.append(usage)
+
+    def count_result(self, result: ToolResultMessage) -> None:
+        """Count what a sub-agent used, if one gave this result."""
+        if result.usage:
+            self.count(result.usage)
 
     def add(self, message: AssistantMessage) -> None:
         """Take a finished message, and count its call."""

@@ -43,7 +43,8 @@ async def sessions_create(call: Call, params: sessions.Create) -> Json:
 async def sessions_patch(call: Call, params: sessions.Patch) -> Json:
     """Change a session's row, where null clears a field. Gives `{key, entry, resolved}`.
 
-    Fields other than `title`, `label`, `category`, `pinned`, `archived` and `unread` need admin.
+    Fields other than `title`, `label`, `category`, `pinned`, `archived`, `paused` and `unread` need
+    admin.
     """
     session, changes = call.session(params.key, params.agent_id), params.changes
     row = await session.patch(**changes)
@@ -90,7 +91,10 @@ async def sessions_delete(call: Call, params: sessions.Delete) -> Json:
 
 
 async def sessions_erase(call: Call, params: sessions.OfSession) -> Json:
-    """Erase a session for good. Gives `{hadRow, removedFiles, forks, unattributed}`."""
+    """Erase a session and its sub-agents' sessions for good.
+
+    Gives `{hadRow, removedFiles, forks, unattributed, subagents}`.
+    """
     erased = await call.session(params.key, params.agent_id).erase()
     return {"ok": True, **msgspec.to_builtins(erased)}
 

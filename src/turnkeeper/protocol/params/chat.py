@@ -166,6 +166,12 @@ class ChatRetry(InChat, frozen=True, kw_only=True):
     idempotency_key: Name
 
 
+class ChatSay(InChat, frozen=True, kw_only=True):
+    message: str
+    idempotency_key: Name
+    sender: Person | None = None
+
+
 class ChatInject(InChat, frozen=True, kw_only=True):
     message: str
     label: Annotated[str, Meta(max_length=100)] | None = None

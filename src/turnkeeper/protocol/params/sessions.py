@@ -115,6 +115,7 @@ class Patch(OfSession, frozen=True, kw_only=True):
     category: Setting = UNSET
     archived: bool | UnsetType | None = UNSET
     pinned: bool | UnsetType | None = UNSET
+    paused: bool | UnsetType | None = UNSET
     unread: bool | UnsetType | None = UNSET
     model: Setting = UNSET
     thinking_level: Setting = UNSET

@@ -1,6 +1,7 @@
 """The actor's record of each of its two child tasks: the turn, and the compaction."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import trio
@@ -48,6 +49,18 @@ class ActiveTurn(Child):
         self.between_calls = trio.Event()
         """Set while no model call is under way, so that a summary may be stored."""
         self.between_calls.set()
+        self.until_paused: set[trio.CancelScope] = set()
+        """The scopes in which the turn waits for a model or a sub-agent. A pause cancels them."""
+
+    @contextmanager
+    def unless_paused(self) -> Iterator[trio.CancelScope]:
+        """A scope that is cancelled if a person takes the session over."""
+        with trio.CancelScope() as scope:
+            self.until_paused.add(scope)
+            try:
+                yield scope
+            finally:
+                self.until_paused.discard(scope)
 
 
 class CompactionTask(Child):

@@ -13,7 +13,7 @@ from turnkeeper.compaction.budget import budget_for
 from turnkeeper.config.schema import Config
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.runs import work
-from turnkeeper.runs.record import Outcome, Request, RunRecord
+from turnkeeper.runs.record import Outcome, Request, RunRecord, unanswered
 from turnkeeper.runs.usage import UsageQuery, dollars
 from turnkeeper.runtime.actor import intake, transcripts
 from turnkeeper.runtime.actor.intake import Accepted
@@ -23,7 +23,7 @@ from turnkeeper.runtime.actor.state import SessionState
 from turnkeeper.runtime.actor.sync import become_owner, order_abort
 from turnkeeper.runtime.services.events import RowChanged
 from turnkeeper.sessions.patch import Changes
-from turnkeeper.sessions.rows import Row
+from turnkeeper.sessions.rows import Row, is_paused
 
 _SYNTAX = re.compile(r"\s*/([a-z]+)(?:@\w+)?(?::\s*|\s+|\Z)(.*)", re.IGNORECASE | re.DOTALL)
 
@@ -103,6 +103,8 @@ async def _status(state: SessionState, record: RunRecord, argument: str) -> Acce
         f"{len(active) - bool(turn or parked)} waiting "
         f"({state.queue_settings(record.request).mode})",
     ]
+    if is_paused(row):
+        lines.append("Paused: a person has taken over, and no model answers.")
     if parked:
         minutes = math.ceil(max(parked.until_ms - state.clock.now_ms(), 0) / 60_000)
         lines.append(f"Outage: {parked.reason} The reply waits for up to {minutes} more min.")
@@ -134,6 +136,7 @@ async def _reset(
     if argument:
         record, answer = replace(record, request=replace(record.request, text=argument)), None
         intake.check_open(state, record)
+        record = unanswered(record) if is_paused(state.row) else record
     else:
         record = replace(record, work=work.Command())
         answer = Outcome("reply", "A new session has started.")

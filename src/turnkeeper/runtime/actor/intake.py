@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from turnkeeper.errors import InvalidRequestError, TurnkeeperError, UnavailableError
-from turnkeeper.runs.record import RunRecord
-from turnkeeper.runs.work import Compact, FollowUp, Message, Retry, asks_for_a_reply
+from turnkeeper.runs.record import RunRecord, unanswered
+from turnkeeper.runs.work import Compact, Edit, FollowUp, Message, Retry, asks_for_a_reply
 from turnkeeper.runtime.actor import lifecycle
 from turnkeeper.runtime.actor.live_run import LiveRun
 from turnkeeper.runtime.actor.state import SessionState
@@ -13,6 +13,7 @@ from turnkeeper.runtime.actor.sync import LEFT_ALONE, interrupt_if_asked, sync_w
 from turnkeeper.runtime.services.events import RowChanged
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.routing import may_send, routed_row
+from turnkeeper.sessions.rows import is_paused
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import AssistantMessage, UserMessage
 
@@ -37,6 +38,8 @@ async def accept(state: SessionState, record: RunRecord) -> Accepted:
     if parent_key and state.storage.row(parent_key):
         await lifecycle.create(state, {}, parent_key, fork=True)
     before, request = state.row, record.request
+    if is_paused(before):
+        record = unanswered(record)
     came_from = request.route if request and request.origin == "person" else None
     if isinstance(record.work, FollowUp):  # The person may have moved to another channel since.
         came_from = None
@@ -54,7 +57,8 @@ async def accept(state: SessionState, record: RunRecord) -> Accepted:
 def check_open(state: SessionState, record: RunRecord) -> None:
     """Raise if the session takes no such work now."""
     row = state.row
-    if state.services.stopping:
+    is_childs = bool(record.request and record.request.parents)  # Its parent was accepted before.
+    if state.services.stopping and not is_childs:
         raise UnavailableError("The runtime is stopping. Try again once it is back.")
     if row is None and not isinstance(record.work, Message):
         raise InvalidRequestError(f"There is no session {state.key!r}.")
@@ -62,6 +66,8 @@ def check_open(state: SessionState, record: RunRecord) -> None:
         return
     if row and row.archived_at is not None:
         raise InvalidRequestError(f"Session {state.key!r} is archived. Restore it first.")
+    if is_paused(row) and isinstance(record.work, Edit | Retry):
+        raise InvalidRequestError("A person has taken this chat over, so send a new message.")
     policy = state.services.config.session.send_policy
     if asks_for_a_reply(record.work) and not may_send(state.key, row, policy):
         raise InvalidRequestError(f"Session {state.key!r}: send blocked by session policy.")

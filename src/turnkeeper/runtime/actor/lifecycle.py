@@ -36,6 +36,8 @@ class Erased(msgspec.Struct, frozen=True, rename="camel"):
     """The sessions that began from this one. They may hold a copy of it, and are not erased."""
     unattributed: tuple[str, ...]
     """The agent's archives that OpenClaw left with no sign of whose they are. They stay."""
+    subagents: tuple[str, ...] = ()
+    """The sessions below this one, which were erased with it."""
 
 
 async def create(

@@ -14,12 +14,20 @@ from turnkeeper.sessions import alerts, keys
 from turnkeeper.sessions.rows import Row
 from turnkeeper.transcript.background import is_heartbeat
 from turnkeeper.transcript.entries import Entry
-from turnkeeper.transcript.messages import AssistantMessage, Text, Usage, UserMessage
+from turnkeeper.transcript.messages import (
+    OWN_PROVIDER,
+    SAID,
+    AssistantMessage,
+    Text,
+    ToolResultMessage,
+    Usage,
+    UserMessage,
+)
 from turnkeeper.turn.progress import Progress
 
 SYSTEM_EVENT = "turnkeeper:system-event"
-OWN_PROVIDER = "turnkeeper"
-"""The `provider` of an assistant's message that no model of this session wrote."""
+PAUSED = "paused"
+"""The `stop_reason` of a run that no model answered, because a person has taken over."""
 
 _ROW_STATUS = {"reply": "done", "silence": "done", "error": "failed", "aborted": "killed"}
 
@@ -47,6 +55,22 @@ def outcome_of(progress: Progress, entry_id: str, request: Request | None) -> Ou
     )
 
 
+def said(record: RunRecord, text: str, ended: Outcome) -> Outcome:
+    """The outcome of a colleague's reply, in place of however its run `ended`.
+
+    The message reaches the transcript even after an abort or an error, so it is delivered too.
+    """
+    return Outcome(
+        "reply",
+        text,
+        message_id=record.entry_id,
+        model=f"{OWN_PROVIDER}/{SAID}",
+        stop_reason="stop",
+        started_at=ended.started_at,
+        ended_at=ended.ended_at,
+    )
+
+
 def shared(outcome: Outcome, leader_id: str) -> Outcome:
     """The outcome of a run that had joined the turn of `leader_id`, whose own is `outcome`."""
     if outcome.status in ("reply", "silence"):
@@ -56,7 +80,11 @@ def shared(outcome: Outcome, leader_id: str) -> Outcome:
 
 def stored_progress(tail: Sequence[Entry], record: RunRecord) -> Progress:
     """What a run's model had said and used before a crash, for the run to carry on from."""
-    return Progress(message for _, message in _stored_messages(tail, record))
+    progress = Progress(message for _, message in _stored_messages(tail, record))
+    for entry in tail:
+        if entry.run_id == record.run_id and isinstance(entry.message, ToolResultMessage):
+            progress.count_result(entry.message)
+    return progress
 
 
 def stored_outcome(tail: Sequence[Entry], record: RunRecord) -> Outcome | None:
@@ -89,7 +117,7 @@ def _stored_messages(
         if entry.run_id and isinstance(message := entry.message, AssistantMessage):
             if entry.run_id == record.run_id:
                 said.append((entry.id, message))
-            elif not message.failed:
+            elif not (message.failed or message.is_said):
                 is_retry = isinstance(work, Retry)
                 said.append((entry.id, replace(message, usage=None) if is_retry else message))
     return said
@@ -125,10 +153,11 @@ def message_entry(record: RunRecord) -> Entry:
             text,
             api="openai-completions",
             provider=OWN_PROVIDER,
-            model="said",
+            model=SAID,
             usage=Usage(),
             stop_reason="stop",
             timestamp=record.accepted_at,
+            sender=request.sender,
         )
         return Entry("message", record.entry_id, run_id=run_id, message=said)
     route, files = request.route, (*request.images, *request.files)

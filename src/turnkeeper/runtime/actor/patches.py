@@ -11,6 +11,7 @@ async def patch(state: SessionState, changes: Changes) -> Row:
     """A session that has no row gets one."""
     row = patched_row(state, state.row_or_new(), changes)
     await state.save(row, "patch")
+    state.stop_models_if_paused()
     return state.row or row
 
 

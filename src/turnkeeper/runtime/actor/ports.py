@@ -26,7 +26,9 @@ from turnkeeper.runs.work import Edit, asks_for_a_reply
 from turnkeeper.runtime.actor import lifecycle, outcomes, summaries, transcripts, waits
 from turnkeeper.runtime.actor.children import ActiveTurn, Child, CompactionTask
 from turnkeeper.runtime.actor.state import FailedSummary, SessionState
+from turnkeeper.runtime.actor.subagents import Relatives
 from turnkeeper.runtime.actor.view import SessionView
+from turnkeeper.runtime.services.events import RunParked
 from turnkeeper.transcript.context import Context
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import AssistantMessage
@@ -68,7 +70,7 @@ class TurnPort(_Port):
     def __init__(self, state: SessionState, turn: ActiveTurn) -> None:
         super().__init__(state, turn)
         self.turn, self.run, self._queue = turn, turn.leader, state.queue
-        self.compactions = Compactions(state)
+        self.compactions, self.relatives = Compactions(state), Relatives(state, turn)
 
     @property
     def context(self) -> Context:
@@ -113,6 +115,14 @@ class TurnPort(_Port):
 
         return await self._write(step)
 
+    async def note_wait(self, wait_id: str) -> None:
+        """Name a wait that a sub-agent has opened in this run's outcome."""
+
+        async def step() -> None:
+            self._queue.note_wait(self.turn, wait_id)
+
+        await self.ask(step)
+
     async def fail_wait(self, wait: Wait, reason: str) -> None:
         await self._write(partial(waits.fail_wait, self._state, wait, reason))
 
@@ -139,6 +149,18 @@ class TurnPort(_Port):
     async def park(self, outage: Outage, until_ms: int) -> None:
         self.turn.slot.give_back()
         await self.ask(partial(self._queue.park, self.turn, outage, until_ms))
+
+    async def park_with(self, child: RunParked | None) -> None:
+        """Be parked for the reason that a sub-agent is, or with `None` no longer."""
+
+        async def step() -> None:
+            if child and not self.run.parked:
+                outage = Outage((), child.kind, child.reason)
+                await self._queue.park(self.turn, outage, child.until_ms)
+            elif self.run.parked and not child:
+                self._queue.resume(self.turn)
+
+        await self.ask(step)
 
     async def resume(self) -> None:
         async def step() -> None:

@@ -33,7 +33,7 @@ from turnkeeper.runs import machine, recovery
 from turnkeeper.runs.machine import Effect, Ended, Ending, MessageEvent, Parked, Placement, Queued
 from turnkeeper.runs.queue_policy import next_step, principal_of, waiting_of
 from turnkeeper.runs.record import FailedTurn, Outage, Outcome, RunRecord
-from turnkeeper.runs.work import AbortOrder, Retry, asks_for_a_reply
+from turnkeeper.runs.work import AbortOrder, Retry, asks_for_a_reply, is_colleagues_reply
 from turnkeeper.runtime.actor import outcomes, waits
 from turnkeeper.runtime.actor.children import ActiveTurn
 from turnkeeper.runtime.actor.live_run import LiveRun
@@ -286,10 +286,10 @@ class RunQueue:
         await self._commit()
         with suppress(TurnkeeperError):  # The actor's loop tries again.
             await self.settle()
-        if turn and turn.wait_ids and turn.leader in runs:
+        if turn and turn.progress.messages and turn.leader in runs:
             with suppress(TurnkeeperError):
                 await waits.tell_cancelled(self._session, turn.leader.id)
-        return [run.id for run in runs]
+        return [run.id for run in runs if not is_colleagues_reply(run.work)]
 
     async def obey_abort_orders(self) -> None:
         for order in self.abort_orders:
@@ -566,6 +566,10 @@ class RunQueue:
     # The machine
 
     def _apply(self, run: LiveRun, event: machine.Event) -> None:
+        if is_colleagues_reply(run.work) and isinstance(event, machine.Finish | machine.Abort):
+            event = replace(
+                event, outcome=outcomes.said(run.record, run.request.text, event.outcome)
+            )
         run.run_state, effects = machine.step(run.run_state, event)
         for effect in effects:
             self._carry_out(effect, run)

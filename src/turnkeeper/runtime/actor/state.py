@@ -6,7 +6,7 @@ steps change the state. The child tasks never see it: they get a port, whose met
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import trio
 
@@ -17,7 +17,7 @@ from turnkeeper.runtime.actor.writer import TranscriptWriter
 from turnkeeper.runtime.services.events import RowChanged
 from turnkeeper.runtime.services.mailbox import Mailbox
 from turnkeeper.runtime.services.shared import Services
-from turnkeeper.sessions.rows import Row
+from turnkeeper.sessions.rows import Row, is_paused
 from turnkeeper.storage.lock_wait import when_unlocked
 
 T = TypeVar("T")
@@ -28,9 +28,17 @@ class FailedSummary(NamedTuple):
     at: float
 
 
+class Ask(Protocol):
+    def __call__(
+        self, key: str, step: Callable[["SessionState"], Awaitable[T]]
+    ) -> Awaitable[T]: ...
+
+
 class SessionState(SessionView):
-    def __init__(self, key: str, services: Services) -> None:
+    def __init__(self, key: str, services: Services, ask_another: Ask) -> None:
         super().__init__(key, services)
+        self.ask_another = ask_another
+        """Has another session's actor take a step. No step calls it, so no two actors deadlock."""
         self.mailbox = Mailbox(services.alarms)
         self.nursery: trio.Nursery
         """Where the child tasks run. The actor's loop opens it."""
@@ -52,6 +60,12 @@ class SessionState(SessionView):
         if run_id is None:
             self.stop_compaction()
         return await self.queue.abort([r for r in self.queue.active if run_id in (None, r.id)])
+
+    def stop_models_if_paused(self) -> None:
+        """A tool that is running is left to finish, and the turn ends after it."""
+        if (turn := self.queue.turn) and is_paused(self.row):
+            for scope in turn.until_paused:
+                scope.cancel()
 
     def stop_compaction(self) -> None:
         if self.compaction:

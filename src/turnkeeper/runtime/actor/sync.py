@@ -54,6 +54,7 @@ async def sync_with_storage(state: SessionState) -> None:
         queue.doubt_messages()
     if queue:
         await queue.obey_abort_orders()
+        state.stop_models_if_paused()
         if update and (active := queue.active):
             await interrupt_if_asked(state, active[-1])
 

@@ -1,6 +1,7 @@
 """Steps that open, settle and cancel a session's waits. `runs.waits` has the invariants."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -17,13 +18,34 @@ from turnkeeper.transcript.entries import Entry
 
 
 async def open_wait(session: SessionView, run: RunRecord, call: WaitingCall) -> Wait:
-    """The call's wait; or an open one for the same thing. Raises `ToolError` past the limit."""
-    table, request = session.storage.waits, run.request
+    """The call's wait; or an open one for the same thing. Raises `ToolError` past the limit.
+
+    A sub-agent's wait belongs to the chat's run, as only the chat can tell anyone its outcome.
+    """
+    assert run.request is not None
+    if not (parents := run.request.parents):
+        return await _open(session, run, call, ())
+    find_chats_run = partial(session.storage.find_run, parents[0].session_key, parents[0].run_id)
+    if (chats := await find_chats_run()) and not chats.outcome:
+        below = (*(parent.session_key for parent in parents[1:]), session.key)
+        wait = await _open(session, chats, call, below)
+        if (chats := await find_chats_run()) and not chats.outcome:
+            return wait
+        if wait.call_id == call.call_id:  # An abort came just too soon to cancel it.
+            await _cancel(session, [wait])
+    raise ToolError("Not run: the run that asked for this has ended.")
+
+
+async def _open(
+    session: SessionView, run: RunRecord, call: WaitingCall, subagents: tuple[str, ...]
+) -> Wait:
+    table, key, request = session.storage.waits, run.session_key, run.request
     assert request is not None
-    wait = waits.opened(call, session.key, run.run_id, request, session.clock.now_ms())
+    wait = waits.opened(call, key, run.run_id, request, session.clock.now_ms())
+    wait = replace(wait, subagents=subagents)
     if stored := await table.find(wait.id):
         return stored.wait
-    open_waits = await table.open(session.key)
+    open_waits = await table.open(key)
     if twin := waits.twin_of(wait, open_waits):
         return twin
     if len(open_waits) >= waits.MAX_OPEN:
@@ -31,7 +53,7 @@ async def open_wait(session: SessionView, run: RunRecord, call: WaitingCall) -> 
             f"Not run: {waits.MAX_OPEN} calls of this chat await their outcome already."
         )
     await table.add(Opening(wait, waits.follow_up_request(request), run.needs_code))
-    session.publish(WaitChanged(session.key, wait))
+    session.publish(WaitChanged(key, wait))
     return wait
 
 
@@ -40,7 +62,7 @@ async def fail_wait(session: SessionView, wait: Wait, reason: str) -> None:
     decision = Decision("failed", session.clock.now_ms(), reason=reason)
     if await session.storage.waits.fail(wait.id, decision):
         failed = replace(wait, status="failed", decided_at=decision.at, reason=reason)
-        session.publish(WaitChanged(session.key, failed))
+        session.publish(WaitChanged(wait.session_key, failed))
 
 
 async def cancel_all(session: SessionView) -> None:
@@ -77,4 +99,4 @@ def no_such_wait(wait_id: str) -> InvalidRequestError:
 
 async def _cancel(session: SessionView, doomed: Sequence[Wait]) -> None:
     for wait in await session.storage.waits.cancel(doomed) if doomed else ():
-        session.publish(WaitChanged(session.key, wait))
+        session.publish(WaitChanged(wait.session_key, wait))

@@ -7,7 +7,6 @@ last wrote; and where everyone shares the main session, it may be a stranger's.
 
 import re
 from collections.abc import Iterator
-from typing import Literal, cast
 
 from msgspec.structs import replace
 
@@ -15,17 +14,17 @@ from turnkeeper.config.schema import Config
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.listing import Query
-from turnkeeper.sessions.routing import Inbound, route_key
+from turnkeeper.sessions.routing import (
+    SHARED_CHATS,
+    Inbound,
+    last_route,
+    parse_recipient,
+    route_key,
+)
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.interface import Storage
 
-ChatType = Literal["direct", "group", "channel", "room"]
-
-_SHARED_CHATS: tuple[ChatType, ...] = ("group", "channel", "room")
 _ANY_CHANNEL = ("last", "owner")
-_KIND = re.compile(r"(user|group|channel|room):(.+)")
-_CHANNELS_WITH_KINDS = ("discord", "matrix", "mattermost", "msteams", "signal", "slack", "telegram")
-"""OpenClaw writes their recipients as `user:ID` or `channel:ID`."""
 
 
 def route_for(
@@ -52,7 +51,7 @@ def route_for(
     else:
         last = None
     if to and channel not in _ANY_CHANNEL:
-        route = _parsed(channel, to)
+        route = parse_recipient(channel, to)
         if last and last.peer == route.peer:
             route = replace(route, chat_type=last.chat_type)
     elif last:
@@ -60,19 +59,6 @@ def route_for(
     else:
         return None
     return replace(route, account=account, thread=str(thread) if thread else route.thread)
-
-
-def last_route(row: Row | None) -> Inbound | None:
-    """Where the session's latest message from a person came from."""
-    if not (row and row.last_channel and row.last_to):
-        return None
-    route = _parsed(row.last_channel, row.last_to)
-    return replace(
-        route,
-        chat_type=row.chat_type if row.chat_type in _SHARED_CHATS else route.chat_type,
-        account=row.last_account_id,
-        thread=str(row.last_thread_id) if row.last_thread_id else route.thread,
-    )
 
 
 def is_operators(route: Inbound, config: Config) -> bool:
@@ -91,7 +77,7 @@ def session_of(storage: Storage, config: Config, route: Inbound, speaker: str) -
     own, agent_id = last_route(storage.row(speaker)), keys.agent_of(speaker)
     if own == route and not keys.is_main(speaker, config):
         return speaker
-    kinds = dict.fromkeys([*_SHARED_CHATS, route.chat_type])
+    kinds = dict.fromkeys([*SHARED_CHATS, route.chat_type])
     for agent in dict.fromkeys([agent_id, *config.agents]):
         for kind in kinds:
             key = route_key(replace(route, chat_type=kind, agent_id=agent), config)
@@ -149,14 +135,3 @@ def _operators(config: Config) -> Iterator[tuple[str | None, str]]:
             yield named[1], named[2]
         elif owner != "*":
             yield None, owner
-
-
-def _parsed(channel: str, to: str) -> Inbound:
-    """A recipient as an adapter knows it. OpenClaw writes `telegram:7` and `channel:C01`."""
-    route = Inbound(channel, to.removeprefix(f"{channel}:") or to)
-    if channel in _CHANNELS_WITH_KINDS and (kind := _KIND.fullmatch(route.peer)):
-        route = Inbound(channel, kind[2], cast(ChatType, kind[1].replace("user", "direct")))
-    if channel == "telegram" and ":topic:" in route.peer:
-        group, _, topic = route.peer.partition(":topic:")
-        route = Inbound(channel, group, "group", thread=topic)
-    return route

@@ -11,12 +11,13 @@ from turnkeeper.config.schema import AgentConfig, HeartbeatConfig
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.runs.record import Request
 from turnkeeper.runtime.actor.outcomes import SYSTEM_EVENT
-from turnkeeper.runtime.background.addresses import last_route, route_for
+from turnkeeper.runtime.background.addresses import route_for
 from turnkeeper.runtime.handles.session import Session
 from turnkeeper.runtime.services.shared import Services
 from turnkeeper.runtime.supervision.supervisor import Supervisor
 from turnkeeper.sessions import keys
-from turnkeeper.sessions.routing import Inbound
+from turnkeeper.sessions.routing import Inbound, last_route
+from turnkeeper.sessions.rows import is_paused
 from turnkeeper.tasks import open_services
 from turnkeeper.transcript.background import heartbeat_id
 from turnkeeper.transcript.silence import TOKEN
@@ -118,6 +119,9 @@ class Heartbeats:
 
     async def _submit(self, session: Session, request: Request, run_id: str) -> None:
         key, target = session.key, _settings(self._services, session.key).target
+        await self._services.storage.refresh_row(key)
+        if is_paused(self._services.storage.row(key)):
+            return  # Its prompt would stay in the chat, unanswered.
         if request.route or target == "none":
             self._without_route.discard(key)
         elif key not in self._without_route:

@@ -13,11 +13,12 @@ from turnkeeper.runs.settings import Settings
 from turnkeeper.runs.work import Compact, Message, Navigate, Retry, Work
 from turnkeeper.runtime.actor import commands, edits, intake, lifecycle, patches, transcripts
 from turnkeeper.runtime.actor.edits import Change
-from turnkeeper.runtime.actor.lifecycle import Erased, erase
+from turnkeeper.runtime.actor.lifecycle import Erased
 from turnkeeper.runtime.actor.live_run import LiveRun
 from turnkeeper.runtime.actor.state import SessionState
 from turnkeeper.runtime.actor.summaries import stored_summary
 from turnkeeper.runtime.actor.sync import order_abort
+from turnkeeper.runtime.handles.erasure import erase_tree
 from turnkeeper.runtime.handles.files import File, read_files
 from turnkeeper.runtime.handles.info import SessionInfo, describe
 from turnkeeper.runtime.handles.inspection import (
@@ -38,7 +39,7 @@ from turnkeeper.runtime.supervision.supervisor import Supervisor
 from turnkeeper.sessions.keys import agent_of, is_synthetic
 from turnkeeper.sessions.listing import Listed
 from turnkeeper.sessions.patch import Changes
-from turnkeeper.sessions.routing import Inbound
+from turnkeeper.sessions.routing import Inbound, last_route
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.lock_wait import when_unlocked
 from turnkeeper.tools.outputs import output_type
@@ -129,6 +130,35 @@ class Session:
 
         is_stop = bool(command and authorised and command[0].name == "stop")
         return self._handle(*await self._ask(step, urgent=is_stop))
+
+    async def say(
+        self, text: str, *, sender: Sender | str | None = None, idempotency_key: str | None = None
+    ) -> Run:
+        """Send a colleague's reply. Returns once it is durable. No model is called.
+
+        It takes its place in the queue, and is then stored and delivered as the model's replies
+        are: to this handle's route, or else to where the last message came from. The model later
+        reads it as its own side's. No abort withdraws it. To keep the model out meanwhile, call
+        `patch(paused=True)` first.
+
+        Args:
+            text: The reply. It is never read as a slash command.
+            sender: Who wrote it. The history and the delivery name them.
+            idempotency_key: The run's id. The same key again gives the same run.
+
+        Raises:
+            InvalidRequestError: The text is blank or too large, or the session takes no messages.
+            UnavailableError: The runtime is stopping, or the session's queue is full.
+        """
+        sender = Sender(sender) if isinstance(sender, str) else sender
+        request = checked(Request(text=text, sender=sender, respond=False), idempotency_key)
+
+        async def step(state: SessionState) -> intake.Accepted:
+            routed = replace(request, route=self.route or last_route(state.row))
+            work = Message(as_assistant=True, is_reply=True)
+            return await intake.accept(state, state.new_record(work, routed, idempotency_key))
+
+        return self._handle(*await self._ask(step))
 
     async def _say(self, request: Request, idempotency_key: str | None = None) -> Run:
         """Queue the request's text, to be stored as the model's own message. No model is called."""
@@ -239,7 +269,11 @@ class Session:
         return list((await stopped.ended.wait()).stopped or ())
 
     async def patch(self, **changes: Unpack[Changes]) -> Row:
-        """Change the row, making it if there is none. Returns once that is durable."""
+        """Change the row, making it if there is none. Returns once that is durable.
+
+        With `paused=True`, messages are stored and no model answers them, now or later. A reply
+        that is being written is dropped, and a tool that is running finishes.
+        """
         return await self._ask(partial(patches.patch, changes=changes))
 
     async def reset(self) -> Row:
@@ -288,8 +322,11 @@ class Session:
         return await self._ask(lambda state: lifecycle.delete(state, keep_transcript, check))
 
     async def erase(self) -> Erased:
-        """Abort its runs and remove every trace of it, for good. Its forks are only named."""
-        return await self._supervisor.ask(self.key, erase)
+        """Abort its runs and remove every trace of it, for good, and of its sub-agents.
+
+        Its forks are only named.
+        """
+        return await erase_tree(self._supervisor, self.key)
 
     async def restore(self, checkpoint_id: str, *, before: bool = False) -> Row:
         """Go back to the context just after a compaction, or just `before` it."""

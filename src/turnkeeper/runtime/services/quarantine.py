@@ -21,13 +21,19 @@ class Quarantine:
             self._ends_at = trio.current_time() + QUARANTINE_SECONDS
 
     async def wait_for_suspects(self, run: RunFeed) -> bool:
-        """Return whether `run` is a suspect that now has the runtime to itself."""
+        """Return whether `run` is a suspect that now has the runtime to itself.
+
+        A sub-agent goes with the run that waits for it.
+        """
         if not (suspects := self._suspects):
             return False
+        above = [(p.session_key, p.run_id) for p in run.asked.parents] if run.asked else []
         with trio.move_on_at(self._ends_at):
             for suspect in suspects:
                 if suspect is run:
                     return True
+                if (suspect.session_key, suspect.id) in above:
+                    return run in suspects
                 while not (suspect.ended.given or suspect.parked):
                     await suspect.changed.park()
         if self._suspects is suspects:

@@ -144,7 +144,7 @@ class Supervisor:
         return self.sessions.get(key) or self._start(self._new_state(key))
 
     def _new_state(self, key: str) -> SessionState:
-        state = SessionState(key, self.services)
+        state = SessionState(key, self.services, self.ask)
         if records := self._dormant.pop(key, None):
             state.queue.take_up(records)
         return state

@@ -2,17 +2,27 @@
 
 from functools import partial
 
+from msgspec.structs import replace
+
 from turnkeeper.runs.waits import OUTCOME_TOOL, Wait, outcome_text
 from turnkeeper.runs.work import FollowUp
-from turnkeeper.runtime.actor.outcomes import OWN_PROVIDER
 from turnkeeper.runtime.actor.ports import TurnPort
+from turnkeeper.runtime.actor.view import SessionView
 from turnkeeper.runtime.work.host import SessionTurnHost
+from turnkeeper.runtime.work.setup import prepare_turn
+from turnkeeper.runtime.work.subagents import Delegation
 from turnkeeper.sessions.routing import may_send
+from turnkeeper.sessions.rows import is_paused
 from turnkeeper.tools.results import ToolResult
-from turnkeeper.transcript.messages import AssistantMessage, Text, ToolCall, Usage
+from turnkeeper.transcript.context import Context
+from turnkeeper.transcript.messages import OWN_PROVIDER, AssistantMessage, Text, ToolCall, Usage
+from turnkeeper.turn.calls import Caller
+from turnkeeper.turn.loop import caller_for
 
 
-async def tell_outcome(port: TurnPort, host: SessionTurnHost, work: FollowUp) -> bool:
+async def tell_outcome(
+    port: TurnPort, host: SessionTurnHost, delegation: Delegation, work: FollowUp
+) -> bool:
     """Store the `wait_outcome` call and its result, running the tool if it was approved.
 
     After a crash this does only what is left. Returns `False`, with nothing stored, if the wait
@@ -33,7 +43,8 @@ async def tell_outcome(port: TurnPort, host: SessionTurnHost, work: FollowUp) ->
     (call,) = progress.messages[0].tool_calls
     start = partial(port.start_follow_up, wait.id)
     if wait.status == "approved":
-        await host.caller.answer_approved(call, wait, start)
+        caller = await _caller_of(wait, port, host, delegation)
+        await caller.answer_approved(call, wait, start)
     else:
         await start(False)
         content = (Text(outcome_text(wait)), *work.decision.result)
@@ -45,7 +56,20 @@ def may_answer(port: TurnPort) -> bool:
     """Whether the model may speak in this session. A follow-up runs even where it may not."""
     session, row = port.session, port.session.row_or_new()
     policy = session.services.config.session.send_policy
-    return row.archived_at is None and may_send(session.key, row, policy)
+    return row.archived_at is None and not is_paused(row) and may_send(session.key, row, policy)
+
+
+async def _caller_of(
+    wait: Wait, port: TurnPort, host: SessionTurnHost, delegation: Delegation
+) -> Caller:
+    """A sub-agent's call runs with that agent's tools, which the chat's agent may not have."""
+    if not wait.subagents:
+        return host.caller
+    child = SessionView(wait.subagents[-1], port.session.services)
+    if child.agent_id not in child.services.config.agents:
+        return replace(host.caller, tools=())
+    turn = await prepare_turn(child, port.run.id, replace(port.run.request, model=None), Context)
+    return caller_for(delegation.bind(turn), host)
 
 
 def _outcome_call(wait: Wait, now_ms: int) -> AssistantMessage:

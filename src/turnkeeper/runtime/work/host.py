@@ -22,6 +22,7 @@ from turnkeeper.runtime.services.events import (
 )
 from turnkeeper.runtime.work import setup
 from turnkeeper.runtime.work.compactor import Compactor
+from turnkeeper.sessions.rows import is_paused
 from turnkeeper.tools.context import ToolProgress
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import AssistantMessage, Message, ToolCall, ToolResultMessage
@@ -49,6 +50,8 @@ class SessionTurnHost(TurnHost):
         self._calling: AssistantMessage | None = None
         """The message whose tool calls are running."""
         self._fallback_overflows = 0
+        self.pause = trio.CancelScope()
+        """`answer` runs inside this. A take-over cancels it, but never while a tool runs."""
 
     @property
     def caller(self) -> Caller:
@@ -72,6 +75,10 @@ class SessionTurnHost(TurnHost):
 
     async def before_call(self, model: ModelInfo) -> None:
         port, self._calling = self._port, None
+        self._turn.until_paused.add(self.pause)
+        if is_paused(self._session.row):
+            self.pause.cancel()
+            await trio.lowlevel.checkpoint()
         await port.take_slot()
         if (compaction := port.compactions.under_way) and compaction.has_summary:
             await self.compactor.catch_up()
@@ -103,11 +110,14 @@ class SessionTurnHost(TurnHost):
         self, message: AssistantMessage | ToolResultMessage, entry_id: str | None = None
     ) -> None:
         session, run_id = self._session, self._run.id
+        self._turn.until_paused.discard(self.pause)
+        await trio.lowlevel.checkpoint_if_cancelled()
         entry = Entry("message", entry_id or session.clock.new_id(), run_id=run_id, message=message)
         await self._port.append(entry)
         self._turn.between_calls.set()
         self._after_tools = True
         if isinstance(message, ToolResultMessage):
+            self._turn.progress.count_result(message)
             session.publish(ToolFinished(session.key, run_id, message))
         else:
             self.watch_calls(message)

@@ -27,6 +27,7 @@ from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.interface import Notes
 from turnkeeper.tools.context import ToolContext
 from turnkeeper.tools.policy import permits
+from turnkeeper.tools.subagent import Subagent
 from turnkeeper.tools.tool import Tool
 from turnkeeper.tools.user_code import call_function
 from turnkeeper.transcript.context import Context
@@ -47,13 +48,15 @@ async def prepare_turn(
     """What a run's turn is given. `current` returns the session's context as it is by then."""
     agent, row = session.agent, session.row_or_new()
     context = ToolContext(session.key, agent.id, run_id, request.sender, request.metadata or {})
-    instructions, day = await _instructions(session, context), _date(session)
+    instructions, day = await _instructions(session, context, request), _date(session)
     if request.model and request.origin in ("cron", "heartbeat"):
         models = session.services.catalog.chain(agent, primary=request.model)
     else:
         models = session.services.catalog.chain(agent, request.model or row.chosen_model)
     given = await session.services.tools.for_run(context)
     own = [tool for tool in given if allows(session, tool.name)]
+    if depth := len(request.parents):
+        own = [t for t in own if not isinstance(t, Subagent) or t.is_for(agent.id, depth)]
     notes = _SessionNotes(session)
     built_in = _built_in_tools(session, notes, day, replaced={tool.name for tool in given})
     names = {tool.name for tool in built_in}
@@ -77,11 +80,13 @@ async def prepare_turn(
 
 
 def tools_without_a_session(turn: Turn) -> list[Tool]:
-    """Those of a turn's tools that need nothing stored: no past, no notes, and no wait."""
+    """Those of a turn's tools that need nothing stored: no past, notes, wait or child."""
     may_run = (
         t for t in turn.tools if not (t.options.deferred or t.options.approval in (True, "user"))
     )
-    return [tool for tool in may_run if tool.name not in _OF_A_SESSION]
+    return [
+        tool for tool in may_run if not (tool.name in _OF_A_SESSION or isinstance(tool, Subagent))
+    ]
 
 
 def callable_models(
@@ -93,6 +98,8 @@ def callable_models(
 ) -> Sequence[Model]:
     """The catalog's `models`, behind the plugins' hooks, their health checks and the meter."""
     services, key = session.services, session.key if session.is_stored else ""
+    if request.parents:  # A sub-agent's calls count toward its chat.
+        key = request.parents[0].session_key
     account = Account(key, session.agent_id, sender_name(request), purpose)
     return hooked(services.outages.guarded(models, account), services, context, account)
 
@@ -123,8 +130,10 @@ async def workspace_files(session: SessionView) -> Mapping[str, str]:
     return files
 
 
-async def _instructions(session: SessionView, context: ToolContext) -> str:
+async def _instructions(session: SessionView, context: ToolContext, request: Request) -> str:
     instructions = session.services.instructions or session.agent.instructions
+    if request.parents and not callable(instructions):  # The program's text is for the chat.
+        instructions = session.agent.instructions or instructions
     if callable(instructions):
         text = await call_function(instructions, context)
         if not isinstance(text, str):

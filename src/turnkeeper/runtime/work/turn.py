@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -15,7 +16,7 @@ from turnkeeper.compaction.pace import read_through
 from turnkeeper.errors import ConfigError, RunFailedError, TurnkeeperError
 from turnkeeper.runs.record import Outcome
 from turnkeeper.runs.work import Compact, FollowUp, Navigate
-from turnkeeper.runtime.actor.outcomes import outcome_of
+from turnkeeper.runtime.actor.outcomes import PAUSED, outcome_of
 from turnkeeper.runtime.actor.ports import TurnPort
 from turnkeeper.runtime.services.events import RunStarted
 from turnkeeper.runtime.subjects import work_for
@@ -25,7 +26,9 @@ from turnkeeper.runtime.work.host import SessionTurnHost
 from turnkeeper.runtime.work.navigation import navigate
 from turnkeeper.runtime.work.parking import outlast_outages
 from turnkeeper.runtime.work.setup import prepare_turn
+from turnkeeper.runtime.work.subagents import Delegation, while_parent_runs
 from turnkeeper.sessions.alerts import was_sent
+from turnkeeper.sessions.rows import is_paused
 from turnkeeper.transcript.background import is_heartbeat
 from turnkeeper.transcript.messages import AssistantMessage, Text
 from turnkeeper.transcript.silence import TOKEN
@@ -52,7 +55,7 @@ async def take_turn(port: TurnPort) -> None:
     work_for(key, run.id)
     with port.scope:
         try:
-            result = await _work_in_a_slot(port)
+            result = await while_parent_runs(port, partial(_work_in_a_slot, port))
             await port.finish(result.outcome, result.reply, result.row_changes, result.afterwards)
         except Exception as error:
             if not isinstance(error, TurnkeeperError):
@@ -87,7 +90,9 @@ async def _work(port: TurnPort, time_limit: trio.CancelScope) -> _Result:
             return _Result(await _compact(port))
         case Navigate() as work:
             return _Result(await navigate(port, work))
-        case _ if port.run.request.respond:
+        case FollowUp():
+            return await _answer(port, time_limit)
+        case _ if port.run.request.respond and not is_paused(port.session.row):
             return await _answer(port, time_limit)
         case _:
             return await _only_listen(port)
@@ -95,16 +100,20 @@ async def _work(port: TurnPort, time_limit: trio.CancelScope) -> _Result:
 
 async def _answer(port: TurnPort, time_limit: trio.CancelScope) -> _Result:
     session, run = port.session, port.run
-    host = SessionTurnHost(port, spec := await _prepare(port))
+    spec, delegation = await _prepare(port), Delegation(port, time_limit)
+    host = SessionTurnHost(port, spec := delegation.bind(spec))
     session_id = session.row_or_new().session_id
     session.publish(RunStarted(session.key, run.id, session_id, run.request.origin))
     if isinstance(run.work, FollowUp):
-        if not await tell_outcome(port, host, run.work):
+        if not await tell_outcome(port, host, delegation, run.work):
             return _Result(Outcome("aborted"))
         if not may_answer(port):
-            return _Result(Outcome("silence"))
+            return _Result(_unanswered(port))
     await host.resume_calls()
-    reply = await outlast_outages(port, spec.models, host.answer, time_limit)
+    with host.pause:
+        reply = await outlast_outages(port, spec.models, host.answer, time_limit)
+    if host.pause.cancel_called:
+        return _Result(Outcome("silence", stop_reason=PAUSED, usage=port.turn.progress.usage))
     if is_heartbeat(run.id) and _repeats_an_alert(port):
         # It is stored as silence, so that recovery and the context both take it for that.
         reply = port.turn.progress.messages[-1] = replace(reply, content=(Text(TOKEN),))
@@ -132,7 +141,12 @@ async def _only_listen(port: TurnPort) -> _Result:
     if model and budget_for(model, session.agent).needs_compaction(port.context.size().tokens):
         with suppress(ConfigError):
             afterwards = Compactor(port, await _prepare(port)).start_if_due
-    return _Result(Outcome("silence"), afterwards=afterwards)
+    return _Result(_unanswered(port), afterwards=afterwards)
+
+
+def _unanswered(port: TurnPort) -> Outcome:
+    why = PAUSED if is_paused(port.session.row) else None
+    return Outcome("silence", stop_reason=why, usage=port.turn.progress.usage)
 
 
 async def _compact(port: TurnPort) -> Outcome:

@@ -11,6 +11,7 @@ from turnkeeper.runs.work import Command
 from turnkeeper.sessions.routing import Inbound
 from turnkeeper.storage.sql.connection import Sql, Transact, for_each_row, query, storable, write
 from turnkeeper.storage.steady_clock import SteadyClock
+from turnkeeper.transcript.messages import Sender
 
 KEPT_MS = 7 * 24 * 3600 * 1000
 
@@ -44,6 +45,8 @@ class Delivery(msgspec.Struct, frozen=True, rename="camel", kw_only=True):
     origin: Origin = "person"
     metadata: dict[str, Any] | None = None
     """That of the message which it answers."""
+    sender: Sender | None = None
+    """The colleague who wrote it, if no model did."""
     created_at: int
 
 
@@ -80,6 +83,7 @@ def delivery_of(run: RunRecord) -> Delivery | None:
         stop_reason=outcome.stop_reason,
         origin=address.origin,
         metadata=address.metadata,
+        sender=address.said_by,
         created_at=outcome.ended_at,
     )
 

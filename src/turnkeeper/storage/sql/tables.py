@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from turnkeeper.runs.record import RunRecord
 from turnkeeper.storage.sql import inbox
+from turnkeeper.storage.sql.children import Children
 from turnkeeper.storage.sql.connection import Transact, query, write
 from turnkeeper.storage.sql.cron import CronTables
 from turnkeeper.storage.sql.deliveries import Outbox
@@ -18,6 +19,7 @@ class SharedTables:
 
     def __init__(self, transact: Transact, clock: SteadyClock) -> None:
         self.steady_clock = clock
+        self.children = Children(transact)
         self.cron = CronTables(transact, clock)
         self.deliveries = Outbox(transact, clock)
         self.tokens = Tokens(transact)

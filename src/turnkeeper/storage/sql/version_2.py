@@ -10,6 +10,10 @@ SHARED = """
 -- The SHA-256 of each model address that has ever answered. '*' stands for every address.
 CREATE TABLE answered_addresses (digest TEXT PRIMARY KEY);
 
+-- The sessions of sub-agents, each with a hash of its parent's key.
+CREATE TABLE children (child_key TEXT PRIMARY KEY, parent_digest TEXT NOT NULL);
+CREATE INDEX children_by_parent ON children (parent_digest);
+
 -- The usage ledger. A name is empty where there is none.
 CREATE TABLE usage (
     session_key TEXT NOT NULL,

@@ -134,7 +134,7 @@ def preferences_of(row: Row) -> Row:
 def _preferred(previous: Row) -> dict[str, Any]:
     """An isolated run keeps its user's preferences, and no route, policy or privilege."""
     kept = ["thinking_level", "fast_mode", "verbose_level", "reasoning_level", "trace_level"]
-    kept += ["response_usage", "label", "display_name"]
+    kept += ["response_usage", "label", "display_name", "paused_at"]
     if previous.chosen_model:
         kept += ["provider_override", "model_override", "model_override_source"]
     if previous.auth_profile_override_source == "user":
