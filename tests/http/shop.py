@@ -15,9 +15,15 @@ async def find_order(context: turnkeeper.ToolContext, number: str) -> str:
     return f"Order {number} has shipped."
 
 
+@turnkeeper.tool(approval="user")
+def cancel_order(number: str) -> str:
+    """Cancel an order."""
+    return f"Order {number} is cancelled."
+
+
 async def main():
     async with (
-        turnkeeper.open_runtime(tools=[find_order]) as runtime,
+        turnkeeper.open_runtime(tools=[find_order, cancel_order]) as runtime,
         turnkeeper.open_gateway(runtime, port=int(sys.argv[1])),
     ):
         await trio.sleep_forever()

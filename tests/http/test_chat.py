@@ -5,9 +5,10 @@ import trio
 
 import turnkeeper
 from tests.gateway.peers import serving
-from tests.http.web import Web, chat_post, ui_message
+from tests.http.web import Flaky, Web, chat_post, ui_message
 from tests.world import defaults, hang, say, texts
 from turnkeeper import Completion, ModelError
+from turnkeeper.testing import call
 from turnkeeper.transcript.messages import Text, Thinking, ToolCall
 
 LONG = "one two three four five six seven"
@@ -36,8 +37,11 @@ async def page(web, query=""):
 
 
 async def test_a_reply_is_streamed_and_reads_the_same_after_a_reload(world):
-    call = ToolCall("c1", "look", {"query": "hats"})
-    world.model.script += [Completion((Thinking("hm"), Text("One moment."), call), "toolUse"), LONG]
+    looking = ToolCall("c1", "look", {"query": "hats"})
+    world.model.script += [
+        Completion((Thinking("hm"), Text("One moment."), looking), "toolUse"),
+        LONG,
+    ]
     world.model.seconds = 1
     async with serving(world, tools=[look]) as site:
         web = Web(site)
@@ -55,7 +59,7 @@ async def test_a_reply_is_streamed_and_reads_the_same_after_a_reload(world):
         *("step-start", "text", "tool-look", "step-start", "text")
     ]
     assert (reply["parts"][2]["input"], reply["parts"][2]["output"]) == (
-        call.arguments,
+        looking.arguments,
         "classified result",
     )
 
@@ -84,15 +88,6 @@ async def test_a_closed_tab_stops_nothing_and_a_resume_starts_from_the_beginning
 
 
 async def test_a_retry_takes_back_the_text_of_the_failed_attempt(world):
-    class Flaky(type(world.model)):
-        async def complete(self, request, on_text):
-            if not self.requests:
-                self.requests.append(request)
-                on_text("Wrong start")
-                await trio.sleep(1)
-                raise ModelError("server_error", "Cut.")
-            return await super().complete(request, on_text)
-
     async with serving(world, models=[Flaky()]) as site:
         response = await Web(site).post("/api/chat", chat_post("hi"))
     at = kinds(response).index("reset-step")
@@ -135,8 +130,8 @@ async def test_a_message_can_be_edited_and_regenerated_again_and_again_under_its
 
 @pytest.mark.parametrize("shows_tools", [False, True])
 async def test_an_end_user_sees_what_was_said_and_tools_only_where_allowed(world, shows_tools):
-    call = ToolCall("c1", "look", {"query": "classified argument"})
-    world.model.script += [call, "Found it.", ModelError("auth", "classified complaint")]
+    looking = ToolCall("c1", "look", {"query": "classified argument"})
+    world.model.script += [looking, "Found it.", ModelError("auth", "classified complaint")]
     config = {"gateway": {"endUsers": {"showTools": shows_tools}}}
     async with serving(world, config, tools=[look]) as site:
         web = await Web(site).for_user("u1")
@@ -195,3 +190,69 @@ async def test_a_command_is_answered_and_a_refusal_is_plain_text(world):
         linked = ui_message("hi", parts=[PICTURE | {"url": "https://example.com/a.png"}])
         refused = await Web(site).post("/api/chat", {"id": "c1", "messages": [linked]})
     assert (refused.status, refused.text[:34]) == (400, "A file must be sent as a data: URL")
+
+
+def deciding(message, **verdict):
+    """The POST that the client makes once it has answered each approval request of `message`."""
+    parts = [
+        part | {"state": "approval-responded", "approval": part["approval"] | verdict, "input": {}}
+        for part in message["parts"]
+        if "approval" in part
+    ]
+    messages = [message | {"parts": parts}, ui_message("later", "m9")]
+    return {"id": "c1", "messages": messages, "messageId": message["id"]}
+
+
+def shop(refunded, approval="user"):
+    @turnkeeper.tool(approval=approval)
+    async def refund(dollars: int) -> str:
+        """Pay money back."""
+        refunded.append(dollars)
+        return "classified receipt"
+
+    return {"tools": [refund]}
+
+
+async def test_only_its_own_sender_decides_an_approval_and_the_shown_call_runs_once(world):
+    world.model.script += [[call("refund", dollars=n) for n in (5, 7)], "Please confirm."]
+    world.model.otherwise, refunded = "Done.", []
+    async with serving(world, **shop(refunded)) as site:
+        web, other = [await Web(site).for_user(name) for name in ("u1", "u2")]
+        asked = await web.post("/api/chat", chat_post("hi"))
+        _, message = (await web.get("/api/chat/c1")).json["messages"]
+        body = deciding(message, approved=True)
+        assert (await other.post("/api/chat", body)).status == 400
+        first, again = [await web.post("/api/chat", body) for _ in range(2)]
+        assert (await web.post("/api/chat", deciding(message, approved=False))).status == 400
+        assert await page(web) == ["hi", "Please confirm.Done.Done."]
+    assert kinds(asked).count("tool-approval-request") == 2
+    assert [e["input"] for e in asked.events if "input" in e] == [{"dollars": 5}, {"dollars": 7}]
+    assert not [kind for kind in kinds(asked) if kind.startswith("tool-output")]
+    assert (refunded, said(first), said(again)) == ([5, 7], "Done.Done.", "Done.Done.")
+    assert first.events[0]["messageId"] == message["id"]
+    assert "classified" not in first.text
+
+
+async def test_an_operators_approval_is_no_request_and_its_follow_up_is_a_new_message(world):
+    world.model.script += [call("refund", dollars=5), "I have asked.", "Done."]
+    async with serving(world, **shop([], approval=True)) as site:
+        web = await Web(site).for_user("u1")
+        assert "tool" not in (await web.post("/api/chat", chat_post("hi"))).text
+        [wait] = await site.runtime.waits.list()
+        await (await site.runtime.waits.approve(wait)).reply()
+        assert await page(web) == ["hi", "I have asked.", "Done."]
+
+
+@pytest.mark.parametrize("fields", [{"messageId": "m1"}, {"trigger": "regenerate-message"}])
+async def test_an_edit_or_a_regenerate_cancels_the_wait_that_it_withdraws(world, fields):
+    refunded = []
+    async with serving(world, **shop(refunded)) as site:
+        web = await Web(site).for_user("u1")
+        for dollars in (0, 1):
+            world.model.script += [call("refund", dollars=dollars), "Please confirm."]
+            await web.post("/api/chat", chat_post("hi", f"m{dollars}"))
+        withdrawn = (await web.get("/api/chat/c1")).json["messages"][-1]
+        await web.post("/api/chat", chat_post("never mind", **fields))
+        refused = await web.post("/api/chat", deciding(withdrawn, approved=True))
+        assert (refused.status, "cancelled" in refused.text, refunded) == (400, True, [])
+        assert [wait.arguments for wait in await site.runtime.waits.list()] == [{"dollars": 0}]

@@ -5,10 +5,10 @@ import trio
 
 import turnkeeper
 from tests.gateway.peers import serving
-from tests.http.web import Web, completion
+from tests.http.web import Flaky, Web, completion
 from tests.world import hang, texts, until
 from turnkeeper import ModelError
-from turnkeeper.testing import ScriptedModel, call
+from turnkeeper.testing import call
 
 PATH = "/v1/chat/completions"
 RETRY = {"x-stainless-retry-count": "1"}
@@ -118,15 +118,6 @@ async def test_the_retry_of_a_refused_request_is_not_taken_for_an_earlier_one(wo
 
 @pytest.mark.parametrize("fields", [{}, {"user": "u"}])
 async def test_a_failure_after_the_first_delta_ends_the_stream_with_an_error(world, fields):
-    class Flaky(ScriptedModel):
-        async def complete(self, request, on_text):
-            if not self.requests:
-                self.requests.append(request)
-                on_text("Wrong start")
-                await trio.sleep(1)
-                raise ModelError("server_error", "Cut.")
-            return await super().complete(request, on_text)
-
     async with serving(world, models=[Flaky()]) as site:
         response = await Web(site).post(PATH, completion("hi", stream=True, **fields))
     assert (content(response), response.events[-1]["error"]["code"]) == (
@@ -180,3 +171,22 @@ async def test_settings_reach_the_model_and_a_typed_answer_is_checked_first(worl
         assert content(await Web(site).post(PATH, body | fields)) == '{"hats":3}'
     asked = world.model.requests[0]
     assert (asked.temperature, asked.max_output_tokens) == (0.5, 99)
+
+
+async def test_a_request_with_no_session_opens_no_wait(world):
+    @turnkeeper.tool(approval=True)
+    def refund() -> str:
+        """Pay money back."""
+
+    @turnkeeper.tool
+    def cancel() -> str:
+        """Cancel the order. The config has it wait."""
+
+    world.model.script += [call("cancel"), "I cannot."]
+    async with serving(
+        world, {"tools": {"approval": {"cancel": True}}}, tools=[refund, cancel]
+    ) as site:
+        assert content(await Web(site).post(PATH, completion("hi"))) == "I cannot."
+        assert await site.runtime.waits.list() == []
+    assert "refund" not in [tool.name for tool in world.model.requests[0].tools]
+    assert world.sent()[-1].startswith("Not run")

@@ -129,6 +129,35 @@ def test_the_ai_sdk_resumes_after_a_cut_and_after_a_kill(chat, provider, proxy, 
     assert len(provider.requests) == 4
 
 
+def test_the_ai_sdk_approves_after_a_later_message_and_a_kill(chat, provider, gateway):
+    def asks(text, number):
+        provider.script(Say(calls=[("cancel_order", {"number": number})]), "Sure?")
+        chat(f"await chat.sendMessage({{ text: '{text}' }})")
+        return chat("return chat.lastMessage.parts[1]")
+
+    def decide(part, **verdict):
+        answer = json.dumps({"id": part["approval"]["id"], **verdict})
+        chat(f"await chat.addToolApprovalResponse({answer}); await chat.sendMessage()")
+
+    first = asks("Cancel 7", "7")
+    assert (first["state"], first["input"]) == ("approval-requested", {"number": "7"})
+    second = asks("Cancel 8", "8")
+    chat("await chat.sendMessage({ text: 'Later' })")
+    assert settled(chat) == ["Cancel 7", "Sure?", "Cancel 8", "Sure?", "Later", "re: Later"]
+    gateway.kill_and_restart()
+    provider.script("Cancelled.", "Kept.")
+    decide(first, approved=True)
+    assert "Order 7 is cancelled" in sent(provider)[-1]
+    decide(second, approved=False, reason="I want it.")
+    assert "I want it." in sent(provider)[-1]
+    texts = ["Cancel 7", "Sure?Cancelled.", "Cancel 8", "Sure?Kept.", "Later", "re: Later"]
+    assert settled(chat) == texts
+    chat("await chat.resumeStream()")
+    assert settled(chat) == texts
+    states = chat("return [1, 3].map((at) => chat.messages[at].parts[1].state)")
+    assert states == ["output-available", "output-denied"]
+
+
 def test_openais_python_sdk_is_answered_once_over_a_dropped_connection(provider, proxy, gateway):
     import openai
 
@@ -213,6 +242,12 @@ def test_the_example_page_in_chromium(example, provider):
         page.get_by_role("button", name="Stop").click()
         send("Three")
         shows("Two", "Again", "Three", "re: Three")
+
+        provider.script(Say(calls=[("cancel_order", {"number": "7"})]), "Sure?", "Cancelled.")
+        send("Four")
+        expect(page.get_by_text("Sure?")).to_be_visible(timeout=30_000)
+        page.get_by_role("button", name="Approve").click()
+        shows("Two", "Again", "Three", "re: Three", "Four", "Sure?", "Cancelled.")
 
         stranger = browser.new_page()
         stranger.add_init_script(f"localStorage.chat = '{page.evaluate('localStorage.chat')}'")

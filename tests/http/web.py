@@ -6,6 +6,20 @@ import h11
 import trio
 
 from tests.gateway.peers import TOKEN
+from turnkeeper import ModelError
+from turnkeeper.testing import ScriptedModel
+
+
+class Flaky(ScriptedModel):
+    """Its first attempt fails after it has streamed "Wrong start"."""
+
+    async def complete(self, request, on_text):
+        if not self.requests:
+            self.requests.append(request)
+            on_text("Wrong start")
+            await trio.sleep(1)
+            raise ModelError("server_error", "Cut.")
+        return await super().complete(request, on_text)
 
 
 class Response:

@@ -25,7 +25,7 @@ PAGE = """<!doctype html><meta charset="utf-8"><title>Chat</title><link rel="ico
 <script src="/chat.js" defer></script>"""
 
 
-@turnkeeper.tool
+@turnkeeper.tool(approval="user")
 def cancel_order(number: str) -> str:
     """Cancel one of the customer's orders."""
     return f"Order {number} is cancelled."

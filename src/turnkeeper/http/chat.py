@@ -6,7 +6,7 @@ nothing.
 """
 
 import re
-from contextlib import aclosing
+from contextlib import ExitStack
 from http import HTTPStatus
 
 import msgspec
@@ -14,14 +14,14 @@ import msgspec
 from turnkeeper.access import own_sessions
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.http import ui_messages
+from turnkeeper.http.approvals import Approvals
 from turnkeeper.http.chat_history import asking_runs, history_page
+from turnkeeper.http.chat_stream import ReplyStream, Watched
 from turnkeeper.http.completion_format import inline_file
 from turnkeeper.http.request import HttpRequest
-from turnkeeper.http.run_watch import RunWatch
-from turnkeeper.http.ui_messages import ChatPost, Chunker, UiMessage
+from turnkeeper.http.ui_messages import ChatPost, UiMessage
 from turnkeeper.methods import chat, dispatch
 from turnkeeper.methods.call import Call
-from turnkeeper.methods.history import newest_first
 from turnkeeper.protocol.frames import Failure
 from turnkeeper.protocol.messages import Json
 from turnkeeper.protocol.params import Count, Name, Params, sessions
@@ -33,11 +33,11 @@ from turnkeeper.protocol.params.chat import (
     ChatSend,
     PageSize,
 )
+from turnkeeper.protocol.params.waits import Approve, Deny
 from turnkeeper.protocol.reading import read_params
+from turnkeeper.runs.waits import MAX_OPEN
 from turnkeeper.runtime.handles.run import Run
 from turnkeeper.sessions.listing import Query
-from turnkeeper.transcript.entries import Entry
-from turnkeeper.transcript.messages import UserMessage
 
 _CHAT_ID = re.compile(r"[\w-][\w.-]{0,127}", re.ASCII)
 
@@ -51,23 +51,30 @@ class _Rename(Params, frozen=True):
     title: Name | None
 
 
+class _Identified(msgspec.Struct, frozen=True):
+    id: str = ""
+
+
+_ID = msgspec.json.Decoder(_Identified)
 _POST = msgspec.json.Decoder(ChatPost)
 _MESSAGE = msgspec.json.Decoder(UiMessage)
 _RENAME = msgspec.json.Decoder(_Rename)
 
 
 async def post(request: HttpRequest) -> None:
-    """Send, edit or regenerate, and stream the reply."""
+    """Send, edit, regenerate or decide an approval, and stream the reply."""
     body = request.read(_POST)
-    key, message = _key(request, body.id), body.message or _last_message(body)
+    key, message = _key(request, body.id), _message_of(body)
     if message.role != "user":
-        raise InvalidRequestError("The last message must be the user's.")
+        await _decide(request, key, message)
+        return
     is_edit = body.trigger == "submit-message" and body.message_id == message.id
     is_again = is_edit or body.trigger == "regenerate-message"
     # A client also "regenerates" a message whose first POST failed, and so was never stored.
     stored = await _find_message(request, key, message.id) if is_again else None
-    nonce = request.call.runtime.clock.new_id() if stored else ""
-    run_id = ui_messages.run_id_again(message.id, nonce) if stored else message.id
+    run_id = message.id
+    if stored or is_edit:
+        run_id = ui_messages.run_id_again(message.id, request.call.runtime.clock.new_id())
     files = tuple(inline_file(p.url, p.filename) for p in message.parts if p.type == "file")
     with request.watches.watch(key, run_id) as watch:
         if stored is None:
@@ -85,7 +92,8 @@ async def post(request: HttpRequest) -> None:
         else:
             again = ChatRegenerate(session_key=key, idempotency_key=run_id, message_id=stored)
             run = await request.as_method("chat.regenerate", again, chat.regenerate_reply)
-        await _stream(request, run, watch, is_new=not run.repeated)
+        stream = ReplyStream(request, [Watched(run, watch)])
+        await (stream.replay() if run.repeated else stream.send_new())
 
 
 async def resume(request: HttpRequest) -> None:
@@ -99,7 +107,7 @@ async def resume(request: HttpRequest) -> None:
         await request.exchange.respond(HTTPStatus.NO_CONTENT)
         return
     with request.watches.watch(run.session_key, run.id) as watch:
-        await _stream(request, run, watch, is_new=False)
+        await ReplyStream(request, [Watched(run, watch)]).replay()
 
 
 async def history(request: HttpRequest) -> None:
@@ -150,49 +158,29 @@ def error_body(failure: Failure, status: int) -> tuple[bytes, str]:
     return failure.message.encode(errors="replace"), "text/plain; charset=utf-8"
 
 
-async def _stream(request: HttpRequest, run: Run, watch: RunWatch, *, is_new: bool) -> None:
-    """Stream `run`'s reply from its start. Unless it `is_new`, the watch missed its beginning."""
-    exchange, call = request.exchange, request.call
-    view, chunker = call.caller.grant.view, Chunker()
-    if not is_new:
-        watch.text, watch.parked = run.text, run.parked.kind if run.parked else None
-        await _catch_up(call, run, watch)
-    exchange.add_header("x-vercel-ai-ui-message-stream", "v1")
-    await exchange.start_events()
-    chunks: list[Json] = [{"type": "start", "messageId": ui_messages.reply_id_of(run.id)}]
-    async with exchange.while_connected() as nursery:
-        nursery.start_soon(watch.wait_for_end, run)
-        while not (outcome := await watch.wait()):
-            entries = list(watch.entries.values())
-            parts = ui_messages.reply_parts(entries, view, watch.text, watch.progress)
-            chunks += [*chunker.chunks(parts), *chunker.outage(watch.parked)]
-            await exchange.write_events(chunks)
-            chunks = []
-        if outcome.message_id and outcome.message_id not in watch.entries:
-            await _catch_up(call, run, watch)  # Another gateway ran it, and an event was lost.
-        parts = ui_messages.reply_parts(list(watch.entries.values()), view)
-        if outcome.status == "reply" and not outcome.model:
-            parts = ui_messages.said_by_gateway(outcome.text)
-        chunks += [*chunker.chunks(parts), *chunker.outage(None)]
-        await exchange.end_events([*chunks, ui_messages.last_chunk(outcome, view)])
-
-
-async def _catch_up(call: Call, run: Run, watch: RunWatch) -> None:
-    """Give the watch the entries that the run has stored."""
-    outcome = run.outcome_nowait()
-    stored: list[Entry] = []
-    if outcome and outcome.status == "reply" and not outcome.model:  # A command stores nothing.
-        return
-    async with aclosing(newest_first(call.session(run.session_key))) as entries:
-        async for entry in entries:
-            is_request = isinstance(entry.message, UserMessage)
-            if entry.run_id == run.id and is_request:
-                break
-            if entry.run_id == run.id:
-                stored.append(entry)
-            elif entry.run_id and not is_request and (stored or not outcome):
-                break  # This is an earlier run's reply.
-    watch.entries = {entry.id: entry for entry in reversed(stored)} | watch.entries
+async def _decide(request: HttpRequest, key: str, message: UiMessage) -> None:
+    """Settle the approvals that the client has answered. Only ids and verdicts are read."""
+    answered = (part.approval for part in message.parts if part.state == "approval-responded")
+    decisions = [each for each in answered if each and each.approved is not None][:MAX_OPEN]
+    if not decisions:
+        raise InvalidRequestError("The message is not the user's, and answers no approval request.")
+    approvals, runs = Approvals(request.call, key), list[Watched]()
+    with ExitStack() as watching:
+        for decision in {each.id: each for each in decisions}.values():
+            wait = await approvals.find(decision.id)
+            reply_id = wait and ui_messages.reply_id_of(await approvals.first_run(wait.run_id))
+            if not wait or reply_id != message.id:
+                raise InvalidRequestError(f"That message has no approval request {decision.id!r}.")
+            watch = watching.enter_context(request.watches.watch(key, wait.follow_up_id))
+            if decision.approved:
+                await dispatch.invoke(request.call, "waits.approve", Approve(id=wait.id))
+            else:
+                denial = Deny(id=wait.id, reason=decision.reason)
+                await dispatch.invoke(request.call, "waits.deny", denial)
+            if not (run := await request.call.find_run(wait.follow_up_id, key)):
+                raise InvalidRequestError(f"{wait.id} was decided over a day ago. Reload the chat.")
+            runs.append(Watched(run, watch))
+        await ReplyStream(request, runs).carry_on()
 
 
 async def _find_message(request: HttpRequest, key: str, message_id: str) -> str | None:
@@ -233,10 +221,16 @@ def _key(request: HttpRequest, chat_id: str) -> str:
     return call.runtime.session(own_sessions.key_of(pattern, chat_id)).key
 
 
-def _last_message(body: ChatPost) -> UiMessage:
+def _message_of(body: ChatPost) -> UiMessage:
+    """The message that the request is about. An approval may be in one that is not the last."""
+    if body.message:
+        return body.message
     if not body.messages:
         raise InvalidRequestError("invalid request params: must have required property 'messages'")
-    return read_params("message", bytes(body.messages[-1]), _MESSAGE)
+    wanted = body.message_id if body.trigger == "submit-message" else None
+    newest_first = map(bytes, reversed(body.messages))
+    named = (it for it in newest_first if wanted in (None, read_params("message", it, _ID).id))
+    return read_params("message", next(named, bytes(body.messages[-1])), _MESSAGE)
 
 
 def _page(request: HttpRequest) -> _Page:

@@ -12,13 +12,14 @@ Invariants:
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
 from turnkeeper.access.token_filter import View
 from turnkeeper.protocol.messages import MAX_TEXT_CHARS, Json
 from turnkeeper.runs.record import Outcome
+from turnkeeper.runs.waits import OUTCOME_TOOL, Wait, approval_named_in
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import (
     AssistantMessage,
@@ -96,51 +97,102 @@ def user_message(run_id: str, blocks: Sequence[Block]) -> Json:
     return {"id": message_id_of(run_id), "role": "user", "parts": list(filter(None, parts))}
 
 
-def reply(run_id: str, entries: Sequence[Entry], view: View) -> Json:
+def reply(run_id: str, entries: Sequence[Entry], view: View, approvals: Mapping[str, Wait]) -> Json:
     """A stored reply. The `metadata` of one that failed has the cause as `error`."""
-    parts = reply_parts(entries, view)
-    message = {"id": reply_id_of(run_id), "role": "assistant", "parts": parts}
+    parts = reply_parts(entries, view, approvals)
+    message: Json = {"id": reply_id_of(run_id), "role": "assistant", "parts": parts}
     last = entries[-1].message
     if isinstance(last, AssistantMessage) and last.stop_reason == "error":
-        return message | {
-            "metadata": {"error": view.cause(last.error_message or "", last.error_type)}
-        }
+        message["metadata"] = {"error": view.cause(last.error_message or "", last.error_type)}
     return message
 
 
-def reply_parts(
-    entries: Sequence[Entry],
-    view: View,
-    live_text: str = "",
-    progress: Mapping[str, str] | None = None,
-) -> list[Json]:
-    """What `view` shows of a run's entries, one step for each of the model's messages.
+class Live(NamedTuple):
+    """What is known of a run in progress, and is not stored."""
 
-    `live_text` is the run's text so far, whose end may not be stored yet. `progress` has the
-    latest report of each tool that is still running, by call id.
+    run_id: str
+    text: str
+    """All of the run's text so far. Its start may be stored already."""
+    progress: Mapping[str, str]
+    """The latest report of each tool, by call id."""
+
+
+def reply_parts(
+    entries: Sequence[Entry], view: View, approvals: Mapping[str, Wait], live: Live | None = None
+) -> list[Json]:
+    """What `view` shows of a reply's entries, one step for each of the model's messages.
+
+    `approvals` has, by id, the waits that the caller decides.
     """
-    parts: list[Json] = []
-    calls: dict[str, int] = {}
-    """By call id, where its part is."""
+    parts = _Parts(view, approvals, live.progress if live else {})
     said: list[AssistantMessage] = []
     for entry in entries:
-        match message := entry.message:
-            case AssistantMessage() if view.shows(entry):
-                said.append(message)
-                text = _trimmed(deliverable(message.text))
-                shown_calls = list(filter(view.shows_block, message.tool_calls))
-                parts += [_STEP] if text or shown_calls else []
-                parts += [_text(text) | {"state": "done"}] if text else []
-                for call in shown_calls:
-                    calls[call.id] = len(parts)
-                    parts.append(_call(call, view, (progress or {}).get(call.id)))
-            case ToolResultMessage() if (at := calls.get(message.tool_call_id)) is not None:
-                parts[at] = _answered(parts[at], message, view)
-                parts += filter(None, map(_file, message.blocks if view.shows_tool_data else ()))
-    stored_text = Progress(said).text.rstrip() if said else ""
-    if live_text.startswith(stored_text) and (draft := _trimmed(live_text[len(stored_text) :])):
-        parts += [_STEP, _text(draft) | {"state": "streaming"}]
-    return parts
+        if isinstance(entry.message, AssistantMessage):
+            parts.add_step(entry.message)
+            said += [entry.message] if live and entry.run_id == live.run_id else []
+        elif isinstance(entry.message, ToolResultMessage):
+            parts.add_result(entry.message)
+    stored = Progress(said).text.rstrip() if said else ""
+    if live and live.text.startswith(stored) and (draft := _trimmed(live.text[len(stored) :])):
+        return [*parts.all, _STEP, _text(draft) | {"state": "streaming"}]
+    return parts.all
+
+
+class _Parts:
+    """A reply's parts, built from its messages in order. A part is only changed or appended."""
+
+    def __init__(
+        self, view: View, approvals: Mapping[str, Wait], progress: Mapping[str, str]
+    ) -> None:
+        self._view, self._approvals, self._progress = view, approvals, progress
+        self.all: list[Json] = []
+        self._step_at = 0
+        """Where the parts of the latest step begin."""
+        self._calls: dict[str, ToolCall] = {}
+        self._places: dict[str, int] = {}
+        """Where each call's part is: by the call's id, and for an approval by the wait's too."""
+
+    def add_step(self, message: AssistantMessage) -> None:
+        self._step_at = len(self.all)
+        if text := _trimmed(deliverable(message.text)):
+            self._append(_text(text) | {"state": "done"})
+        for call in message.tool_calls:
+            # A follow-up's own call has its wait's id, and its result is that of the approved call.
+            if not (call.name == OUTCOME_TOOL and call.id in self._approvals):
+                self._calls[call.id] = call
+                self._places.pop(call.id, None)  # Some models number each message's calls from 0.
+                if self._view.shows_block(call):
+                    self._put(call.id, _call(call, self._view.shows_tool_data))
+            at, report = self._places.get(call.id), self._progress.get(call.id)
+            if at is not None and report is not None and self._view.shows_block(call):
+                self.all[at] |= {"state": "output-available", "output": report, "preliminary": True}
+
+    def add_result(self, result: ToolResultMessage) -> None:
+        call_id, shows_data = result.tool_call_id, self._view.shows_tool_data
+        call, wait = (
+            self._calls.get(call_id),
+            self._approvals.get(approval_named_in(result.text) or ""),
+        )
+        if call and wait and wait.call_id == call.unique_id:
+            # Whoever is asked to approve a call sees its arguments, whatever else is hidden.
+            self._put(call_id, _call(call, shows_arguments=True) | _approval(wait))
+            self._places[wait.id] = self._places[call_id]
+        elif (at := self._places.get(call_id)) is not None:
+            if self.all[at]["state"] != "output-denied":
+                text = result.text[:MAX_TEXT_CHARS] if shows_data and not wait else ""
+                self.all[at] = _answered(self.all[at], text, is_error=result.is_error)
+            for file in filter(None, map(_file, result.blocks if shows_data else ())):
+                self._append(file)
+
+    def _put(self, call_id: str, part: Json) -> None:
+        if call_id in self._places:
+            self.all[self._places[call_id]] = part
+        else:
+            self._append(part)
+            self._places[call_id] = len(self.all) - 1
+
+    def _append(self, part: Json) -> None:
+        self.all += [_STEP, part] if len(self.all) == self._step_at else [part]
 
 
 class Chunker:
@@ -209,30 +261,47 @@ def _text_chunks(part_id: str, before: Json | None, part: Json) -> Iterator[Json
 
 def _tool_chunks(before: Json | None, part: Json) -> Iterator[Json]:
     call = {"toolCallId": part["toolCallId"], "providerExecuted": True}
-    if before is None:
+    if before is None or before["input"] != part["input"]:
         name = part["type"].removeprefix("tool-")
         yield {"type": "tool-input-available", **call, "toolName": name, "input": part["input"]}
+    approval, known = part.get("approval"), (before or {}).get("approval")
+    if approval and not known:
+        yield {"type": "tool-approval-request", **call, "approvalId": approval["id"]}
+    if approval and approval != known and "approved" in approval:
+        verdict = {key: value for key, value in approval.items() if key != "id"}
+        yield {"type": "tool-approval-response", "approvalId": approval["id"], **verdict}
     match part["state"]:
         case "output-available":
             output: Json = {key: part[key] for key in ("output", "preliminary") if key in part}
             yield {"type": "tool-output-available", **call, **output}
         case "output-error":
             yield {"type": "tool-output-error", **call, "errorText": part["errorText"]}
+        case "output-denied":
+            yield {"type": "tool-output-denied", **call}
 
 
-def _call(call: ToolCall, view: View, progress: str | None) -> Json:
+def _call(call: ToolCall, shows_arguments: bool) -> Json:
     """`providerExecuted` tells the page that the tool is not its to run."""
-    part: dict[str, Any] = {"type": f"tool-{call.name}", "toolCallId": call.id}
-    part |= {"input": call.arguments if view.shows_tool_data else {}, "providerExecuted": True}
-    if progress is None:
-        return part | {"state": "input-available"}
-    return part | {"state": "output-available", "output": progress, "preliminary": True}
+    return {
+        "type": f"tool-{call.name}",
+        "toolCallId": call.unique_id or call.id,
+        "state": "input-available",
+        "input": call.arguments if shows_arguments else {},
+        "providerExecuted": True,
+    }
 
 
-def _answered(part: Json, result: ToolResultMessage, view: View) -> Json:
+def _approval(wait: Wait) -> Json:
+    if wait.status == "open":
+        return {"state": "approval-requested", "approval": {"id": wait.id}}
+    is_approved, reason = wait.status == "approved", {"reason": wait.reason} if wait.reason else {}
+    approval = {"id": wait.id, "approved": is_approved, **reason}
+    return {"state": "approval-responded" if is_approved else "output-denied", "approval": approval}
+
+
+def _answered(part: Json, text: str, *, is_error: bool) -> Json:
     call = {name: value for name, value in part.items() if name not in ("output", "preliminary")}
-    text = result.text[:MAX_TEXT_CHARS] if view.shows_tool_data else ""
-    if result.is_error:
+    if is_error:
         return call | {"state": "output-error", "errorText": text or "The tool failed."}
     return call | {"state": "output-available", "output": text}
 
