@@ -187,6 +187,8 @@ class Client:
     abort = _waits(client.Client.abort)
     say = _Gives[Run].of(client.Client.say)
     retry = _Gives[Run].of(client.Client.retry)
+    edit = _Gives[Run].of(client.Client.edit)
+    regenerate = _Gives[Run].of(client.Client.regenerate)
     history = _waits(client.Client.history)
     active_runs = _Gives[list[Run]].of(client.Client.active_runs)
     subscribe = _waits(client.Client.subscribe)

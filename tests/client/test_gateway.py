@@ -88,3 +88,18 @@ async def test_tls_is_checked(tmp_path, nursery):
         with pytest.raises(NoAnswerError, match="certificate is not trusted"):
             async with connect(url, token=TOKEN):
                 pass
+
+
+async def test_a_follower_is_told_what_an_edit_and_a_regenerate_replace(tmp_path):
+    async with (
+        serving(tmp_path, ScriptedModel("One.", "Two.", "Three.")) as gateway,
+        connect(gateway.url, token=TOKEN) as client,
+        client.follow("main", "") as messages,
+    ):
+        await client.send("main", "old")
+        old, _ = await anext(messages), await anext(messages)
+        assert (await (await client.edit("main", old.id, "new")).reply()).text == "Two."
+        new, _ = await anext(messages), await anext(messages)
+        assert (await (await client.regenerate("main")).reply()).text == "Three."
+        again = await anext(messages)
+    assert [(m.text, m.replaces) for m in (new, again)] == [("new", old.id), ("new", new.id)]

@@ -16,6 +16,12 @@ def open_gateway(
 ) -> Opening[Gateway, blocking.Gateway]:
     """Serve `runtime` to WebSocket and HTTP clients until the block ends.
 
-    `port` and `host` default to the config's `gateway.port` and `gateway.bind`. Port 0 is any.
+    Args:
+        runtime: An open runtime, on trio, asyncio or threads.
+        port: By default `gateway.port`. 0 is any free one.
+        host: An address, `loopback` or `lan`. By default `gateway.bind`.
+
+    Raises:
+        ConfigError: The port is in use, or password mode has no password.
     """
     return Opening(server.open_gateway, runtime, port=port, host=host)

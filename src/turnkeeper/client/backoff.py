@@ -14,7 +14,7 @@ FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 0.1, 10
 
 
 class Backoff:
-    """The waits between attempts to connect. They double, with jitter, until patience runs out."""
+    """The waits between attempts to connect. They double, with jitter, for `reconnect_seconds`."""
 
     def __init__(self, dialling: Dialling) -> None:
         self._dialling = dialling

@@ -47,11 +47,22 @@ async def connect(
     timeout_seconds: float = 30,
     reconnect_seconds: float = 300,
 ) -> AsyncIterator["Client"]:
-    """Connect to a gateway, and stay connected. The first attempt is the only one not repeated.
+    """Connect to a gateway, and stay connected until the block ends.
 
-    `timeout_seconds` bounds each attempt and each call. After `reconnect_seconds` without a
-    connection, all that waits raises `NoAnswerError`. With `all_events`, the events of every
-    session come, and not only of those that this client has sent to or subscribed to.
+    Args:
+        url: Such as `ws://127.0.0.1:18789` or `wss://host`.
+        token: The gateway's token, or an end user's.
+        password: The gateway's password, if it is in password mode.
+        scopes: The rights to ask for.
+        all_events: Get every session's events, and not only those of the sessions that this client
+            has sent to or subscribed to.
+        tls: The context for `wss`. By default the system's authorities are trusted.
+        timeout_seconds: The limit on each attempt to connect, and on each call.
+        reconnect_seconds: After this long with no connection, all that waits gets `NoAnswerError`.
+
+    Raises:
+        NoAnswerError: The first attempt failed. It is the only one that is not repeated.
+        RefusedError: The gateway did not accept the secret.
     """
     dialling = Dialling(
         url=url,
@@ -91,12 +102,17 @@ class Client:
 
     @property
     def hello(self) -> Hello:
+        """What the gateway said of itself on the latest connection."""
         return self._line.hello
 
     async def call(self, method: str, /, **params: object) -> Any:
-        """Any method's payload. Its params are spelled as on the wire, as in `sessionKey`.
+        """Call any method, and return its payload. Params are spelled as on the wire.
 
-        A call that was sent when the connection is lost raises `NoAnswerError`; it is not repeated.
+        Raises:
+            RefusedError: The gateway refused the request.
+            UnavailableError: The gateway could not serve it now.
+            NoAnswerError: The connection was lost, or no answer came in time. The request is not
+                repeated, and may have taken effect.
         """
         return await self.request(method, params)
 
@@ -108,7 +124,12 @@ class Client:
         timeout_seconds: float | None = None,
         expect_final: bool = False,
     ) -> Any:
-        """`call`, with its own deadline. `expect_final` waits past an `accepted`, as of `agent`."""
+        """Do as `call` does, with more options.
+
+        Args:
+            timeout_seconds: In place of the limit that `connect` was given.
+            expect_final: Wait past a first response of `accepted`, such as `agent` gives.
+        """
         return await self._ask(
             method, params, object, seconds=timeout_seconds, expect_final=expect_final
         )
@@ -123,10 +144,19 @@ class Client:
         output: Any = None,
         **params: object,
     ) -> Run:
-        """Return once the message is durable. `params` are any others of `chat.send`.
+        """Send a message, and return its run once the message is durable.
 
         It is sent again under the same key on each new connection, so it runs exactly once.
-        `files` and `output` are as for `Session.send`. The gateway gets only the output's schema.
+
+        Args:
+            idempotency_key: The run's id. By default a new one is made.
+            files: As for `Session.send`.
+            output: As for `Session.send`. The gateway gets only its schema.
+            params: Any other params of `chat.send`.
+
+        Raises:
+            RefusedError: The gateway refused the message.
+            NoAnswerError: No acknowledgement came. It is safe to send again under the same key.
         """
         if typed := None if output is None else output_type(output):
             params["outputSchema"] = typed.stored.schema
@@ -151,6 +181,21 @@ class Client:
             params["sender"] = Sender(sender) if isinstance(sender, str) else sender
         run_id = str(uuid.uuid4()) if idempotency_key is None else idempotency_key
         return await self._start("chat.say", session_key, run_id, params)
+
+    async def edit(
+        self, session_key: str, message_id: str, text: str, *, idempotency_key: str | None = None
+    ) -> Run:
+        """Replace a person's message, as `Session.edit` does. It runs once and raises as `send`."""
+        params: dict[str, object] = {"messageId": message_id, "message": text}
+        run_id = idempotency_key or str(uuid.uuid4())
+        return await self._submit("chat.edit", session_key, run_id, params)
+
+    async def regenerate(
+        self, session_key: str, message_id: str | None = None, *, idempotency_key: str | None = None
+    ) -> Run:
+        """Have a message answered again, as `Session.regenerate` does. Otherwise as `edit`."""
+        run_id = idempotency_key or str(uuid.uuid4())
+        return await self._submit("chat.regenerate", session_key, run_id, {"messageId": message_id})
 
     async def retry(
         self, session_key: str, run_id: str, *, idempotency_key: str | None = None
@@ -192,7 +237,7 @@ class Client:
     async def history(
         self, session_key: str, limit: int = 200, offset: int | None = None
     ) -> History:
-        """The newest messages. `offset` counts back from the newest."""
+        """Return the newest `limit` messages, oldest first. `offset` skips that many newer ones."""
         page = {"limit": limit} if offset is None else {"limit": limit, "offset": offset}
         params = {"sessionKey": session_key, **page}
         return await self._ask("chat.history", params, History, repeatable=True)

@@ -15,7 +15,7 @@ MAX_WAITING = 16_384
 
 
 class Pending:
-    """One request. It is told of every response and failure until it is withdrawn."""
+    """One request. `tell` is called with each response or failure until it is withdrawn."""
 
     def __init__(
         self, request_id: str, frame: bytes, tell: "Callable[[Told], None]", repeatable: bool
@@ -77,6 +77,7 @@ class Exchange:
             pending.tell(response if response.ok else error_of(response.error))
 
     def lost(self, error: UnavailableError) -> None:
+        """Fail the sent requests that cannot be repeated, and queue the others to go again."""
         for pending in list(self._pending.values()):
             if pending.times_sent and not pending.repeatable:
                 self.withdraw(pending)

@@ -29,7 +29,7 @@ class Line:
         self._ended = trio.Event()
 
     async def serve(self, task_status: trio.TaskStatus[None]) -> None:
-        """Raises only if the first attempt fails. A later failure goes to those who wait."""
+        """Stay connected. Only a failed first attempt raises: later errors go to the waiters."""
         backoff, started = Backoff(self.dialling), False
         why: TurnkeeperError = NoAnswerError("The client has been closed.")
         try:
@@ -77,10 +77,10 @@ class Line:
             self._feeds.remove(feed)
 
     async def _talk(self, link: Link) -> None:
-        """Returns when we hang up."""
+        """Send requests and pass on frames until `hang_up` is called or the link fails."""
 
         async def write() -> None:
-            with suppress(ConnectionClosed):  # The reader says so, after all that has come.
+            with suppress(ConnectionClosed):  # The reading loop raises it, after the last frame.
                 while True:
                     await link.send(await self.exchange.next_frame())
 

@@ -41,7 +41,7 @@ _FAILURES = (
 
 
 class Dialling(msgspec.Struct, frozen=True, kw_only=True):
-    """All that it takes to connect, again and again."""
+    """The settings of each attempt to connect."""
 
     url: str
     auth: dict[str, str]
@@ -62,7 +62,7 @@ class Dialling(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def host(self) -> str:
-        """With its port, and without any credentials."""
+        """The URL's host and port, without any credentials."""
         return urlsplit(self.url).netloc.rpartition("@")[2]
 
     def __repr__(self) -> str:  # It holds credentials.
@@ -70,7 +70,7 @@ class Dialling(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Link:
-    """Its methods raise `ConnectionClosed`, which `open_link` translates."""
+    """An open connection. Its methods raise `ConnectionClosed`, which `open_link` translates."""
 
     def __init__(self, socket: WebSocketConnection) -> None:
         self._socket = socket
@@ -114,7 +114,7 @@ class Link:
 
 @asynccontextmanager
 async def open_link(dialling: Dialling) -> AsyncIterator[Link]:
-    """Raises `UnavailableError` for whatever another attempt might cure."""
+    """Connect and log in. Raises `UnavailableError` for a failure that another try may not have."""
     what = "Cannot reach"
     try:
         with trio.fail_after(dialling.timeout_seconds) as connecting:

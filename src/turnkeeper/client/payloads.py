@@ -53,6 +53,7 @@ class Hello(_Payload, frozen=True):
 class Stored(_Payload, frozen=True):
     id: str = ""
     kind: str | None = None
+    replaces: str | None = None
     truncated: bool = False
 
 
@@ -72,6 +73,11 @@ class Message(_Payload, frozen=True):
     def id(self) -> str:
         """Its entry in the transcript, which `follow` takes as `after`."""
         return self.stored.id
+
+    @property
+    def replaces(self) -> str | None:
+        """After an edit or a regenerate, the id of the first message that was withdrawn."""
+        return self.stored.replaces
 
     @property
     def truncated(self) -> bool:

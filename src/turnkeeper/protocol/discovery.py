@@ -12,7 +12,7 @@ from turnkeeper.errors import ConfigError
 
 class Credential(msgspec.Struct, frozen=True):
     kind: Literal["token", "password"]
-    """Its key in the `auth` of `connect`."""
+    """The field of `connect`'s `auth` that holds the secret."""
     secret: str
 
     def __repr__(self) -> str:
@@ -45,7 +45,7 @@ def log_path(config: Config) -> Path:
 
 
 def find_gateway(config: Config) -> Address | None:
-    """`None` unless the process that announced itself is still there."""
+    """The state directory's gateway, or `None` if its process is not running."""
     try:
         found = msgspec.json.decode(announcement_path(config).read_bytes(), type=Announcement)
         os.kill(found.pid, 0)

@@ -50,7 +50,7 @@ def defaults_of(model: ModelInfo | None) -> Json:
 
 
 def row_of(info: SessionInfo) -> Json:
-    """`model` is the one that would answer next; `entry_of` has the one that answered last."""
+    """A session as lists show it. Its `model` is the one that would answer next."""
     row, defaults = info.row, defaults_of(info.model)
     listed = replace(
         row, session_file=None, compaction_checkpoints=None, usage_family_session_ids=None
@@ -103,7 +103,7 @@ def in_flight(run: Run) -> Json:
 
 
 def flattened(info: SessionInfo) -> Json:
-    """For events. A client merges them into its copy, so what was cleared is there, as null."""
+    """A row for events. Clients merge it into their copy, so a cleared field is there as null."""
     view = row_of(info)
     return {"sessionKey": info.key, **_CLEARABLE, **view, "session": view}
 

@@ -1,4 +1,4 @@
-"""The gateway's socket. It can be had before the runtime, so that a busy port costs no time."""
+"""The gateway's socket. It is opened before the runtime, so that a busy port fails at once."""
 
 import errno
 import socket
@@ -32,7 +32,7 @@ def listen(
 
 
 def url_of(listener: socket.socket) -> str:
-    """Where a program on this machine reaches it."""
+    """The URL at which a program on this machine reaches `listener`."""
     host, port = listener.getsockname()[:2]
     host = {EVERY_INTERFACE: LOOPBACK, "::": "::1"}.get(host, host)
     return f"ws://[{host}]:{port}" if ":" in host else f"ws://{host}:{port}"

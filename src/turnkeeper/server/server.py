@@ -36,7 +36,7 @@ _TURNS_DESCRIPTORS = 8192
 
 
 class Gateway:
-    """Made by `open_gateway`."""
+    """A runtime that is being served, at `url` and on `port`. Made by `open_gateway`."""
 
     def __init__(self, hub: Hub, listener: socket.socket) -> None:
         self._hub = hub
@@ -44,7 +44,10 @@ class Gateway:
         self.url = url_of(listener)
 
     async def drain(self, seconds: float) -> None:
-        """Tell clients of the shutdown, and serve them while the runtime drains."""
+        """Refuse new messages, and wait at most `seconds` for the accepted ones to end.
+
+        Clients are told of the shutdown, and are still served meanwhile.
+        """
         self._hub.announce_shutdown()
         await self._hub.runtime.drain(seconds)
 
@@ -91,7 +94,7 @@ async def _accept(listener: socket.socket, connections: Connections, nursery: tr
         while True:
             try:
                 accepted, address = await accepting.accept()
-            except OSError as error:  # Such as no descriptor to spare, which passes.
+            except OSError as error:  # Usually no descriptor is free for now.
                 if not failing:
                     logger.warning("Cannot accept connections for now: %s", error)
                 failing = True
@@ -102,7 +105,7 @@ async def _accept(listener: socket.socket, connections: Connections, nursery: tr
 
 
 def _connection_limit() -> int:
-    """The runtime's turns keep half of the descriptors, up to what they could need."""
+    """What the limit on descriptors leaves, after turns have kept half or all that they need."""
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     unlimited = descriptors == resource.RLIM_INFINITY
     spare = descriptors - min(descriptors // 2, _TURNS_DESCRIPTORS)
