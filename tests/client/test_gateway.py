@@ -103,3 +103,13 @@ async def test_a_follower_is_told_what_an_edit_and_a_regenerate_replace(tmp_path
         assert (await (await client.regenerate("main")).reply()).text == "Three."
         again = await anext(messages)
     assert [(m.text, m.replaces) for m in (new, again)] == [("new", old.id), ("new", new.id)]
+
+
+async def test_a_colleagues_reply_is_said_through_the_client(tmp_path):
+    async with (
+        serving(tmp_path, ScriptedModel()) as gateway,
+        connect(gateway.url, token=TOKEN) as client,
+    ):
+        await (await client.send("main", "hi")).reply()
+        await (await client.say("main", "Ann here.", sender="ann")).reply()
+        assert (await client.history("main")).messages[-1].text == "Ann here."

@@ -180,7 +180,7 @@ class Client:
         if sender is not None:
             params["sender"] = Sender(sender) if isinstance(sender, str) else sender
         run_id = str(uuid.uuid4()) if idempotency_key is None else idempotency_key
-        return await self._start("chat.say", session_key, run_id, params)
+        return await self._submit("chat.say", session_key, run_id, params)
 
     async def edit(
         self, session_key: str, message_id: str, text: str, *, idempotency_key: str | None = None
