@@ -51,7 +51,7 @@ class Provider:
         self._node = node
         self._stage, self._ledger, self._random = stage, stage.ledger, stage.random
         self.models = [_Model(name, self) for name in ("first", "second")]
-        self.tools = [tool(self.work)]
+        self.tools = [tool(self.work), tool(name="share", parallel=True)(self.work)]
         self._notes: dict[str, Call] = {}
         self._has_budget = "refused call" in stage.settings.rates
 
@@ -78,7 +78,9 @@ class Provider:
         self._require_not_cancelled()
         if self._node.is_up:
             stage.witness.tool_began(tag)
-        with self._working("tool", session, context.run_id, tag):
+        with self._working("tool", session, context.run_id, tag) as work:
+            work.call_id = context.call_id
+            context.progress("Working")
             is_slow = stage.strikes("slow tool", session)
             await trio.sleep(self._random.uniform(0, 8 if is_slow else 0.1))
             if stage.strikes("failing tool", session):
@@ -116,7 +118,8 @@ class Provider:
             return work.kind == "turn" and self._stage.strikes(fault, work.session)
 
         text, calls = (answer, []) if isinstance(answer, str) else ("", answer)
-        work.tool_tags = tuple(call.arguments["tag"] for call in calls if call.name == "work")
+        work.tool_tags = tuple(call.arguments["tag"] for call in calls if "tag" in call.arguments)
+        work.parallel_tags = {call.arguments["tag"] for call in calls if call.name == "share"}
         if work.tool_tags and self._random.random() < 0.5:
             text = f"Starting {work.tool_tags[0]}."
         written = f"{REASONING}\n<final>{text}</final>" if strikes("markup") else text
@@ -198,8 +201,13 @@ class Provider:
     def _turn(self, work: Work) -> str | list[ToolCall]:
         last, chance, session = work.request[-1], self._random.random(), work.session
         if USE_A_TOOL in last.text[:40] or (last.role == "tool" and chance < 0.2):
-            tags = [self._ledger.new_tag("t", session) for _ in range(self._random.choice((1, 2)))]
-            return [ToolCall(f"call-{tag}", "work", {"tag": tag}) for tag in tags]
+            tags = [
+                self._ledger.new_tag("t", session) for _ in range(self._random.choice((1, 2, 4)))
+            ]
+            names = self._random.choices(("work", "share"), (1, 2), k=len(tags))
+            return [
+                ToolCall(f"call-{t}", name, {"tag": t}) for t, name in zip(tags, names, strict=True)
+            ]
         if last.role == "user" and chance < 0.06:
             tick = self._ledger.ask("search", session).asked
             if chance < 0.03:

@@ -17,6 +17,7 @@ import trio
 from turnkeeper.config.load import load_config
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.tasks import open_services
+from turnkeeper.testing.chaos.checker.calls import check_calls
 from turnkeeper.testing.chaos.checker.ledger import (
     EVERY_SESSION,
     NEVER,
@@ -293,6 +294,7 @@ class Trial(Stage):
         check_usage(self.ledger, self.verdict)
         check_retries(self.ledger, self.verdict)
         check_requests(self.ledger, self.verdict)
+        check_calls(self.ledger, self.verdict)
         check_stored(self.ledger, self.verdict, files)
         check_rows(self.ledger, self.verdict, files.get(STORE, b"{}"))
 

@@ -182,7 +182,11 @@ class Work:
     """Its text, without markup."""
     billed_tokens: int = 0
     tool_tags: tuple[str, ...] = ()
-    """The calls to `work` that came with the answer."""
+    """The calls to `work` and `share` that came with the answer."""
+    parallel_tags: set[str] = field(default_factory=set)
+    """Those to `share`, which may run beside each other."""
+    call_id: str = ""
+    """A tool's `context.call_id`."""
     is_whole: bool = True
     fault: str | None = None
     quiet_seconds: float = 0

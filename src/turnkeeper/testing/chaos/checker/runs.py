@@ -166,7 +166,7 @@ def _retried(ledger: Ledger, message: Message) -> list[Work]:
 def _had_cause(ledger: Ledger, message: Message, error_kind: str) -> bool:
     if error_kind == "timeout":
         lived_seconds = message.ending_seconds - message.first_send.asked_seconds
-        if lived_seconds < TURN_SECONDS:
+        if lived_seconds < TURN_SECONDS - 1e-6:  # The subtraction rounds.
             return False
     if error_kind != "interrupted":
         return bool(ledger.faults_during(message, *_CAUSES.get(error_kind, ())))

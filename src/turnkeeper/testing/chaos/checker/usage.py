@@ -19,7 +19,7 @@ def check_usage(ledger: Ledger, verdict: Verdict) -> None:
             continue
         billed, sure = Counter[str](), Counter[str]()
         for work in (work for work in ledger.work if work.billed_tokens):
-            model, is_old = f"chaos/{work.name}", _saved_by(work) <= reading.asked_seconds
+            model, is_old = f"chaos/{work.name}", _saved_by(ledger, work) <= reading.asked_seconds
             billed[model] += work.billed_tokens * (work.ended_seconds <= reading.told_seconds)
             sure[model] += work.billed_tokens * (is_old and not _may_be_hidden(ledger, work))
         for model in {*billed, *reading.result}:
@@ -32,8 +32,13 @@ def check_usage(ledger: Ledger, verdict: Verdict) -> None:
             )
 
 
-def _saved_by(work: Work) -> float:
-    return work.ended_seconds + SAVED_WITHIN_SECONDS
+def _saved_by(ledger: Ledger, work: Work) -> float:
+    """A frozen runtime can write nothing, so its time to save starts again when it thaws."""
+    since = work.ended_seconds
+    for freeze in ledger.find(EVERY_SESSION, "frozen runtime"):
+        if freeze.asked_seconds <= since + SAVED_WITHIN_SECONDS:
+            since = max(since, freeze.ends_seconds)
+    return since + SAVED_WITHIN_SECONDS
 
 
 def _may_be_hidden(ledger: Ledger, work: Work) -> bool:
@@ -41,7 +46,7 @@ def _may_be_hidden(ledger: Ledger, work: Work) -> bool:
     faults = [
         fault
         for fault in ledger.find(EVERY_SESSION, *_LOSING)
-        if fault.asked_seconds <= _saved_by(work)
+        if fault.asked_seconds <= _saved_by(ledger, work)
         if work.ended_seconds
         <= fault.ends_seconds + _BACK_IN_TOUCH_SECONDS * (fault.kind in OUT_OF_TOUCH)
     ]
