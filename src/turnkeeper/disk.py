@@ -25,13 +25,14 @@ from turnkeeper.errors import DiskFullError, InvalidRequestError, StorageError
 
 T = TypeVar("T")
 
-Mode = Literal["read", "read-link", "append", "append-or-create", "create"]
+Mode = Literal["read", "read-link", "append", "append-or-create", "create", "overwrite"]
 _FLAGS: dict[Mode, int] = {
     "read": os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK,
     "read-link": os.O_RDONLY | os.O_NONBLOCK,
     "append": os.O_RDWR | os.O_APPEND | os.O_NOFOLLOW,
     "append-or-create": os.O_RDWR | os.O_APPEND | os.O_NOFOLLOW | os.O_CREAT,
     "create": os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_EXCL,
+    "overwrite": os.O_RDWR,
 }
 _REMEMBERED_FOLDERS = 4096
 _BYTES_A_SYNC = 4 * 1024 * 1024  # Every other sync on the disk waits behind a large one.
@@ -183,6 +184,11 @@ class Disk:
         while rest:
             rest = rest[os.write(fd, rest) :]
 
+    def write_at(self, fd: int, offset: int, data: bytes) -> None:
+        """For a file that was opened to `overwrite`."""
+        os.lseek(fd, offset, os.SEEK_SET)
+        self.write(fd, data)
+
     def truncate(self, fd: int, size: int) -> None:
         os.ftruncate(fd, size)
 
@@ -270,7 +276,8 @@ class Disk:
         database = sqlite3.connect(path, check_same_thread=False, cached_statements=24)
         try:
             database.executescript(
-                "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA fullfsync=ON"
+                "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA fullfsync=ON;"
+                "PRAGMA secure_delete=ON"
             )
         except BaseException:
             database.close()

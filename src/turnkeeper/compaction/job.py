@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from turnkeeper.compaction.budget import Budget
+from turnkeeper.compaction.finished import FinishedChunks
 from turnkeeper.config.schema import CompactionConfig
 from turnkeeper.errors import CompactionError
 from turnkeeper.models.model import Model
@@ -41,6 +42,8 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     recall_tool: str | None = None
     """The search tool that the summary should mention."""
     plugins: Plugins
+    finished: FinishedChunks = msgspec.field(default_factory=FinishedChunks)
+    """What earlier attempts have summarised already."""
 
     @property
     def safeguard(self) -> bool:

@@ -45,7 +45,7 @@ class Summariser:
         self._headings = job.safeguard
         self._instructions = instructions
         self._density = max(scale, _MARGIN)
-        self._models = job.models
+        self._models, self._finished = job.models, job.finished
         self._usable_tokens: int | None = None  # Of the first model, once it has overflowed.
         self._sent_tokens = 0
         self._overflows = 0
@@ -57,17 +57,28 @@ class Summariser:
             notes: list[Passage] = []
             rest = passages
             while rest:
-                reply = await self._whole_reply(
-                    replace(ask, headings=self._headings and not notes), rest
-                )
-                notes.append(Passage(f"Notes on part {len(notes) + 1}", reply.text))
-                rest = reply.rest
+                text, rest = await self._next_chunk(ask, rest, is_first=not notes)
+                notes.append(Passage(f"Notes on part {len(notes) + 1}", text))
             if len(notes) == 1:
                 return notes[0].text
             if _chars(notes) >= _chars(passages):
                 break
             passages = notes
+        self._finished.clear()  # They would fail the next attempt too.
         raise CompactionError("The summaries of the parts were no smaller than the parts.")
+
+    async def _next_chunk(
+        self, ask: Ask, passages: Sequence[Passage], *, is_first: bool
+    ) -> tuple[str, Sequence[Passage]]:
+        """Notes on the start of `passages`, and the rest. Only a whole summary is never reused."""
+        kept = self._finished.find(self._instructions, passages)
+        if kept and (kept[1] or not is_first):
+            return kept
+        headings = self._headings and is_first
+        reply = await self._whole_reply(replace(ask, headings=headings), passages)
+        if reply.rest or not is_first:
+            self._finished.add(self._instructions, passages, reply.rest, reply.text)
+        return reply.text, reply.rest
 
     async def _whole_reply(self, ask: Ask, passages: Sequence[Passage]) -> _Reply:
         """Ask until the next chunk has a summary that ends, and that passes any audit."""

@@ -101,11 +101,11 @@ class Call:
         return is_shown(entry) and self.caller.grant.view.shows(entry)
 
     async def history(self, session: Session, limit: int, offset: int | None = None) -> History:
-        """As `Session.history`, where `limit` and `offset` count what the caller may see."""
+        """As `Session.history` without attachments. It counts only what the caller may see."""
         view = self.caller.grant.view
         if view.hides_entries:
             return await visible_page(session, view, limit, offset or 0)
-        return await session.history(limit, offset)
+        return await session.history(limit, offset, attachments=False)
 
     async def search(self, session: Session, query: str, around: str | None) -> list[Hit]:
         hits = await session.search(query, around=around)

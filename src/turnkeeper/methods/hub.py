@@ -15,6 +15,7 @@ from turnkeeper.methods.events.parking import tell_of_parking
 from turnkeeper.methods.events.rows import RowEvents
 from turnkeeper.methods.events.runs import RunEvents
 from turnkeeper.methods.events.waits import tell_of_waits
+from turnkeeper.methods.titles import Titles
 from turnkeeper.protocol.frames import TICK_SECONDS
 from turnkeeper.runtime.runtime import Runtime
 from turnkeeper.tasks import open_services
@@ -33,6 +34,7 @@ class Hub:
         self.runtime, self._nursery = runtime, nursery
         self.gate = Gate(runtime)
         self.audience = Audience()
+        self.titles = Titles()
         self.run_events = RunEvents(self.audience, runtime.clock)
         self.stopping = False
         self.requests_in_flight = 0

@@ -59,7 +59,8 @@ def _bounded_with_size(entry: Entry, max_chars: int, seq: int | None) -> tuple[J
     message = message_of(entry, max_chars, seq)
     for block in _blocks_in(message):
         if block.get("type") in ("image", "document") and isinstance(block.get("data"), str):
-            block |= {"omitted": True, "bytes": len(block.pop("data")) * 3 // 4}
+            size = len(block.pop("data")) * 3 // 4  # Or the reader has left it out already.
+            block |= {"omitted": True, "bytes": size or block.get("bytes", 0)}
     if (size := len(jsontext.encode(message))) > MAX_MESSAGE_BYTES:
         marks = message["__openclaw"] | {"truncated": True, "reason": "oversized"}
         start = _blocks(_text_of(entry)[: min(max_chars, MAX_TEXT_CHARS)] + "…")

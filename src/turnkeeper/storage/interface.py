@@ -206,13 +206,29 @@ class Transcripts(Protocol):
         `parent` is the `session_file` that the entries came from.
         """
 
-    async def tail(self, key: str, row: Row, enough: Enough, leaf_id: str | None = None) -> Branch:
-        """Read the active branch, or that of `leaf_id`, backwards until it is `enough`."""
+    async def tail(
+        self,
+        key: str,
+        row: Row,
+        enough: Enough,
+        leaf_id: str | None = None,
+        *,
+        attachments: bool = True,
+    ) -> Branch:
+        """Read the active branch, or that of `leaf_id`, backwards until it is `enough`.
 
-    async def history(self, key: str, row: Row, limit: int, offset: int | None = None) -> History:
+        Without `attachments`, here and below, large pictures and documents have empty `data`.
+        Those of the entry `leaf_id` are whole.
+        """
+
+    async def history(
+        self, key: str, row: Row, limit: int, offset: int | None = None, *, attachments: bool = True
+    ) -> History:
         """The newest page; or, with an offset, a page that far back and the total."""
 
-    async def entries_after(self, key: str, row: Row, entry_id: str) -> Sequence[Entry]:
+    async def entries_after(
+        self, key: str, row: Row, entry_id: str, *, attachments: bool = True
+    ) -> Sequence[Entry]:
         """The shown entries since that one, or since the first, across rotations and resets."""
 
     async def header(self, key: str, row: Row) -> Header | None: ...

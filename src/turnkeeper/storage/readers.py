@@ -19,19 +19,33 @@ class TranscriptReaders:
         self.layout, self._reader = layout, reader
         self._index = TranscriptIndex(reader)
 
-    async def tail(self, key: str, row: Row, enough: Enough, leaf_id: str | None = None) -> Branch:
+    async def tail(
+        self,
+        key: str,
+        row: Row,
+        enough: Enough,
+        leaf_id: str | None = None,
+        *,
+        attachments: bool = True,
+    ) -> Branch:
         path = self.layout.transcript(key, row)
-        return await self._reader.run(partial(read_tail_of, self._reader, path, enough, leaf_id))
+        return await self._reader.run(
+            partial(read_tail_of, self._reader, path, enough, leaf_id, attachments)
+        )
 
-    async def history(self, key: str, row: Row, limit: int, offset: int | None = None) -> History:
+    async def history(
+        self, key: str, row: Row, limit: int, offset: int | None = None, *, attachments: bool = True
+    ) -> History:
         path = self.layout.transcript(key, row)
         if offset is not None:
-            return await self._index.page(path, limit, offset)
-        return await self._reader.run(partial(read_newest, self._reader, path, limit))
+            return await self._index.page(path, limit, offset, attachments)
+        return await self._reader.run(partial(read_newest, self._reader, path, limit, attachments))
 
-    async def entries_after(self, key: str, row: Row, entry_id: str) -> Sequence[Entry]:
+    async def entries_after(
+        self, key: str, row: Row, entry_id: str, *, attachments: bool = True
+    ) -> Sequence[Entry]:
         return await self._reader.run(
-            partial(entries_after, self._reader, self.layout, key, row, entry_id)
+            partial(entries_after, self._reader, self.layout, key, row, entry_id, attachments)
         )
 
     async def header(self, key: str, row: Row) -> Header | None:

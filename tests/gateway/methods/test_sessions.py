@@ -138,7 +138,9 @@ async def test_compacting_and_going_back_to_before_it(world):
         assert not (await peer.call("sessions.compact", key="main"))["ok"]
         (made,) = (await peer.call("sessions.compaction.list", key="main"))["checkpoints"]
         which = {"key": "main", "checkpointId": made["checkpointId"]}
-        assert (await peer.call("sessions.compaction.get", **which))["checkpoint"] == made
+        whole = (await peer.call("sessions.compaction.get", **which))["checkpoint"]
+        assert whole["summary"].startswith(made["summary"].removesuffix("…"))
+        assert whole | {"summary": made["summary"]} == made
         branch = await peer.call("sessions.compaction.branch", **which)
         assert await peer.history(branch["key"]) == ["Compaction"]
         await peer.call("sessions.compaction.restore", **which, before=True)

@@ -4,6 +4,7 @@ from turnkeeper.errors import CompactionError, InvalidRequestError, RunFailedErr
 from turnkeeper.methods.call import Call
 from turnkeeper.protocol.messages import Json
 from turnkeeper.protocol.params import sessions
+from turnkeeper.runtime.actor.summaries import with_whole_summary
 from turnkeeper.runtime.handles.session import Session
 from turnkeeper.sessions.rows import Checkpoint
 
@@ -38,14 +39,15 @@ async def sessions_compact(call: Call, params: sessions.Compact) -> Json:
 
 
 async def compaction_list(call: Call, params: sessions.OfSession) -> Json:
-    """Gives `{checkpoints}`, newest first."""
+    """Gives `{checkpoints}`, newest first, each with the start of its summary."""
     session = call.session(params.key, params.agent_id)
     return {"ok": True, "key": session.key, "checkpoints": await _checkpoints(session)}
 
 
 async def compaction_get(call: Call, params: sessions.OfCheckpoint) -> Json:
-    """Gives `{checkpoint}`."""
+    """Gives `{checkpoint}`, with its whole summary."""
     session, checkpoint = await _find(call, params)
+    checkpoint = await with_whole_summary(call.runtime.storage, session.key, checkpoint)
     return {"ok": True, "key": session.key, "checkpoint": checkpoint}
 
 

@@ -4,21 +4,18 @@ from msgspec.structs import replace
 
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.methods.call import Call
-from turnkeeper.protocol.messages import Json, one_line, preview_of
+from turnkeeper.protocol.messages import Json, preview_of
 from turnkeeper.protocol.params import sessions
 from turnkeeper.protocol.params.chat import Route
 from turnkeeper.protocol.rows import defaults_of, row_of
 from turnkeeper.runtime.handles.info import SessionInfo
 from turnkeeper.runtime.handles.session import Session
 from turnkeeper.sessions.listing import Query
-from turnkeeper.transcript.history import History
-from turnkeeper.transcript.messages import UserMessage
 
 MAX_ROWS = 10_000
 
-_TITLE_CHARS = 60
 _PREVIEW_CHARS = 240
-_PREVIEW_MESSAGES = 10  # How many messages are read from an end of a transcript.
+_PREVIEW_MESSAGES = 10  # How many messages are read for a preview, at most.
 
 
 async def sessions_list(call: Call, params: sessions.List) -> Json:
@@ -91,25 +88,20 @@ async def sessions_route(call: Call, params: Route) -> Json:
 
 async def _described(call: Call, info: SessionInfo, wanted: sessions.Described) -> Json:
     view, title = row_of(info), call.caller.grant.view.title(info.row)
-    if wanted.include_last_message or (wanted.include_derived_titles and not title):
-        session = call.session(info.key)
-        end = await call.history(session, _PREVIEW_MESSAGES)
-        previews = filter(None, (preview_of(each, _PREVIEW_CHARS) for each in end.entries[::-1]))
-        spoken = next((each for each in previews if each["role"] in ("user", "assistant")), None)
-        if wanted.include_last_message and spoken:
-            view["lastMessagePreview"] = spoken["text"]
-        if wanted.include_derived_titles and not title:
-            title = await _first_words(session, end)
-    if wanted.include_derived_titles and title:
-        view["derivedTitle"] = title
+    if wanted.include_last_message and (last := await _last_words(call, call.session(info.key))):
+        view["lastMessagePreview"] = last
+    if wanted.include_derived_titles:
+        title = title or await call.hub.titles.of(call.session(info.key), info.row)
+        view |= {"derivedTitle": title} if title else {}
     return view
 
 
-async def _first_words(session: Session, end: History) -> str:
-    """The start of the session's first message. `end` is its newest page."""
-    start = end
-    if end.has_more:
-        total = (await session.history(1, 0)).total or 0
-        start = await session.history(_PREVIEW_MESSAGES, max(total - _PREVIEW_MESSAGES, 0))
-    texts = (message.text for message in start.messages if isinstance(message, UserMessage))
-    return one_line(next(texts, ""), _TITLE_CHARS)
+async def _last_words(call: Call, session: Session) -> str | None:
+    for count in (1, _PREVIEW_MESSAGES):  # The very last message is nearly always enough.
+        end = await call.history(session, count)
+        for preview in filter(None, (preview_of(e, _PREVIEW_CHARS) for e in end.entries[::-1])):
+            if preview["role"] in ("user", "assistant"):
+                return str(preview["text"])
+        if not end.has_more:
+            break
+    return None

@@ -36,7 +36,8 @@ async def messages_subscribe(call: Call, params: sessions.Subscribe) -> Json:
     With `after`, the messages since that one are replayed first.
     """
     session, caller = call.session(params.key, params.agent_id), call.caller
-    missed = deque(() if params.after is None else await session.entries_after(params.after))
+    after = params.after
+    missed = deque(() if after is None else await session.entries_after(after, attachments=False))
     if params.after is None:
         caller.stop_feed(session.key)
     else:
@@ -72,7 +73,7 @@ async def _follow(call: Call, session: Session, after: str, entries: deque[Entry
         with trio.move_on_after(PEER_POLL_SECONDS if ownership.has_peers else float("inf")):
             await feed.wait()
         try:
-            entries += await session.entries_after(after)
+            entries += await session.entries_after(after, attachments=False)
         except UnavailableError:
             await trio.sleep(PEER_POLL_SECONDS)
             feed.wake()

@@ -9,12 +9,14 @@ from turnkeeper.errors import CompactionError, TurnkeeperError
 from turnkeeper.runtime.actor import transcripts
 from turnkeeper.runtime.actor.state import SessionState
 from turnkeeper.sessions.rows import Checkpoint, CheckpointPlace, Row
+from turnkeeper.storage.interface import Storage
 from turnkeeper.transcript.context import Context
 from turnkeeper.transcript.entries import Entry
 
 logger = logging.getLogger(__name__)
 
 MAX_CHECKPOINTS = 25
+CHECKPOINT_SUMMARY_CHARS = 240
 _CHECKPOINT_REASONS = {"manual": "manual", "overflow": "overflow-retry"}
 
 
@@ -34,6 +36,7 @@ async def splice(state: SessionState, job: Job, summary: Summary, entry_id: str)
     finally:
         await state.queue.release_lock_if_idle()
     state.failed_summary = None
+    state.services.unfinished_summaries.forget(state.key)
     state.rotation_due = job.config.truncate_after_compaction
     return summary
 
@@ -62,13 +65,35 @@ async def record_flush(state: SessionState, succeeded: bool) -> None:
     await state.storage.commit(state.key, row=row)
 
 
-def stored_summary(row: Row | None, entry_id: str | None) -> Summary | None:
-    """As its checkpoint has it."""
+async def with_whole_summary(storage: Storage, key: str, made: Checkpoint) -> Checkpoint:
+    """A row has only the start of each summary. This reads the rest, if its transcript is there."""
+    place = made.post_compaction
+    if not (place.entry_id and (made.summary or "").endswith("…")):
+        return made
+    file = Row(place.session_id, place.session_file)
+    branch = await storage.tail(key, file, bool, place.entry_id, attachments=False)
+    whole = branch.entries[-1].summary if branch.entries else None
+    return replace(made, summary=whole) if whole else made
+
+
+async def stored_summary(
+    storage: Storage, key: str, row: Row | None, entry_id: str | None
+) -> Summary | None:
+    """The summary that a compaction entry holds, with the sizes from its checkpoint."""
     for made in (row and row.compaction_checkpoints) or ():
         if entry_id and made.post_compaction.entry_id == entry_id:
+            text = (await with_whole_summary(storage, key, made)).summary or ""
             before, after = made.tokens_before or 0, made.tokens_after or 0
-            return Summary(made.summary or "", made.first_kept_entry_id, before, after, {}, False)
+            return Summary(text, made.first_kept_entry_id, before, after, {}, False)
     return None
+
+
+def _shortened(made: Checkpoint) -> Checkpoint:
+    """Every rewrite of the store copies the row, so it keeps only the start of a summary."""
+    text = made.summary or ""
+    if len(text) <= CHECKPOINT_SUMMARY_CHARS or not made.post_compaction.entry_id:
+        return made
+    return replace(made, summary=text[: CHECKPOINT_SUMMARY_CHARS - 1] + "…")
 
 
 def _entry(snapshot: Context, now: Context, summary: Summary, entry_id: str) -> Entry:
@@ -103,11 +128,12 @@ def _compacted_row(state: SessionState, job: Job, summary: Summary, entry: Entry
         pre_compaction=CheckpointPlace(row.session_id, None, before, before),
         post_compaction=CheckpointPlace(row.session_id, row.session_file, entry.id, entry.id),
     )
+    checkpoints = (*(row.compaction_checkpoints or ()), checkpoint)[-MAX_CHECKPOINTS:]
     return replace(
         row,
         updated_at=now,
         compaction_count=(row.compaction_count or 0) + 1,
-        compaction_checkpoints=(*(row.compaction_checkpoints or ()), checkpoint)[-MAX_CHECKPOINTS:],
+        compaction_checkpoints=tuple(map(_shortened, checkpoints)),
         memory_flush_failure_count=None,
         total_tokens=state.writer.transcript.context.size(job.overhead_tokens).tokens,
         total_tokens_fresh=False,

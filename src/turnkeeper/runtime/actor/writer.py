@@ -11,6 +11,8 @@ from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.interface import Transcript
 from turnkeeper.transcript.entries import Entry
 
+_SMALL_BYTES = 512 * 1024
+
 
 class TranscriptWriter:
     """Opens the transcript at its first use, and keeps its context in memory until `close`."""
@@ -29,6 +31,14 @@ class TranscriptWriter:
     def locked_at(self) -> float | None:
         """When the write lock was taken, by trio's clock; `None` if it is not held."""
         return self._transcript.locked_at if self._transcript else None
+
+    @property
+    def holds_attachments(self) -> bool:
+        """Whether the context in memory may have megabytes of pictures or PDFs."""
+        transcript = self._transcript
+        if transcript is None or transcript.size_bytes < _SMALL_BYTES:
+            return False
+        return any(e.message and e.message.has_media for e in transcript.context.entries)
 
     def open(self, row: Row | None) -> Transcript:
         """Open the transcript that `row` names, unless one is open already."""

@@ -123,7 +123,11 @@ async def next_request(services: Services, key: str, context: Context) -> NextRe
 def token_history(entries: Sequence[Entry], checkpoints: Sequence[Checkpoint]) -> TokenHistory:
     """Checkpoints outlive a rotation, and entries outlive the cap on checkpoints."""
     calls: list[TokenCount] = []
-    compactions = [_checkpointed(each) for each in checkpoints]
+    summaries = {entry.id: entry.summary for entry in entries if entry.summary}
+    compactions = [
+        _checkpointed(each, summaries.get(each.post_compaction.entry_id or ""))
+        for each in checkpoints
+    ]
     known = {each.post_compaction.entry_id for each in checkpoints}
     for entry in entries:
         usage = entry.message.usage if isinstance(entry.message, AssistantMessage) else None
@@ -155,9 +159,10 @@ def activity(supervisor: Supervisor, limit: int) -> Activity:
     )
 
 
-def _checkpointed(made: Checkpoint) -> Compacted:
+def _checkpointed(made: Checkpoint, whole_summary: str | None) -> Compacted:
     sizes = (made.tokens_before, made.tokens_after)
-    return Compacted(made.created_at, made.summary or "", *sizes, made.reason, made.checkpoint_id)
+    summary = whole_summary or made.summary or ""
+    return Compacted(made.created_at, summary, *sizes, made.reason, made.checkpoint_id)
 
 
 def _busy(state: SessionState) -> BusyActor:

@@ -287,7 +287,7 @@ class Session:
         """
         work = Compact(None if focus is None else as_text(focus, "A focus") or None)
         entry_id = await self._do(work) if await self._row() else None
-        return stored_summary(await self._row(), entry_id)
+        return await stored_summary(self._storage, self.key, await self._row(), entry_id)
 
     async def create(
         self, *, parent: "Session | None" = None, fork: bool = False, **changes: Unpack[Changes]
@@ -390,8 +390,10 @@ class Session:
     async def entry(self, entry_id: str) -> Entry | None:
         """Any entry of the current transcript."""
         row = await self._row()
-        branch = await self._storage.tail(self.key, row, bool, entry_id) if row else None
-        return branch.entries[-1] if branch and branch.entries else None
+        if row is None:
+            return None
+        branch = await self._storage.tail(self.key, row, bool, entry_id, attachments=False)
+        return branch.entries[-1] if branch.entries else None
 
     async def info(self) -> SessionInfo | None:
         """`None` if the session has no row."""
@@ -399,18 +401,27 @@ class Session:
         row = await self._row()
         return describe(self._supervisor, Listed(self.key, self.agent_id, row)) if row else None
 
-    async def history(self, limit: int = 200, offset: int | None = None) -> History:
-        """The newest messages, compacted ones too. `offset` counts back from the newest."""
+    async def history(
+        self, limit: int = 200, offset: int | None = None, *, attachments: bool = True
+    ) -> History:
+        """The newest messages, compacted ones too. `offset` counts back from the newest.
+
+        Without `attachments`, large pictures and documents have empty `data`, which is far quicker.
+        """
         if limit < 1 or (offset or 0) < 0:
             raise InvalidRequestError("A page's limit is at least 1, and its offset at least 0.")
         await self._supervisor.watch([self.key])
         row = await self._row()
-        return await self._storage.history(self.key, row, limit, offset) if row else History()
+        if row is None:
+            return History()
+        return await self._storage.history(self.key, row, limit, offset, attachments=attachments)
 
-    async def entries_after(self, message_id: str) -> Sequence[Entry]:
+    async def entries_after(self, message_id: str, *, attachments: bool = True) -> Sequence[Entry]:
         """The history since that message, across rotations and resets. `""` is the start."""
         row = await (self._existing_row() if message_id else self._row())
-        return await self._storage.entries_after(self.key, row, message_id) if row else []
+        if row is None:
+            return []
+        return await self._storage.entries_after(self.key, row, message_id, attachments=attachments)
 
     async def search(self, query: str, *, around: str | None = None) -> Sequence[Hit]:
         """Search this session's whole past, as its model can; or read `around` a message id."""
@@ -429,7 +440,7 @@ class Session:
 
     async def token_history(self, limit: int = 1000) -> TokenHistory:
         """The size of each model call among the newest `limit` messages, and the compactions."""
-        entries, row = (await self.history(limit)).entries, await self._row()
+        entries, row = (await self.history(limit, attachments=False)).entries, await self._row()
         return token_history(entries, (row and row.compaction_checkpoints) or ())
 
     def active_runs(self) -> list[Run]:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 import msgspec
 
 from turnkeeper.clock import Clock
+from turnkeeper.compaction.finished import UnfinishedSummaries
 from turnkeeper.config.schema import Config
 from turnkeeper.models.catalog import Catalog
 from turnkeeper.plugins.registry import Plugins
@@ -38,6 +39,7 @@ class Services(msgspec.Struct, kw_only=True):
     alarms: Alarms = msgspec.field(default_factory=Alarms)
     events: Events = msgspec.field(default_factory=Events)
     statistics: Statistics = msgspec.field(default_factory=Statistics)
+    unfinished_summaries: UnfinishedSummaries = msgspec.field(default_factory=UnfinishedSummaries)
     started_at: int = 0
     stopping: bool = False
     workspaces: dict[str, tuple[float, Mapping[str, str]]] = msgspec.field(default_factory=dict)

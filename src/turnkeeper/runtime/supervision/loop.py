@@ -20,6 +20,8 @@ from turnkeeper.runtime.work.turn import take_turn
 logger = logging.getLogger(__name__)
 
 IDLE_SECONDS = 300
+IDLE_SECONDS_WITH_ATTACHMENTS = 1
+"""Pictures cost more to keep in memory than to read again."""
 RETRY_SECONDS = 2
 
 
@@ -54,6 +56,8 @@ async def run_actor(state: SessionState, retire: Callable[[], None], *, has_cras
 def _patience_seconds(state: SessionState, stays_a_while: bool) -> float:
     if _waits_for_storage(state):
         return RETRY_SECONDS
+    if not state.queue and state.writer.holds_attachments:
+        return IDLE_SECONDS_WITH_ATTACHMENTS
     return IDLE_SECONDS if stays_a_while or state.queue or state.nursery.child_tasks else 0
 
 

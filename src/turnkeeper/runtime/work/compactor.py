@@ -205,6 +205,7 @@ class Compactor:
             mid_turn=waited_for and reason != "manual",
             recall_tool=RECALL_TOOL if recalls and self.model.supports_tools else None,
             plugins=session.services.plugins,
+            finished=session.services.unfinished_summaries.of(session.key),
         )
 
     async def _summarise(self, port: CompactionPort, job: Job) -> Summary:

@@ -19,10 +19,11 @@ import msgspec
 
 from turnkeeper import jsontext
 from turnkeeper.disk import Disk
-from turnkeeper.errors import CorruptStoreError, StorageError, UnavailableError
+from turnkeeper.errors import CorruptStoreError, StorageError
 from turnkeeper.runs.record import RunRecord
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.storage.batches import Batcher
+from turnkeeper.storage.files.scrubber import Scrubber
 from turnkeeper.storage.format.layout import Layout
 from turnkeeper.storage.format.patches import RowPatch
 from turnkeeper.storage.sql import inbox, migrations, usage
@@ -53,7 +54,11 @@ class Commit(msgspec.Struct, frozen=True):
 
 
 class _Erase(NamedTuple):
+    """One step of an erasure. Its result is the next step's offset, or 0 after the last."""
+
     key: str
+    offset: int
+    """How much of the file has been scrubbed."""
 
 
 class _Patched(NamedTuple):
@@ -82,6 +87,7 @@ class Journal:
         self._database: sqlite3.Connection | None = None
         self._inodes: dict[str, int] = {}
         """Of the files that must stay in place, by path."""
+        self._scrubber = Scrubber(disk, self._path)
         self._last_patch = 0
         self._forgot_at = 0
         self.failure: StorageError | None = None
@@ -103,6 +109,7 @@ class Journal:
     def close(self) -> None:
         if self._database:
             self._database.close()
+        self._scrubber.close()
 
     def check_in_place(self) -> None:
         """Raise `StorageError` if the next start would not find what is committed here."""
@@ -140,8 +147,10 @@ class Journal:
             await write(self.execute, statement, last_patch, agent_id)
 
     async def erase(self, key: str) -> None:
-        """Leave no byte of a session in any table, free page or log. Other commits wait."""
-        await self.batcher.submit(_Erase(key))
+        """Leave no byte of a session in any table, free page or log. Commits go on meanwhile."""
+        offset = await self.batcher.submit(_Erase(key, 0))
+        while offset:
+            offset = await self.batcher.submit(_Erase(key, offset))
 
     async def _commit_batch(self, jobs: list[_Job]) -> list[object]:
         charges = any(isinstance(job, Commit) for job in jobs) and self._ledger.unsaved()
@@ -167,7 +176,7 @@ class Journal:
 
     def _run_batch(self, jobs: list[_Job], times: Times) -> list[object]:
         erased = {  # First, because VACUUM cannot run in a transaction.
-            at: self._disk.result_of(partial(self._erase, job.key))
+            at: self._disk.result_of(partial(self._erase, *job))
             for at, job in enumerate(jobs)
             if isinstance(job, _Erase)
         }
@@ -227,16 +236,15 @@ class Journal:
         for_each_row(database, "INSERT INTO patches VALUES {}", patches)
         return results
 
-    def _erase(self, key: str) -> None:
+    def _erase(self, key: str, offset: int) -> int:
         assert self._database is not None
         with _naming_damage(self._path):
-            with self._database as database:
-                usage.anonymise(database, key)
-                for table in migrations.tables_with("session_key"):
-                    database.execute(f"DELETE FROM {table} WHERE session_key = ?", (key,))
-            database.execute("VACUUM")
-            if database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-                raise UnavailableError(f"Another program is reading {self._path}. Erase again.")
+            if not offset:
+                with self._database as database:
+                    usage.anonymise(database, key)
+                    for table in migrations.tables_with("session_key"):
+                        database.execute(f"DELETE FROM {table} WHERE session_key = ?", (key,))
+            return self._scrubber.step(self._database, offset)
 
 
 def _patched(jobs: Sequence[_Job]) -> list[str]:
@@ -263,6 +271,8 @@ def connect(disk: Disk, path: str, *, read_only: bool = False) -> sqlite3.Connec
             if read_only:
                 with closing(database) as original:
                     original.backup(database := _in_memory())
+            elif version == 1:  # It left what it deleted in free pages, where no erasure looks.
+                database.execute("VACUUM")
             migrate(database, version)
     except BaseException:
         database.close()

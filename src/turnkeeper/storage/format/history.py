@@ -15,7 +15,7 @@ MAX_ENTRIES = 20_000
 
 
 def entries_after(
-    reader: FileReader, layout: Layout, key: str, row: Row, after: str
+    reader: FileReader, layout: Layout, key: str, row: Row, after: str, attachments: bool = True
 ) -> list[Entry]:
     """Each shown entry once, in order. `after` is an entry's id, a session id, or "" for all."""
 
@@ -25,7 +25,7 @@ def entries_after(
     later: list[Entry] = []
     copies: Sequence[Entry] = ()
     for path in _newest_first(reader, layout, key, row):
-        entries = read_tail_of(reader, path, enough).entries
+        entries = read_tail_of(reader, path, enough, None, attachments).entries
         ids = [entry.id for entry in entries]
         if after and after not in ids and any(entry.replaces for entry in entries):
             after = _fork_point(reader, path, after, set(ids))
@@ -56,7 +56,9 @@ def entries_after(
 
 def _fork_point(reader: FileReader, path: str, entry_id: str, active: set[str]) -> str:
     """For an entry that an edit withdrew, its last ancestor that still stands; or else itself."""
-    left = read_tail_of(reader, path, lambda tail: any(e.id in active for e in tail), entry_id)
+    left = read_tail_of(
+        reader, path, lambda tail: any(e.id in active for e in tail), entry_id, False
+    )
     return next((entry.id for entry in reversed(left.entries) if entry.id in active), entry_id)
 
 

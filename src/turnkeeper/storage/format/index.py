@@ -10,6 +10,7 @@ import trio
 from msgspec.structs import replace
 
 from turnkeeper.disk import FileReader, Stamp
+from turnkeeper.storage.format.attachments import without_attachments
 from turnkeeper.storage.format.reader import scan
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.history import History, is_shown
@@ -39,22 +40,27 @@ class TranscriptIndex:
         self._disk = disk
         self._outlines: OrderedDict[str, _Outline] = OrderedDict()
 
-    async def page(self, path: str, limit: int, offset: int) -> History:
+    async def page(self, path: str, limit: int, offset: int, attachments: bool = True) -> History:
         """`offset` counts back from the newest."""
         outline = self._outlines.setdefault(path, _Outline())
         self._outlines.move_to_end(path)
         if len(self._outlines) > MAX_CACHED_FILES:
             self._outlines.popitem(last=False)
         async with outline.scanning:
-            return await self._disk.run(partial(self._page, outline, path, limit, offset))
+            return await self._disk.run(
+                partial(self._page, outline, path, limit, offset, attachments)
+            )
 
-    def _page(self, outline: _Outline, path: str, limit: int, offset: int) -> History:
+    def _page(
+        self, outline: _Outline, path: str, limit: int, offset: int, attachments: bool
+    ) -> History:
         with suppress(FileNotFoundError), self._disk.opened(path, "read") as fd:
             if (stamp := self._disk.stamp(fd)) and stamp != outline.stamp:
                 outline.places, outline.stamp = self._scan(fd, stamp.size), stamp
             end = max(len(outline.places) - offset, 0)
             start = max(end - limit, 0)
-            entries = [entry for at in outline.places[start:end] if (entry := self._read(fd, at))]
+            read = (self._read(fd, at, attachments) for at in outline.places[start:end])
+            entries = list(filter(None, read))
             return History(entries, start > 0, len(outline.places))
         return History()
 
@@ -69,13 +75,14 @@ class TranscriptIndex:
                 details=None,
                 data=(offset, length) if is_shown(entry) else None,
             ).stored_as(b"")
-            for offset, length, entry in scan(self._disk, fd, 0, size)
+            for offset, length, entry in scan(self._disk, fd, 0, size, attachments=False)
         ]
         branch = active_branch(numbered(links), whole=True)
         return [Place(link.id, *link.data) for link in branch.entries if link.data]
 
-    def _read(self, fd: int, place: Place) -> Entry | None:
-        entry = parse_entry(self._disk.read_at(fd, place.offset, place.length))
+    def _read(self, fd: int, place: Place, attachments: bool) -> Entry | None:
+        line = self._disk.read_at(fd, place.offset, place.length)
+        entry = parse_entry(line if attachments else without_attachments(line))
         if entry and not entry.id:
             return replace(entry, id=place.entry_id).stored_as(entry.line)
         return entry

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 
+from turnkeeper import jsontext
 from turnkeeper.disk import FileReader
+from turnkeeper.storage.format.attachments import without_attachments
 from turnkeeper.transcript.entries import MAX_LINE_BYTES, Entry, Header
 from turnkeeper.transcript.history import History, is_shown
 from turnkeeper.transcript.parse import numbered, parse_entry, parse_header
@@ -20,58 +22,92 @@ Enough = Callable[[Sequence[Entry]], bool]
 
 FIRST_READ_BYTES = 32 * 1024
 SCAN_BYTES = 1024 * 1024
+_ID_WITHIN_BYTES = 1024
 # A thread that never waits makes every other one wait 5 ms after each of its system calls.
 _LINES_BETWEEN_PAUSES, _PAUSE_SECONDS = 200, 0.0005
 
 
 def read_tail(
-    disk: FileReader, fd: int, size: int, enough: Enough, leaf_id: str | None = None
+    disk: FileReader,
+    fd: int,
+    size: int,
+    enough: Enough,
+    leaf_id: str | None = None,
+    attachments: bool = True,
 ) -> tuple[Branch, list[int]]:
-    """The end of a branch, and the offsets of the lines on the way that cannot be read."""
+    """The end of a branch, and the offsets of the lines on the way that cannot be read.
+
+    Without `attachments`, only the entry `leaf_id` keeps the bytes of its pictures and documents.
+    """
     entries: list[Entry] = []
     damaged: list[int] = []
-    start, cut_line, step = size, b"", FIRST_READ_BYTES
-    while start:
-        end, start, step = start, max(start - step, 0), min(step * 2, MAX_LINE_BYTES)
-        lines = (disk.read_at(fd, start, end - start) + cut_line).split(b"\n")
-        cut_line = lines.pop(0) if start else b""
-        offset = start + len(cut_line) + bool(start)
-        cut_line = cut_line[: MAX_LINE_BYTES + 1]  # Enough to know that it is too long.
-        earlier: list[Entry] = []
+    leaf, next_look = jsontext.encode(leaf_id) if leaf_id else None, 0
+    for offset, lines in _blocks_of_lines(disk, fd, size):
+        is_whole, earlier = not offset, list[Entry]()
         for number, line in enumerate(lines, 1):
             if number % _LINES_BETWEEN_PAUSES == 0:
                 time.sleep(_PAUSE_SECONDS)
-            if entry := parse_entry(line):
+            as_it_is = attachments or (leaf and leaf in line[:_ID_WITHIN_BYTES])
+            if entry := parse_entry(line if as_it_is else without_attachments(line)):
                 earlier.append(entry)
-            if line.strip() and (not entry or (entry.type == "message" and not entry.message)):
+            if (not entry or (entry.type == "message" and not entry.message)) and line.strip():
                 damaged.append(offset)
             offset += len(line) + 1
         entries = earlier + entries
-        if start and all(entry.id for entry in entries):  # Version 1 has none: it is read whole.
+        # Version 1 has no ids, and is read whole.
+        if not is_whole and len(entries) >= next_look and all(entry.id for entry in entries):
             branch = active_branch(entries, whole=False, leaf_id=leaf_id)
             if branch.reaches_root or enough(branch.entries):
                 return branch, damaged
+            next_look = len(entries) * 5 // 4  # Looking after every block would be quadratic.
     return active_branch(numbered(entries), whole=True, leaf_id=leaf_id), damaged
 
 
-def read_tail_of(disk: FileReader, path: str, enough: Enough, leaf_id: str | None = None) -> Branch:
+def _blocks_of_lines(disk: FileReader, fd: int, size: int) -> Iterator[tuple[int, list[bytes]]]:
+    """Whole lines, a block at a time from the file's end, with the offset of each block's first."""
+    start, step = size, FIRST_READ_BYTES
+    cut_line: list[bytes] = []  # The pieces of a line whose start has not been read yet.
+    while start:
+        end, start, step = start, max(start - step, 0), min(step * 2, SCAN_BYTES)
+        data = disk.read_at(fd, start, end - start)
+        if start and b"\n" not in data:
+            # Of a line that is too long, enough is kept to know that it is.
+            cut_line = [data, *cut_line[: MAX_LINE_BYTES // SCAN_BYTES]]
+            continue
+        lines = data.split(b"\n")
+        lines[-1] = b"".join([lines[-1], *cut_line])
+        cut_line = [lines.pop(0)] if start else []
+        yield (start + len(cut_line[0]) + 1 if start else 0), lines
+
+
+def read_tail_of(
+    disk: FileReader,
+    path: str,
+    enough: Enough,
+    leaf_id: str | None = None,
+    attachments: bool = True,
+) -> Branch:
     """For readers, who take no lock: a last line that is still being written is passed over."""
     with suppress(FileNotFoundError), disk.opened(path, "read") as fd:
         if stamp := disk.stamp(fd):
-            branch, damaged = read_tail(disk, fd, stamp.size, enough, leaf_id)
+            branch, damaged = read_tail(disk, fd, stamp.size, enough, leaf_id, attachments)
             if damaged or branch.orphans:
                 _report_once(path, tuple(damaged), tuple(branch.orphans))
             return branch
     return Branch()
 
 
-def read_newest(disk: FileReader, path: str, limit: int) -> History:
-    branch = read_tail_of(disk, path, lambda tail: sum(map(is_shown, tail)) > limit)
+def read_newest(disk: FileReader, path: str, limit: int, attachments: bool = True) -> History:
+    branch = read_tail_of(
+        disk, path, lambda tail: sum(map(is_shown, tail)) > limit, None, attachments
+    )
     shown = list(filter(is_shown, branch.entries))
     return History(shown[-limit:], len(shown) > limit, len(shown) if branch.reaches_root else None)
 
 
-def scan(disk: FileReader, fd: int, start: int, end: int) -> Iterator[tuple[int, int, Entry]]:
+def scan(
+    disk: FileReader, fd: int, start: int, end: int, attachments: bool = True
+) -> Iterator[tuple[int, int, Entry]]:
     """Each entry between two offsets, with its line's offset and length, in bounded memory."""
     offset, unfinished = start, list[bytes]()
     for position in range(start, end, SCAN_BYTES):
@@ -79,7 +115,8 @@ def scan(disk: FileReader, fd: int, start: int, end: int) -> Iterator[tuple[int,
         *endings, rest = (chunk + b"\n" * (position + SCAN_BYTES >= end)).split(b"\n")
         for ending in endings:
             position += len(ending) + 1
-            if entry := parse_entry(b"".join([*unfinished, ending])):
+            line = b"".join([*unfinished, ending])
+            if entry := parse_entry(line if attachments else without_attachments(line)):
                 yield offset, position - 1 - offset, entry
             offset, unfinished = position, []
         if position - offset <= MAX_LINE_BYTES + SCAN_BYTES:  # Past that, it is too long anyway.

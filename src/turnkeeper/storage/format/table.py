@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from itertools import islice, takewhile
 
 import msgspec
 from sortedcontainers import SortedList
@@ -22,6 +22,8 @@ class RowTable:
     def __init__(self, rows: dict[str, bytes]) -> None:
         self.rows = rows
         self._decoded: dict[str, Row] = {}
+        self._sorted_keys: SortedList[str] | None = None
+        """Made for the first search by pattern."""
         self.facts = {key: read_facts(data) for key, data in rows.items()}
         self.labels = {facts.label: key for key, facts in self.facts.items() if facts.label}
         self._orders: dict[bool, SortedList[Rank]] = {
@@ -47,6 +49,8 @@ class RowTable:
 
     def put(self, key: str, data: bytes | None) -> None:
         self._decoded.pop(key, None)
+        if self._sorted_keys is not None and (key in self.rows) != (data is not None):
+            (self._sorted_keys.remove if data is None else self._sorted_keys.add)(key)
         if old := self.facts.pop(key, None):
             self._order_of(old).remove(old.rank(key))
             if old.label and self.labels.get(old.label) == key:
@@ -65,12 +69,20 @@ class RowTable:
         order = self._orders[query.archived]
         end = None if query.limit is None else query.offset + query.limit
         if query.key_pattern:
-            matches = matcher(query.key_pattern)
-            order = SortedList([rank for rank in order if matches(rank[2])])
+            facts = ((key, self.facts[key]) for key in self.keys_matching(query.key_pattern))
+            order = SortedList([its.rank(k) for k, its in facts if self._order_of(its) is order])
         if not query.filters_rows:
             return list(islice(order, end)), len(order)
         ranks = [rank for rank in order if query.matches(rank[2], self.facts[rank[2]])]
         return ranks[:end], len(ranks)
+
+    def keys_matching(self, pattern: str) -> list[str]:
+        """In order. Only the keys that start as `pattern` does, up to its first `*`, are tried."""
+        if self._sorted_keys is None:
+            self._sorted_keys = SortedList(self.rows)
+        prefix, matches = pattern.partition("*")[0], matcher(pattern)
+        near = takewhile(lambda key: key.startswith(prefix), self._sorted_keys.irange(prefix))
+        return list(filter(matches, near))
 
     def _order_of(self, facts: Facts) -> "SortedList[Rank]":
         return self._orders[facts.archived_at is not None]
