@@ -105,6 +105,14 @@ async def test_a_parked_run_says_so_at_once_with_the_cause(world, provider, capl
     assert "waits for a model. test/scripted: Down" in caplog.text
 
 
+async def test_a_customer_who_may_ask_for_the_status_is_not_shown_the_errors_text(world, provider):
+    async with world.open({"commands": {"allowFrom": {"*": ["ada"]}}}) as runtime:
+        provider.fail()
+        await parked(session := runtime.session())
+        status = await say(session, "/status", sender="ada")
+    assert "Outage: server error. The reply waits for up to 30 more min." in status
+
+
 async def test_one_probe_serves_all_sessions_and_the_backlog_starts_gently(world, provider):
     async with world.open() as runtime:
         provider.fail()
@@ -137,7 +145,8 @@ async def test_a_model_that_hangs_is_out_though_its_probe_never_returns(world, p
     async with world.open() as runtime:
         provider.fail("timeout")
         provider.seconds = 120
-        run = await parked(runtime.session())
+        began, run = trio.current_time(), await parked(runtime.session())
+        assert trio.current_time() - began < 120 + 35  # One time-out and one probe.
         provider.seconds = 0
         provider.recover()
         assert (await run.reply()).text == "re: Hello"
@@ -291,6 +300,18 @@ async def test_crashes_while_parked_are_not_counted_and_each_start_sends_one_pro
         for run in runs:
             assert (await (await runtime.find_run(run.id)).reply()).text == "re: Hello"
         assert await texts(runtime.session("u0")) == ["Hello", "re: Hello"]
+
+
+async def test_a_crash_after_the_outage_is_counted_again(world, provider):
+    async with world.open_and_kill() as runtime:
+        provider.fail()
+        run = await parked(runtime.session())
+        provider.recover()
+        provider.seconds = 10
+        await until(lambda: len(provider.answers) == 2)
+    async with world.open(drain_seconds=0) as runtime:
+        await trio.sleep(5)
+        assert (await runtime.storage.find_run(MAIN, run.id)).interruptions == 1
 
 
 async def test_an_outage_between_two_calls_repeats_no_tool(world, provider):

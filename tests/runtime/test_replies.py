@@ -2,6 +2,7 @@
 
 import pytest
 import trio
+from msgspec.structs import replace
 
 import turnkeeper
 from tests.world import defaults, hang, say, texts, until
@@ -242,3 +243,11 @@ async def test_going_back_is_not_undone_by_a_scheduled_reset(world):
         await session.navigate(reply.message_id, summary=False)
         await say(session, "Go on.")
     assert world.sent() == ["Lisbon", "re: Lisbon", "Go on."]
+
+
+@pytest.mark.parametrize("keeps_notes", [True, False])
+async def test_a_model_that_keeps_no_notes_is_not_offered_the_tool(world, keeps_notes):
+    world.model.info = replace(world.model.info, keeps_notes=keeps_notes)
+    async with world.open() as runtime:
+        await say(runtime.session(), "A poem, please.")
+    assert ("memory_append" in {tool.name for tool in world.model.requests[0].tools}) == keeps_notes

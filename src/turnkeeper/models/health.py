@@ -201,7 +201,8 @@ class ModelHealth:
             return
         self._failures += 1
         self._pause_if_asked(error)
-        if self._failures >= SUSPECT_AFTER_FAILURES:
+        # A time-out has taken minutes, and so would each further attempt. A probe is far cheaper.
+        if error.kind == "timeout" or self._failures >= SUSPECT_AFTER_FAILURES:
             self.suspect(error)
 
     def _pause_if_asked(self, error: ModelError) -> None:
@@ -214,7 +215,7 @@ class ModelHealth:
 
     def _gap_seconds(self) -> float:
         """The time between two probes: a fifth of the outage's age, within limits."""
-        if not (self._trouble and self._trouble.confirmed_at and self._parked_runs):
+        if not (self._trouble and self._parked_runs) or self._trouble.confirmed_at is None:
             return _SHORTEST_GAP_SECONDS
         age = self._trouble.confirmed_at - self._trouble.since
         return min(max(age / 5, _SHORTEST_GAP_SECONDS), _LONGEST_GAP_SECONDS)

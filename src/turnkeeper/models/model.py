@@ -41,6 +41,8 @@ class ModelInfo(msgspec.Struct, frozen=True):
     prices: Prices = Prices()
     window_is_configured: bool = False
     """Whether the config names `context_window`. If so, sessions use all of it."""
+    keeps_notes: bool = True
+    """Whether its replies are offered `memory_append`. A tiny model saves what it should say."""
 
     @property
     def ref(self) -> str:

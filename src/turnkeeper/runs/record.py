@@ -162,7 +162,7 @@ class RunRecord(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     interruptions: int = 0
     """How many crashes the run was at the head of its queue for."""
     parked_by: Outage | None = None
-    """Set when the run is first parked. The next crash is then not counted against it."""
+    """Set while the run is parked. A crash is then not counted against it."""
     after_clean_stop: bool = False
     """The runtime stopped in good order, so the next start counts no interruption."""
     isolated: bool = msgspec.field(default=False, name="alone")

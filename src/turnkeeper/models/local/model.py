@@ -25,7 +25,12 @@ from turnkeeper.transcript.messages import Block, Text, ToolCall, ToolResultMess
 
 # The model was trained for 32,768 tokens, but a CPU would take minutes to read so many.
 INFO = ModelInfo(
-    "local", "granite-4.0-350m", api="local", context_window=4096, max_output_tokens=384
+    "local",
+    "granite-4.0-350m",
+    api="local",
+    context_window=4096,
+    max_output_tokens=384,
+    keeps_notes=False,
 )
 HOW_TO_INSTALL = "install the extra `local` (in a checkout: uv run --extra local turnkeeper chat)"
 

@@ -107,7 +107,10 @@ async def _status(state: SessionState, record: RunRecord, argument: str) -> Acce
         lines.append("Paused: a person has taken over, and no model answers.")
     if parked:
         minutes = math.ceil(max(parked.until_ms - state.clock.now_ms(), 0) / 60_000)
-        lines.append(f"Outage: {parked.reason} The reply waits for up to {minutes} more min.")
+        # The error's text names the model's address, which is the operator's business.
+        is_operator = not (record.request and (record.request.sender or record.request.route))
+        cause = parked.reason if is_operator else f"{parked.kind.replace('_', ' ')}."
+        lines.append(f"Outage: {cause} The reply waits for up to {minutes} more min.")
     return await _answer(state, record, "\n".join(lines))
 
 

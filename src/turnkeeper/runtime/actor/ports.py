@@ -163,10 +163,7 @@ class TurnPort(_Port):
         await self.ask(step)
 
     async def resume(self) -> None:
-        async def step() -> None:
-            self._queue.resume(self.turn)
-
-        await self.ask(step)
+        await self.ask(partial(self._queue.resume, self.turn))
 
     async def finish(
         self,

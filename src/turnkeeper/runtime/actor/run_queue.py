@@ -223,15 +223,16 @@ class RunQueue:
             turn.wait_ids.append(wait_id)
 
     async def park(self, turn: ActiveTurn, outage: Outage, until_ms: int) -> None:
-        """Only the first parking is stored. If even that fails, the run is parked all the same."""
+        """This is stored for recovery and for other runtimes, but holds even if that fails."""
         leader = turn.leader
         await self._writer.release()
-        if leader.record.parked_by is None:
-            with suppress(TurnkeeperError):
-                await self._save(leader, replace(leader.record, parked_by=outage, isolated=False))
+        with suppress(TurnkeeperError):
+            await self._save(leader, replace(leader.record, parked_by=outage, isolated=False))
         self._apply(leader, machine.Park(Parked(outage.kind, outage.reason, until_ms)))
 
-    def resume(self, turn: ActiveTurn) -> None:
+    async def resume(self, turn: ActiveTurn) -> None:
+        with suppress(TurnkeeperError):
+            await self._save(turn.leader, replace(turn.leader.record, parked_by=None))
         self._apply(turn.leader, machine.Resume())
 
     async def finish(

@@ -13,11 +13,12 @@ from msgspec.structs import replace
 from turnkeeper.errors import SessionBusyError, TurnkeeperError
 from turnkeeper.runs import recovery
 from turnkeeper.runs.machine import Placement
-from turnkeeper.runs.queue_policy import next_step, waiting_of
+from turnkeeper.runs.queue_policy import next_step, parking_deadline, waiting_of
 from turnkeeper.runs.record import RunRecord
 from turnkeeper.runs.work import AbortOrder
 from turnkeeper.runtime.actor.live_run import LiveRun
 from turnkeeper.runtime.actor.state import SessionState
+from turnkeeper.runtime.services.events import RunParked
 from turnkeeper.storage.ownership import Standing
 
 logger = logging.getLogger(__name__)
@@ -134,6 +135,8 @@ async def _take_in(state: SessionState, update: Standing) -> None:
     if update.runs is not None:
         placement = Placement.PENDING if was_owner_all_along else Placement.UNKNOWN
         await queue.replace_runs(update.runs, placement)
+    if not state.is_owner:
+        _show_parked_elsewhere(state)
     if update.claimed and queue.is_for_a_program:
         logger.warning("The runs of %s %s", state.key, LEFT_ALONE)
     elif update.claimed and is_left_to_others(state):
@@ -141,6 +144,14 @@ async def _take_in(state: SessionState, update: Standing) -> None:
     elif update.inherited:
         await queue.count_crash()
         quarantine_suspects(state)
+
+
+def _show_parked_elsewhere(state: SessionState) -> None:
+    """This runtime may have begun to watch only after the owner had told of the parking."""
+    for run in state.queue.active[:1]:
+        if (outage := run.record.parked_by) and state.agent_id in state.services.config.agents:
+            until_ms = parking_deadline(run.record, state.agent.outage_seconds) or 0
+            run.show_parked(RunParked(state.key, run.id, outage.kind, outage.reason, until_ms))
 
 
 def _row_has_left(state: SessionState) -> bool:

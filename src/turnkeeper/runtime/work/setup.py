@@ -59,6 +59,8 @@ async def prepare_turn(
         own = [t for t in own if not isinstance(t, Subagent) or t.is_for(agent.id, depth)]
     notes = _SessionNotes(session)
     built_in = _built_in_tools(session, notes, day, replaced={tool.name for tool in given})
+    if not models[0].info.keeps_notes:
+        built_in = [tool for tool in built_in if tool.name != APPEND_TOOL]
     names = {tool.name for tool in built_in}
     if not names.isdisjoint(_NOTE_READERS):
         await notes.look(current())
