@@ -158,7 +158,7 @@ class TurnPort(_Port):
                 outage = Outage((), child.kind, child.reason)
                 await self._queue.park(self.turn, outage, child.until_ms)
             elif self.run.parked and not child:
-                self._queue.resume(self.turn)
+                await self._queue.resume(self.turn)
 
         await self.ask(step)
 
