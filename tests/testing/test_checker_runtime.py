@@ -1,6 +1,7 @@
 """The checker notices faults in the run machine, the actor and the ownership code."""
 
 import pytest
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from tests.testing.test_chaos import CI_SEEDS
@@ -65,6 +66,11 @@ def a_branch_summary_misses_the_last_entry(patch):
     patch(navigation, "_summarise", shorter)
 
 
+def an_edit_leaves_the_old_message_on_the_branch(patch):
+    entry_of = outcomes.message_entry
+    patch(outcomes, "message_entry", lambda record: replace(entry_of(record), parent_id=UNSET))
+
+
 def an_erasure_removes_no_file(patch):
     patch(FileErasure, "_remove_files", lambda erasure: 0)
 
@@ -124,6 +130,7 @@ def the_owner_answers_an_abort_order_and_stops_nothing(patch):
         (a_reply_is_told_before_it_is_synced, Promise.DURABLE, run_seed),
         (a_trim_aborts_before_it_counts, Promise.OWN_TROUBLE, run_seed),
         (a_branch_summary_misses_the_last_entry, Promise.REAL_SUMMARY, run_seed),
+        (an_edit_leaves_the_old_message_on_the_branch, Promise.NO_LOSS_OR_LEAK, run_seed),
         (an_erasure_removes_no_file, Promise.NO_LOSS_OR_LEAK, run_seed),
         (no_run_waits_for_an_outage, Promise.OUTAGE, run_seed),
         (any_failure_is_taken_for_an_outage, Promise.OUTAGE, run_seed),

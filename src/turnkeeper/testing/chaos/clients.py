@@ -26,10 +26,17 @@ from turnkeeper.testing.chaos.checker.ledger import (
     Call,
     Ending,
     Message,
+    tags_in,
 )
-from turnkeeper.testing.chaos.checker.rewinds import check_navigation, check_restore, check_trim
+from turnkeeper.testing.chaos.checker.rewinds import (
+    check_edit,
+    check_navigation,
+    check_restore,
+    check_trim,
+)
 from turnkeeper.testing.chaos.checker.verdict import Promise
 from turnkeeper.testing.chaos.stage import InjectedError, Node, Stage, current_node
+from turnkeeper.transcript.messages import UserMessage
 
 T = TypeVar("T")
 
@@ -115,20 +122,42 @@ class Clients:
         ledger.messages[session, retry.key] = retry
         await self.resend(retry)
 
+    async def edit(self, session: str, *, regenerates: bool) -> None:
+        """Of a recent message, or of one that a rotation, a reset or an edit has left behind."""
+        ledger, seen = self._ledger, self._stage.asked_entries[session]
+        history = await self._do("history", session, None, self._session(session).history())
+        for entry in history.entries:
+            if isinstance(entry.message, UserMessage) and entry.run_id:
+                seen[entry.id] = tags_in(entry.message.text)[0]
+        if not seen:
+            return
+        entry_id = self._random.choice(list(seen)[-self._random.choice((1, 3, 50)) :])
+        old = next(each for each in ledger.messages.values() if each.tag == seen[entry_id])
+        tag, now_ms = ledger.new_tag("m", session), self._runtime.clock.now_ms()
+        text, copies = (old.text, old) if regenerates else (f"[{tag}] edited", None)
+        edit = Message(
+            tag, session, f"edit-{tag}", text, True, now_ms, replaces=entry_id, copies=copies
+        )
+        ledger.messages[session, edit.key] = edit
+        await self.resend(edit)
+
     async def resend(self, message: Message) -> None:
         if message.sends and self._is_forgettable(message):
             return
         ledger, session = self._ledger, message.session
         effect = None
         if not message.sends or message.acknowledged == NEVER:
-            if kind := _COMMANDS.get(message.text.split()[0]):
+            if kind := "edit" if message.replaces else _COMMANDS.get(message.text.split()[0]):
                 effect = ledger.ask(kind, session)
             if self._may_interrupt(session):
                 ledger.ask("interrupting", session)
-        message.sends.append(
-            call := ledger.ask("retry" if message.retries else "send", session, message.tag)
-        )
-        run = await self._heard(call, self._send(message, message.text))
+        kind = "retry" if message.retries else "new text" if message.replaces else "send"
+        message.sends.append(call := ledger.ask(kind, session, message.tag))
+        try:
+            run = await self._heard(call, self._send(message, message.text))
+        finally:
+            if effect and message.replaces:
+                effect.over, effect.refusal = call.over, call.refusal
         ledger.tell(call, "repeated" if run.repeated else "new")
         waiting = len(self._session(session).active_runs())
         cap = self._stage.settings.queue_cap
@@ -138,9 +167,13 @@ class Clients:
             # A node that does not own the session passes a /stop on, so its outcome comes later.
             outcome = await self._heard(effect, run.outcome()) if effect.kind == "abort" else None
             ledger.tell(effect, outcome and (outcome.stopped or ()))
+            if message.replaces and not ledger.may_be_erased(session, effect.asked):
+                check_edit(self._stage.verdict, self._stage.witness.transcripts(), effect, message)
 
     async def misuse_key(self, message: Message) -> None:
-        if message.acknowledged < NEVER and not (message.retries or self._is_forgettable(message)):
+        if message.acknowledged < NEVER and not (
+            message.retries or message.copies or self._is_forgettable(message)
+        ):
             call = self._ledger.ask("misuse key", message.session, message.tag)
             await self._heard(call, self._send(message, "Another text."))
             self._node.require(Promise.ONCE_IN_ORDER, False, f"the key of {message.tag} was reused")
@@ -259,10 +292,14 @@ class Clients:
     async def _send(self, message: Message, text: str) -> Run:
         self.sending += 1
         try:
+            handle = self._session(message.session)
+            if message.copies:
+                return await handle.regenerate(message.replaces, idempotency_key=message.key)
+            if message.replaces:
+                return await handle.edit(message.replaces, text, idempotency_key=message.key)
             if failed := message.retries:
-                handle = self._session(message.session)
                 return await handle.retry(failed.key, idempotency_key=message.key)
-            return await self._session(message.session).send(
+            return await handle.send(
                 text, idempotency_key=message.key, respond=message.respond, authorised=True
             )
         finally:

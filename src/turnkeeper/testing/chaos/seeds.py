@@ -103,6 +103,8 @@ class Moves:
             each(Clients.compact): 3,
             self._navigate: 3,
             self._trim: 2,
+            partial(self._edit, regenerates=False): 2,
+            partial(self._edit, regenerates=True): 2,
             self._begin_outage: 1.5,
             self._poison: 1.5,
             self._retry: 4,
@@ -204,6 +206,9 @@ class Moves:
         self._ask(partial(Clients.navigate, session=session, summary=summary))
         if self._random.random() < 0.5:
             self._nursery.start_soon(self._ask_soon, partial(self._pick(_RIVALS), session=session))
+
+    def _edit(self, *, regenerates: bool) -> None:
+        self._ask(partial(Clients.edit, session=self._session(), regenerates=regenerates))
 
     def _trim(self) -> None:
         max_lines = self._pick((3, 4, 7, 12, 10_000))

@@ -112,6 +112,8 @@ class Stage:
         self.verdict = Verdict()
         self.witness = Witness(self.ledger, self.verdict, self.durable_transcripts)
         self.nodes = [Node(simulation, self.verdict) for _ in range(settings.nodes)]
+        self.asked_entries = defaultdict[str, dict[str, str]](dict)
+        """By session, the tag of each message entry that a client has seen, by its id."""
         self.leaves = defaultdict[str, list[str]](list)
         """For each session, the entries that clients have navigated away from."""
         self.is_calm = False

@@ -29,6 +29,7 @@ from turnkeeper.testing.chaos.checker.locks import LockWitness
 from turnkeeper.testing.chaos.checker.outages import check_outages
 from turnkeeper.testing.chaos.checker.requests import check_requests
 from turnkeeper.testing.chaos.checker.retries import check_retries
+from turnkeeper.testing.chaos.checker.rewinds import check_withdrawn
 from turnkeeper.testing.chaos.checker.rows import check_rows
 from turnkeeper.testing.chaos.checker.runs import check_runs
 from turnkeeper.testing.chaos.checker.stored import check_stored
@@ -294,6 +295,7 @@ class Trial(Stage):
         check_usage(self.ledger, self.verdict)
         check_retries(self.ledger, self.verdict)
         check_requests(self.ledger, self.verdict)
+        check_withdrawn(self.ledger, self.verdict)
         check_calls(self.ledger, self.verdict)
         check_stored(self.ledger, self.verdict, files)
         check_rows(self.ledger, self.verdict, files.get(STORE, b"{}"))

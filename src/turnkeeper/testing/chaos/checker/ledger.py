@@ -25,11 +25,11 @@ REASONING = "<think>Not for people.</think>"
 """Before the text of each message that has markup."""
 
 CALLERS_SUMMARY = "That branch led nowhere."
-REWINDS = ("navigate", "trim", "restore")
+REWINDS = ("navigate", "trim", "restore", "edit")
 """The calls that take text out of the context, and go on with the rest."""
 SUMMARISED_NAVIGATION = "navigate with a summary"
 """Unlike a rewind, it must leave out nothing."""
-CLEARS = ("reset", "delete", "erase", "trim", "restore")
+CLEARS = ("reset", "delete", "erase", "trim", "restore", "edit")
 """The calls that abort every run."""
 
 OUT_OF_TOUCH = ("cut off", "frozen node", "broken connection", "server crash")
@@ -63,6 +63,8 @@ class Call:
     result: Any = None
     kept: set[str] | None = None
     """The tags that a rewind left in the context."""
+    withdrawn: set[str] = field(default_factory=set)
+    """The tags that an edit took back. No search may find them either."""
 
     def __str__(self) -> str:
         return f"the {self.kind} of {self.session} at {self.asked}"
@@ -108,6 +110,10 @@ class Message:
     """It was sent while another was on its way through another node, so either may be first."""
     retries: "Message | None" = None
     """The failed run that this one tries again. It then has no text of its own."""
+    replaces: str | None = None
+    """The entry that this message, an edit or a regenerate, takes the place of."""
+    copies: "Message | None" = None
+    """The message that this one, a regenerate, stores again. It then has no text of its own."""
     sends: list[Call] = field(default_factory=list)
     ending: Ending | None = None
     ending_told: float = NEVER
@@ -118,12 +124,13 @@ class Message:
     @property
     def has_text(self) -> bool:
         """Whether its tag is to be stored and shown to models."""
-        return not (self.is_command or self.retries)
+        return not (self.is_command or self.retries or self.copies)
 
     @property
     def asking_tag(self) -> str:
         """The tag of the text that it answers."""
-        return self.retries.asking_tag if self.retries else self.tag
+        earlier = self.retries or self.copies
+        return earlier.asking_tag if earlier else self.tag
 
     @property
     def first_send(self) -> Call:

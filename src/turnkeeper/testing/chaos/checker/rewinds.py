@@ -1,4 +1,4 @@
-"""Checks of the calls that take a session back: `navigate`, `trim` and `restore`.
+"""Checks of the calls that take a session back: `navigate`, `trim`, `restore` and an edit.
 
 Each is checked at the instant that it is told, against the transcripts that are durable then. The
 tags that it left in the context become the call's `kept`, which later requests are held to.
@@ -6,8 +6,16 @@ tags that it left in the context become the call's `kept`, which later requests 
 
 from collections.abc import Sequence
 
-from turnkeeper.testing.chaos.checker.ledger import Call
-from turnkeeper.testing.chaos.checker.transcripts import Transcript, visible_tags
+from turnkeeper.testing.chaos.checker.ledger import (
+    NEVER,
+    REWINDS,
+    SUMMARISED_NAVIGATION,
+    Call,
+    Ledger,
+    Message,
+    tags_in,
+)
+from turnkeeper.testing.chaos.checker.transcripts import Transcript, tag_of, visible_tags
 from turnkeeper.testing.chaos.checker.verdict import Promise, Verdict
 
 
@@ -28,6 +36,37 @@ def check_navigation(
         last = [entry["id"] for entry in branches[0] if entry["id"] != entry_id][-1:]
         verdict.require(Promise.DURABLE, last == [call.value], f"{call} led to {last}")
         call.kept = visible_tags(branches[0])
+
+
+def check_edit(
+    verdict: Verdict, transcripts: Sequence[Transcript], call: Call, message: Message
+) -> None:
+    """The context goes on from just before the replaced entry, in its oldest transcript."""
+    replaced = str(message.replaces)
+    holders = [t for t in transcripts if t.may_be_of(call.session) and t.branch_to(replaced)]
+    if verdict.require(Promise.DURABLE, holders, f"{call} replaced an entry that is not durable"):
+        oldest = min(holders, key=lambda each: (not each.wrote(replaced), each.created))
+        call.kept = visible_tags(oldest.branch_to(replaced)[:-1]) | {message.asking_tag}
+        ids = [entry["id"] for entry in oldest.entries]
+        later = [e for e in oldest.entries[ids.index(replaced) :] if e.get("runId") != message.key]
+        call.withdrawn = set(filter(None, map(tag_of, later))) - call.kept
+
+
+def check_withdrawn(ledger: Ledger, verdict: Verdict) -> None:
+    """No model is sent withdrawn text, until another call may have gone back to it."""
+    for edit in (call for call in ledger.calls if call.withdrawn):
+        others = ledger.find(edit.session, *REWINDS, SUMMARISED_NAVIGATION)
+        until = min(
+            (c.asked for c in others if c is not edit and c.over > edit.asked), default=NEVER
+        )
+        for work in ledger.work:
+            if work.session == edit.session and edit.told < work.began < until:
+                sent = {tag.lower() for said in work.request for tag in tags_in(said.text)}
+                back = [] if ledger.was_out_of_touch(work) else sorted(sent & edit.withdrawn)
+                where = f"the {work.kind} request at {work.began}"
+                verdict.require(
+                    Promise.NO_LOSS_OR_LEAK, not back, f"{where} holds withdrawn {back}"
+                )
 
 
 def check_trim(verdict: Verdict, transcripts: Sequence[Transcript], call: Call, lines: int) -> None:

@@ -245,7 +245,9 @@ def _check_abort(ledger: Ledger, verdict: Verdict, abort: Call) -> None:
             require(Promise.ABORT_WINS, status == "aborted", f"{message.tag} ended as {status}")
     later = (
         call.asked
-        for call in ledger.find(session, "send", "retry", "compact", SUMMARISED_NAVIGATION)
+        for call in ledger.find(
+            session, "send", "retry", "new text", "compact", SUMMARISED_NAVIGATION
+        )
         if call.asked > abort.asked or call.told > abort.told
     )
     resumed = max(min(later, default=NEVER), abort.asked) if abort.value is None else 0

@@ -16,6 +16,7 @@ from turnkeeper.testing.chaos.checker.ledger import (
 from turnkeeper.testing.chaos.checker.transcripts import (
     RETIRED,
     Json,
+    Move,
     Transcript,
     context_of,
     read_transcripts,
@@ -30,18 +31,20 @@ from turnkeeper.testing.chaos.checker.verdict import Promise, Verdict
 def check_stored(ledger: Ledger, verdict: Verdict, files: Mapping[str, bytes]) -> None:
     require = verdict.require
     messages = {message.tag: message for message in ledger.messages.values()}
+    # A regenerate stores its text again, so its entry is known by its run and not by its tag.
+    edits = {message.key: message for message in messages.values() if message.replaces}
     # A fork or a successor copies entries, ids and all.
     ids: dict[str, set[str]] = defaultdict(set)
     navigations = ("navigate", SUMMARISED_NAVIGATION)
     asked = [call for call in ledger.calls if call.kind in navigations and not call.was_needless]
     for transcript in read_transcripts(files):
         targets = {call.value for call in asked if transcript.may_be_of(call.session)}
-        check_branch(verdict, transcript, targets)
+        check_branch(verdict, transcript, targets, edits)
         _check_branch_summaries(ledger, verdict, transcript)
-        _check_order(verdict, transcript, messages)
+        _check_order(verdict, transcript, messages, edits)
         _check_compactions(ledger, verdict, transcript)
         for entry in transcript.entries:
-            if tag := tag_of(entry):
+            if tag := _own_tag(entry, edits):
                 ids[tag].add(entry["id"])
     for tag, found in ids.items():
         require(Promise.ONCE_IN_ORDER, len(found) == 1, f"{tag} is stored {len(found)} times")
@@ -53,7 +56,9 @@ def check_stored(ledger: Ledger, verdict: Verdict, files: Mapping[str, bytes]) -
         require(Promise.NO_LOSS_OR_LEAK if cleaned else Promise.DURABLE, is_kept, f"{tag} is lost")
 
     for tag, message in messages.items():
-        if not message.has_text or all(send.changed_nothing for send in message.sends):
+        if not (message.has_text or message.copies) or all(
+            send.changed_nothing for send in message.sends
+        ):
             require(Promise.ONCE_IN_ORDER, tag not in ids, f"{tag} is stored, and should not be")
         elif message.acknowledged < NEVER:
             require_kept(tag, message.session, message.earliest)
@@ -73,14 +78,27 @@ def check_stored(ledger: Ledger, verdict: Verdict, files: Mapping[str, bytes]) -
 
 
 def check_branch(
-    verdict: Verdict, transcript: Transcript, targets: Collection[str | None] = ()
+    verdict: Verdict,
+    transcript: Transcript,
+    targets: Collection[str | None] = (),
+    edits: Mapping[str, Message] = {},
 ) -> None:
-    """A branch may start only at one of `targets`. Any other is the work of a second writer."""
+    """A branch may start only at one of `targets`, or beside an entry that one of `edits` replaces.
+
+    Any other is the work of a second writer.
+    """
     path, require = transcript.path, verdict.require
+
+    def is_an_edit(move: Move) -> bool:
+        edit = edits.get(move.entry.get("runId", ""))
+        before = transcript.branch_to(edit.replaces)[-2:-1] if edit else []
+        return [entry["id"] for entry in before] == [move.target]
+
     astray = [
         move.entry["id"]
         for move in transcript.moves
         if move.entry["type"] not in ("leaf", "branch_summary") or move.target not in targets
+        if not is_an_edit(move)
     ]
     require(Promise.ONE_WRITER, not astray, f"{path} branches at {astray}, and nobody asked")
     require(Promise.ONE_WRITER, not transcript.breaks, f"{path} breaks at {transcript.breaks}")
@@ -92,13 +110,23 @@ def check_branch(
     require(Promise.ONE_WRITER, len(kinds) <= last + 1, f"{path} was written to once retired")
 
 
-def _check_order(verdict: Verdict, transcript: Transcript, messages: Mapping[str, Message]) -> None:
+def _own_tag(entry: Json, edits: Mapping[str, Message]) -> str | None:
+    edit = edits.get(entry.get("runId", "")) if role_of(entry) == "user" else None
+    return edit.tag if edit else tag_of(entry)
+
+
+def _check_order(
+    verdict: Verdict,
+    transcript: Transcript,
+    messages: Mapping[str, Message],
+    edits: Mapping[str, Message],
+) -> None:
     require = verdict.require
     newest: dict[str, Message] = {}
     replies = {message.key: 0 for message in messages.values() if message.retries}
     for entry in transcript.entries:
         role, key = role_of(entry), entry.get("runId", "")
-        if role == "user" and (message := messages.get(tag_of(entry) or "")):
+        if role == "user" and (message := messages.get(_own_tag(entry, edits) or "")):
             tag, last = message.tag, newest.setdefault(message.session, message)
             require(
                 Promise.ONCE_IN_ORDER,
