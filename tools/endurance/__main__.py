@@ -1,4 +1,4 @@
-"""Run a real gateway through kills, a full disk, an outage or a soak, and check what it kept."""
+"""Run a real gateway through faults, back-ups or a soak, and check what it kept."""
 
 import argparse
 import sys
@@ -10,6 +10,7 @@ import uvloop
 from tools.bench.running import mock_model
 from tools.bench.script import WrongAnswerError
 from tools.bench.trial import Bench, Trial
+from tools.endurance.backups import backups
 from tools.endurance.faults import full_disk, kills
 from tools.endurance.outage import outage
 from tools.endurance.soak import soak
@@ -30,6 +31,9 @@ def main() -> None:
     option = add(outage)
     option("--minutes", type=float, default=10)
     option("--sessions", type=int, default=1000)
+    option = add(backups)
+    option("--count", type=int, default=50)
+    option("--batch", type=int, default=10, help="how many are taken of one state directory")
     option = add(soak)
     option("--minutes", type=float, default=20)
     option("--sessions", type=int, default=10_000)

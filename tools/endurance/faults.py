@@ -91,7 +91,7 @@ def _texts(path: Path):
             yield text_of(json.loads(line)["message"])
 
 
-async def _end_of(load: list[asyncio.Task[None]]) -> None:
+async def end_of(load: list[asyncio.Task[None]]) -> None:
     for task in load:
         task.cancel()
     for result in await asyncio.gather(*load, return_exceptions=True):
@@ -107,7 +107,7 @@ async def kills(trial: Trial, cycles: int) -> None:
         load = ledger.start_load(await trial.start())
         await asyncio.sleep(rng.uniform(0.02, 0.8))
         trial.kill()
-        await _end_of(load)
+        await end_of(load)
         if cycle % 20 == 0:
             print(f"{cycle} kills", flush=True)
     await ledger.audit(trial, await trial.start())
@@ -142,7 +142,7 @@ async def full_disk(trial: Trial, megabytes: int) -> None:
             (small / "filler").unlink()
             await ledger.wait(client, script := await ledger.send(client, "afterwards"))
             expect("The first run with room again", ledger.outcomes[script.name], "ok")
-        await _end_of(load)
+        await end_of(load)
         trial.kill()
         await ledger.audit(trial, await trial.start())
         expect("Failed runs", set(ledger.outcomes.values()), {"ok"})

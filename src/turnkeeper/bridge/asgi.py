@@ -10,7 +10,7 @@ from typing import Any
 
 import trio
 
-from turnkeeper import blocking
+from turnkeeper import blocking, tracing
 from turnkeeper.access.auth import Authenticator
 from turnkeeper.bridge.callbacks import ProgramLoop
 from turnkeeper.bridge.handles import Handle
@@ -87,6 +87,9 @@ class _Mounted:
         if self._app is None:
             async with self._opening:
                 self._app = self._app or await self._runtime._keep_open(self._open())
+        if parent := tracing.traceparent():  # The host's span of this request is the nearer parent.
+            others = [header for header in scope["headers"] if header[0] != b"traceparent"]
+            scope = {**scope, "headers": [*others, (b"traceparent", parent.encode())]}
         await self._app(scope, receive, send, user_id)
 
     @asynccontextmanager

@@ -19,6 +19,7 @@ from turnkeeper.plugins.registry import Plugins
 from turnkeeper.tools.context import ToolContext
 from turnkeeper.tools.toolbox import Tools, as_tools, chooser_of
 from turnkeeper.tools.user_code import call_function, exits_contained, is_async
+from turnkeeper.tracing import with_current_span
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class ProgramLoop:
             if is_async(function):
                 return await self.run(call)
             # In a list, so that an awaitable, as from a lambda, is not awaited on trio.
-            [result] = await call_function(lambda: [self._context.copy().run(call)])
+            [result] = await call_function(lambda: [with_current_span(self._context).run(call)])
             return await self.run(lambda: result) if inspect.isawaitable(result) else result
 
         return wraps(function)(adopted) if callable(function) else function
@@ -84,7 +85,7 @@ class ProgramLoop:
     async def run(self, function: Callable[[], Awaitable[Any]]) -> Any:
         """From trio, await `function()` on the program's loop."""
         start = partial(asyncio.run_coroutine_threadsafe, self._await(function), self._loop)
-        future = self._context.copy().run(start)
+        future = with_current_span(self._context).run(start)
         try:
             await finished(future)
             if future.cancelled():

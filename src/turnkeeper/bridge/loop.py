@@ -20,6 +20,7 @@ import trio
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 from anyio.lowlevel import current_token
 
+from turnkeeper import tracing
 from turnkeeper.disk import forked_error
 from turnkeeper.errors import UnavailableError
 
@@ -32,6 +33,7 @@ class PendingCall:
     def __init__(self, job: Job) -> None:
         self.job, self.scope = job, trio.CancelScope()
         self.future = Future[Any]()
+        self.traceparent = tracing.traceparent()
 
 
 class Loop:
@@ -117,6 +119,7 @@ class Loop:
     async def _take_next(self) -> None:
         """Trio starts new tasks in any order, so a task learns its job only once it runs."""
         call, result = self._waiting.popleft(), None
+        tracing.call_from(call.traceparent)
         try:
             with call.scope:
                 result = await call.job()

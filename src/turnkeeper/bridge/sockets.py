@@ -24,4 +24,4 @@ def open_gateway(
     Raises:
         ConfigError: The port is in use, or password mode has no password.
     """
-    return Opening(server.open_gateway, runtime, port=port, host=host)
+    return Opening(server.open_embedded_gateway, runtime, port=port, host=host)

@@ -24,6 +24,8 @@ COMMANDS = {
     "token": ("token", "Make, list and revoke tokens for end users."),
     "logs": ("logs", "Print the gateway's log."),
     "doctor": ("doctor", "Check a state directory, and repair it."),
+    "backup": ("backup", "Write the state directory to one file, beside a running gateway."),
+    "restore": ("restore", "Unpack a back-up into a new state directory."),
     "import": ("import_", "Copy OpenClaw's sessions and settings."),
     "migrate": ("migrate", "Copy all sessions to PostgreSQL, or back to files."),
     "chaos": ("chaos", "Crash a simulated runtime and check that nothing is lost."),

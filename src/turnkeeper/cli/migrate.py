@@ -2,10 +2,9 @@
 
 import click
 import msgspec
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TaskID
 
 from turnkeeper.cli.options import json_option, state_dir_option
+from turnkeeper.cli.progress import progress_bars
 from turnkeeper.cli.settings import load_settings
 from turnkeeper.cli.tables import counted
 from turnkeeper.cli.terminal import one_line, print_json, say
@@ -30,15 +29,8 @@ def command(to_url: str | None, from_url: str | None, state_dir: str | None, as_
     require_postgres()
     from turnkeeper.admin.migration.command import migrate_state
 
-    config, console, bars = load_settings(state_dir), Console(stderr=True), dict[str, TaskID]()
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
-
-        def show(stage: str, done: int, total: int) -> None:
-            if stage not in bars:
-                bars[stage] = progress.add_task(stage, total=total)
-            progress.update(bars[stage], completed=done)
-
+    config = load_settings(state_dir)
+    with progress_bars() as show:
         done = migrate_state(config, url, to_database=bool(to_url), on_progress=show)
     if as_json:
         print_json(msgspec.to_builtins(done))

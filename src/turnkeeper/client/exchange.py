@@ -6,6 +6,7 @@ from itertools import count
 
 import trio
 
+from turnkeeper import tracing
 from turnkeeper.client.errors import NoAnswerError, error_of
 from turnkeeper.errors import InvalidRequestError, TurnkeeperError, UnavailableError
 from turnkeeper.protocol import frames
@@ -47,7 +48,7 @@ class Exchange:
             raise UnavailableError(f"{MAX_WAITING:,} requests are waiting for the gateway already.")
         request_id = str(next(self._ids))
         try:
-            frame = frames.request(request_id, method, params)
+            frame = frames.request(request_id, method, params, tracing.traceparent())
         except (TypeError, RecursionError) as error:
             raise InvalidRequestError(f"The params of {method} are not JSON: {error}") from None
         if len(frame) > self.max_frame_bytes:

@@ -6,6 +6,7 @@ from typing import Any
 import trio
 from trio_websocket import WebSocketConnection
 
+from turnkeeper import tracing
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.gateway.connection import Connection
 from turnkeeper.gateway.wire import Code
@@ -70,6 +71,7 @@ class Requests:
             self._nursery.start_soon(self._answer, call, request, params)
 
     async def _answer(self, call: Call, request: RequestFrame, params: Any) -> None:
+        tracing.call_from(request.traceparent)
         try:
             self._respond(request, await dispatch.answer(call, request.method, params))
         except Exception as error:

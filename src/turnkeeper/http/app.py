@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from http import HTTPStatus
 
+from turnkeeper import tracing
 from turnkeeper.access.auth import Authenticator, UnauthenticatedError
 from turnkeeper.access.grant import ForbiddenError, Grant
 from turnkeeper.access.origin import RemotePeer, remote_peer
@@ -42,7 +43,8 @@ class App:
         call = Call(self._hub, Caller(Grant(())))
         self._hub.requests_in_flight += 1
         try:
-            await self._serve(exchange, call, user_id)
+            with tracing.called_from(exchange.headers.get("traceparent")):
+                await self._serve(exchange, call, user_id)
         except Exception as error:
             if exchange.has_responded:
                 raise  # The server cuts the connection, which tells the client that more was due.

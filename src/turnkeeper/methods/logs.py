@@ -17,7 +17,7 @@ async def logs_tail(call: Call, params: LogsTail) -> Json:
 
 def _tail(disk: Disk, path: str, params: LogsTail) -> Json:
     """The last whole lines after the cursor. A cursor past the end means a rotated log."""
-    if not disk.stamp(path):  # A program that embeds the gateway keeps its own log.
+    if not disk.stamp(path):  # Nothing has been logged, or only the HTTP app is embedded.
         return {"file": path, "cursor": 0, "size": 0, "lines": []}
     with disk.opened(path, "read-link") as fd:
         size = stamp.size if (stamp := disk.stamp(fd)) else 0

@@ -29,6 +29,8 @@ class RequestFrame(_Frame, frozen=True, tag="req", forbid_unknown_fields=True):
     id: str
     method: str
     params: msgspec.Raw = NOTHING
+    traceparent: str | None = None
+    """The span that a run which this request starts goes under."""
 
 
 class Failure(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
@@ -61,8 +63,8 @@ SERVER_FRAME: msgspec.json.Decoder[ResponseFrame | EventFrame] = msgspec.json.De
 """For `jsontext.decode`."""
 
 
-def request(request_id: str, method: str, params: object) -> bytes:
-    return jsontext.encode(RequestFrame(request_id, method, _raw(params)))
+def request(request_id: str, method: str, params: object, traceparent: str | None = None) -> bytes:
+    return jsontext.encode(RequestFrame(request_id, method, _raw(params), traceparent))
 
 
 def response(request_id: str, payload: object) -> bytes:

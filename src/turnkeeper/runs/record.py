@@ -75,6 +75,8 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     timeout_seconds: float | None = None
     resume_session_id: str | None = None
     """A reconnecting UI names the session that it shows, and this send does not expire it."""
+    traceparent: str | None = None
+    """The span that the run's own goes under. By default it is the sender's current one."""
     parents: tuple[ParentRun, ...] = ()
     """For a sub-agent's task, the runs above it, from the chat's down to the one that asked."""
 

@@ -147,6 +147,7 @@ def follow_up_request(request: Request) -> Request:
         model=request.model,
         thinking_level=request.thinking_level,
         extra_instructions=request.extra_instructions,
+        traceparent=request.traceparent,
     )
 
 

@@ -6,6 +6,7 @@ from typing import TypeVar, Unpack, cast
 
 import trio
 
+from turnkeeper import tracing
 from turnkeeper.errors import UnavailableError
 from turnkeeper.models.catalog import Catalog
 from turnkeeper.runs.usage import Grouping, UsageFilters, UsageReport, query_of
@@ -141,5 +142,6 @@ class Runtime:
         return cast(T, await self._background.start(hold))
 
     def _start_timers(self, nursery: trio.Nursery) -> None:
-        for timer in (self.cron, self._heartbeats, self._maintenance, Expiry(self._supervisor)):
-            nursery.start_soon(timer.serve)
+        with tracing.called_from(None):  # A job is no part of the span that opened the runtime.
+            for timer in (self.cron, self._heartbeats, self._maintenance, Expiry(self._supervisor)):
+                nursery.start_soon(timer.serve)

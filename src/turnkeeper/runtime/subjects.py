@@ -2,8 +2,20 @@
 
 import logging
 from contextvars import ContextVar
+from pathlib import Path
 
 _subject = ContextVar[tuple[str | None, str | None]]("turnkeeper.subject", default=(None, None))
+_state_dir = ContextVar[Path | None]("turnkeeper.state_dir", default=None)
+
+
+def work_in(state_dir: Path) -> None:
+    """Say whose task this is, so that two runtimes in one process keep their logs apart."""
+    _state_dir.set(state_dir)
+
+
+def is_elsewhere(state_dir: Path) -> bool:
+    """Whether this task works for the runtime of another state directory."""
+    return _state_dir.get() not in (None, state_dir)
 
 
 def work_for(session_key: str, run_id: str | None = None) -> None:

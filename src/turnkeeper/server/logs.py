@@ -1,4 +1,4 @@
-"""The log of `turnkeeper gateway`: lines on stderr, and JSON in a file that is rotated.
+"""The gateway's log: JSON in a file that is rotated, and for `turnkeeper gateway` lines on stderr.
 
 A thread writes both, so a slow disk or a full pipe never holds up a turn.
 """
@@ -11,12 +11,12 @@ import shlex
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from io import TextIOWrapper
 from logging.handlers import QueueHandler, RotatingFileHandler
 from pathlib import Path
 
-from turnkeeper.runtime.subjects import add_subject
+from turnkeeper.runtime.subjects import add_subject, is_elsewhere
 from turnkeeper.transcript.entries import iso_time
 
 MAX_FILE_BYTES = 10 * 1024 * 1024
@@ -28,7 +28,9 @@ _FLUSH_SECONDS = 1
 
 
 class Log(QueueHandler):
-    def __init__(self, for_terminal: Callable[[str], str]) -> None:
+    """Writes to stderr only if it is given `for_terminal`, which makes a line safe to show."""
+
+    def __init__(self, for_terminal: Callable[[str], str] | None) -> None:
         self._records: queue.Queue[logging.LogRecord | None] = queue.Queue(MAX_WAITING_RECORDS)
         super().__init__(self._records)
         self.addFilter(add_subject)  # It runs in the task that logs.
@@ -63,11 +65,13 @@ class Log(QueueHandler):
             outlet.close()
 
     def _outlets(self) -> list[logging.Handler]:
-        outlets: list[logging.Handler] = [logging.StreamHandler(sys.stderr)]
-        outlets[0].setFormatter(_Lines(self._for_terminal))
+        outlets: list[logging.Handler] = []
+        if self._for_terminal:
+            outlets.append(logging.StreamHandler(sys.stderr))
+            outlets[-1].setFormatter(_Lines(self._for_terminal))
         if self._path:
             outlets.append(_PrivateFile(self._path, "a", MAX_FILE_BYTES, OLD_FILES, delay=True))
-            outlets[1].setFormatter(_Json())
+            outlets[-1].setFormatter(_Json())
         return outlets
 
 
@@ -121,3 +125,36 @@ def open_log(for_terminal: Callable[[str], str]) -> Iterator[Log]:
     finally:
         root.removeHandler(log)
         log.finish()
+
+
+class _ToProgram(logging.Handler):
+    """Passes on the records that the program's handlers would have had, but for our lower level."""
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        root, level = logging.getLogger(), logging.getLogger(record.name).level
+        if record.levelno >= (level or root.level):
+            root.handle(record)
+        return True
+
+
+@contextmanager
+def open_embedded_log(state_dir: Path, path: Path) -> Iterator[None]:
+    """Write our own records to `path`, and leave what the program's own logging shows as it is.
+
+    That is from INFO up, unless the program has given the `turnkeeper` logger a level.
+    """
+    log, ours = Log(None), logging.getLogger("turnkeeper")
+    log.addFilter(lambda record: not is_elsewhere(state_dir))
+    with ExitStack() as undo:
+        if ours.propagate and not ours.level:
+            undo.callback(setattr, ours, "propagate", True)
+            undo.callback(ours.setLevel, logging.NOTSET)
+            undo.callback(ours.removeHandler, to_program := _ToProgram())
+            ours.setLevel(min(logging.INFO, ours.getEffectiveLevel() or logging.DEBUG))
+            ours.addHandler(to_program)
+            ours.propagate = False
+        log.start(path)
+        undo.callback(log.finish)
+        ours.addHandler(log)
+        undo.callback(ours.removeHandler, log)
+        yield

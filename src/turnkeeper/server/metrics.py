@@ -40,6 +40,7 @@ def _counters(counted: Statistics) -> Iterator[Metric]:
     yield _counter("runs", "Runs that ended.", counted.runs.items(), "origin", "status")
     yield _counter("run_errors", "Runs that ended in an error.", errors.items(), "kind")
     yield _counter("tokens", "Tokens of model calls.", counted.tokens.items(), "model", "type")
+    yield _counter("tool_calls", "Tools that ran.", counted.tool_calls.items(), "tool", "result")
     yield _counter("compactions", "Compactions.", counted.compactions.items(), "reason", "result")
     yield _counter("fallbacks", "Models given up on.", counted.fallbacks.items(), "model", "kind")
 
@@ -51,6 +52,10 @@ def _histograms(counted: Statistics) -> Iterator[Metric]:
     yield _histogram("transcript_sync", "Durable appends to transcripts.", counted.transcript_syncs)
     yield _histogram("commit", "Durable commits of outcomes.", counted.commits)
     yield _histogram("loop_lag", "How late the event loop ran a timer.", counted.loop_lag)
+    tools = HistogramMetricFamily("turnkeeper_tool_seconds", "How long tools ran.", labels=["tool"])
+    for name, durations in counted.tool_seconds.items():
+        tools.add_metric([name], _buckets(durations), durations.total_seconds)
+    yield tools
 
 
 def _gauges(hub: Hub) -> Iterator[Metric]:
@@ -89,9 +94,12 @@ def _counter(
     return family
 
 
-def _histogram(name: str, meaning: str, durations: Durations) -> Metric:
+def _buckets(durations: Durations) -> list[tuple[str, float]]:
     bounds = [*(str(float(bound)) for bound in durations.bounds), "+Inf"]
-    buckets = list(zip(bounds, accumulate(durations.counts), strict=True))
+    return list(zip(bounds, accumulate(durations.counts), strict=True))
+
+
+def _histogram(name: str, meaning: str, durations: Durations) -> Metric:
     return HistogramMetricFamily(
-        f"turnkeeper_{name}_seconds", meaning, buckets, durations.total_seconds
+        f"turnkeeper_{name}_seconds", meaning, _buckets(durations), durations.total_seconds
     )

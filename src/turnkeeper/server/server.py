@@ -12,7 +12,7 @@ from pathlib import Path
 
 import trio
 
-from turnkeeper import jsontext
+from turnkeeper import __version__, jsontext
 from turnkeeper.access.auth import Authenticator
 from turnkeeper.config.schema import Config
 from turnkeeper.disk import Disk, kept_from_children
@@ -25,6 +25,7 @@ from turnkeeper.protocol.discovery import Credential
 from turnkeeper.runtime.runtime import Runtime
 from turnkeeper.server.connections import MAX_CONNECTIONS, Connections
 from turnkeeper.server.listener import listen, url_of
+from turnkeeper.server.logs import open_embedded_log
 from turnkeeper.storage.backups import replace_file
 from turnkeeper.tasks import open_services
 
@@ -83,6 +84,20 @@ async def open_gateway(
             await _until(lambda: not hub.requests_in_flight, _LAST_ANSWERS_SECONDS)
             hub.disconnect_all()
             await _until(lambda: not connections.count, GOODBYE_SECONDS)
+
+
+@asynccontextmanager
+async def open_embedded_gateway(
+    runtime: Runtime, *, port: int | None = None, host: str | None = None
+) -> AsyncIterator[Gateway]:
+    """`open_gateway`, with the log file that `turnkeeper logs` and the console read."""
+    config, disk = runtime.config, runtime.storage.disk
+    path = discovery.log_path(config)
+    await disk.run(partial(disk.make_folder, str(path.parent)))
+    with open_embedded_log(config.state_dir, path):
+        async with open_gateway(runtime, port=port, host=host) as gateway:
+            logger.info("Turnkeeper %s is serving %s", __version__, gateway.url)
+            yield gateway
 
 
 async def _accept(listener: socket.socket, connections: Connections, nursery: trio.Nursery) -> None:

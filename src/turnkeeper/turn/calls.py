@@ -42,6 +42,7 @@ from turnkeeper.tools.results import ToolResult
 from turnkeeper.tools.tool import Arguments, Tool
 from turnkeeper.transcript.messages import AssistantMessage, Text, ToolCall, ToolResultMessage
 from turnkeeper.transcript.stand_ins import UNKNOWN_OUTCOME
+from turnkeeper.turn.spans import tool_span
 
 T = TypeVar("T")
 
@@ -66,6 +67,14 @@ def planned(message: AssistantMessage, tools: Sequence[Tool], clock: Clock) -> A
             block = replace(block, with_previous=joins, unique_id=clock.new_id())
         blocks.append(block)
     return replace(message, content=tuple(blocks))
+
+
+CountCall = Callable[[str, str, float], None]
+"""Is told of each tool that ran: its name, `ok`, `error` or `cancelled`, and its seconds."""
+
+
+def not_counted(tool: str, ending: str, seconds: float) -> None:
+    return
 
 
 class WaitHost:
@@ -106,6 +115,7 @@ class Caller(msgspec.Struct, frozen=True):
     waits: WaitHost = WaitHost()
     policies: Sequence[ToolPolicy] = ()
     """The config may ask for approvals too."""
+    count: CountCall = not_counted
 
     async def answer_all(self, message: AssistantMessage) -> list[ToolResultMessage]:
         """Store a result for each call of a `planned` message, and return them in its order."""
@@ -215,10 +225,17 @@ class Caller(msgspec.Struct, frozen=True):
         call, tool, arguments, context = checked
         use, began, result = _use_of(checked), trio.current_time(), None
         try:
-            async with _open_reports(partial(self.on_progress, call)) as report:
-                result = await tool.run(arguments, replace(context, on_progress=report))
+            with tool_span(tool, call, context) as end:
+                async with _open_reports(partial(self.on_progress, call)) as report:
+                    result = await tool.run(arguments, replace(context, on_progress=report))
+                end(result)
+            seconds = trio.current_time() - began
             return await store(result)
         finally:
+            ending = "cancelled" if result is None else "error" if result.is_error else "ok"
+            self.count(
+                tool.name, ending, trio.current_time() - began if result is None else seconds
+            )
             if self.plugins.watches_tool_calls:
                 ended = ToolUseResult(
                     **asdict(use), result=result, seconds=trio.current_time() - began

@@ -36,7 +36,7 @@ from turnkeeper.transcript.messages import (
 )
 from turnkeeper.transcript.refusals import EARLIER_MESSAGES, FILTERED, without_earlier
 from turnkeeper.turn import demands
-from turnkeeper.turn.calls import Caller, WaitHost, planned
+from turnkeeper.turn.calls import Caller, CountCall, WaitHost, not_counted, planned
 from turnkeeper.turn.progress import Progress
 from turnkeeper.turn.prompt import estimate_prompt
 
@@ -56,6 +56,7 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True):
     settings: Settings = Settings()
     plugins: Plugins = Plugins()
     policies: Sequence[ToolPolicy] = ()
+    count_tool: CountCall = not_counted
     max_model_calls: int = MAX_MODEL_CALLS
     needs_tools: bool = False
     """Whether any tool is the program's own, so that the model must not be asked without them."""
@@ -132,6 +133,7 @@ def caller_for(turn: Turn, host: TurnHost) -> Caller:
         host.on_tool_progress,
         host,
         turn.policies,
+        turn.count_tool,
     )
 
 

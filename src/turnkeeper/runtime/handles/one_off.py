@@ -25,6 +25,7 @@ from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import AssistantMessage, Message, ToolResultMessage, UserMessage
 from turnkeeper.turn.loop import TurnHost, run_turn
 from turnkeeper.turn.progress import Progress
+from turnkeeper.turn.spans import run_span
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +55,9 @@ class OneOff:
         """
         async with self._attempting:
             if self._outcome is None:
-                self._outcome = await self._attempt(earlier, request, on_text)
+                with run_span("", self._session.agent_id, self._run_id, request) as end:
+                    self._outcome = await self._attempt(earlier, request, on_text)
+                    end(self._outcome)
                 self._steps = []
             return self._outcome
 

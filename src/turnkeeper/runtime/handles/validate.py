@@ -3,8 +3,9 @@
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from turnkeeper import jsontext
+from turnkeeper import jsontext, tracing
 from turnkeeper.clock import Clock
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.runs.record import Request
@@ -39,6 +40,8 @@ def checked(request: Request, run_id: str | None) -> Request:
         raise InvalidRequestError("A run's time-out is more than 0 seconds.")
     if request.settings:
         _check_settings(request.settings)
+    if not request.traceparent and (parent := tracing.traceparent()):
+        request = replace(request, traceparent=parent)
     try:
         if request.metadata and len(jsontext.encode(request.metadata)) > MAX_METADATA_BYTES:
             raise InvalidRequestError(f"Metadata has at most {MAX_METADATA_BYTES:,} bytes.")

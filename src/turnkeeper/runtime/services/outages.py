@@ -22,6 +22,7 @@ from turnkeeper.runs.record import Outage
 from turnkeeper.runs.usage import Account
 from turnkeeper.runtime.services.meter import Meter
 from turnkeeper.storage.interface import Storage
+from turnkeeper.turn.spans import traced
 
 _SET_UP_WRONGLY = ("auth", "billing", "model_not_found")
 _PROBES = Account("", "", "", "probe")
@@ -41,7 +42,7 @@ class Outages:
     def guarded(self, models: Iterable[Model], account: Account) -> Sequence[Model]:
         """The catalog's `models`, in the form in which sessions may call them, on `account`."""
         guards = (self._guarded.get(id(model)) or self._guard(model) for model in models)
-        return [guard.around(self._meter.around(guard.inner, account)) for guard in guards]
+        return [g.around(traced(self._meter.around(g.inner, account), account)) for g in guards]
 
     def statuses(self) -> list[ModelStatus]:
         """How each model was last seen. One that no run has needed yet is not listed."""

@@ -1,7 +1,7 @@
 """What a runtime counts as it works. Plain numbers, so that counting costs a turn nothing much."""
 
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 import trio
@@ -12,6 +12,8 @@ from turnkeeper.transcript.messages import Usage
 
 QUICK_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 SLOW_SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+MAX_TOOL_NAMES = 500
+"""A program may make tools for each customer, and every name is a series in Prometheus."""
 
 _LAG_EVERY_SECONDS = 0.25
 
@@ -52,6 +54,9 @@ class Statistics:
         """By reason, and `ok` or `failed`."""
         self.fallbacks = Counter[tuple[str, str]]()
         """By the model that failed, and the kind of its error."""
+        self.tool_calls = Counter[tuple[str, str]]()
+        """By tool, and `ok`, `error` or `cancelled`."""
+        self.tool_seconds = defaultdict[str, Durations](lambda: Durations(SLOW_SECONDS))
         self.queue_waits, self.turns = Durations(SLOW_SECONDS), Durations(SLOW_SECONDS)
         self.lock_waits, self.loop_lag = Durations(SLOW_SECONDS), Durations(QUICK_SECONDS)
         self.transcript_syncs, self.commits = Durations(QUICK_SECONDS), Durations(QUICK_SECONDS)
@@ -72,6 +77,12 @@ class Statistics:
         self.tokens[model, "output"] += usage.output
         self.tokens[model, "cache_read"] += usage.cache_read
         self.tokens[model, "cache_write"] += usage.cache_write
+
+    def count_tool(self, tool: str, ending: str, seconds: float) -> None:
+        if tool not in self.tool_seconds and len(self.tool_seconds) >= MAX_TOOL_NAMES:
+            tool = "(other)"
+        self.tool_calls[tool, ending] += 1
+        self.tool_seconds[tool].add(seconds)
 
     def found_busy(self, key: str, error: SessionBusyError) -> None:
         since = self.blocked[key].since if key in self.blocked else trio.current_time()

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import trio
 
+from turnkeeper import tracing
 from turnkeeper.errors import TurnkeeperError, UnavailableError
 from turnkeeper.runs.record import Outcome, RunRecord
 from turnkeeper.runs.recovery import are_for_a_program
@@ -26,7 +27,7 @@ from turnkeeper.runtime.actor.sync import (
 from turnkeeper.runtime.services.events import RowChanged
 from turnkeeper.runtime.services.mailbox import Mailbox
 from turnkeeper.runtime.services.shared import Services
-from turnkeeper.runtime.subjects import work_for
+from turnkeeper.runtime.subjects import work_for, work_in
 from turnkeeper.runtime.supervision.loop import run_actor
 from turnkeeper.tasks import Answer
 
@@ -156,6 +157,8 @@ class Supervisor:
 
     async def _supervise(self, state: SessionState) -> None:
         work_for(state.key)
+        work_in(self.services.config.state_dir)
+        tracing.call_from(None)  # The actor outlives the span of the message that started it.
         crashes: list[float] = []
         while self.sessions.get(state.key) is state:
             try:

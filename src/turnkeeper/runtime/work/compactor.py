@@ -8,6 +8,7 @@ from functools import partial
 import trio
 from msgspec.structs import replace
 
+from turnkeeper import tracing
 from turnkeeper.compaction.budget import Budget, budget_for, total_tokens
 from turnkeeper.compaction.compact import compact
 from turnkeeper.compaction.fit import fit_results
@@ -28,6 +29,7 @@ from turnkeeper.tasks import Answer
 from turnkeeper.transcript.context import Context
 from turnkeeper.transcript.recall import TOOL_NAME as RECALL_TOOL
 from turnkeeper.turn.loop import Turn
+from turnkeeper.turn.spans import compaction_span
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +44,7 @@ class Compactor:
         self._port, self._session, self._run, self._spec = port, port.session, port.run, spec
         self._compactions, self._config = port.compactions, port.session.agent.compaction
         self._models = _session_models(port.session, port.run.request.model)
+        self._span = tracing.traceparent()  # The actor, which starts a compaction, is outside it.
         self.squeezed_tokens = 0
         """What this turn's requests leave out of tool results, and so providers do not count."""
 
@@ -127,11 +130,15 @@ class Compactor:
             work_for(session.key, self._run.id)
             summary, flushed, error = None, False, None
             try:
-                with port.scope:
+                with (
+                    port.scope,
+                    compaction_span(self._spec.context, reason, tokens, self._span) as end,
+                ):
                     flushed = flush and await self._flush(port, context)
                     if reason:
                         job = await self._job(reason, context, budget, tokens, waited_for)
                         summary = await self._summarise(port, job)
+                        end(summary.tokens_after)
             except Exception as raised:
                 if not isinstance(error := raised, TurnkeeperError):
                     logger.exception("A compaction failed in %s", session.key)

@@ -76,6 +76,7 @@ async def prepare_turn(
         settings=request.settings or _NO_SETTINGS,
         plugins=session.services.plugins,
         policies=(session.services.config.tools, agent.tools),
+        count_tool=session.services.statistics.count_tool,
         needs_tools=bool(own),
         withheld=lambda: names.intersection(_of_no_use_yet(session.row, current(), notes)),
     )

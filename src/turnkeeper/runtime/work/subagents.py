@@ -9,6 +9,7 @@ from typing import TypeVar
 import trio
 from msgspec.structs import replace
 
+from turnkeeper import tracing
 from turnkeeper.errors import InvalidRequestError, ToolError, UnavailableError
 from turnkeeper.runs import subagents
 from turnkeeper.runs.record import Outcome, ParentRun, Request
@@ -78,6 +79,7 @@ class Delegation:
             raise ToolError("Not run: a colleague has taken this chat over.")
         key, run_id = subagents.child_of(port.session.key, context.call_id, delegate.agent_id)
         request = subagents.child_request(port.session.key, port.run.id, port.run.request, task)
+        request = replace(request, traceparent=tracing.traceparent())
         port.give_up_slot()  # The child needs one.
         outcome = None
         with port.turn.unless_paused() as pause:

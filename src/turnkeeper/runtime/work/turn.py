@@ -33,6 +33,7 @@ from turnkeeper.transcript.background import is_heartbeat
 from turnkeeper.transcript.messages import AssistantMessage, Text
 from turnkeeper.transcript.silence import TOKEN
 from turnkeeper.turn.loop import Turn
+from turnkeeper.turn.spans import run_span
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ async def take_turn(port: TurnPort) -> None:
     work_for(key, run.id)
     with port.scope:
         try:
-            result = await while_parent_runs(port, partial(_work_in_a_slot, port))
+            result = await while_parent_runs(port, partial(_work_in_a_span, port))
             await port.finish(result.outcome, result.reply, result.row_changes, result.afterwards)
         except Exception as error:
             if not isinstance(error, TurnkeeperError):
@@ -63,6 +64,16 @@ async def take_turn(port: TurnPort) -> None:
             elif not port.turn.dismissed:
                 logger.info("Run %r of %s failed: %s", run.id, key, error)
             await port.fail(error)
+
+
+async def _work_in_a_span(port: TurnPort) -> _Result:
+    session, run = port.session, port.run
+    if not run.request.respond:
+        return await _work_in_a_slot(port)
+    with run_span(session.key, session.agent_id, run.id, run.request) as end:
+        result = await _work_in_a_slot(port)
+        end(result.outcome)
+        return result
 
 
 async def _work_in_a_slot(port: TurnPort) -> _Result:

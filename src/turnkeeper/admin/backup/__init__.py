@@ -1,0 +1,1 @@
+"""`turnkeeper backup` and `turnkeeper restore`."""
