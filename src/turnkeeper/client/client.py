@@ -47,22 +47,27 @@ async def connect(
     timeout_seconds: float = 30,
     reconnect_seconds: float = 300,
 ) -> AsyncIterator["Client"]:
-    """Connect to a gateway, and stay connected until the block ends.
+    """Connect to a gateway, and connect again whenever the connection is lost.
 
     Args:
-        url: Such as `ws://127.0.0.1:18789` or `wss://host`.
+        url: The gateway's `ws://` or `wss://` address.
         token: The gateway's token, or an end user's.
-        password: The gateway's password, if it is in password mode.
-        scopes: The rights to ask for.
-        all_events: Get every session's events, and not only those of the sessions that this client
-            has sent to or subscribed to.
-        tls: The context for `wss`. By default the system's authorities are trusted.
+        password: The gateway's password, if it has one in place of a token.
+        scopes: The rights to ask for. By default, all of them.
+        all_events: Get the events of every session, and not only of those that this client has
+            sent to or subscribed to.
+        tls: The settings for `wss://`, if not the system's.
         timeout_seconds: The limit on each attempt to connect, and on each call.
-        reconnect_seconds: After this long with no connection, all that waits gets `NoAnswerError`.
+        reconnect_seconds: After this long with no connection, all that waits raises
+            `NoAnswerError`.
+
+    Yields:
+        The `Client`, which works until the block ends.
 
     Raises:
+        RefusedError: The gateway refused the credential.
         NoAnswerError: The first attempt failed. It is the only one that is not repeated.
-        RefusedError: The gateway did not accept the secret.
+        ProtocolError: The server is not a gateway.
     """
     dialling = Dialling(
         url=url,
@@ -83,7 +88,11 @@ async def connect(
 
 
 class Client:
-    """Made by `connect`. Any number of tasks may use it at once."""
+    """A connection to a gateway. `connect` makes it, and any number of tasks may use it at once.
+
+    Each method that asks the gateway raises `RefusedError` if it refuses for good,
+    `UnavailableError` if it refuses for now, and `NoAnswerError` if no answer comes in time.
+    """
 
     def __init__(self, line: Line) -> None:
         self._line = line
@@ -102,17 +111,17 @@ class Client:
 
     @property
     def hello(self) -> Hello:
-        """What the gateway said of itself on the latest connection."""
+        """What the gateway said of itself on the latest connection: its version, methods and limits."""
         return self._line.hello
 
     async def call(self, method: str, /, **params: object) -> Any:
-        """Call any method, and return its payload. Params are spelled as on the wire.
+        """Call any method of the gateway, and return its payload.
 
-        Raises:
-            RefusedError: The gateway refused the request.
-            UnavailableError: The gateway could not serve it now.
-            NoAnswerError: The connection was lost, or no answer came in time. The request is not
-                repeated, and may have taken effect.
+        A call that was sent when the connection is lost raises `NoAnswerError`, and is not repeated.
+
+        Args:
+            method: Its name, such as `sessions.list`.
+            **params: Its parameters, spelled as on the wire, as in `sessionKey`.
         """
         return await self.request(method, params)
 
@@ -124,11 +133,13 @@ class Client:
         timeout_seconds: float | None = None,
         expect_final: bool = False,
     ) -> Any:
-        """Do as `call` does, with more options.
+        """Do as `call` does, with options.
 
         Args:
-            timeout_seconds: In place of the limit that `connect` was given.
-            expect_final: Wait past a first response of `accepted`, such as `agent` gives.
+            method: The method's name.
+            params: Its parameters, spelled as on the wire.
+            timeout_seconds: The limit for this call, in place of the connection's.
+            expect_final: Wait past an answer whose status is `accepted`, as that of `agent` is.
         """
         return await self._ask(
             method, params, object, seconds=timeout_seconds, expect_final=expect_final
@@ -149,14 +160,12 @@ class Client:
         It is sent again under the same key on each new connection, so it runs exactly once.
 
         Args:
-            idempotency_key: The run's id. By default a new one is made.
-            files: As for `Session.send`.
-            output: As for `Session.send`. The gateway gets only its schema.
-            params: Any other params of `chat.send`.
-
-        Raises:
-            RefusedError: The gateway refused the message.
-            NoAnswerError: No acknowledgement came. It is safe to send again under the same key.
+            session_key: The session, by its whole key or its last part.
+            text: The message, or a slash command.
+            idempotency_key: The run's id. By default it is a new random one.
+            files: PDFs, text files or pictures, as for `Session.send`.
+            output: A type or a JSON Schema, as for `Session.send`. The gateway gets only the schema.
+            **params: Any other parameters of `chat.send`, spelled as on the wire.
         """
         if typed := None if output is None else output_type(output):
             params["outputSchema"] = typed.stored.schema
@@ -175,7 +184,14 @@ class Client:
         sender: Sender | str | None = None,
         idempotency_key: str | None = None,
     ) -> Run:
-        """Send a colleague's reply, as `Session.say` does. Like `send`, it happens exactly once."""
+        """Send a colleague's reply, as `Session.say` does. Like `send`, it happens exactly once.
+
+        Args:
+            session_key: The session.
+            text: The reply.
+            sender: Who wrote it.
+            idempotency_key: The run's id. By default it is a new random one.
+        """
         params: dict[str, object] = {"message": text}
         if sender is not None:
             params["sender"] = Sender(sender) if isinstance(sender, str) else sender
@@ -200,7 +216,13 @@ class Client:
     async def retry(
         self, session_key: str, run_id: str, *, idempotency_key: str | None = None
     ) -> Run:
-        """Give a failed run a new one, as `Session.retry` does. Asking twice gives one run."""
+        """Give a failed run a new one, as `Session.retry` does, and return that.
+
+        Args:
+            session_key: The session.
+            run_id: The run that failed.
+            idempotency_key: The new run's id. Without one, asking twice gives the same run too.
+        """
         new_id = idempotency_key or f"retry:{uuid.uuid5(uuid.NAMESPACE_OID, run_id)}"
         return await self._submit("chat.retry", session_key, new_id, {"runId": run_id})
 
@@ -229,7 +251,12 @@ class Client:
         )
 
     async def abort(self, session_key: str, run_id: str | None = None) -> Sequence[str]:
-        """End one run, or all of a session's. Returns the ids of those that ended."""
+        """Stop runs for good, and return the ids of those that this ended.
+
+        Args:
+            session_key: The session.
+            run_id: The run to stop. Without it, all of the session's runs are stopped.
+        """
         params = {"sessionKey": session_key, **({"runId": run_id} if run_id else {})}
         # Repeating an abort of everything could end what was sent after it.
         return (await self._ask("chat.abort", params, Aborted, repeatable=bool(run_id))).run_ids
@@ -237,15 +264,24 @@ class Client:
     async def history(
         self, session_key: str, limit: int = 200, offset: int | None = None
     ) -> History:
-        """Return the newest `limit` messages, oldest first. `offset` skips that many newer ones."""
+        """Return a page of the newest messages, with the oldest first.
+
+        Args:
+            session_key: The session.
+            limit: The most messages on the page.
+            offset: How many of the newest to pass over.
+        """
         page = {"limit": limit} if offset is None else {"limit": limit, "offset": offset}
         params = {"sessionKey": session_key, **page}
         return await self._ask("chat.history", params, History, repeatable=True)
 
     async def active_runs(self, session_key: str) -> list[Run]:
-        """The run in progress, then those that wait, whoever sent them. Subscribes to the session.
+        """Return the run in progress, then those that wait, whoever sent them.
 
-        These raise `NoAnswerError` if the connection is lost before they end.
+        These runs raise `NoAnswerError` if the connection is lost before they end.
+
+        Args:
+            session_key: The session. The client stays subscribed to it.
         """
         key, mirrors = self._key(session_key), self._line.mirrors
         with self._line.feed(RUN_EVENTS) as meanwhile:
@@ -262,7 +298,11 @@ class Client:
         return [self._handle(run, repeated=False) for run in runs]
 
     async def subscribe(self, session_key: str | None = None) -> None:
-        """Get one session's events, or with no key every row's changes, on every connection."""
+        """Have the gateway send more events, on this connection and on every later one.
+
+        Args:
+            session_key: The session whose events to get. Without it, every row's changes come.
+        """
         key = session_key if session_key is None else self._key(session_key)
         if key not in self._subscriptions:
             answer, exchange = Answer[None](), self._line.exchange
@@ -285,9 +325,13 @@ class Client:
 
     @contextmanager
     def events(self, *names: str) -> Iterator[AsyncIterator[Event]]:
-        """The events with these names, or all, that come within a `with` block.
+        """Give an iterator of the events that come while a `with` block lasts.
 
-        Those sent between two connections are missed: `follow` and runs miss nothing.
+        Those sent between two connections are missed, whereas `follow` and runs miss nothing. The
+        iterator raises `FellBehindError` if too many events go unread.
+
+        Args:
+            *names: Only the events with these names. By default, all.
         """
         with self._line.feed(names) as feed:
             yield feed
@@ -296,9 +340,11 @@ class Client:
     async def follow(
         self, session_key: str, after: str | None = None
     ) -> AsyncIterator[AsyncIterator[Message]]:
-        """A session's stored messages, in order, with no gap or repeat across reconnects.
+        """Give an iterator of a session's stored messages, with no gap or repeat across reconnects.
 
-        `after` is the `id` of the last one seen, `""` for all, or `None` for those from now on.
+        Args:
+            session_key: The session.
+            after: The `id` of the last message seen, `""` for all, or `None` for those from now on.
         """
         if after is None:
             end = await self.history(session_key, 1)

@@ -58,6 +58,8 @@ class Stored(_Payload, frozen=True):
 
 
 class Message(_Payload, frozen=True):
+    """A stored message, as a gateway shows it."""
+
     role: str
     """`user`, `assistant`, `toolResult`, or `system` for a compaction."""
     content: str | tuple[dict[str, Any], ...] = ""
@@ -86,6 +88,7 @@ class Message(_Payload, frozen=True):
 
     @property
     def text(self) -> str:
+        """Its text blocks, joined."""
         if isinstance(self.content, str):
             return self.content
         return "".join(part.get("text", "") for part in self.content if part.get("type") == "text")
@@ -161,6 +164,8 @@ class MessageEvent(_Payload, frozen=True):
 
 
 class Event(msgspec.Struct, frozen=True):
+    """One event of the gateway: its name, and its payload as plain JSON values."""
+
     name: str
     payload: Any
 

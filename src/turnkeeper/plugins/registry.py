@@ -186,10 +186,12 @@ class Plugins:
         return _as_summary(await _call(self._providers[name], request, seconds))
 
     async def after_compaction(self, result: CompactionResult) -> None:
+        """Tell the `after_compaction` hooks of `result`. Their errors are only logged."""
         await self._notify("after_compaction", result)
 
     @property
     def watches_model_calls(self) -> bool:
+        """Whether any hook is registered for model calls."""
         return bool(self._hooks["before_model_call"] or self._hooks["after_model_call"])
 
     async def before_model_call(self, call: ModelCall) -> str | None:
@@ -197,10 +199,12 @@ class Plugins:
         return await self._ask_guards("before_model_call", call)
 
     async def after_model_call(self, result: ModelCallResult) -> None:
+        """Tell the `after_model_call` hooks of `result`. Their errors are only logged."""
         await self._notify("after_model_call", result)
 
     @property
     def watches_tool_calls(self) -> bool:
+        """Whether any hook is registered for tool calls."""
         return bool(self._hooks["before_tool_call"] or self._hooks["after_tool_call"])
 
     async def before_tool_call(self, use: ToolUse) -> str | None:
@@ -208,6 +212,7 @@ class Plugins:
         return await self._ask_guards("before_tool_call", use)
 
     async def after_tool_call(self, result: ToolUseResult) -> None:
+        """Tell the `after_tool_call` hooks of `result`. Their errors are only logged."""
         await self._notify("after_tool_call", result)
 
     async def _ask_guards(self, hook_name: HookName, event: HookEvent) -> str | None:

@@ -52,13 +52,34 @@ async def open_runtime(
 ) -> AsyncIterator[Runtime]:
     """Run the sessions of a state directory, and resume whatever was left unfinished there.
 
-    `tools` is a list, or a function that gives one for each run's `ToolContext`.
-    `config` is laid over the directory's files, or is the path of a file to read in their place.
-    `models` are the program's own; the first is the default unless the config names another.
-    With a `database` URL, sessions are kept in PostgreSQL and shared with other runtimes.
-    Leaving the block waits `drain_seconds` for accepted messages; the rest resume next time.
-    With `resume=False`, as for a one-off command, no timer starts and no old run is taken up.
-    With session keys as `resume`, no timer starts, and only those sessions' runs are taken up.
+    Enter it with `async with` on trio or asyncio, or with a plain `with` for handles that block.
+
+    Args:
+        state_dir: Holds the config and the sessions, and is made if need be. By default it is
+            `OPENCLAW_STATE_DIR`, or else `~/.turnkeeper`.
+        tools: The functions that the model may call, or a function that chooses them for each
+            run's `ToolContext`.
+        instructions: The system prompt, or a function that makes one from each run's
+            `ToolContext`. By default it is the config's, or else the workspace's files.
+        config: A mapping to lay over the directory's files, or a file to read in their place.
+        models: The program's own. The first is the default, unless the config names another.
+        plugins: Functions that register hooks, besides the installed ones.
+        database: A PostgreSQL URL. Sessions are then kept there, and shared with other runtimes.
+        resume: With `False`, no timer starts and no old run is taken up. With session keys, no
+            timer starts, and only those sessions' runs are taken up.
+        drain_seconds: How long the end of the block waits for accepted messages. The rest resume
+            at the next start, as all do if an exception ends the block.
+        clock: The source of wall time and of ids, for tests.
+        disk: What does the file operations, for tests.
+
+    Yields:
+        The `Runtime`, which works until the block ends.
+
+    Raises:
+        ConfigError: A setting, a tool or a plugin is not valid.
+        StateDirInUseError: Another runtime has the state directory.
+        StorageError: The stored data cannot be read; or, later, a write failed in such a way that
+            nothing more can be promised. That also cancels the block.
     """
     settings, clock = settings_of(state_dir, config, database), clock or Clock()
     only = None if resume is True else {canonical_key(key, settings) for key in resume or ()}

@@ -47,9 +47,11 @@ class Query(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def filters_rows(self) -> bool:
+        """Whether any condition needs a look at each row's fields."""
         return any((self.updated_since, self.label, self.session_id, self.spawned_by, self.search))
 
     def matches(self, key: str, row: Facts) -> bool:
+        """Whether the session `key` meets the conditions on the fields of its `row`."""
         searched = (key, row.label, row.title, row.display_name, row.subject, row.session_id)
         return (
             (row.updated_at or 0) >= (self.updated_since or 0)

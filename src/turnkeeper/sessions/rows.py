@@ -121,6 +121,7 @@ class Row(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
 
     @property
     def unread(self) -> bool:
+        """Whether it was marked as unread, or has had activity since it was marked as read."""
         if self.marked_unread_at is not None:
             return True
         latest = max(self.last_interaction_at or 0, self.last_activity_at or 0)

@@ -24,6 +24,7 @@ class FakeClock(Clock):
         self.set(start)
 
     def now_ms(self) -> int:
+        """Return the time, in milliseconds since the epoch."""
         return round((self._offset_seconds + self._trio_clock.current_time()) * 1000)
 
     def set(self, moment: str) -> None:
@@ -32,6 +33,7 @@ class FakeClock(Clock):
         self._offset_seconds = seconds - self._trio_clock.current_time()
 
     def jump(self, seconds: float) -> None:
+        """Move the wall clock by `seconds`, forward or back. No timer fires."""
         self._offset_seconds += seconds
 
 

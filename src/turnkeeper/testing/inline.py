@@ -11,6 +11,8 @@ T = TypeVar("T")
 
 
 class InlineDisk(Disk):
+    """Does real file operations on the event loop, so that mock time cannot pass during one."""
+
     async def _off_loop(self, job: Callable[[], T]) -> T:
         await trio.lowlevel.cancel_shielded_checkpoint()
         try:

@@ -56,6 +56,7 @@ class ScriptedModel:
         self.requests: list[ModelRequest] = []
 
     async def complete(self, request: ModelRequest, on_text: Callable[[str], None]) -> Completion:
+        """Record `request`, and answer with the script's next line, which streams to `on_text`."""
         await trio.lowlevel.checkpoint()
         self.requests.append(replace(request, messages=tuple(request.messages)))
         tokens = estimate_tokens(request.system) + sum(each.tokens for each in request.messages)

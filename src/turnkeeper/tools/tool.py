@@ -137,10 +137,12 @@ class Tool:
 
     @property
     def description(self) -> str:
+        """What the model is told that the tool does."""
         return self.spec.description
 
     @property
     def schema(self) -> Schema:
+        """The JSON Schema of its arguments."""
         return self.spec.parameters
 
     def with_call(self, call: Call) -> Self:

@@ -79,6 +79,7 @@ class Entry(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_default
         return jsontext.encode(self)
 
     def stored_as(self, line: bytes) -> "Entry":
+        """Remember the `line` that it was read from, so that a copy keeps unknown fields."""
         self.__dict__["line"] = line
         return self
 

@@ -114,6 +114,7 @@ class Usage(msgspec.Struct, frozen=True, gc=False, rename="camel"):
 
     @property
     def prompt_tokens(self) -> int:
+        """The size of the whole request, cached or not."""
         return self.input + self.cache_read + self.cache_write
 
 
@@ -166,6 +167,8 @@ class _Message(msgspec.Struct, frozen=True, dict=True, tag_field="role", rename=
 
 
 class UserMessage(_Message, frozen=True, tag="user", omit_defaults=True):
+    """What a person or a job sent. `text` has its words, and `blocks` its attachments too."""
+
     timestamp: int = 0
     idempotency_key: str | None = None
     sender: Sender | None = None
@@ -174,6 +177,8 @@ class UserMessage(_Message, frozen=True, tag="user", omit_defaults=True):
 
 
 class AssistantMessage(_Message, frozen=True, tag="assistant", omit_defaults=True):
+    """What one model call wrote: text, thinking and `tool_calls`, with the call's `usage`."""
+
     api: str = ""
     provider: str = ""
     model: str = ""
@@ -200,10 +205,13 @@ class AssistantMessage(_Message, frozen=True, tag="assistant", omit_defaults=Tru
 
     @property
     def failed(self) -> bool:
+        """Whether it only closes a run that ended with an error or an abort."""
         return self.stop_reason in ("error", "aborted")
 
 
 class ToolResultMessage(_Message, frozen=True, tag="toolResult"):
+    """The result of the tool call `tool_call_id`, as the model is sent it."""
+
     tool_call_id: str
     tool_name: str = ""
     is_error: bool = False

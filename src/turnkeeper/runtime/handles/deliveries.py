@@ -14,9 +14,10 @@ POLL_SECONDS = 5
 
 
 class Deliveries(AsyncIterator[Delivery]):
-    """Each unconfirmed reply, oldest first, and then new ones as they finish.
+    """An endless iterator of finished replies: the unconfirmed ones, oldest first, then new ones.
 
-    Delivery is at least once: what is not confirmed comes again to the next reader, for 7 days.
+    `Runtime.deliveries` makes it. Delivery is at least once: what is not confirmed comes again to
+    the next reader, for 7 days.
     """
 
     def __init__(
@@ -46,7 +47,14 @@ class Deliveries(AsyncIterator[Delivery]):
         return delivery
 
     async def confirm(self, delivery: Delivery | str) -> bool:
-        """Say, by it or its id, that it has reached its chat. `False` if that was known."""
+        """Record that a reply has reached its chat, so that it is not handed out again.
+
+        Args:
+            delivery: The delivery, or its id.
+
+        Returns:
+            `False` if it was confirmed already, or is unknown.
+        """
         delivery_id = delivery if isinstance(delivery, str) else delivery.id
         return await self._services.storage.deliveries.confirm(delivery_id)
 

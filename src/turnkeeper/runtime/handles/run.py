@@ -126,7 +126,16 @@ class Run:
         return bool(await self._session.abort(self.id))
 
     async def retry(self, *, idempotency_key: str | None = None) -> "Run":
-        """Give a failed run a new one, as `Session.retry` does."""
+        """Give this run, which has failed, a new one that goes on from its last stored entry.
+
+        No message is stored twice, and no tool runs again.
+
+        Args:
+            idempotency_key: The new run's id. Without one, asking twice gives the same run too.
+
+        Raises:
+            InvalidRequestError: The run did not fail, or a later message has come.
+        """
         return await self._session.retry(self.id, idempotency_key=idempotency_key)
 
 

@@ -53,7 +53,20 @@ T = TypeVar("T")
 
 
 class Session:
-    """One conversation. A handle costs nothing, and reading through it changes nothing."""
+    """The handle on one conversation. It costs nothing, and reading through it changes nothing.
+
+    `Runtime.session` and `Runtime.route` make it. Its methods take effect in the order that they
+    are called, and a change is durable when its method returns.
+
+    Besides the errors that each names, a method that changes something raises
+    `InvalidRequestError` if the key's agent does not exist, `UnavailableError` if the runtime has
+    stopped or storage takes no writes, and `SessionBusyError` if another process keeps the lock.
+
+    Attributes:
+        key: The whole session key.
+        agent_id: The agent that answers it.
+        route: The chat that replies are delivered to, if `Runtime.route` made the handle.
+    """
 
     def __init__(self, supervisor: Supervisor, key: str, route: Inbound | None = None) -> None:
         self._supervisor, self._services = supervisor, supervisor.services
@@ -79,15 +92,29 @@ class Session:
         max_output_tokens: int | None = None,
         tool_choice: str | None = None,
     ) -> Run:
-        """Return once the message is durable. Its run's id is the idempotency key.
+        """Queue a message, and return its run once the message is durable.
 
-        `sender` and `metadata` are stored with it and given to tools. With `respond=False` it is
-        only stored, as context for later. `authorised` says whether its slash commands count; by
-        default they do unless it has a sender or a route.
+        The run goes on whether or not anyone waits for it, and after a crash too.
 
-        `files` are PDFs, text files or pictures: each a path, a name with bytes, or a block.
-        With an `output`, which is a type or a JSON Schema, the reply's `output` is a checked value
-        of it. `tool_choice` is `auto`, `none`, `required` or the name of a tool to force.
+        Args:
+            text: The message, or a slash command.
+            sender: Who wrote it, or their id. It is stored with the message, and given to tools.
+            metadata: JSON that is stored, and given to tools and deliveries, but not to the model.
+            idempotency_key: The run's id. For 24 hours, the same key again gives the same run.
+            images: Pictures.
+            files: PDFs, text files or pictures: each a path, a name with bytes, or a block.
+            respond: With `False` the message is only stored, as context for later.
+            authorised: Whether slash commands count. By default they do unless the message has a
+                sender or a route that `commands.allowFrom` does not name.
+            output: A type or a JSON Schema. The reply's `output` is then a checked value of it.
+            temperature: The model's temperature for this run.
+            max_output_tokens: The most that each model call of this run may write.
+            tool_choice: `auto`, `none`, `required`, or the name of a tool to force.
+
+        Raises:
+            InvalidRequestError: The message is blank or too large, the key was used for another
+                message, or the session takes no messages.
+            UnavailableError: The queue is full, or the runtime is stopping. Nothing was stored.
         """
         typed = None if output is None else output_type(output)
         settings = Settings(
@@ -114,7 +141,13 @@ class Session:
         *,
         authorised: bool | None = None,
     ) -> Run:
-        """`send`, with every option: a model or a time-out for this run, or another origin."""
+        """Do as `send` does, with every option that a run can have.
+
+        Args:
+            request: The message, with such options as a model or a time-out for this run.
+            idempotency_key: The run's id. For 24 hours, the same key again gives the same run.
+            authorised: Whether slash commands count, as for `send`.
+        """
         request = checked(request, idempotency_key)
         command = (
             commands.parse_command(request.text) if request.respond and not request.output else None
@@ -211,6 +244,8 @@ class Session:
 
         Args:
             entry_id: The person's message to answer again. By default it is the last one.
+            idempotency_key: The new run's id. The same key again gives the same run.
+            by: If given, that message must be from the sender with this id.
         """
         change = Change(entry_id, by=by)
         return await self.resubmit(change, Request(text="", route=self.route), idempotency_key)
@@ -218,7 +253,13 @@ class Session:
     async def resubmit(
         self, change: Change, options: Request, idempotency_key: str | None = None
     ) -> Run:
-        """`edit` or `regenerate`, with the route, model and other `options` that `submit` takes."""
+        """Do as `edit` or `regenerate` does, with every option that a run can have.
+
+        Args:
+            change: Which message, and what replaces it.
+            options: The new run's route, model and other options. Its text is not used.
+            idempotency_key: The new run's id. The same key again gives the same run.
+        """
         # The old content is not known yet, so a stand-in keeps a regenerate from seeming blank.
         text = change.text if change.text and change.text.strip() else "-"
         options = checked(options.with_content(text, change.attachments or ()), idempotency_key)
@@ -226,7 +267,11 @@ class Session:
         return self._handle(*await self._ask(accept))
 
     async def find_message(self, matches: Callable[[Entry], bool]) -> Entry | None:
-        """The newest message of a person that `matches`, among those that `edit` can reach."""
+        """Return the newest person's message that `edit` can reach and that matches, or `None`.
+
+        Args:
+            matches: A test of one entry.
+        """
         row = await self._row()
         found = row and await edits.find_message(self._storage, self.key, row, matches)
         return found.entry if found else None
@@ -258,7 +303,15 @@ class Session:
         return self._handle(*await self._ask(step))
 
     async def abort(self, run_id: str | None = None) -> Sequence[str]:
-        """End one run, or all of them and any compaction. Returns the ids of those that ended."""
+        """Stop runs for good. Nothing of them starts afterwards, even after a restart.
+
+        Args:
+            run_id: The run to stop, with any that share its turn. Without it, all runs and any
+                compaction are stopped.
+
+        Returns:
+            The ids of the runs that this ended.
+        """
 
         async def step(state: SessionState) -> list[str] | LiveRun:
             return await (state.abort(run_id) if state.is_owner else order_abort(state, run_id))
@@ -269,21 +322,38 @@ class Session:
         return list((await stopped.ended.wait()).stopped or ())
 
     async def patch(self, **changes: Unpack[Changes]) -> Row:
-        """Change the row, making it if there is none. Returns once that is durable.
+        """Change the session's row, making it if there is none, and return the new row.
 
-        With `paused=True`, messages are stored and no model answers them, now or later. A reply
-        that is being written is dropped, and a tool that is running finishes.
+        Args:
+            **changes: The fields to set, such as `label`, `model` or `pinned`. `None` clears one.
+                With `paused=True`, messages are stored and no model answers them, now or later. A
+                reply that is being written is dropped, and a tool that is running finishes.
+
+        Raises:
+            InvalidRequestError: A field or a value is not valid. Nothing is changed.
         """
         return await self._ask(partial(patches.patch, changes=changes))
 
     async def reset(self) -> Row:
-        """Abort all runs and start a new transcript. The old one is archived."""
+        """Abort all runs, cancel all waits, and start a new transcript. The old one is archived.
+
+        Returns:
+            The new row.
+        """
         return await self._ask(transcripts.reset)
 
     async def compact(self, focus: str | None = None) -> Summary | None:
-        """Summarise the context, after the messages that wait. `None` if there is nothing to do.
+        """Summarise the context, after the messages that wait.
 
-        Raises `CompactionError` if no summary could be made; the context is then as it was.
+        Args:
+            focus: What the summary should take most care of.
+
+        Returns:
+            The summary, or `None` if there was nothing to summarise.
+
+        Raises:
+            CompactionError: No summary could be made. The context is as it was.
+            RunAbortedError: An abort or a reset stopped it.
         """
         work = Compact(None if focus is None else as_text(focus, "A focus") or None)
         entry_id = await self._do(work) if await self._row() else None
@@ -292,9 +362,16 @@ class Session:
     async def create(
         self, *, parent: "Session | None" = None, fork: bool = False, **changes: Unpack[Changes]
     ) -> Row:
-        """Make the session, unless it exists. A `fork` starts with its parent's context.
+        """Make the session, and return its row. One that exists already is left as it is.
 
-        A parent that is running is refused, unless this is a sub-agent: its tool is that run.
+        Args:
+            parent: The session whose model and settings it inherits.
+            fork: Start with a copy of the parent's context.
+            **changes: Fields of the row, as for `patch`.
+
+        Raises:
+            InvalidRequestError: The parent does not exist, or a fork has none.
+            UnavailableError: A fork's parent is running. That is allowed only for a sub-agent.
         """
 
         def parent_is_running() -> bool:
@@ -315,9 +392,17 @@ class Session:
     async def delete(
         self, *, keep_transcript: bool = False, check: Callable[[Row], None] | None = None
     ) -> bool:
-        """Abort its runs, remove its row and rename its transcript. `False` if there was none.
+        """Abort its runs, remove its row and archive its transcript. `erase` removes that too.
 
-        `check` is given the row at the last moment, and refuses by raising a `TurnkeeperError`.
+        Args:
+            keep_transcript: Leave the transcript under its own name.
+            check: Is given the row at the last moment, and refuses by raising a `TurnkeeperError`.
+
+        Returns:
+            `False` if there was no such session.
+
+        Raises:
+            InvalidRequestError: It is an agent's main session, which can be reset or erased.
         """
         return await self._ask(lambda state: lifecycle.delete(state, keep_transcript, check))
 
@@ -329,7 +414,18 @@ class Session:
         return await erase_tree(self._supervisor, self.key)
 
     async def restore(self, checkpoint_id: str, *, before: bool = False) -> Row:
-        """Go back to the context just after a compaction, or just `before` it."""
+        """Abort all runs, and go back to a compaction. The transcript that is left stays on disk.
+
+        Args:
+            checkpoint_id: One of the row's `compaction_checkpoints`.
+            before: Take the context from just before that compaction, and not from just after.
+
+        Returns:
+            The new row.
+
+        Raises:
+            InvalidRequestError: There is no such checkpoint, or its transcript is gone.
+        """
 
         async def step(state: SessionState) -> Row:
             source = await lifecycle.checkpoint_source(
@@ -340,7 +436,15 @@ class Session:
         return await self._ask(step)
 
     async def branch(self, checkpoint_id: str, *, before: bool = False) -> "Session":
-        """As `restore`, but in a new session, leaving this one as it is."""
+        """Return a new session that starts from a compaction of this one, which stays as it is.
+
+        Args:
+            checkpoint_id: One of the row's `compaction_checkpoints`.
+            before: Take the context from just before that compaction, and not from just after.
+
+        Raises:
+            InvalidRequestError: There is no such checkpoint, or its transcript is gone.
+        """
         await self._existing_row()
         source = await lifecycle.checkpoint_source(self._storage, self.key, checkpoint_id, before)
         key = f"agent:{self.agent_id}:dashboard:{self._services.clock.new_id()}"
@@ -349,13 +453,33 @@ class Session:
         return child
 
     async def trim(self, max_lines: int) -> int | None:
-        """Go on with the last lines only, and no summary. Returns how many, if any had to go."""
+        """Go on with the last lines only, and no summary. If any have to go, all runs are aborted.
+
+        Args:
+            max_lines: The most lines that the new transcript may have.
+
+        Returns:
+            How many lines it has, or `None` if there was nothing to cut.
+        """
         return await self._ask(partial(lifecycle.trim, max_lines=max_lines))
 
     async def navigate(self, entry_id: str, *, summary: str | bool = True) -> Entry:
-        """Carry on from another entry of the transcript. The branch that is left stays in it.
+        """Carry on from another entry, after the messages that wait.
 
-        The model is told of that branch by `summary`: your text, one written now, or nothing.
+        The branch that is left stays in the transcript.
+
+        Args:
+            entry_id: An entry of the current transcript.
+            summary: What the model is told of the branch that is left: this text, with `True` a
+                summary that is written now, or with `False` nothing.
+
+        Returns:
+            The entry that records the move.
+
+        Raises:
+            InvalidRequestError: There is no such entry.
+            CompactionError: No summary could be made. The session has not moved.
+            RunAbortedError: An abort, a reset or an erase stopped it.
         """
         entry_id = as_text(entry_id, "An entry's id")
         summary = summary if isinstance(summary, bool) else as_text(summary, "A summary")
@@ -366,18 +490,39 @@ class Session:
         )
 
     async def inject(self, text: str, label: str | None = None) -> Entry:
-        """Add a note that people see in the history, and that no model is sent."""
+        """Add a staff note, which operators see in the history, and return its entry.
+
+        No model is sent it, and no end user sees it.
+
+        Args:
+            text: The note.
+            label: A heading for it.
+        """
         return await self._add(injected_note(text, label, self._services.clock))
 
     async def add_state(self, custom_type: str, data: Any) -> Entry:
-        """Keep JSON in the transcript, as a `custom` entry. Neither people nor models see it."""
+        """Keep JSON in the transcript, and return its `custom` entry. No person or model sees it.
+
+        Args:
+            custom_type: Your name for this kind of entry.
+            data: The value.
+
+        Raises:
+            InvalidRequestError: The value has no form in JSON.
+        """
         entry_id, data = self._services.clock.new_id(), storable(data)
         return await self._add(
             Entry("custom", entry_id, custom_type=as_text(custom_type, "A type"), data=data)
         )
 
     async def add_context(self, custom_type: str, text: str, *, display: bool = False) -> Entry:
-        """Tell the model something, as a `custom_message`. People see it only with `display`."""
+        """Tell the model something without starting a turn, and return the `custom_message` entry.
+
+        Args:
+            custom_type: Your name for this kind of entry.
+            text: What the model is told.
+            display: Whether people see it in the history too.
+        """
         entry = Entry(
             "custom_message",
             self._services.clock.new_id(),
@@ -388,7 +533,7 @@ class Session:
         return await self._add(entry)
 
     async def entry(self, entry_id: str) -> Entry | None:
-        """Any entry of the current transcript."""
+        """Return the current transcript's entry with the id `entry_id`, or `None` if it has none."""
         row = await self._row()
         if row is None:
             return None
@@ -396,7 +541,7 @@ class Session:
         return branch.entries[-1] if branch.entries else None
 
     async def info(self) -> SessionInfo | None:
-        """`None` if the session has no row."""
+        """Return the row, the model and the active runs; or `None` if the session has no row."""
         await self._supervisor.watch([self.key])
         row = await self._row()
         return describe(self._supervisor, Listed(self.key, self.agent_id, row)) if row else None
@@ -404,9 +549,14 @@ class Session:
     async def history(
         self, limit: int = 200, offset: int | None = None, *, attachments: bool = True
     ) -> History:
-        """The newest messages, compacted ones too. `offset` counts back from the newest.
+        """Return a page of the newest messages, compacted ones too, with the oldest first.
 
-        Without `attachments`, large pictures and documents have empty `data`, which is far quicker.
+        Args:
+            limit: The most messages on the page.
+            offset: How many of the newest to pass over.
+
+        Raises:
+            InvalidRequestError: The limit is under 1, or the offset under 0.
         """
         if limit < 1 or (offset or 0) < 0:
             raise InvalidRequestError("A page's limit is at least 1, and its offset at least 0.")
@@ -417,34 +567,50 @@ class Session:
         return await self._storage.history(self.key, row, limit, offset, attachments=attachments)
 
     async def entries_after(self, message_id: str, *, attachments: bool = True) -> Sequence[Entry]:
-        """The history since that message, across rotations and resets. `""` is the start."""
+        """Return the history since a message, across rotations and resets.
+
+        Args:
+            message_id: The last entry that the caller has seen, or `""` for none.
+
+        Raises:
+            InvalidRequestError: The session's past has no such message.
+        """
         row = await (self._existing_row() if message_id else self._row())
         if row is None:
             return []
         return await self._storage.entries_after(self.key, row, message_id, attachments=attachments)
 
     async def search(self, query: str, *, around: str | None = None) -> Sequence[Hit]:
-        """Search this session's whole past, as its model can; or read `around` a message id."""
+        """Search this session's whole past, as its model can, and return the best passages.
+
+        Args:
+            query: Words to look for.
+            around: A message's id. The passages around that message are returned instead.
+        """
         row = await self._row()
         return await self._storage.search(self.key, row, query, around) if row else []
 
     async def context(self) -> Context:
-        """What the model still sees."""
+        """Return what the model still sees: the latest summary, and the messages since."""
         if (row := await self._row()) is None:
             return Context()
         return Context.of((await self._storage.tail(self.key, row, covers_context)).entries)
 
     async def next_request(self) -> NextRequest:
-        """The context as the model would be sent it now, with the system prompt and the tools."""
+        """Return all that the model would be sent now, with the system prompt and the tools."""
         return await next_request(self._services, self.key, await self.context())
 
     async def token_history(self, limit: int = 1000) -> TokenHistory:
-        """The size of each model call among the newest `limit` messages, and the compactions."""
+        """Return the size of each model call, and the compactions between them.
+
+        Args:
+            limit: How many of the newest messages to look at.
+        """
         entries, row = (await self.history(limit, attachments=False)).entries, await self._row()
         return token_history(entries, (row and row.compaction_checkpoints) or ())
 
     def active_runs(self) -> list[Run]:
-        """The run in progress, then those that wait. They may be from before a restart."""
+        """Return the run in progress, then those that wait. They may be from before a restart."""
         state = self._supervisor.sessions.get(self.key)
         return [self._handle(run, False) for run in state.queue.active] if state else []
 

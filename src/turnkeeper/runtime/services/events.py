@@ -23,18 +23,24 @@ class _Event(msgspec.Struct, frozen=True, tag=True):
 
 
 class RunStarted(_Event, frozen=True):
+    """A run's turn has begun, in the transcript `session_id`. After a crash it is told again."""
+
     run_id: str
     session_id: str
     origin: Origin
 
 
 class TextStreamed(_Event, frozen=True):
+    """The model has written more of a reply. This is a preview: `RunEnded` has the reply."""
+
     run_id: str
     text: str
     """All of the message so far. After a tool call or a retry, it starts again."""
 
 
 class ToolStarted(_Event, frozen=True):
+    """The model has called a tool, and the `call` is stored."""
+
     run_id: str
     call: ToolCall
 
@@ -52,11 +58,15 @@ class ToolProgressed(_Event, frozen=True):
 
 
 class ToolFinished(_Event, frozen=True):
+    """A tool call's `result` is stored."""
+
     run_id: str
     result: ToolResultMessage
 
 
 class FellBack(_Event, frozen=True):
+    """The model `from_model` has failed with an error of this `kind`, and the next one is asked."""
+
     run_id: str
     from_model: str
     kind: str
@@ -82,6 +92,8 @@ class RunResumed(_Event, frozen=True):
 
 
 class RunEnded(_Event, frozen=True):
+    """A run's `outcome` is durable."""
+
     run_id: str
     outcome: Outcome
     origin: Origin
@@ -94,22 +106,30 @@ class WaitChanged(_Event, frozen=True):
 
 
 class EntryStored(_Event, frozen=True):
+    """An `entry` was appended to the session's transcript."""
+
     entry: Entry
 
 
 class RowChanged(_Event, frozen=True):
+    """The session's row was made, changed or removed, and that is durable."""
+
     reason: str
     """`create`, `patch`, `reset`, `daily`, `idle`, `compact`, `restore`, `rewind`, `delete` or
     `edit`. A `rewind` is an edit or a regenerate, and `edit` is a hand edit of the store."""
 
 
 class CompactionStarted(_Event, frozen=True):
+    """A summary is being written. Its `reason` is such as `threshold`, `overflow` or `manual`."""
+
     run_id: str
     """The run that waits for it, or after which it began."""
     reason: str
 
 
 class CompactionEnded(_Event, frozen=True):
+    """A summary was stored; or else `error` says why not, and the context is as it was."""
+
     run_id: str
     reason: str
     error: str | None

@@ -28,6 +28,8 @@ class SystemEvent(Kind, frozen=True, tag="systemEvent"):
 
 
 class AgentTurn(Kind, frozen=True, tag="agentTurn"):
+    """A payload that sends the agent a `message`, with an optional model and time-out."""
+
     message: str
     model: Name | None = None
     thinking: str | None = None
@@ -49,6 +51,8 @@ class Delivery(Shape, frozen=True):
 
 
 class NewJob(Shape, frozen=True, kw_only=True):
+    """What `Cron.add` takes: a name, when the job runs, and what it then does."""
+
     name: Name
     schedule: Schedule
     payload: SystemEvent | AgentTurn
@@ -120,6 +124,8 @@ class PayloadPatch(Shape, frozen=True):
 
 
 class DeliveryPatch(Shape, frozen=True):
+    """The fields of a job's `Delivery` to change. `None` clears one."""
+
     mode: DeliveryMode | UnsetType = UNSET
     channel: str | UnsetType | None = UNSET
     to: str | UnsetType | None = UNSET

@@ -13,6 +13,8 @@ Words = Annotated[str, msgspec.Meta(max_length=1000)]
 
 
 class JobQuery(Shape, frozen=True, kw_only=True):
+    """Which jobs `Cron.list` gives, in what order, and which page of them."""
+
     include_disabled: bool = False
     enabled: Literal["all", "enabled", "disabled"] | None = None
     """Overrides `include_disabled`."""

@@ -35,11 +35,14 @@ class Kind(
 
 
 class At(Kind, frozen=True, tag="at"):
+    """A schedule that is due once."""
+
     at: str
     """An ISO 8601 time. With no offset it is UTC."""
 
     @property
     def at_ms(self) -> int:
+        """`at` in milliseconds since the epoch. Raises `InvalidRequestError` if it is no time."""
         try:
             moment = datetime.fromisoformat(self.at.strip())
         except ValueError:
@@ -49,12 +52,16 @@ class At(Kind, frozen=True, tag="at"):
 
 
 class Every(Kind, frozen=True, tag="every"):
+    """A schedule that is due at a fixed interval, in milliseconds."""
+
     every_ms: int
     anchor_ms: int | None = None
     """Where the intervals are counted from; by default, when the schedule was set."""
 
 
 class Expression(Kind, frozen=True, tag="cron"):
+    """A schedule that follows a cron expression."""
+
     expr: str
     """Five fields, or six with seconds first."""
     tz: str | None = None
