@@ -31,6 +31,10 @@ def test_the_two_programs_hold_one_conversation(provider, capsys):
 def test_the_other_snippets_run(provider, capsys, caplog, run):
     names = {"turnkeeper": turnkeeper}
 
+    def refund(number: str, to: str) -> dict:
+        """Refund an order."""
+        return {"order": number, "refunded": to}
+
     async def main():
         async with turnkeeper.open_runtime() as names["runtime"]:
             for fragment in FRAGMENTS:
@@ -39,7 +43,7 @@ def test_the_other_snippets_run(provider, capsys, caplog, run):
                     await running
 
         provider.script(Say(calls=[("refund", {"number": "7", "to": "card"})]))
-        tools, plugins = [names["refund_order"]], [names["register"]]
+        tools, plugins = [refund], [names["register"]]
         async with turnkeeper.open_runtime(tools=tools, plugins=plugins) as runtime:
             session = runtime.session("refunds")
             await (await session.send("Refund 7.", sender="u17")).reply()

@@ -111,13 +111,13 @@ class Client:
 
     @property
     def hello(self) -> Hello:
-        """What the gateway said of itself on the latest connection: its version, methods and limits."""
+        """What the gateway last said of itself: its version, its methods and its limits."""
         return self._line.hello
 
     async def call(self, method: str, /, **params: object) -> Any:
         """Call any method of the gateway, and return its payload.
 
-        A call that was sent when the connection is lost raises `NoAnswerError`, and is not repeated.
+        A call that was sent when the connection is lost raises `NoAnswerError`. It is not resent.
 
         Args:
             method: Its name, such as `sessions.list`.
@@ -164,7 +164,7 @@ class Client:
             text: The message, or a slash command.
             idempotency_key: The run's id. By default it is a new random one.
             files: PDFs, text files or pictures, as for `Session.send`.
-            output: A type or a JSON Schema, as for `Session.send`. The gateway gets only the schema.
+            output: A type or a JSON Schema, as for `Session.send`. The gateway gets its schema.
             **params: Any other parameters of `chat.send`, spelled as on the wire.
         """
         if typed := None if output is None else output_type(output):
@@ -201,7 +201,14 @@ class Client:
     async def edit(
         self, session_key: str, message_id: str, text: str, *, idempotency_key: str | None = None
     ) -> Run:
-        """Replace a person's message, as `Session.edit` does. It runs once and raises as `send`."""
+        """Replace a person's message, as `Session.edit` does. Like `send`, it runs exactly once.
+
+        Args:
+            session_key: The session.
+            message_id: The `id` of the old message.
+            text: The new text.
+            idempotency_key: The new run's id. By default it is a new random one.
+        """
         params: dict[str, object] = {"messageId": message_id, "message": text}
         run_id = idempotency_key or str(uuid.uuid4())
         return await self._submit("chat.edit", session_key, run_id, params)
@@ -209,7 +216,13 @@ class Client:
     async def regenerate(
         self, session_key: str, message_id: str | None = None, *, idempotency_key: str | None = None
     ) -> Run:
-        """Have a message answered again, as `Session.regenerate` does. Otherwise as `edit`."""
+        """Have a message answered again, as `Session.regenerate` does. It runs exactly once.
+
+        Args:
+            session_key: The session.
+            message_id: The `id` of the person's message. By default it is the last one.
+            idempotency_key: The new run's id. By default it is a new random one.
+        """
         run_id = idempotency_key or str(uuid.uuid4())
         return await self._submit("chat.regenerate", session_key, run_id, {"messageId": message_id})
 

@@ -36,7 +36,17 @@ T = TypeVar("T")
 
 
 class Runtime:
-    """Made by `open_runtime`."""
+    """The sessions of one state directory or database, while they run. `open_runtime` makes it.
+
+    Any number of tasks may use it at once.
+
+    Attributes:
+        config: The settings in force.
+        cron: The scheduled jobs.
+        waits: The tool calls that await an approval or a result.
+        clock: The source of wall time.
+        started_at: When it was opened, in milliseconds since the epoch.
+    """
 
     def __init__(self, supervisor: Supervisor, background: trio.Nursery) -> None:
         self._supervisor, self._background = supervisor, background
@@ -53,14 +63,37 @@ class Runtime:
         self.cleanup = self._maintenance.cleanup
 
     def session(self, key: str = "main", agent_id: str | None = None) -> Session:
-        """A bare key, such as `"main"`, is the default agent's unless `agent_id` names another."""
+        """Return the handle on a session. The session itself is made by its first message.
+
+        Args:
+            key: A whole key, such as `agent:main:support`, or its last part, such as `support`.
+            agent_id: Whose session a short key means. By default it is the default agent's.
+
+        Raises:
+            InvalidRequestError: The key is not valid.
+        """
         return Session(self._supervisor, canonical_key(key, self.config, agent_id))
 
     def route(self, inbound: Inbound) -> Session:
-        """The session of a chat. What is sent through this handle remembers its route."""
+        """Return the handle on a chat's session. The replies to what it sends become deliveries.
+
+        Args:
+            inbound: The channel and the chat. The config's bindings and scopes choose the session.
+
+        Raises:
+            InvalidRequestError: No valid key can be made from `inbound`.
+        """
         return Session(self._supervisor, route_key(inbound, self.config), inbound)
 
     async def sessions(self, query: Query | None = None) -> SessionPage:
+        """List sessions: the pinned ones first, and then the most recently updated.
+
+        Args:
+            query: Which sessions, and which page. By default the first 100 that are not archived.
+
+        Returns:
+            The page's `sessions`, each a `SessionInfo`, and the `total` on all pages.
+        """
         await self.storage.refresh()
         listing = self.storage.select(query or Query())
         await self._supervisor.watch([listed.key for listed in listing.sessions])
@@ -68,7 +101,12 @@ class Runtime:
         return SessionPage(infos, listing.total)
 
     async def find_run(self, run_id: str, key: str | None = None) -> Run | None:
-        """A run of the last 24 hours. With no key, the latest of that id in any session."""
+        """Return a run that has not ended, or did so in the last 24 hours; or else `None`.
+
+        Args:
+            run_id: The run's id, which is its message's idempotency key.
+            key: Its session. Without one, this finds the latest run of that id in any session.
+        """
         record = await self.storage.find_run(key and canonical_key(key, self.config), run_id)
         if record is None:
             return None
@@ -104,24 +142,55 @@ class Runtime:
         return await self.storage.usage.report(query_of(self.config, by, filters))
 
     def deliveries(self, channel: str | None = None, account: str | None = None) -> Deliveries:
-        """The replies of routed runs, for a channel adapter to pass on and then confirm."""
+        """Return the replies of routed runs, for a channel adapter to pass on and then confirm.
+
+        Args:
+            channel: Only this channel's, such as `slack`.
+            account: Only this account's.
+        """
         store = partial(store_in_chat, self._supervisor)
         return Deliveries(self._supervisor.services, channel, account, store)
 
     async def delete_agent(self, agent_id: str, *, delete_files: bool = False) -> AgentDeleted:
-        """Take an agent out of the config, and delete its sessions."""
+        """Take an agent and its bindings out of the config file, and delete its sessions.
+
+        Args:
+            agent_id: Any agent but `main` and the default one.
+            delete_files: Also move its folder to the trash, with a workspace that is in the state
+                directory and is its alone.
+
+        Returns:
+            What was removed.
+
+        Raises:
+            InvalidRequestError: There is no such agent, or it may not be deleted.
+        """
         return await delete_agent(self._supervisor, agent_id, delete_files=delete_files)
 
     def activity(self, limit: int = 50) -> Activity:
-        """What is going on now, with the `limit` busiest sessions."""
+        """Return what is running and waiting in this runtime now, and which models are out.
+
+        Args:
+            limit: How many of the busiest sessions to describe.
+        """
         return activity(self._supervisor, limit)
 
     def listen(self, listener: Listener) -> AbstractContextManager[None]:
-        """Call `listener` with every event, within a `with` block. It must not block."""
+        """Pass on every event of every session, for as long as a `with` block lasts.
+
+        Args:
+            listener: A plain function of one event. It must not block. Its exceptions are logged.
+        """
         return self._supervisor.services.events.listen(listener)
 
     async def drain(self, seconds: float) -> None:
-        """Refuse new messages, and wait at most this long for the accepted ones to end."""
+        """Refuse new messages from now on, and wait for the accepted ones to end.
+
+        Parked runs are not waited for. What is unfinished resumes at the next start.
+
+        Args:
+            seconds: The longest to wait.
+        """
         await self._supervisor.drain(seconds)
 
     def _one_off(self, key: str, run_id: str, *, with_tools: bool) -> OneOff:

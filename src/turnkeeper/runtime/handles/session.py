@@ -365,7 +365,7 @@ class Session:
         """Make the session, and return its row. One that exists already is left as it is.
 
         Args:
-            parent: The session whose model and settings it inherits.
+            parent: The session that it comes from. It takes over that session's chosen model.
             fork: Start with a copy of the parent's context.
             **changes: Fields of the row, as for `patch`.
 
@@ -533,7 +533,7 @@ class Session:
         return await self._add(entry)
 
     async def entry(self, entry_id: str) -> Entry | None:
-        """Return the current transcript's entry with the id `entry_id`, or `None` if it has none."""
+        """Return the current transcript's entry whose id is `entry_id`, or else `None`."""
         row = await self._row()
         if row is None:
             return None
@@ -554,6 +554,8 @@ class Session:
         Args:
             limit: The most messages on the page.
             offset: How many of the newest to pass over.
+            attachments: With `False`, large pictures and documents have empty `data`, which is far
+                quicker.
 
         Raises:
             InvalidRequestError: The limit is under 1, or the offset under 0.
@@ -571,6 +573,7 @@ class Session:
 
         Args:
             message_id: The last entry that the caller has seen, or `""` for none.
+            attachments: With `False`, large pictures and documents have empty `data`.
 
         Raises:
             InvalidRequestError: The session's past has no such message.
