@@ -9,7 +9,7 @@ from turnkeeper.plugins.registry import load_plugins
 from turnkeeper.testing import ScriptedModel, call
 from turnkeeper.testing.clock import FakeClock
 from turnkeeper.transcript.messages import ToolResultMessage
-from turnkeeper.turn.loop import Turn, TurnHost, run_turn
+from turnkeeper.turn.loop import TurnHost, TurnSpec, run_turn
 from turnkeeper.turn.progress import Progress
 
 
@@ -31,7 +31,7 @@ class Host(TurnHost):
 
 async def run(tools, *script, host=None, **hooks):
     plugins = load_plugins([lambda api: [api.on(*each) for each in hooks.items()]])
-    turn = Turn(
+    turn = TurnSpec(
         models=[ScriptedModel(*script, "Done.")],
         system="",
         tools=tools,

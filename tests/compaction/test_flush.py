@@ -20,7 +20,7 @@ from turnkeeper.errors import CompactionError, DiskFullError, ModelError
 from turnkeeper.models.model import Completion
 from turnkeeper.tools.context import ToolContext
 from turnkeeper.tools.function import tool
-from turnkeeper.turn.loop import Turn
+from turnkeeper.turn.loop import TurnSpec
 
 TODAY = "2027-01-02"
 SAVE = Completion(
@@ -47,7 +47,7 @@ def is_due(window=100_000, settings=None, **state):
 
 
 async def flush(model, messages=None, notes=None, **settings):
-    turn = Turn(
+    turn = TurnSpec(
         models=[model],
         system="Be kind.",
         tools=[post_parcel],

@@ -102,7 +102,7 @@ async def _serve(program: Program, listener: socket.socket, log: "Log") -> None:
             async with (
                 open_runtime(config=config, **program.options) as runtime,
                 open_gateway(runtime, listener=listener) as gateway,
-                open_services() as chores,
+                open_services() as background,
             ):
                 gc.freeze()
                 gc.set_threshold(*_GC_THRESHOLDS)
@@ -110,8 +110,8 @@ async def _serve(program: Program, listener: socket.socket, log: "Log") -> None:
                 log.start(log_path(config))
                 logger.info("Turnkeeper %s is serving %s", __version__, config.state_dir)
                 remark(f"Listening on {gateway.url}")
-                chores.start_soon(_prepare_model, runtime)
-                chores.start_soon(return_free_pages)
+                background.start_soon(_prepare_model, runtime)
+                background.start_soon(return_free_pages)
                 await stop.wait()
                 await gateway.drain(drain_seconds)
 

@@ -22,7 +22,7 @@ from turnkeeper.transcript.messages import (
 )
 from turnkeeper.transcript.silence import TOKEN
 from turnkeeper.transcript.tokens import shorten
-from turnkeeper.turn.loop import Turn, TurnHost, run_turn
+from turnkeeper.turn.loop import TurnHost, TurnSpec, run_turn
 from turnkeeper.turn.progress import Progress
 
 MAX_FAILURES = 3
@@ -68,7 +68,7 @@ def flush_due(
 
 
 async def run_flush(
-    turn: Turn, context: Context, config: CompactionConfig, notes: Notes, today: str
+    turn: TurnSpec, context: Context, config: CompactionConfig, notes: Notes, today: str
 ) -> bool:
     """Let `turn.models` save notes on `context`, with the memory tools in place of `turn.tools`.
 
@@ -103,7 +103,7 @@ async def run_flush(
     return True
 
 
-async def _run_until_it_fits(turn: Turn, host: "_Scratch") -> None:
+async def _run_until_it_fits(turn: TurnSpec, host: "_Scratch") -> None:
     for overflows in range(MAX_OVERFLOWS + 1):
         try:
             await run_turn(turn, host, Progress())
@@ -132,7 +132,7 @@ class _Scratch(TurnHost):
 
     def __init__(
         self,
-        turn: Turn,
+        turn: TurnSpec,
         config: CompactionConfig,
         history: Sequence[Message],
         prompt: UserMessage,

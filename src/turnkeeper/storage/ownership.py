@@ -13,7 +13,7 @@ import trio
 from turnkeeper.runs.record import RunRecord
 
 
-class Standing(msgspec.Struct, frozen=True):
+class OwnershipUpdate(msgspec.Struct, frozen=True):
     """What a runtime has to catch up with."""
 
     runs: Sequence[RunRecord] | None
@@ -37,7 +37,7 @@ class Ownership(Protocol):
     def is_behind(self, key: str) -> bool:
         """Whether `enter` is known to have news."""
 
-    async def enter(self, key: str) -> Standing | None:
+    async def enter(self, key: str) -> OwnershipUpdate | None:
         """Bring the row up to date, and own the session if nobody does. `None` if no news."""
 
     async def leave(self, key: str, *, with_runs: bool = False) -> None:

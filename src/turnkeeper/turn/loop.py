@@ -44,7 +44,7 @@ MAX_MODEL_CALLS = 200
 _AFTER_A_REFUSAL = "What was refused is left out of later requests."
 
 
-class Turn(msgspec.Struct, frozen=True, kw_only=True):
+class TurnSpec(msgspec.Struct, frozen=True, kw_only=True):
     """What stays the same through a turn."""
 
     models: Sequence[Model]
@@ -99,7 +99,7 @@ class TurnHost(WaitHost, ABC):
         return
 
 
-async def run_turn(turn: Turn, host: TurnHost, progress: Progress) -> AssistantMessage:
+async def run_turn(turn: TurnSpec, host: TurnHost, progress: Progress) -> AssistantMessage:
     """Return the final message, which is the caller's to store, and keep `progress` up to date.
 
     Raises `ModelError` if no model answers; after an overflow, the caller may make room and call
@@ -122,7 +122,7 @@ async def run_turn(turn: Turn, host: TurnHost, progress: Progress) -> AssistantM
     )
 
 
-def caller_for(turn: Turn, host: TurnHost) -> Caller:
+def caller_for(turn: TurnSpec, host: TurnHost) -> Caller:
     """What answers the turn's tool calls."""
     return Caller(
         turn.tools,
@@ -140,7 +140,7 @@ def caller_for(turn: Turn, host: TurnHost) -> Caller:
 class _Asker:
     """Gets the model's next message, through retries, fallbacks and refusals."""
 
-    def __init__(self, turn: Turn, host: TurnHost, progress: Progress) -> None:
+    def __init__(self, turn: TurnSpec, host: TurnHost, progress: Progress) -> None:
         self._turn, self._host, self._progress = turn, host, progress
         self._models = turn.models
         self._sent: Sequence[Message] = ()

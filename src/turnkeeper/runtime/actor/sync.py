@@ -19,7 +19,7 @@ from turnkeeper.runs.work import AbortOrder
 from turnkeeper.runtime.actor.live_run import LiveRun
 from turnkeeper.runtime.actor.state import SessionState
 from turnkeeper.runtime.services.events import RunParked
-from turnkeeper.storage.ownership import Standing
+from turnkeeper.storage.ownership import OwnershipUpdate
 
 logger = logging.getLogger(__name__)
 
@@ -127,7 +127,7 @@ def quarantine_suspects(state: SessionState) -> None:
     state.services.quarantine.add(suspects)
 
 
-async def _take_in(state: SessionState, update: Standing) -> None:
+async def _take_in(state: SessionState, update: OwnershipUpdate) -> None:
     queue = state.queue
     was_owner_all_along = state.is_owner and not update.claimed
     if not was_owner_all_along:

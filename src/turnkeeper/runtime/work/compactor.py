@@ -28,7 +28,7 @@ from turnkeeper.runtime.work import setup
 from turnkeeper.tasks import Answer
 from turnkeeper.transcript.context import Context
 from turnkeeper.transcript.recall import TOOL_NAME as RECALL_TOOL
-from turnkeeper.turn.loop import Turn
+from turnkeeper.turn.loop import TurnSpec
 from turnkeeper.turn.spans import compaction_span
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ _CANCELLED = "It was cancelled."
 class Compactor:
     """Keeps a session's context within its window, with the models and prompt of one turn."""
 
-    def __init__(self, port: TurnPort, spec: Turn) -> None:
+    def __init__(self, port: TurnPort, spec: TurnSpec) -> None:
         self._port, self._session, self._run, self._spec = port, port.session, port.run, spec
         self._compactions, self._config = port.compactions, port.session.agent.compaction
         self._models = _session_models(port.session, port.run.request.model)

@@ -28,7 +28,7 @@ from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import AssistantMessage, Message, ToolCall, ToolResultMessage
 from turnkeeper.transcript.stand_ins import NOT_STARTED, UNKNOWN_OUTCOME
 from turnkeeper.turn.calls import Caller
-from turnkeeper.turn.loop import Turn, TurnHost, caller_for, run_turn
+from turnkeeper.turn.loop import TurnHost, TurnSpec, caller_for, run_turn
 
 MAX_OVERFLOW_RECOVERIES = 3
 SLOW_TOOL_SECONDS = 0.1
@@ -40,7 +40,7 @@ _TOO_LONG = "That message is too long for the model, which was given a summary o
 class SessionTurnHost(TurnHost):
     """Gives the model-and-tool loop the session's messages, and stores the loop's own."""
 
-    def __init__(self, port: TurnPort, spec: Turn) -> None:
+    def __init__(self, port: TurnPort, spec: TurnSpec) -> None:
         self._port, self._spec = port, spec
         self._session, self._turn, self._run = port.session, port.turn, port.run
         self.compactor = Compactor(port, spec)

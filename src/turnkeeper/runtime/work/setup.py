@@ -33,7 +33,7 @@ from turnkeeper.tools.user_code import call_function
 from turnkeeper.transcript.context import Context
 from turnkeeper.transcript.messages import Message
 from turnkeeper.transcript.recall import TOOL_NAME as RECALL_TOOL
-from turnkeeper.turn.loop import Turn
+from turnkeeper.turn.loop import TurnSpec
 from turnkeeper.turn.prompt import PRIVATE_FILES, PUBLIC_FILES, system_prompt, workspace_prompt
 
 WORKSPACE_FRESH_SECONDS = 1
@@ -44,7 +44,7 @@ _OF_A_SESSION = (RECALL_TOOL, APPEND_TOOL, *_NOTE_READERS)
 
 async def prepare_turn(
     session: SessionView, run_id: str, request: Request, current: Callable[[], Context]
-) -> Turn:
+) -> TurnSpec:
     """What a run's turn is given. `current` returns the session's context as it is by then."""
     agent, row = session.agent, session.row_or_new()
     context = ToolContext(session.key, agent.id, run_id, request.sender, request.metadata or {})
@@ -64,7 +64,7 @@ async def prepare_turn(
     names = {tool.name for tool in built_in}
     if not names.isdisjoint(_NOTE_READERS):
         await notes.look(current())
-    return Turn(
+    return TurnSpec(
         models=callable_models(session, request, models, context, "reply"),
         system=system_prompt(
             instructions, request.extra_instructions, day if agent.date_in_prompt else None
@@ -82,7 +82,7 @@ async def prepare_turn(
     )
 
 
-def tools_without_a_session(turn: Turn) -> list[Tool]:
+def tools_without_a_session(turn: TurnSpec) -> list[Tool]:
     """Those of a turn's tools that need nothing stored: no past, notes, wait or child."""
     may_run = (
         t for t in turn.tools if not (t.options.deferred or t.options.approval in (True, "user"))

@@ -23,7 +23,7 @@ from turnkeeper.tools.results import ToolResult
 from turnkeeper.tools.subagent import Delegate, Subagent
 from turnkeeper.tools.tool import Arguments
 from turnkeeper.transcript.messages import Text
-from turnkeeper.turn.loop import Turn
+from turnkeeper.turn.loop import TurnSpec
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class Delegation:
         """By the key of each child that waits for a model."""
         self._time_stopped = ExitStack()
 
-    def bind(self, turn: Turn) -> Turn:
+    def bind(self, turn: TurnSpec) -> TurnSpec:
         """`turn`, with each sub-agent's tool made to call a child of this run."""
         tools = [
             tool.with_call(partial(self._call, tool)) if isinstance(tool, Subagent) else tool

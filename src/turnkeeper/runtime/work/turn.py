@@ -32,7 +32,7 @@ from turnkeeper.sessions.rows import is_paused
 from turnkeeper.transcript.background import is_heartbeat
 from turnkeeper.transcript.messages import AssistantMessage, Text
 from turnkeeper.transcript.silence import TOKEN
-from turnkeeper.turn.loop import Turn
+from turnkeeper.turn.loop import TurnSpec
 from turnkeeper.turn.spans import run_span
 
 logger = logging.getLogger(__name__)
@@ -172,7 +172,7 @@ async def _compact(port: TurnPort) -> Outcome:
     return Outcome("reply", text, message_id=port.run.record.entry_id)
 
 
-async def _prepare(port: TurnPort) -> Turn:
+async def _prepare(port: TurnPort) -> TurnSpec:
     if port.context.is_new:
         await read_through(port.context)
     return await prepare_turn(port.session, port.run.id, port.run.request, lambda: port.context)

@@ -13,7 +13,7 @@ from functools import partial
 from turnkeeper.errors import TurnkeeperError, WritesRefusedError
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.storage.batches import Batcher, in_halves
-from turnkeeper.storage.ownership import Standing
+from turnkeeper.storage.ownership import OwnershipUpdate
 from turnkeeper.storage.postgres.claims import SessionClaim
 from turnkeeper.storage.postgres.database import Database, UncertainCommitError
 from turnkeeper.storage.postgres.lease import Lease
@@ -63,7 +63,7 @@ class ClusterNode:
         has_looked = claim and claim.known.transcript_version >= 0
         return claim.known.row if claim and has_looked else self._rows.data(key)
 
-    async def enter(self, key: str) -> Standing | None:
+    async def enter(self, key: str) -> OwnershipUpdate | None:
         claim = self._claim_on(key)
         was_owner, was_behind, claim.behind = claim.owned, claim.behind, False
         try:
@@ -74,7 +74,7 @@ class ClusterNode:
         self._unsettled.discard(key)
         if result.missed_runs or result.claimed or was_owner != result.is_mine:
             runs = result.runs if result.missed_runs else None
-            return Standing(runs, result.claimed, result.inherited)
+            return OwnershipUpdate(runs, result.claimed, result.inherited)
         return None
 
     async def leave(self, key: str, *, with_runs: bool = False) -> None:
