@@ -107,4 +107,5 @@ def _reworded(error: msgspec.DecodeError) -> str:
     if field := _FIELD.fullmatch(problem):
         unknown = field[1] == "contains unknown"
         problem = f"{'unexpected' if unknown else 'must have required'} property '{field[2]}'"
-    return f"at {path or 'root'}: {problem[:1].lower()}{problem[1:]}"
+    first = problem[:1] if problem.startswith("JSON") else problem[:1].lower()
+    return f"at {path or 'root'}: {first}{problem[1:]}"

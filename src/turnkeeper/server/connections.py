@@ -41,7 +41,13 @@ class Connections:
         self._unauthenticated: dict[trio.CancelScope, None] = {}
         """The scope of each such connection, the one that has waited longest first."""
         self._authenticated: set[trio.CancelScope] = set()
+        self._websockets: set[trio.CancelScope] = set()
         self.count = 0
+
+    @property
+    def has_websockets(self) -> bool:
+        """Whether any is still open. Only these need time to close: HTTP has no closing frame."""
+        return bool(self._websockets)
 
     async def serve(self, stream: trio.abc.Stream, address: str) -> None:
         """Serve one client at `address`, and close `stream`. This raises nothing."""
@@ -62,6 +68,7 @@ class Connections:
             self.count -= 1
             self._unauthenticated.pop(life, None)
             self._authenticated.discard(life)
+            self._websockets.discard(life)
             await trio.aclose_forcefully(stream)
 
     async def _serve(self, stream: trio.abc.Stream, address: str, life: trio.CancelScope) -> None:
@@ -87,6 +94,7 @@ class Connections:
             await http.refuse(HTTPStatus.SERVICE_UNAVAILABLE, "stopping")
             return
         peer = remote_peer(address, headers, self._hub.runtime.config.gateway.trusted_proxies)
+        self._websockets.add(life)
         wire = Wire(stream, bytes(http.raw), peer.address)
         del http, scope, headers  # The connection may last for months.
         await serve_websocket(self._hub, self._authenticator, wire, peer, deadline, let_in)

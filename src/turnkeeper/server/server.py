@@ -83,7 +83,7 @@ async def open_gateway(
             hub.announce_shutdown()
             await _until(lambda: not hub.requests_in_flight, _LAST_ANSWERS_SECONDS)
             hub.disconnect_all()
-            await _until(lambda: not connections.count, GOODBYE_SECONDS)
+            await _until(lambda: not connections.has_websockets, GOODBYE_SECONDS)
 
 
 @asynccontextmanager
