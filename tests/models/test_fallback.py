@@ -53,6 +53,12 @@ async def test_the_last_model_can_be_waited_for_longer_but_not_for_ever(autojump
         await answer(Flaky("a", ModelError("rate_limit", "Tomorrow.", retry_after_seconds=9999)))
 
 
+async def test_patience_with_retry_after_is_for_all_attempts_together(autojump_clock):
+    later = ModelError("rate_limit", "Later.", retry_after_seconds=8)
+    assert await answer(Flaky("a", later, later), Flaky("b")) == "b"
+    assert 8 <= trio.current_time() < 9
+
+
 @pytest.mark.parametrize(("limit", "window"), [(4096, 4096), (9000, 8000), (None, 8000)])
 async def test_an_overflow_is_raised_at_once_and_corrects_the_window(autojump_clock, limit, window):
     overflow = ModelError("overflow", "Too long.", limit_tokens=limit)

@@ -240,7 +240,8 @@ async def test_parked_time_counts_for_a_callers_time_out_and_not_for_the_agents(
         provider.fail()
         patient = await runtime.session("a").send("Hello")
         hasty = await runtime.session("b").submit(Request(text="Hello", timeout_seconds=200))
-        kind, _, seconds = await failure_of(hasty)
+        kind, text, seconds = await failure_of(hasty)
+        assert text.endswith("It was waiting for a model. test/scripted: Down: server_error.")
         assert (kind, round(seconds), hasty.parked) == ("timeout", 200, None)
         provider.recover()
         assert (await patient.reply()).text == "re: Hello"

@@ -25,8 +25,8 @@ from turnkeeper.tasks import open_services
 
 SHOWN_MESSAGES = 6
 SHOWN_CHARS = 600
-OUTAGE_SECONDS = 10
-"""How long a script waits for a model that is out. A person waits until Ctrl-C."""
+OUTAGE_SECONDS = 12
+"""The longest that a script waits for a model that is out. A person waits until Ctrl-C."""
 QUIT = ("/quit", "/exit")
 
 
@@ -80,9 +80,9 @@ async def _answer(conversation: Conversation, screen: Screen, text: str) -> None
     run, outage, gave_up = await conversation.send(text), conversation.outage, trio.Event()
 
     async def give_up_in_an_outage() -> None:
-        await outage.wait_until_parked()
         await trio.sleep(OUTAGE_SECONDS)
-        await outage.wait_until_parked()
+        while not outage.is_parked:  # noqa: ASYNC110
+            await trio.sleep(OUTAGE_SECONDS)
         gave_up.set()
         await run.abort()  # Or it would be answered later, with nobody there to read the reply.
 
@@ -96,7 +96,7 @@ async def _answer(conversation: Conversation, screen: Screen, text: str) -> None
     except RunAbortedError:
         if not gave_up.is_set():
             raise
-        why = f"No model came back in {OUTAGE_SECONDS:g} s, so the message was stopped."
+        why = "The model has not come back, so the message was stopped."
         raise UnavailableError(f"{why} {outage.cause}") from None
     if ctrl_c.is_set():
         await run.abort()

@@ -6,7 +6,6 @@ from functools import partial
 from typing import NamedTuple
 
 import msgspec
-import trio
 
 from turnkeeper.cli.approvals import Approvals
 from turnkeeper.cli.apps import Program
@@ -37,23 +36,21 @@ class OutageWatch:
     def __init__(self, remark: Remark) -> None:
         self._remark = remark
         self._run_id: str | None = None
-        self._changed = trio.lowlevel.ParkingLot()
         self.cause = ""
 
     def park(self, run_id: str, cause: str) -> None:
         if self._run_id is None:
             self._remark(f"Waiting for the model. {cause}")
         self._run_id, self.cause = run_id, cause
-        self._changed.unpark_all()
 
     def clear(self, run_id: str) -> None:
         """The run has resumed or ended."""
         if self._run_id == run_id:
             self._run_id = None
 
-    async def wait_until_parked(self) -> None:
-        while self._run_id is None:
-            await self._changed.park()
+    @property
+    def is_parked(self) -> bool:
+        return self._run_id is not None
 
 
 class Conversation(NamedTuple):

@@ -15,7 +15,7 @@ T = TypeVar("T")
 ATTEMPTS = 3
 FIRST_BACK_OFF_SECONDS = 0.5
 PATIENCE_SECONDS = 10
-"""The longest `Retry-After` that is waited for in place. Past it, a run falls back or is parked."""
+"""How long `Retry-After` is waited for in place, in all. Then a run falls back or is parked."""
 
 _TRANSIENT = {"rate_limit", "overloaded", "server_error", "timeout", "unreachable", "empty_reply"}
 
@@ -57,7 +57,7 @@ async def call_with_fallback(
     """Return what `attempt` returns for the first model of `chain` that answers.
 
     `on_fallback` is given the model that failed and its error, before the next one is tried.
-    `last_patience_seconds` is the longest `Retry-After` that the last model is given.
+    `last_patience_seconds` is how long the last model's `Retry-After` is waited for, in all.
     Raises `ChainError`; or an overflow at once, because only the caller can shrink the request.
     """
     failures: list[tuple[Model, ModelError]] = []
@@ -71,6 +71,7 @@ async def call_with_fallback(
                 if not _is_worth_waiting_for(error, patience):
                     raise
                 await trio.sleep(_back_off_seconds(error, 1))
+                patience -= error.retry_after_seconds or 0
             return await _retry(model, attempt, patience)
         except ModelError as error:
             if error.kind == "overflow":

@@ -90,7 +90,8 @@ async def _work_in_a_slot(port: TurnPort) -> _Result:
             return await _work(port, time_limit)
     finally:
         port.turn.slot.give_back()
-    raise RunFailedError("timeout", f"The turn was stopped after {seconds:g} s.")
+    waiting = f" It was waiting for a model. {port.run.parked.reason}" if port.run.parked else ""
+    raise RunFailedError("timeout", f"The turn was stopped after {seconds:g} s.{waiting}")
 
 
 async def _work(port: TurnPort, time_limit: trio.CancelScope) -> _Result:
