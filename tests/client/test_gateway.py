@@ -43,6 +43,19 @@ async def test_replies_commands_repeats_and_aborts(tmp_path):
             await hanging.reply()
 
 
+async def test_a_colleague_replies_once_in_a_paused_session(tmp_path):
+    model = ScriptedModel()
+    async with serving(tmp_path, model) as gateway, connect(gateway.url, token=TOKEN) as client:
+        await client.call("sessions.patch", key="main", paused=True)
+        assert (await (await client.send("main", "hi")).reply()).stop_reason == "paused"
+        for _ in range(2):
+            run = await client.say("main", "Ana here.", sender="ana", idempotency_key="k")
+            assert (await run.reply()).text == "Ana here."
+        _, said = (await client.history("main")).messages
+    assert (run.repeated, said.role, said.sender.id) == (True, "assistant", "ana")
+    assert model.requests == []
+
+
 async def test_runs_outlive_a_restart_of_the_gateway_and_each_is_stored_once(tmp_path, nursery):
     restart = trio.Event()
 

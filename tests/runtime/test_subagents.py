@@ -1,7 +1,7 @@
 """A tool call that another agent answers, in a child session."""
 
 import asyncio
-from contextlib import closing
+from contextlib import asynccontextmanager, closing
 
 import pytest
 import trio
@@ -10,6 +10,7 @@ import turnkeeper
 from tests.runtime.test_takeover import CHAT, delivered
 from tests.world import hang, say, texts, until
 from turnkeeper import ConfigError, ModelError, Query, RunAbortedError, Sender, events, subagent
+from turnkeeper.runs.record import ParentRun, Request
 from turnkeeper.testing import ScriptedModel, call, simulate
 from turnkeeper.testing.postgres.client import URL, connecting_to
 from turnkeeper.testing.postgres.server import SimulatedServer
@@ -133,7 +134,9 @@ async def test_an_abort_reaches_children_and_theirs(world, team, how):
         chat = runtime.route(CHAT)
         run = await chat.send("where?")
         await until(lambda: team.began)
+        (child,) = await children(runtime, chat)
         await getattr(chat, how)()
+        assert how != "abort" or not child.active_runs()
         await trio.sleep(1)
         assert team.cancelled == team.began
         with pytest.raises(RunAbortedError):
@@ -252,6 +255,7 @@ async def test_a_take_over_stops_the_child(world, team):
         assert not (await children(runtime, chat))[0].active_runs()
 
 
+@pytest.mark.files  # A node that drains leaves new sessions to the others.
 async def test_a_drain_lets_an_accepted_run_start_its_child(world, team):
     team.parent.script[0] = lambda request: _after(1, ASK)
     async with team.open() as runtime:
@@ -319,24 +323,59 @@ async def test_an_unknown_agent_or_a_bad_limit_is_an_error_at_the_start(world):
             subagent("research", **bad)
 
 
+@asynccontextmanager
+async def two_nodes(simulation, options):
+    options = {"config": config(), "database": URL, **options}
+    with closing(SimulatedServer()) as server, connecting_to(server, simulation):
+        async with (
+            simulation.open_runtime(**options) as first,
+            simulation.open_runtime(**options) as second,
+        ):
+            yield server, first, second
+
+
 def test_an_abort_and_an_erasure_through_another_node_reach_the_child():
     async def trial(simulation):
         team = Team()
         team.child.script.append(call("dig", seconds=100))
-        options = {"config": config(), "database": URL, **team.options()}
-        with closing(SimulatedServer()) as server, connecting_to(server, simulation):
-            async with (
-                simulation.open_runtime(**options) as first,
-                simulation.open_runtime(**options) as second,
-            ):
-                await first.route(CHAT).send("where?")
-                await until(lambda: team.began)
-                with trio.fail_after(30):
-                    assert len((await second.route(CHAT).erase()).subagents) == 1
-                assert team.cancelled
-                assert b"PINEAPPLE" not in b"".join(server.transcripts.values())
+        async with two_nodes(simulation, team.options()) as (server, first, second):
+            await first.route(CHAT).send("where?")
+            await until(lambda: team.began)
+            with trio.fail_after(30):
+                assert len((await second.route(CHAT).erase()).subagents) == 1
+            assert team.cancelled
+            assert b"PINEAPPLE" not in b"".join(server.transcripts.values())
 
     simulate(trial)
+
+
+def test_a_child_that_another_node_parked_earlier_is_not_timed_out(monkeypatch):
+    key, task = "agent:research:subagent:1", ASK.arguments["task"]
+    monkeypatch.setattr("turnkeeper.runs.subagents.child_of", lambda *_: (key, "task"))
+
+    async def trial(simulation):
+        team = Team()
+        team.parent.script[0] = lambda request: _after(100, ASK)
+        team.child.otherwise = ModelError("overloaded", "Busy.")
+        async with two_nodes(simulation, team.options(timeout_seconds=30)) as (_, first, second):
+            run = await first.session().send("where?")
+            request = Request(text=task, parents=(ParentRun(run.session_key, run.id),))
+            child = await second.session(key).submit(request, "task")
+            await trio.sleep(300)
+            assert child.parked
+            team.child.otherwise = "It is in Leeds."
+            assert (await run.reply()).text == "re: It is in Leeds."
+
+    simulate(trial)
+
+
+async def test_the_ledger_charges_a_child_to_its_chat_and_sender(world, team):
+    async with team.open() as runtime:
+        chat = runtime.route(CHAT)
+        reply = await (await chat.send("where?", sender="u17")).reply()
+        report = await runtime.usage("agent", session=chat.key, sender="slack:u17")
+    assert {group.name: group.calls for group in report.groups} == {"main": 2, "research": 1}
+    assert report.total.output == reply.usage.output
 
 
 def test_from_threads_and_from_asyncio(tmp_path):

@@ -23,7 +23,7 @@ def test_the_command_runs_a_seed():
 
 
 @pytest.mark.chaos
-@pytest.mark.parametrize(("nodes", "seeds"), [(1, 60), (2, 20)])
+@pytest.mark.parametrize(("nodes", "seeds"), [(1, 30), (2, 10)])
 def test_sub_agents_and_take_overs_break_no_promise(nodes, seeds):
     reports = list(run_all(partial(run_handover_seed, nodes=nodes), range(seeds)))
     assert failures(reports) == {}

@@ -153,6 +153,7 @@ async def erase(key: str, agent: str | None, force: bool, as_json: bool, target:
         return
     say(f"Erased {erased['key']}: {counted(erased['removedFiles'], 'file')} removed.")
     for heading, names in [
+        ("These sessions of its sub-agents were erased too:", erased.get("subagents")),
         ("These were forked from it, may hold a copy, and were not erased:", erased["forks"]),
         ("These archives do not say whose they are, and were kept:", erased["unattributed"]),
     ]:

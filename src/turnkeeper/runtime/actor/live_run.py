@@ -14,6 +14,9 @@ class LiveRun(RunFeed):
     `placement` is where the message is thought to be, if the record has one.
     """
 
+    children: tuple["LiveRun", ...] = ()
+    """The runs of the sub-agents that its turn has called. The turn's task writes this."""
+
     def __init__(self, record: RunRecord, placement: Placement = Placement.PENDING) -> None:
         super().__init__(record.session_key, record.run_id)
         self.record = record

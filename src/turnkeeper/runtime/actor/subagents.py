@@ -21,7 +21,7 @@ class Relatives:
     def __init__(self, state: SessionState, turn: ActiveTurn) -> None:
         self._state, self._turn = state, turn
 
-    async def start_child(self, key: str, request: Request, run_id: str) -> RunFeed:
+    async def start_child(self, key: str, request: Request, run_id: str) -> LiveRun:
         """Raises `InvalidRequestError` if its agent is gone."""
         return await self._state.ask_another(key, partial(_start, request=request, run_id=run_id))
 

@@ -1,13 +1,15 @@
 """The public handle on one session."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
+import trio
 from msgspec.structs import replace
 
 from turnkeeper.compaction.job import Summary
-from turnkeeper.errors import CompactionError, InvalidRequestError, RunFailedError
+from turnkeeper.errors import CompactionError, InvalidRequestError, RunFailedError, UnavailableError
 from turnkeeper.runs.record import Request
 from turnkeeper.runs.settings import Settings
 from turnkeeper.runs.work import Compact, Message, Navigate, Retry, Work
@@ -50,6 +52,8 @@ from turnkeeper.transcript.messages import Document, Image, Sender
 from turnkeeper.transcript.recall import Hit
 
 T = TypeVar("T")
+
+_CHILDREN_SECONDS = 2
 
 
 class Session:
@@ -312,12 +316,19 @@ class Session:
         Returns:
             The ids of the runs that this ended.
         """
+        children: list[LiveRun] = []
 
         async def step(state: SessionState) -> list[str] | LiveRun:
+            if (turn := state.queue.turn) and run_id in (None, *(run.id for run in turn.runs)):
+                children.extend(turn.leader.children)
             return await (state.abort(run_id) if state.is_owner else order_abort(state, run_id))
 
         stopped = await self._supervisor.ask(self.key, step, urgent=True)
         if isinstance(stopped, list):
+            with trio.move_on_after(_CHILDREN_SECONDS), suppress(UnavailableError):
+                for child in children:  # Each aborts itself, now that its parent has ended.
+                    await child.ended.wait()
+                    children.extend(child.children)
             return stopped
         return list((await stopped.ended.wait()).stopped or ())
 

@@ -12,10 +12,13 @@ from msgspec.structs import replace
 from turnkeeper import tracing
 from turnkeeper.errors import InvalidRequestError, ToolError, UnavailableError
 from turnkeeper.runs import subagents
+from turnkeeper.runs.queue_policy import parking_deadline
 from turnkeeper.runs.record import Outcome, ParentRun, Request
 from turnkeeper.runs.waits import pending_text
+from turnkeeper.runtime.actor.live_run import LiveRun
 from turnkeeper.runtime.actor.ports import TurnPort
 from turnkeeper.runtime.services.events import RunParked
+from turnkeeper.sessions.keys import agent_of
 from turnkeeper.sessions.rows import is_paused
 from turnkeeper.tasks import open_services, time_stopped
 from turnkeeper.tools.context import ToolContext
@@ -114,6 +117,8 @@ class Delegation:
             except InvalidRequestError as error:
                 logger.warning("Sub-agent %s could not be started: %s", key, error)
                 raise ToolError("Not run: the agent is not available.") from None
+            self._port.run.children += (child,)
+            time_limit.deadline += self._seconds_parked_unseen(child)
             while not child.ended.given:
                 if not child.parked:
                     await child.changed.park()
@@ -125,6 +130,18 @@ class Delegation:
                     await self._note_parked(key, None)
             return await child.ended.wait()
         return None
+
+    def _seconds_parked_unseen(self, child: LiveRun) -> float:
+        """How long a child may yet be parked, if another runtime parked it before this one looked.
+
+        Storage tells only that it was parked, and not whether it still is.
+        """
+        session, key = self._port.session, child.session_key
+        agent = session.services.config.agents.get(agent_of(key))
+        if child.parked or session.ownership.owns(key) or not (agent and child.record.parked_by):
+            return 0
+        until_ms = parking_deadline(child.record, agent.outage_seconds) or 0
+        return max(until_ms - session.clock.now_ms(), 0) / 1000
 
     async def _note_parked(self, key: str, parked: RunParked | None) -> None:
         port, was_parked = self._port, bool(self._parked)
