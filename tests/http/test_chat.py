@@ -82,7 +82,9 @@ async def test_a_closed_tab_stops_nothing_and_a_resume_starts_from_the_beginning
         cut = await web.open("POST", "/api/chat", chat_post("hi"))
         await cut.until("three")
         await cut.stream.aclose()
-        during, after = [await web.get("/api/chat/c1/stream") for _ in range(2)]
+        during = await web.get("/api/chat/c1/stream")
+        await site.runtime.session("chat:c1").inject("A staff note.")
+        after = await web.get("/api/chat/c1/stream")
     assert said(during) == said(after) == LONG
     assert cut.events[0] == during.events[0] == after.events[0]
 

@@ -12,7 +12,7 @@ from turnkeeper.testing import call
 
 PATH = "/v1/chat/completions"
 RETRY = {"x-stainless-retry-count": "1"}
-CHAT = {"x-openwebui-chat-id": "c1"}
+CHAT = {"x-openwebui-chat-id": "c1", "x-openwebui-user-id": "ann"}
 
 
 def content(response):
@@ -148,6 +148,25 @@ async def test_open_webuis_tasks_stay_out_and_its_edits_replace(world):
         assert await texts(session) == ["one", "re: one", "two", "re: two"]
         await web.post(PATH, completion("one", "re: one", "edited", stream=True), CHAT)
         assert await texts(session) == ["one", "re: one", "edited", "re: edited"]
+        await web.post(PATH, completion("first", stream=True), CHAT)
+        assert await texts(session) == ["first", "re: first"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_another_client_can_send_lone_messages_under_the_chat_header(world, stream):
+    async with serving(world) as site:
+        for text in ("one", "two"):
+            await Web(site).post(
+                PATH, completion(text, stream=stream), {"x-openwebui-chat-id": "c"}
+            )
+    assert world.sent() == ["one", "re: one", "two"]
+
+
+async def test_messages_that_share_a_turn_each_get_its_reply(world):
+    async with serving(world, {"messages": {"queue": {"mode": "collect"}}}) as site:
+        bodies = [completion(text, user="u", stream=True) for text in ("one", "two")]
+        responses = [await Web(site).open("POST", PATH, body) for body in bodies]
+        assert [content(await each.whole()) for each in responses] == ["re: two"] * 2
 
 
 async def test_an_end_user_sets_no_instructions_and_stays_in_their_own_sessions(world):

@@ -202,10 +202,10 @@ async def _find_message(request: HttpRequest, key: str, message_id: str) -> str 
 async def _current_run(call: Call, params: ChatHistory) -> Run | None:
     """The run in progress, or else the latest, if it ended in the last 24 hours."""
     session = call.session(params.session_key)
-    newest = (await call.history(session, 1)).entries
+    newest = (await call.history(session, 10)).entries  # Notes and summaries may follow a reply.
     if runs := asking_runs(session):
         return runs[0]
-    run_id = newest[-1].run_id if newest else None
+    run_id = next((e.run_id for e in reversed(newest) if e.message and e.run_id), None)
     return await call.find_run(run_id, session.key) if run_id else None
 
 

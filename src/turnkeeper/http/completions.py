@@ -76,7 +76,7 @@ async def _answer_in_session(
     attempt, is_retry = await _attempt(request, key)
     send = _message(request, body, key, attempt.run_id)
     run = await _earlier_run(request, send) if is_retry or recent else None
-    replaced = recent and open_webui.replaced_entry(body, recent.entries, not recent.has_more)
+    replaced = recent and open_webui.replaced_entry(body, request.exchange.headers, recent)
     with request.watches.watch(key, attempt.run_id) as watch:
         if run:
             watch.text = run.text
@@ -85,7 +85,15 @@ async def _answer_in_session(
             run = await request.as_method("chat.edit", edit, chat.edit_message)
         else:
             run = await request.as_method("chat.send", send, chat.send_message)
-        await _respond(request, body, watch, partial(watch.wait_for_end, run))
+        await _respond(request, body, watch, partial(_wait_for_answer, request.call, run, watch))
+
+
+async def _wait_for_answer(call: Call, run: Run, watch: RunWatch) -> None:
+    """A message that was collected or steered into another's turn gets that turn's reply."""
+    outcome = await run.outcome()
+    if leader := outcome.answered_by and await call.find_run(outcome.answered_by, run.session_key):
+        outcome = await leader.outcome()
+    watch.end(outcome)
 
 
 async def _answer_alone(
@@ -122,7 +130,6 @@ async def _respond(
     """Answer with what `watch` sees. `work` gives it the outcome, and ends with the response."""
     exchange, call = request.exchange, request.call
     answer = Answer(watch.run_id, body.model or "openclaw", call.now_ms() // 1000)
-    exchange.add_header("x-should-retry", "false")  # The message has been accepted.
     async with exchange.while_connected() as nursery:
         nursery.start_soon(work)
         if body.stream:
@@ -131,6 +138,7 @@ async def _respond(
             return
         outcome = await watch.wait_for_outcome()
         if error := _failure(outcome):
+            exchange.add_header("x-should-retry", "false")  # A retry would get the same outcome.
             raise error
         await exchange.respond_json(answer.whole(outcome))
 

@@ -2,12 +2,16 @@
 
 It sends a chat's id in a header. Under the same header it asks for titles, tags and suggestions,
 and it shows an edit or a regenerate only by sending a shorter history.
+
+Another client may borrow that header and send only its newest message. So a lone message is taken
+for a task, or for an edit of the first, only beside the user's header that Open WebUI sends too.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from turnkeeper.http.completion_format import CompletionPost
 from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.history import History
 from turnkeeper.transcript.messages import UserMessage
 
 CHAT_HEADER = "x-openwebui-chat-id"
@@ -29,19 +33,21 @@ def is_task(post: CompletionPost, headers: Mapping[str, str], chat_has_begun: bo
     if first.startswith(_TASKS) and not first.startswith(_QUESTION_WITH_SOURCES):
         return True
     # An admin can rewrite the prompts. A task is never streamed, and never has the history.
-    return chat_has_begun and not post.stream
+    return chat_has_begun and not post.stream and USER_HEADER in headers
 
 
-def replaced_entry(post: CompletionPost, stored: Sequence[Entry], is_whole: bool) -> Entry | None:
+def replaced_entry(
+    post: CompletionPost, headers: Mapping[str, str], stored: History
+) -> Entry | None:
     """The stored message that the request's last one takes the place of, if there is one.
 
     That is the person's message after the one which the request has before its last. `stored` is
-    the newest part of the history, and `is_whole` says that nothing is older.
+    the newest page of the history.
     """
-    asked = [entry for entry in stored if isinstance(entry.message, UserMessage)]
+    asked = [entry for entry in stored.entries if isinstance(entry.message, UserMessage)]
     said = [each.text for each in post.conversation if each.role == "user"]
     if len(said) == 1:
-        return asked[0] if asked and is_whole else None
+        return asked[0] if asked and not stored.has_more and USER_HEADER in headers else None
     for at in reversed(range(len(asked))):
         message = asked[at].message
         if message and message.text == said[-2]:
