@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -144,7 +145,7 @@ def test_a_failure_prints_its_seed_and_how_to_replay_it(monkeypatch):
     monkeypatch.setattr(SimulatedDisk, "sync_folder", lambda disk, path: None)
     result = chaos("--seed", "12")
     assert result.exit_code == 1
-    assert "FAILED: seed 12\n  1. Acknowledged means durable" in result.output
+    assert re.search(r"FAILED: seed 12\n  \d\. .* before it was durable", result.output)
     assert "turnkeeper chaos --seed 12 --trace" in result.output
     assert " sync journal.sqlite" in chaos("--seed", "12", "--trace").output
 

@@ -224,6 +224,7 @@ class Caller(msgspec.Struct, frozen=True):
     async def _call(self, checked: _Checked, store: _Store) -> ToolResultMessage:
         call, tool, arguments, context = checked
         use, began, result = _use_of(checked), trio.current_time(), None
+        seconds = None  # Of the tool alone, without the storing of its result.
         try:
             with tool_span(tool, call, context) as end:
                 async with _open_reports(partial(self.on_progress, call)) as report:
@@ -233,13 +234,10 @@ class Caller(msgspec.Struct, frozen=True):
             return await store(result)
         finally:
             ending = "cancelled" if result is None else "error" if result.is_error else "ok"
-            self.count(
-                tool.name, ending, trio.current_time() - began if result is None else seconds
-            )
+            seconds = trio.current_time() - began if seconds is None else seconds
+            self.count(tool.name, ending, seconds)
             if self.plugins.watches_tool_calls:
-                ended = ToolUseResult(
-                    **asdict(use), result=result, seconds=trio.current_time() - began
-                )
+                ended = ToolUseResult(**asdict(use), result=result, seconds=seconds)
                 with trio.CancelScope(shield=True):  # An audit must hear of an aborted call too.
                     await self.plugins.after_tool_call(ended)
 

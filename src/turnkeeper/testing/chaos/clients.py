@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn, TypeVar, cast
 
 import trio
@@ -9,10 +10,11 @@ import trio
 from turnkeeper.errors import InvalidRequestError, TurnkeeperError
 from turnkeeper.runs.record import Outcome
 from turnkeeper.runs.usage import UsageReport
+from turnkeeper.runs.waits import Wait, wait_of_follow_up
 from turnkeeper.runtime.handles.run import Run
 from turnkeeper.runtime.handles.session import Session
 from turnkeeper.runtime.runtime import Runtime
-from turnkeeper.runtime.services.events import Event, RunEnded, RunParked
+from turnkeeper.runtime.services.events import Event, RunEnded, RunParked, WaitChanged
 from turnkeeper.runtime.supervision.supervisor import RESTART_SECONDS
 from turnkeeper.sessions.routing import Inbound
 from turnkeeper.storage.sql.tables import SharedTables
@@ -20,12 +22,14 @@ from turnkeeper.testing.chaos.checker.erasure import check_erased
 from turnkeeper.testing.chaos.checker.ledger import (
     CALLERS_SUMMARY,
     DAY_MS,
+    DECISIONS,
     EVERY_SESSION,
     NEVER,
     SUMMARISED_NAVIGATION,
     Call,
     Ending,
     Message,
+    Pending,
     tags_in,
 )
 from turnkeeper.testing.chaos.checker.rewinds import (
@@ -35,6 +39,7 @@ from turnkeeper.testing.chaos.checker.rewinds import (
     check_trim,
 )
 from turnkeeper.testing.chaos.checker.verdict import Promise
+from turnkeeper.testing.chaos.checker.waits import GONE
 from turnkeeper.testing.chaos.stage import InjectedError, Node, Stage, current_node
 from turnkeeper.transcript.messages import UserMessage
 
@@ -50,6 +55,11 @@ ROUTES = {
     THREAD: Inbound("slack", "g1", "group", thread="7"),
 }
 _COMMANDS = {"/new": "reset", "/reset": "reset", "/stop": "abort"}
+
+
+def verdicts_for(wait: Pending) -> tuple[str, ...]:
+    """The decisions that suit a wait. A denial is the less likely."""
+    return ("approved" if wait.kind == "approval" else "resolved",) * 3 + ("denied",)
 
 
 class UnheardError(Exception):
@@ -81,19 +91,21 @@ class Clients:
     def reconnect(self) -> None:
         if self._node is self._stage.nodes[0]:
             self.start(Clients._take_deliveries)
-        for message in self._ledger.messages.values():
+        for message in list(self._ledger.messages.values()):
             if message.is_awaited:
                 self._follow(message, None)
 
     def hear(self, event: Event) -> None:
         if isinstance(event, RunEnded) and self._node.is_up:
-            message = self._ledger.messages[event.session_key, event.run_id]
+            message = self._ledger.run_of(event.session_key, event.run_id)
             told = self._ledger.ask("final event", message.session, message.tag)
             told.result = self._stage.nodes.index(self._node)
             self._ended(message, event.outcome, "event")
         elif isinstance(event, RunParked) and self._node.is_up:
-            message = self._ledger.messages[event.session_key, event.run_id]
+            message = self._ledger.run_of(event.session_key, event.run_id)
             self._ledger.ask("parked", message.session, message.tag)
+        elif isinstance(event, WaitChanged) and self._node.is_up:
+            self._saw(self._ledger.waits[event.wait.id], event.wait)
 
     async def send(
         self,
@@ -142,13 +154,14 @@ class Clients:
         await self.resend(edit)
 
     async def resend(self, message: Message) -> None:
-        if message.sends and self._is_forgettable(message):
+        if message.follows or (message.sends and self._is_forgettable(message)):
             return
         ledger, session = self._ledger, message.session
         effect = None
         if not message.sends or message.acknowledged == NEVER:
             if kind := "edit" if message.replaces else _COMMANDS.get(message.text.split()[0]):
                 effect = ledger.ask(kind, session)
+                effect.replaced = self._stage.asked_entries[session].get(message.replaces or "")
             if self._may_interrupt(session):
                 ledger.ask("interrupting", session)
         kind = "retry" if message.retries else "new text" if message.replaces else "send"
@@ -159,7 +172,9 @@ class Clients:
             if effect and message.replaces:
                 effect.over, effect.refusal = call.over, call.refusal
         ledger.tell(call, "repeated" if run.repeated else "new")
-        waiting = len(self._session(session).active_runs())
+        waiting = sum(
+            not wait_of_follow_up(each.id) for each in self._session(session).active_runs()
+        )
         cap = self._stage.settings.queue_cap
         self._node.require(Promise.OWN_TROUBLE, waiting <= cap + 1, f"{waiting} runs are queued")
         self._follow(message, run)
@@ -172,7 +187,7 @@ class Clients:
 
     async def misuse_key(self, message: Message) -> None:
         if message.acknowledged < NEVER and not (
-            message.retries or message.copies or self._is_forgettable(message)
+            message.retries or message.copies or message.follows or self._is_forgettable(message)
         ):
             call = self._ledger.ask("misuse key", message.session, message.tag)
             await self._heard(call, self._send(message, "Another text."))
@@ -259,6 +274,39 @@ class Clients:
         if summary and not self._ledger.may_be_erased(session, call.asked):
             self._stage.witness.summarised(summary.text)
 
+    async def decide(self, session: str, wait: Pending, verdict: str) -> None:
+        """Approve, deny or resolve a wait, as someone who may."""
+        waits, by = self._runtime.waits, self._ledger.peers.get(session, "staff")
+        settle = {
+            "approved": partial(waits.approve, by=by),
+            "denied": partial(waits.deny, reason="no", by=by),
+            "resolved": partial(waits.resolve, result=f"[{wait.order.tag}] done"),
+        }[verdict]
+        call, run = await self._call(
+            verdict,
+            session,
+            wait.id,
+            settle(wait.id),
+            lambda r: "repeated" if r.repeated else "new",
+        )
+        seen = self._ledger.ask("seen", session, wait.id)
+        seen.result, seen.since = verdict, call.asked
+        self._node.require(Promise.WAITS, run.id == wait.follow_up_key, f"{wait} gave {run.id}")
+        self._follow(self._ledger.run_of(session, run.id), run)
+
+    async def read_wait(self, session: str, wait: Pending) -> bool:
+        """Returns whether it is open."""
+        call, found = await self._call("get", session, wait.id, self._runtime.waits.get(wait.id))
+        self._saw(wait, found, call.asked)
+        return bool(found and found.status == "open")
+
+    async def close_wait(self, session: str, wait: Pending) -> None:
+        """Settle a wait if it is still open."""
+        if await self.read_wait(session, wait):
+            with suppress(UnheardError):  # It may have expired since.
+                await self.decide(session, wait, self._random.choice(verdicts_for(wait)))
+            await self.read_wait(session, wait)
+
     async def clean_up(self) -> None:
         await self._do("clean-up", EVERY_SESSION, None, self._runtime.cleanup())
 
@@ -286,6 +334,25 @@ class Clients:
         with suppress(TurnkeeperError, InjectedError):
             await cast(SharedTables, self._runtime.storage)._transact(spoil)
 
+    def _saw(self, wait: Pending, shown: Wait | None, since: int = 0) -> None:
+        """An event may come late, so it has no `since`."""
+        ledger, order = self._ledger, wait.order
+        seen = ledger.ask("seen", wait.session, wait.id)
+        seen.result, seen.since = shown.status if shown else GONE, since
+        ledger.note(f"{wait} is {seen.result}")
+        if not shown:
+            return
+        approver = order.approver if wait.kind == "approval" else None
+        asked = (wait.session, order.tool, order.arguments, approver)
+        is_same = (shown.session_key, shown.tool, shown.arguments, shown.approver) == asked
+        self._node.require(Promise.WAITS, is_same, f"{wait} is shown as {shown}")
+        wait.has_started |= shown.ran
+        is_new = (wait.session, wait.follow_up_key) not in ledger.messages
+        if shown.status in (*DECISIONS, "expired") and (is_new or since):
+            follow_up = ledger.run_of(wait.session, wait.follow_up_key)
+            if follow_up.is_awaited:
+                self._follow(follow_up, None)
+
     def _session(self, key: str) -> Session:
         return self._runtime.route(ROUTES[key]) if key in ROUTES else self._runtime.session(key)
 
@@ -309,6 +376,9 @@ class Clients:
         if message.retries and self._is_forgettable(message.retries):
             return True
         is_old = self._runtime.clock.now_ms() - message.first_sent_ms > DAY_MS
+        if message.follows:
+            jumps = self._ledger.find(message.session, "day", "month")
+            is_old = any(jump.asked > message.earliest for jump in jumps)
         return is_old or self._ledger.may_be_erased(message.session, message.earliest)
 
     def _may_interrupt(self, session: str) -> bool:
@@ -391,7 +461,7 @@ class Clients:
                 async for delivery in deliveries:
                     if not self._node.is_up:
                         return
-                    message = ledger.messages[delivery.session_key, delivery.run_id]
+                    message = ledger.run_of(delivery.session_key, delivery.run_id)
                     session, tag = message.session, message.tag
                     what = (delivery.route.peer, delivery.status, delivery.text)
                     ledger.ask("delivery", session, tag).result = what

@@ -24,6 +24,7 @@ from turnkeeper.testing.chaos.checker.ledger import (
 )
 from turnkeeper.testing.chaos.checker.verdict import Promise
 from turnkeeper.testing.chaos.stage import InjectedError, Node, Stage
+from turnkeeper.testing.chaos.waits import PLACE_AN_ORDER, Orders
 from turnkeeper.tools.context import ToolContext
 from turnkeeper.tools.function import tool
 from turnkeeper.transcript.messages import (
@@ -51,7 +52,9 @@ class Provider:
         self._node = node
         self._stage, self._ledger, self._random = stage, stage.ledger, stage.random
         self.models = [_Model(name, self) for name in ("first", "second")]
-        self.tools = [tool(self.work), tool(name="share", parallel=True)(self.work)]
+        self._orders = Orders(stage, node, self.work)
+        share = tool(name="share", parallel=True)(self.work)
+        self.tools = [tool(self.work), share, *self._orders.tools]
         self._notes: dict[str, Call] = {}
         self._has_budget = "refused call" in stage.settings.rates
 
@@ -153,6 +156,8 @@ class Provider:
     @contextmanager
     def _working(self, kind: WorkKind, session: str, key: str, name: str) -> Iterator[Work]:
         self._node.process.require_alive()
+        if key:
+            self._ledger.run_of(session, key)
         tick = self._ledger.note(f"{kind} call {session} {key} {name}")
         work = Work(kind, session, key, name, tick, trio.current_time(), self._node.process.pid)
         self._ledger.work.append(work)
@@ -200,14 +205,20 @@ class Provider:
 
     def _turn(self, work: Work) -> str | list[ToolCall]:
         last, chance, session = work.request[-1], self._random.random(), work.session
+        may_order = self._orders.tools and not self._stage.is_calm
+        if may_order and last.role == "user" and f"] {PLACE_AN_ORDER}" in last.text[:40]:
+            return [self._orders.call(work) for _ in range(1 + (chance < 0.2))]
         if USE_A_TOOL in last.text[:40] or (last.role == "tool" and chance < 0.2):
             tags = [
                 self._ledger.new_tag("t", session) for _ in range(self._random.choice((1, 2, 4)))
             ]
             names = self._random.choices(("work", "share"), (1, 2), k=len(tags))
-            return [
+            calls = [
                 ToolCall(f"call-{t}", name, {"tag": t}) for t, name in zip(tags, names, strict=True)
             ]
+            if may_order and self._random.random() < 0.2:
+                calls.insert(self._random.randrange(len(calls) + 1), self._orders.call(work))
+            return calls
         if last.role == "user" and chance < 0.06:
             tick = self._ledger.ask("search", session).asked
             if chance < 0.03:

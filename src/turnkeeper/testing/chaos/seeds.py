@@ -11,11 +11,12 @@ from turnkeeper.config.schema import QueueMode
 from turnkeeper.runtime.supervision.supervisor import RESTART_SECONDS
 from turnkeeper.testing.chaos.checker.ledger import BOTH_MODELS, DAY_MS, NEVER
 from turnkeeper.testing.chaos.checker.outages import PASSING_KINDS
-from turnkeeper.testing.chaos.clients import MAIN, ROUTES, Clients
+from turnkeeper.testing.chaos.clients import MAIN, ROUTES, Clients, verdicts_for
 from turnkeeper.testing.chaos.outsiders import Fate
 from turnkeeper.testing.chaos.provider import POISON, USE_A_TOOL
 from turnkeeper.testing.chaos.stage import STALE_MS, InjectedError, Settings
 from turnkeeper.testing.chaos.trial import Action, Blow, Report, Trial, run_trial
+from turnkeeper.testing.chaos.waits import PLACE_AN_ORDER
 from turnkeeper.testing.machine import Step
 
 T = TypeVar("T")
@@ -26,6 +27,7 @@ MOVES = 60
 MAX_JUMPS = 3
 _SESSIONS = (MAIN, *ROUTES, "agent:main:dashboard:d1", "agent:main:cron:job")
 _OUTAGE_SECONDS = (2, 2, 8, 8, 8, 8, 30, 30, 120, 600)
+_WEEK_SECONDS = 7 * 24 * 3600
 _RIVALS: Sequence[Callable[..., Any]] = (Clients.send, Clients.send, Clients.reset, Clients.abort)
 _CALL_FAULTS = {
     "provider error": 0.15,
@@ -60,6 +62,7 @@ def settings_of(seed: int) -> Settings:
         disk_seconds=chance.choice((0, 0.005, 0.1)),
         model_seconds=chance.choice((0.01, 0.2, 0.8)),
         rates={fault: rate for fault, rate in _CALL_FAULTS.items() if chance.random() < 0.4},
+        wait_seconds=chance.choice((0, 0, 0, 4, 20, _WEEK_SECONDS, _WEEK_SECONDS)),
     )
 
 
@@ -88,6 +91,8 @@ class Moves:
         """This seed's moves, and how often each is made."""
         each = self._for_a_session
         always = {self._send: 30.0, self._resend: 4, each(Clients.patch): 4, each(Clients.read): 3}
+        if self._trial.settings.wait_seconds:
+            always |= {self._send: 20, self._order: 12, self._decide: 10, self._read_wait: 3}
         optional = self.optional().items()
         return always | {move: n for move, n in optional if self._random.random() < 0.5}
 
@@ -160,6 +165,22 @@ class Moves:
         respond = self._random.random() > 0.1
         self._ask(partial(Clients.send, session=self._session(), text=text, respond=respond))
 
+    def _order(self) -> None:
+        self._ask(partial(Clients.send, session=self._session(), text=PLACE_AN_ORDER))
+
+    def _decide(self) -> None:
+        """Often twice at once: the same decision, or a rival one."""
+        if waits := list(self._ledger.waits.values()):
+            wait = self._pick(waits[-self._pick((1, 3, 50)) :])
+            for _ in range(self._pick((1, 1, 2))):
+                verdict = self._pick(verdicts_for(wait))
+                self._ask(partial(Clients.decide, session=wait.session, wait=wait, verdict=verdict))
+
+    def _read_wait(self) -> None:
+        if waits := list(self._ledger.waits.values()):
+            wait = self._pick(waits)
+            self._ask(partial(Clients.read_wait, session=wait.session, wait=wait))
+
     def _poison(self) -> None:
         """Sometimes from so many sessions that the model seems to be out."""
         for _ in range(self._pick((1, 1, 4))):
@@ -175,7 +196,9 @@ class Moves:
 
     def _retry(self) -> None:
         messages = self._ledger.messages.values()
-        if failed := [m for m in messages if m.ending and m.ending.status == "error"]:
+        if failed := [
+            m for m in messages if m.ending and m.ending.status == "error" and not m.follows
+        ]:
             self._ask(partial(Clients.retry, message=self._pick(failed[-2:])))
 
     def _resend(self) -> None:

@@ -38,6 +38,10 @@ class Settings:
     queue_cap: int = 100
     resets_daily: bool = True
     outage_seconds: int = 1800
+    wait_seconds: int = 0
+    """After how long a wait expires. With 0 there are no tools that wait."""
+    order: tuple[str, str | None] | None = None
+    """The tool and the approver of every call that may wait, if they are not left to chance."""
     rotates: bool = False
     safeguard: bool = False
     max_concurrent: int = 16
@@ -108,6 +112,7 @@ class Stage:
             nodes=settings.nodes,
             resets_daily=settings.resets_daily,
             outage_seconds=settings.outage_seconds,
+            wait_seconds=settings.wait_seconds,
         )
         self.verdict = Verdict()
         self.witness = Witness(self.ledger, self.verdict, self.durable_transcripts)

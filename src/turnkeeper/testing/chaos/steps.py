@@ -11,6 +11,7 @@ from turnkeeper.testing.chaos.clients import MAIN, Clients
 from turnkeeper.testing.chaos.provider import USE_A_TOOL
 from turnkeeper.testing.chaos.stage import Settings
 from turnkeeper.testing.chaos.trial import Action, Blow, Report, Trial, run_trial
+from turnkeeper.testing.chaos.waits import PLACE_AN_ORDER
 from turnkeeper.testing.machine import Step
 
 Script = Callable[[Trial], Awaitable[None]]
@@ -75,7 +76,12 @@ async def _grow_old(trial: Trial) -> None:
     trial.simulation.clock.jump(31 * DAY_MS / 1000)
 
 
-_HELLO, _LONG = _says("hello"), "words " * 500
+async def _approve(trial: Trial) -> None:
+    (wait,) = trial.ledger.waits.values()
+    await trial.do(partial(Clients.decide, session=_ROUTED, wait=wait, verdict="approved"))
+
+
+_HELLO, _ORDER, _LONG = _says("hello"), _says(PLACE_AN_ORDER), "words " * 500
 SCENARIOS = {
     "tool": Scenario(_nothing, _says(USE_A_TOOL)),
     "rotation": Scenario(_says(_LONG), _says(_LONG * 2), Settings(rotates=True)),
@@ -83,6 +89,8 @@ SCENARIOS = {
     "reset": Scenario(
         _HELLO, _does(partial(Clients.send, session=_ROUTED, text="hi", command="/reset"))
     ),
+    "job": Scenario(_nothing, _ORDER, Settings(wait_seconds=3600, order=("job", None))),
+    "approval": Scenario(_ORDER, _approve, Settings(wait_seconds=3600, order=("pay", "operator"))),
     "fork": Scenario(_HELLO, _does(partial(Clients.fork, session=MAIN, parent=_ROUTED))),
     "rewrite": Scenario(_HELLO, _edit_and_patch),
     "clean-up": Scenario(_grow_old, _does(Clients.clean_up)),

@@ -35,6 +35,7 @@ from turnkeeper.testing.chaos.checker.runs import check_runs
 from turnkeeper.testing.chaos.checker.stored import check_stored
 from turnkeeper.testing.chaos.checker.usage import SAVED_WITHIN_SECONDS, check_usage
 from turnkeeper.testing.chaos.checker.verdict import Promise, Violation
+from turnkeeper.testing.chaos.checker.waits import check_waits
 from turnkeeper.testing.chaos.clients import GROUP, ROUTES, THREAD, Clients
 from turnkeeper.testing.chaos.outsiders import Outsiders
 from turnkeeper.testing.chaos.provider import Provider
@@ -222,6 +223,9 @@ class Trial(Stage):
         ledger = self.ledger
         for fork in [call for call in ledger.calls if call.kind == "fork" and call.told == NEVER]:
             await self.do(partial(Clients.fork, session=fork.session, parent=str(fork.value)))
+        for wait in list(ledger.waits.values()):  # A job's wait comes after that of its approval.
+            await self.do(partial(Clients.close_wait, session=wait.session, wait=wait))
+            await self.rest()
         for message in list(ledger.messages.values()):
             if self.random.random() < 0.5:
                 await self.do(partial(Clients.resend, message=message))
@@ -298,6 +302,7 @@ class Trial(Stage):
         check_withdrawn(self.ledger, self.verdict)
         check_calls(self.ledger, self.verdict)
         check_stored(self.ledger, self.verdict, files)
+        check_waits(self.ledger, self.verdict, files)
         check_rows(self.ledger, self.verdict, files.get(STORE, b"{}"))
 
 

@@ -1,8 +1,8 @@
 """What was asked, told and done in one trial, in plain values. A tick orders any two facts.
 
 Each piece of text bears a tag such as `[m7]`: `m` for a message, `r` a reply, `t` a tool call and
-its result, `f` an entry that is part of no run, and `n` a memory note. A summary repeats in
-capitals the tags that its writer was shown.
+its result, `w` a call that may wait, `f` an entry that is part of no run, and `n` a memory note. A
+summary repeats in capitals the tags that its writer was shown.
 """
 
 import math
@@ -35,6 +35,10 @@ CLEARS = ("reset", "delete", "erase", "trim", "restore", "edit")
 OUT_OF_TOUCH = ("cut off", "frozen node", "broken connection", "server crash")
 """The faults that part a node from the database. Their value is its process id, if one."""
 
+DECISIONS = ("approved", "denied", "resolved")
+"""The calls that settle a wait. Their value is its id."""
+
+_FOLLOW_UP = "turnkeeper:follow-up:"
 _TAG = re.compile(r"\[([a-zA-Z]\d+)\]")
 _CHANGED_NOTHING = ("invalid_request", "disk_full")
 
@@ -63,6 +67,10 @@ class Call:
     result: Any = None
     kept: set[str] | None = None
     """The tags that a rewind left in the context."""
+    replaced: str | None = None
+    """The tag of the message that an edit replaces."""
+    since: float = 0
+    """Of something that was seen: it was so at some time between this tick and `asked`."""
     withdrawn: set[str] = field(default_factory=set)
     """The tags that an edit took back. No search may find them either."""
 
@@ -114,6 +122,8 @@ class Message:
     """The entry that this message, an edit or a regenerate, takes the place of."""
     copies: "Message | None" = None
     """The message that this one, a regenerate, stores again. It then has no text of its own."""
+    follows: "Pending | None" = None
+    """The wait whose follow-up this is. It then has no text of its own."""
     sends: list[Call] = field(default_factory=list)
     ending: Ending | None = None
     ending_told: float = NEVER
@@ -124,7 +134,7 @@ class Message:
     @property
     def has_text(self) -> bool:
         """Whether its tag is to be stored and shown to models."""
-        return not (self.is_command or self.retries or self.copies)
+        return not (self.is_command or self.retries or self.copies or self.follows)
 
     @property
     def asking_tag(self) -> str:
@@ -207,17 +217,68 @@ class Work:
         return bool(self.outage or self.quiet_seconds)
 
 
+@dataclass(eq=False)
+class Order:
+    """A model's call of a tool that needs an approval, is deferred or is idempotent."""
+
+    tag: str
+    tool: str
+    approver: str | None
+    asked_in: Work
+    has_failed: bool = False
+
+    @property
+    def session(self) -> str:
+        return self.asked_in.session
+
+    @property
+    def arguments(self) -> dict[str, str]:
+        return {"item": f"[{self.tag}]"}
+
+
+@dataclass(eq=False)
+class Pending:
+    """A wait that an order may have opened."""
+
+    id: str
+    kind: str
+    order: Order
+    since: Call
+    """It was not opened before this."""
+    has_started: bool = False
+    """Whether the runtime has said that its approved call was started."""
+
+    def __str__(self) -> str:
+        return f"the {self.kind} {self.id} of {self.order.tag}"
+
+    @property
+    def session(self) -> str:
+        return self.order.session
+
+    @property
+    def follow_up_key(self) -> str:
+        return _FOLLOW_UP + self.id
+
+
 class Ledger:
     def __init__(
-        self, seconds: Callable[[], float], *, nodes: int, resets_daily: bool, outage_seconds: float
+        self,
+        seconds: Callable[[], float],
+        *,
+        nodes: int,
+        resets_daily: bool,
+        outage_seconds: float,
+        wait_seconds: float = 0,
     ) -> None:
         self.seconds, self.nodes, self.resets_daily = seconds, nodes, resets_daily
-        self.outage_seconds = outage_seconds
+        self.outage_seconds, self.wait_seconds = outage_seconds, wait_seconds
         self.trace: list[str] = []
         self.calls: list[Call] = []
         self.messages: dict[tuple[str, str], Message] = {}
         """By session and idempotency key."""
         self.work: list[Work] = []
+        self.orders: dict[str, Order] = {}
+        self.waits: dict[str, Pending] = {}
         self._found: dict[str, dict[tuple[str, ...], list[Call]]] = {}
         self.owners: dict[str, str] = {}
         """The session of each tag."""
@@ -281,6 +342,34 @@ class Ledger:
             sessions = (session, EVERY_SESSION)
             found[kinds] = [c for c in self.calls if c.kind in kinds and c.session in sessions]
         return found[kinds]
+
+    def run_of(self, session: str, key: str) -> Message:
+        """The run that the runtime names. A follow-up enters the ledger when first heard of."""
+        if (session, key) not in self.messages:
+            wait, call = self.waits[key.removeprefix(_FOLLOW_UP)], self.ask("follow-up", session)
+            self.tell(call, "new")
+            asked = [each for each in self.decisions(wait) if not each.changed_nothing]
+            first = asked[0] if asked and not self.may_have_expired(wait, call) else wait.since
+            call.asked, call.asked_seconds = first.asked, first.asked_seconds
+            message = Message(self.new_tag("m", session), session, key, "", True, 0)
+            message.follows, message.is_racing, message.sends = wait, True, [call]
+            self.messages[session, key] = message
+        return self.messages[session, key]
+
+    def decisions(self, wait: Pending) -> list[Call]:
+        return [call for call in self.find(wait.session, *DECISIONS) if call.value == wait.id]
+
+    def may_have_expired(self, wait: Pending, by: Call) -> bool:
+        jumps = self.find(wait.session, "day", "month")
+        lived_seconds = by.asked_seconds - wait.since.asked_seconds
+        has_jumped = any(wait.since.asked < jump.asked < by.asked for jump in jumps)
+        return has_jumped or lived_seconds >= self.wait_seconds - 0.001
+
+    def opener_of(self, wait: Pending) -> Message | None:
+        """The run that opened it. An approved job is started by the follow-up of its approval."""
+        first = next(each for each in self.waits.values() if each.order is wait.order)
+        key = wait.order.asked_in.key if first is wait else first.follow_up_key
+        return self.messages.get((wait.session, key))
 
     def messages_of(self, session: str) -> list[Message]:
         return [message for message in self.messages.values() if message.session == session]

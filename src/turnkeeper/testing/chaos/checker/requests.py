@@ -76,7 +76,9 @@ def _check_context(ledger: Ledger, verdict: Verdict, work: Work, where: str) -> 
     message = ledger.messages[session, work.key]
     spoken = [said.text for said in work.request if said.role != "tool"]
     shown = {tag.lower() for text in spoken for tag in tags_in(text)}
-    due = {message.asking_tag, *_remembered(ledger, session, message.earliest, work.began)}
+    due = _remembered(ledger, session, message.earliest, work.began)
+    if not message.follows:
+        due.add(message.asking_tag)
     for fork in ledger.find(session, "fork"):
         if fork.told < message.earliest and _fresh_since(ledger, session, work.began) < fork.asked:
             first = ledger.find(session, "fork")[0].asked
@@ -161,6 +163,6 @@ def _first_of_the_day(ledger: Ledger, session: str, jump: int, now: float) -> fl
             message = ledger.messages[session, work.key]
             arrived = message.earliest
             is_resumed = message.retries or any(arrived < at < work.began for at in crashes)
-            if arrived > jump and not is_resumed:
+            if arrived > jump and not (is_resumed or message.follows):
                 return message.latest
     return NEVER

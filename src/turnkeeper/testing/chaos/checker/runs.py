@@ -17,6 +17,7 @@ from turnkeeper.testing.chaos.checker.ledger import (
 )
 from turnkeeper.testing.chaos.checker.outages import PASSING_KINDS, may_fail_for_outage
 from turnkeeper.testing.chaos.checker.verdict import Promise, Verdict
+from turnkeeper.testing.chaos.checker.waits import may_be_cancelled
 
 _DISK = ("disk full", "I/O error")
 _WAITS = (
@@ -86,6 +87,7 @@ def _check_ending(ledger: Ledger, verdict: Verdict, message: Message, ending: En
         asked = any(
             since < cause.asked < message.ending_told and not cause.was_needless for cause in causes
         )
+        asked = asked or bool(message.follows and may_be_cancelled(ledger, message.follows, NEVER))
         require(Promise.OWN_TROUBLE, asked, f"{tag} was aborted, and nobody had asked for that")
     elif ending.status == "error":
         _check_error(ledger, verdict, message, ending, calls)
@@ -205,7 +207,8 @@ def _check_delivery(ledger: Ledger, verdict: Verdict, message: Message, ending: 
 def _check_work(ledger: Ledger, verdict: Verdict) -> None:
     require = verdict.require
     for tag, count in Counter(work.name for work in ledger.work if work.kind == "tool").items():
-        require(Promise.ONCE_IN_ORDER, count == 1, f"tool call {tag} ran {count} times")
+        is_once = count == 1 or tag in ledger.orders  # Those are checked with promise 10.
+        require(Promise.ONCE_IN_ORDER, is_once, f"tool call {tag} ran {count} times")
     unfinished = {tag for work in ledger.work if not work.is_whole for tag in work.tool_tags}
     for work in ledger.work:
         is_forbidden = work.kind == "tool" and work.name in unfinished
@@ -246,7 +249,7 @@ def _check_abort(ledger: Ledger, verdict: Verdict, abort: Call) -> None:
     later = (
         call.asked
         for call in ledger.find(
-            session, "send", "retry", "new text", "compact", SUMMARISED_NAVIGATION
+            session, "send", "retry", "follow-up", "new text", "compact", SUMMARISED_NAVIGATION
         )
         if call.asked > abort.asked or call.told > abort.told
     )

@@ -15,6 +15,7 @@ class Promise(IntEnum):
     OWN_TROUBLE = 7
     NO_LOSS_OR_LEAK = 8
     OUTAGE = 9
+    WAITS = 10
 
     @property
     def wording(self) -> str:
@@ -31,6 +32,7 @@ _WORDINGS = (
     "One session's trouble is its own",
     "Defaults lose nothing and leak nothing",
     "A passing outage fails nothing",
+    "A wait outlives the process, and is settled once",
 )
 
 

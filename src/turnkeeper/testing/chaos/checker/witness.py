@@ -34,7 +34,7 @@ class Witness:
         )
         if message.ending:
             # A node that looks for the outcome of a run which another has erased finds none.
-            was_erased = ending.status == "aborted" and self._may_be_erased(message.tag)
+            was_erased = ending.status == "aborted" and self._may_be_erased_since(message)
             self._require(
                 Promise.ONCE_IN_ORDER,
                 ending == message.ending or (was_erased and self._ledger.nodes > 1),
@@ -45,8 +45,9 @@ class Witness:
         message.ending_seconds = self._ledger.seconds()
         if message.is_command or ending.status not in ("reply", "silence"):
             return
-        self.stored(message.asking_tag)
-        if ending.status == "reply" and not self._may_be_erased(message.asking_tag):
+        if not message.follows:
+            self.stored(message.asking_tag)
+        if ending.status == "reply" and not self._may_be_erased_since(message):
             entries = self._durable(str(ending.message_id))
             self._require(
                 Promise.DURABLE,
@@ -87,6 +88,11 @@ class Witness:
 
     def transcripts(self) -> list[Transcript]:
         return read_transcripts(self._durable_transcripts())
+
+    def _may_be_erased_since(self, message: Message) -> bool:
+        return self._may_be_erased(
+            message.follows.order.tag if message.follows else message.asking_tag
+        )
 
     def _may_be_erased(self, tag: str) -> bool:
         return self._ledger.may_be_erased(self._ledger.owners[tag], self._ledger.tagged_at[tag])
