@@ -370,3 +370,24 @@ async def test_a_delivery_is_the_reply_and_no_apology_comes_first(world, provide
         provider.recover()
         delivery = await anext(runtime.deliveries("slack"))
     assert (delivery.status, delivery.text) == ("reply", "re: Hello")
+
+
+async def test_a_turn_that_needs_a_summary_waits_for_the_model_that_writes_it(world):
+    writer = ScriptedModel(ref="test/spare")
+    summaries = Provider(writer)
+    config = defaults(
+        model="test/scripted",
+        compaction={"model": "test/spare", "memoryFlush": {"enabled": False}},
+    )
+    world.model.otherwise = "Fine."
+    async with world.open(config, models=[world.model, writer]) as runtime:
+        session = runtime.session()
+        for _ in range(6):
+            await say(session, "More words. " * 1000)
+        summaries.fail()
+        world.model.real_window = 12_000
+        run = await parked(session)
+        await trio.sleep(300)
+        writer.otherwise = "They said more words."
+        assert (await run.reply()).text == "Fine."
+        assert (await session.info()).row.compaction_count == 1
