@@ -15,6 +15,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.trace import SpanKind, StatusCode
 
 import turnkeeper
+from tests.runtime.test_subagents import Team
 from tests.world import MAIN, defaults, hang, say, until
 from turnkeeper import Completion, ModelError, RunFailedError, Text, Usage, cron
 from turnkeeper.testing import ScriptedModel, call
@@ -147,6 +148,13 @@ async def test_a_compaction_is_under_the_run_that_started_it(world, spans):
     assert (
         sizes["turnkeeper.compaction.tokens_after"] < sizes["turnkeeper.compaction.tokens_before"]
     )
+
+
+async def test_a_subagents_run_is_under_its_call(world, spans):
+    async with Team(world).open() as runtime:
+        await say(runtime.session(), "where?")
+    child = ("execute_tool research", [("invoke_agent research", ["chat child"])])
+    assert spans.tree() == [("invoke_agent main", ["chat scripted", child, "chat scripted"])]
 
 
 async def test_failures_are_marked_and_an_abort_is_no_error(world, spans):

@@ -38,6 +38,17 @@ def test_a_backup_restores_private_files_with_their_ages_and_the_ledger(shell, f
     assert "Who am I?" not in transcript.read_text()
 
 
+def test_sessions_on_another_volume_are_backed_up_and_other_links_are_named(shell, file, tmp_path):
+    (shell.state / "agents").rename(tmp_path / "volume")
+    (shell.state / "agents").symlink_to(tmp_path / "volume")
+    (shell.state / "loop").symlink_to(shell.state)
+    assert sorted(shell.json("backup", file)["leftOut"]) == ["loop", "workspace/link"]
+    shell("restore", file, "--state-dir", tmp_path / "new")
+    assert (
+        "Remember me." in shell("sessions", "show", "main", "--state-dir", tmp_path / "new").stdout
+    )
+
+
 def test_nothing_is_overwritten_but_an_earlier_backup(shell, file, tmp_path):
     (other := tmp_path / "thesis.txt").write_text("Mine.")
     assert "is not a back-up" in shell("backup", other, code=2).stderr

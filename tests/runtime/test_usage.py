@@ -10,7 +10,10 @@ import trio
 from msgspec.structs import replace
 
 import turnkeeper
+from tests.gateway.peers import serving
+from tests.http.web import Web, completion
 from tests.mock_provider import MockProvider, Say
+from tests.runtime.test_subagents import Team
 from tests.world import MAIN, defaults, hang, row_of, say, until
 from turnkeeper import (
     Completion,
@@ -128,6 +131,22 @@ async def test_probes_are_charged_to_no_session_and_refusals_are_free(world):
         await run.reply()
         assert await calls_by(runtime, "purpose") == {"reply": 1, "probe": 1}
         assert await calls_by(runtime, "session") == {MAIN: 1, "": 1}
+
+
+async def test_a_subagents_calls_count_toward_its_chat_and_sender(world):
+    team = Team(world)
+    billed = [bill(team.parent), bill(team.child)]
+    async with team.open() as runtime:
+        await say(runtime.session(), "where?", sender="ann")
+        assert await calls_by(runtime, "agent", sender="ann") == {"main": 2, "research": 1}
+        await assert_one_number(runtime, runtime.session(), billed[0] + billed[1])
+
+
+async def test_an_http_request_with_no_session_is_charged_to_none(world):
+    async with serving(world) as site:
+        await Web(site).post("/v1/chat/completions", completion("hi"), {})
+    async with world.open() as runtime:
+        assert await calls_by(runtime, "session", agent="main") == {"": 1}
 
 
 async def test_calls_are_grouped_and_filtered(world):

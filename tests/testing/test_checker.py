@@ -15,6 +15,7 @@ from turnkeeper.models.health import GuardedModel, ModelHealth
 from turnkeeper.storage.files.lock import WriteLock
 from turnkeeper.storage.format.layout import Layout
 from turnkeeper.storage.sql import inbox
+from turnkeeper.storage.sql.usage import Ledger
 from turnkeeper.testing.chaos import checker
 from turnkeeper.testing.chaos.checker.ledger import Said
 from turnkeeper.testing.chaos.checker.requests import flaw_of
@@ -77,6 +78,16 @@ def no_shared_pause(patch):
     patch(ModelHealth, "_pause_if_asked", lambda health, error: None)
 
 
+def summaries_left_out_of_the_ledger(patch):
+    charge = Ledger.charge
+
+    def unless_a_summary(ledger, account, *rest, **named):
+        if account.purpose != "summary":
+            charge(ledger, account, *rest, **named)
+
+    patch(Ledger, "charge", unless_a_summary)
+
+
 def notes_in_one_folder(patch):
     patch(Layout, "private_notes", lambda layout, key: f"{layout.own}/notes")
 
@@ -93,6 +104,7 @@ def notes_in_one_folder(patch):
         (no_repair_of_tool_pairs, Promise.VALID_REQUEST),
         (no_reraise_of_an_abort, Promise.ABORT_WINS),
         (no_shared_pause, Promise.OWN_TROUBLE),
+        (summaries_left_out_of_the_ledger, Promise.OWN_TROUBLE),
         (notes_in_one_folder, Promise.NO_LOSS_OR_LEAK),
     ],
 )

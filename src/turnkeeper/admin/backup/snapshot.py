@@ -12,6 +12,7 @@ the usual recovery makes it whole.
 """
 
 import os
+import re
 import shutil
 import sqlite3
 import stat
@@ -45,6 +46,10 @@ _NOT_COPIED = (
     *(f"agents/*/sessions/{name}" for name in ("sessions.json", "*.lock", "*.tmp", "*.partial")),
 )
 """Caches, locks, logs and drafts; and the journal and the stores, which are copied apart."""
+_MAY_BE_LINKED = re.compile(
+    r"agents(/[^/]+(/sessions)?)?|turnkeeper|workspace(-[^/]+)?|[^/]+\.json5?|\.env"
+)
+"""The links that are followed, because the gateway follows them."""
 
 
 class MovedOnError(Exception):
@@ -92,8 +97,8 @@ class Snapshot:
             size = self._explained_size(file, self._keys[name], sure, size)
         return Source(file, size)
 
-    def _walk(self, folder: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, int]]:
-        """Each file's name and size. Links are followed only on the way to sessions or config."""
+    def _walk(self, folder: str = "") -> Iterator[tuple[str, int]]:
+        """Each file's name and size."""
         try:
             entries = list(os.scandir(self._root / folder))
         except FileNotFoundError:
@@ -102,13 +107,10 @@ class Snapshot:
             name = folder + entry.name
             if any(fnmatchcase(name, pattern) for pattern in _NOT_COPIED):
                 continue
-            follows = not folder or (name.startswith("agents/") and name.count("/") < 3)
             with suppress(FileNotFoundError):
-                found = entry.stat(follow_symlinks=follows)
-                if found.st_ino in above:
-                    continue
+                found = entry.stat(follow_symlinks=bool(_MAY_BE_LINKED.fullmatch(name)))
                 if stat.S_ISDIR(found.st_mode):
-                    yield from self._walk(f"{name}/", (*above, found.st_ino))
+                    yield from self._walk(f"{name}/")
                 elif stat.S_ISREG(found.st_mode):
                     yield name, found.st_size
                 else:
