@@ -139,7 +139,9 @@ class BlockingHandle(Handle):
 
 
 @contextmanager
-def _listening(listen: Callable[..., Any], listener: Callable[[Any], None]) -> Iterator[None]:
+def _listening(
+    listen: Callable[..., Any], listener: Callable[[Any], None], *kinds: type
+) -> Iterator[None]:
     """Call `listener` on the loop of the task that listens, and not after the block."""
     loop, inside = asyncio.get_running_loop(), True
 
@@ -147,7 +149,7 @@ def _listening(listen: Callable[..., Any], listener: Callable[[Any], None]) -> I
         if inside:
             listener(event)
 
-    with listen(lambda event: loop.call_soon_threadsafe(tell, event)):
+    with listen(lambda event: loop.call_soon_threadsafe(tell, event), *kinds):
         try:
             yield
         finally:

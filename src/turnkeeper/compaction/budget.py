@@ -1,6 +1,7 @@
 """How a context window is divided."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 import msgspec
 
@@ -27,6 +28,7 @@ class Budget(msgspec.Struct, frozen=True):
     max_trigger_tokens: int | None = None
 
     @classmethod
+    @lru_cache(maxsize=256)  # A turn asks for its budget several times.
     def of(
         cls, window_tokens: int, config: CompactionConfig, *, is_chosen: bool = True
     ) -> "Budget":

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from functools import cache
+from functools import cache, partial
 
 from turnkeeper import jsontext
 from turnkeeper.errors import ToolError
 from turnkeeper.storage.interface import Notes
 from turnkeeper.tools.function import FunctionTool
-from turnkeeper.tools.keywords import by_keywords
-from turnkeeper.tools.tool import Tool
+from turnkeeper.tools.tool import Arguments, Tool
 
 APPEND_TOOL = "memory_append"
 MAX_NOTE_CHARS = 16_000
@@ -62,7 +61,11 @@ class _Memory:
 
 def _as_tool(method: Callable[..., Awaitable[str]]) -> Tool:
     """Every turn needs these tools for its own notes, and reading a signature is slow."""
-    return _prototype(method.__name__).with_call(by_keywords(method, None))
+    return _prototype(method.__name__).with_call(partial(_call, method))
+
+
+async def _call(method: Callable[..., Awaitable[str]], arguments: Arguments, _: object) -> str:
+    return await method(**arguments)
 
 
 @cache

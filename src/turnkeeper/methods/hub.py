@@ -18,6 +18,7 @@ from turnkeeper.methods.events.waits import tell_of_waits
 from turnkeeper.methods.titles import Titles
 from turnkeeper.protocol.frames import TICK_SECONDS
 from turnkeeper.runtime.runtime import Runtime
+from turnkeeper.runtime.services.events import RunParked, RunResumed, WaitChanged
 from turnkeeper.tasks import open_services
 
 logger = logging.getLogger(__name__)
@@ -109,9 +110,9 @@ async def open_hub(runtime: Runtime) -> AsyncIterator[Hub]:
         hub = Hub(runtime, nursery)
         with (
             runtime.listen(hub.run_events),
-            runtime.listen(partial(tell_of_parking, hub.audience)),
-            runtime.listen(RowEvents(hub.audience, runtime)),
-            runtime.listen(partial(tell_of_waits, hub.audience)),
+            runtime.listen(partial(tell_of_parking, hub.audience), RunParked, RunResumed),
+            runtime.listen(RowEvents(hub.audience, runtime), *RowEvents.KINDS),
+            runtime.listen(partial(tell_of_waits, hub.audience), WaitChanged),
             runtime.cron.listen(lambda event: broadcast(hub.audience.unscoped, "cron", event)),
         ):
             nursery.start_soon(hub._send_ticks)

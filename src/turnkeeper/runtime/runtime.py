@@ -26,7 +26,7 @@ from turnkeeper.runtime.handles.one_off import OneOff
 from turnkeeper.runtime.handles.run import Run
 from turnkeeper.runtime.handles.session import Session
 from turnkeeper.runtime.handles.waits import Waits
-from turnkeeper.runtime.services.events import Listener
+from turnkeeper.runtime.services.events import Event, Listener
 from turnkeeper.runtime.supervision.supervisor import Supervisor
 from turnkeeper.sessions.keys import canonical_key
 from turnkeeper.sessions.listing import Query
@@ -175,13 +175,14 @@ class Runtime:
         """
         return activity(self._supervisor, limit)
 
-    def listen(self, listener: Listener) -> AbstractContextManager[None]:
-        """Pass on every event of every session, for as long as a `with` block lasts.
+    def listen(self, listener: Listener, *kinds: type[Event]) -> AbstractContextManager[None]:
+        """Pass on the events of every session, for as long as a `with` block lasts.
 
         Args:
             listener: A plain function of one event. It must not block. Its exceptions are logged.
+            kinds: The classes of the events to pass on. The default is all of them.
         """
-        return self._supervisor.services.events.listen(listener)
+        return self._supervisor.services.events.listen(listener, *kinds)
 
     async def drain(self, seconds: float) -> None:
         """Refuse new messages from now on, and wait for the accepted ones to end.

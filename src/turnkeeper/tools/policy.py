@@ -9,10 +9,13 @@ from turnkeeper.config.schema import ToolPolicy
 def permits(policies: Iterable[ToolPolicy], name: str) -> bool:
     """Whether every one of `policies` admits the tool `name`."""
 
-    def matches(patterns: Iterable[str]) -> bool:
-        return any(fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns)
+    for policy in policies:
+        if policy.deny and _matches(name, policy.deny):
+            return False
+        if policy.allow and not _matches(name, policy.allow):
+            return False
+    return True
 
-    return all(
-        not matches(policy.deny) and (not policy.allow or matches(policy.allow))
-        for policy in policies
-    )
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns)

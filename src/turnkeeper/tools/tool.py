@@ -7,7 +7,6 @@ that a hook or a person can decide in between.
 import logging
 import re
 from collections.abc import Callable, Mapping
-from copy import copy
 from typing import Annotated, Any, Self, TypedDict, Unpack
 
 import msgspec
@@ -147,8 +146,8 @@ class Tool:
 
     def with_call(self, call: Call) -> Self:
         """The same tool over another function. This is far quicker than making a tool."""
-        tool = copy(self)
-        tool.call = call
+        tool = object.__new__(type(self))  # `copy.copy` takes five times as long.
+        tool.__dict__.update(self.__dict__, call=call)
         return tool
 
     def adapted(self, adapt: Callable[[Any], Any]) -> Self:

@@ -15,6 +15,9 @@ _LEADING = re.compile(rf"\s*(?:(?i:{_WRAPPED})[^\S\n]*(?:\n\s*|\Z)|{_WRAPPED}[\s
 _TRAILING = re.compile(rf"(?:\s*\n\s*(?i:{_WRAPPED})|\s+{TOKEN}[.!。]?)+\s*\Z")
 _FENCE = re.compile(r"\A```(?:json|text)?|```\Z")
 _ENVELOPE = f'{{"action":"{TOKEN}"}}'.lower()
+_TOKEN_CHARS = f"{TOKEN}{TOKEN.lower()}*`\"'"
+_FIRST_CHARS = "Nn{*_`\"'"
+"""Silence starts with one of these, in any wrapping. Most texts are told apart by one character."""
 _EDGE_CHARS = 200  # The token is only looked for this near to either end.
 
 
@@ -34,14 +37,16 @@ def is_silence(text: str, *, background: bool = False) -> bool:
 
 def streamable(text: str) -> str:
     """What may be shown of an unfinished reply without markup: all that cannot be the token."""
-    if len(text) < _EDGE_CHARS:
+    if len(text) < _EDGE_CHARS and text.lstrip()[:1] in _FIRST_CHARS:
         start = _squeezed(text)
         if "```json".startswith(start) or "```text".startswith(start):
             return ""
         start = _FENCE.sub("", start).rstrip("`")
         if _opens_token(start) or _ENVELOPE.startswith(start):
             return ""
-    shown = _without_token(text).rstrip()
+    shown = (_without_token(text) if "_" in text else text).rstrip()
+    if text[-1:] not in _TOKEN_CHARS:
+        return shown
     last_word = shown[-_EDGE_CHARS:].rsplit(maxsplit=1)[-1] if shown else ""
     if text.endswith(last_word) and _opens_token(last_word):
         return _without_token(shown.removesuffix(last_word)).rstrip()

@@ -39,7 +39,7 @@ class Progress:
     @property
     def text(self) -> str:
         """All that may be shown of the run so far."""
-        return _joined(self._said, self.draft)
+        return _joined(self._said, self.draft) if self._said else self.draft
 
     def reply(self, *, background: bool) -> str:
         """All that the model said to the person; nothing if its last message chose silence."""

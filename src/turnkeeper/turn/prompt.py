@@ -15,8 +15,12 @@ PRIVATE_FILES = ("USER.md", "MEMORY.md")
 
 def system_prompt(instructions: str, extra: str | None, today: date | None) -> str:
     """The agent's instructions, one run's own, and last the date, which changes most often."""
-    dated = f"Today is {today:%A}, {today.isoformat()}." if today else None
-    return "\n\n".join(filter(None, (instructions, extra, dated)))
+    return "\n\n".join(filter(None, (instructions, extra, _dated(today) if today else None)))
+
+
+@lru_cache(maxsize=4)
+def _dated(today: date) -> str:
+    return f"Today is {today:%A}, {today.isoformat()}."
 
 
 def workspace_prompt(files: Mapping[str, str], agent: AgentConfig, *, private: bool) -> str:

@@ -1,6 +1,7 @@
 """From the runtime's events to `sessions.changed`, `session.message` and `session.operation`."""
 
 from collections.abc import Collection
+from typing import get_args
 
 from turnkeeper.methods.caller import Caller
 from turnkeeper.methods.events.audience import Audience
@@ -31,6 +32,9 @@ def current_info(runtime: Runtime, session: Session) -> SessionInfo:
 
 class RowEvents:
     """A listener of the runtime. Each of its events carries the session's row."""
+
+    KINDS = tuple(kind for kind in get_args(events.Event) if kind is not events.TextStreamed)
+    """It is spared the events that come with every chunk."""
 
     def __init__(self, audience: Audience, runtime: Runtime) -> None:
         self._audience, self._runtime = audience, runtime

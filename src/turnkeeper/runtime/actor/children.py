@@ -20,12 +20,10 @@ class Child:
 
     def __init__(self) -> None:
         self.scope = trio.CancelScope()
-
-    @property
-    def dismissed(self) -> bool:
-        return self.scope.cancel_called
+        self.dismissed = False
 
     def dismiss(self) -> None:
+        self.dismissed = True
         self.scope.cancel()
 
 

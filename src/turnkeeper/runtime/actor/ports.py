@@ -59,6 +59,10 @@ class _Port:
         """`ask`, again and again while the transcript is locked or storage has no room."""
         while True:
             try:
+                try:
+                    return await self.ask(step)
+                except SessionBusyError:
+                    pass
                 return await self._state.when_unlocked(partial(self.ask, step))
             except WritesRefusedError:
                 await trio.sleep(REFUSED_PAUSE_SECONDS)

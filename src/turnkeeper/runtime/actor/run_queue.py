@@ -84,7 +84,7 @@ class RunQueue:
     @property
     def is_ending(self) -> bool:
         """Whether an outcome waits for its commit."""
-        return any(isinstance(run.run_state.phase, Ending) for run in self._runs)
+        return Ending in [type(run.run_state.phase) for run in self._runs]
 
     @property
     def is_for_a_program(self) -> bool:

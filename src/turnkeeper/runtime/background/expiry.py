@@ -33,7 +33,7 @@ class Expiry:
 
     async def serve(self) -> None:
         services, clock = self._services, self._services.clock
-        with services.events.listen(self._notice):
+        with services.events.listen(self._notice, WaitChanged, RowChanged):
             lead_ms = self._lead_ms()
             while True:
                 if abs(lead_ms - (lead_ms := self._lead_ms())) > JUMP_SECONDS * 1000:

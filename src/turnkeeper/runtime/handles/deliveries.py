@@ -6,7 +6,7 @@ from functools import partial
 
 import trio
 
-from turnkeeper.runtime.services.events import Event, RunEnded
+from turnkeeper.runtime.services.events import RunEnded
 from turnkeeper.runtime.services.shared import Services
 from turnkeeper.storage.sql.deliveries import Delivery
 
@@ -61,11 +61,7 @@ class Deliveries(AsyncIterator[Delivery]):
     async def _fetch_or_wait(self) -> None:
         services, ended = self._services, trio.Event()
 
-        def notice(event: Event) -> None:
-            if isinstance(event, RunEnded):
-                ended.set()
-
-        with services.events.listen(notice):
+        with services.events.listen(lambda event: ended.set(), RunEnded):
             for number, delivery in await self._waiting(after=self._after):
                 self._after = number
                 self._fetched.append(delivery)

@@ -150,7 +150,7 @@ class Notices(AsyncIterator[Wait]):
             if isinstance(event, WaitChanged) and event.wait.status == "open":
                 opened.set()
 
-        with services.events.listen(notice):
+        with services.events.listen(notice, WaitChanged):
             unconfirmed = await services.storage.waits.unconfirmed()
             self._fetched += [wait_id for wait_id in unconfirmed if wait_id not in self._seen]
             self._seen = set(unconfirmed)

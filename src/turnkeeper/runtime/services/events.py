@@ -4,6 +4,7 @@ import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import get_args
 
 import msgspec
 import trio
@@ -175,18 +176,23 @@ Listener = Callable[[Event], None]
 
 class Events:
     def __init__(self) -> None:
-        self._listeners: tuple[Listener, ...] = ()
+        self._listeners: dict[type, tuple[Listener, ...]] = dict.fromkeys(get_args(Event), ())
+        """By the kind of event that they listen for."""
         self.on_own_event: Listener = lambda event: None
         self._ended_elsewhere: OrderedDict[tuple[str, str], float] = OrderedDict()
 
     @contextmanager
-    def listen(self, listener: Listener) -> Iterator[None]:
-        self._listeners += (listener,)
+    def listen(self, listener: Listener, *kinds: type[Event]) -> Iterator[None]:
+        """Call `listener` with the events of these kinds, or of all, within a `with` block."""
+        for kind in kinds or self._listeners:
+            self._listeners[kind] += (listener,)
         try:
             yield
         finally:
-            at = self._listeners.index(listener)
-            self._listeners = self._listeners[:at] + self._listeners[at + 1 :]
+            for kind in kinds or self._listeners:
+                listeners = self._listeners[kind]
+                at = listeners.index(listener)
+                self._listeners[kind] = listeners[:at] + listeners[at + 1 :]
 
     def publish(self, event: Event) -> None:
         self._tell(event)
@@ -205,7 +211,7 @@ class Events:
         self._tell(event)
 
     def _tell(self, event: Event) -> None:
-        for listener in self._listeners:
+        for listener in self._listeners[type(event)]:
             try:
                 listener(event)
             except Exception:

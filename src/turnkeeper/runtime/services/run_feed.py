@@ -22,7 +22,8 @@ class RunFeed:
 
     def show(self, text: str) -> None:
         self.text = text
-        self.changed.unpark_all()
+        if self.changed:  # This is called for every chunk, and mostly nobody waits.
+            self.changed.unpark_all()
 
     def show_parked(self, parked: RunParked | None) -> None:
         self.parked = parked

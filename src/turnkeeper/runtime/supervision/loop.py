@@ -31,40 +31,40 @@ async def run_actor(state: SessionState, retire: Callable[[], None], *, has_cras
     An actor that has crashed, or has read its transcript, stays for `IDLE_SECONDS`: to keep the
     count of its crashes, or to save reading it again. One that only patched a row leaves at once.
     """
-    stays_a_while = has_crashed
+    stays = has_crashed
     try:
         async with trio.open_nursery() as state.nursery:
             while True:
                 await _move_on(state)
-                stays_a_while |= state.writer.opened_for is not None
-                patience = _patience_seconds(state, stays_a_while)
-                deadline = min(trio.current_time() + patience, _lock_deadline(state))
-                if await state.mailbox.wait(deadline):
+                stays |= state.writer.opened_for is not None
+                now, lock_deadline = trio.current_time(), _lock_deadline(state)
+                if now >= lock_deadline:
+                    logger.warning("%s held its write lock for maxHoldMs; releasing it", state.key)
+                    await state.writer.release()
+                elif await state.mailbox.wait(min(now + _patience(state, stays), lock_deadline)):
                     await state.mailbox.deliver()
                 elif not (state.queue or state.nursery.child_tasks):
                     return retire()
                 elif _waits_for_storage(state):
                     await _try_again(state)
-                if trio.current_time() >= _lock_deadline(state):
-                    logger.warning("%s held its write lock for maxHoldMs; releasing it", state.key)
-                    await state.writer.release()
     finally:
         with trio.CancelScope(shield=True):
             await state.close_transcript()
 
 
-def _patience_seconds(state: SessionState, stays_a_while: bool) -> float:
-    if _waits_for_storage(state):
-        return RETRY_SECONDS
-    if not state.queue and state.writer.holds_attachments:
+def _patience(state: SessionState, stays: bool) -> float:
+    """How many seconds to wait for mail, before retiring or trying storage again."""
+    if state.queue:
+        return RETRY_SECONDS if _waits_for_storage(state) else IDLE_SECONDS
+    if state.writer.holds_attachments:
         return IDLE_SECONDS_WITH_ATTACHMENTS
-    return IDLE_SECONDS if stays_a_while or state.queue or state.nursery.child_tasks else 0
+    return IDLE_SECONDS if stays or state.nursery.child_tasks else 0
 
 
 def _waits_for_storage(state: SessionState) -> bool:
     """Whether there are runs that no turn will move on: they are watched, ending or left over."""
     queue = state.queue
-    return bool(queue) and (queue.turn is None or queue.is_ending)
+    return queue.is_ending if queue.turn else bool(queue)
 
 
 def _lock_deadline(state: SessionState) -> float:

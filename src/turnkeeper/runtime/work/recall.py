@@ -6,15 +6,14 @@ from functools import cache, partial
 from turnkeeper.errors import ToolError
 from turnkeeper.storage.interface import Storage
 from turnkeeper.tools.function import FunctionTool
-from turnkeeper.tools.keywords import by_keywords
-from turnkeeper.tools.tool import Tool
+from turnkeeper.tools.tool import Arguments, Tool
 from turnkeeper.transcript.recall import TOOL_NAME, Hit, answer
 
 
 def history_tool(storage: Storage, key: str, zone: tzinfo | None) -> Tool:
     """A tool that reaches the past of `key` and nothing else. It dates its hits in `zone`."""
     # Every turn needs one, and reading a signature is slow.
-    return _prototype().with_call(by_keywords(partial(_search, storage, key, zone), None))
+    return _prototype().with_call(partial(_search, storage, key, zone))
 
 
 @cache
@@ -26,8 +25,9 @@ def _prototype() -> Tool:
 
 
 async def _search(
-    storage: Storage, key: str, zone: tzinfo | None, query: str, around: str | int
+    storage: Storage, key: str, zone: tzinfo | None, arguments: Arguments, _: object
 ) -> str:
+    query, around = arguments["query"], arguments["around"]
     if not query.strip() and not around:
         raise ToolError("Give a query, or a hit's number as `around`.")
     hits: list[Hit] = []

@@ -77,7 +77,7 @@ class Maintenance:
         return reports
 
     async def serve(self) -> None:
-        with self._services.events.listen(self._notice):
+        with self._services.events.listen(self._notice, RunEnded, RowChanged):
             pause: float = PAUSE_SECONDS
             while True:
                 await self._woken.wait()
@@ -95,8 +95,6 @@ class Maintenance:
                 pause = max(PAUSE_SECONDS, (trio.current_time() - started) / TIME_SHARE)
 
     def _notice(self, event: Event) -> None:
-        if not isinstance(event, (RunEnded, RowChanged)):
-            return
         # A hand edit is noticed by reads too, and a deletion leaves nothing more to clean up.
         if isinstance(event, RowChanged) and event.reason in ("edit", "delete"):
             return
