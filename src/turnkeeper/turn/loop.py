@@ -213,11 +213,12 @@ class _Asker:
     async def _attempt(self, model: Model, alone: bool) -> AssistantMessage:
         turn, host, progress = self._turn, self._host, self._progress
         written, markup = "", MarkupFilter()
+        is_shown = not demands.is_forced(self._choice)  # Text in place of a call is discarded.
 
         def on_text(piece: str) -> None:
             nonlocal written
             written += jsontext.well_formed(piece)
-            if not demands.is_forced(self._choice):  # Text in place of the call is discarded.
+            if is_shown:
                 progress.write(markup.visible(written))
             host.on_text(progress.text)
 

@@ -107,21 +107,22 @@ async def erase(state: SessionState) -> Erased:
     return Erased(state.key, had_row, removed, forks, tuple(erasure.unattributed))
 
 
-async def continue_from(state: SessionState, source: Source, reason: str) -> Row:
-    """Start a transcript with these entries. The one that is left stays on disk."""
+async def restore(state: SessionState, source: Source) -> Row:
+    """Start a transcript with a checkpoint's entries. The one that is left stays on disk."""
+
+    async def kept() -> Sequence[Entry]:
+        return source[0]
+
     await transcripts.clear(state)
-    row = succeeded(state.row_or_new(), state.clock.new_id(), state.clock.now_ms())
-    size = Context.of(source[0]).size()
-    row = replace(row, total_tokens=size.tokens, total_tokens_fresh=False)
-    if reason == "restore":
-
-        async def kept() -> Sequence[Entry]:
-            return source[0]
-
-        await waits.cancel_withdrawn(state, kept)
-        row = gone_back(row, state.clock.now_ms())
-    await transcripts.move(state, row, reason, entries=source[0], parent=source[1])
+    await waits.cancel_withdrawn(state, kept)
+    row = gone_back(_successor(state, source), state.clock.now_ms())
+    await transcripts.move(state, row, "restore", entries=source[0], parent=source[1])
     return state.row or row
+
+
+def _successor(state: SessionState, source: Source) -> Row:
+    row = succeeded(state.row_or_new(), state.clock.new_id(), state.clock.now_ms())
+    return replace(row, total_tokens=Context.of(source[0]).size().tokens, total_tokens_fresh=False)
 
 
 async def trim(state: SessionState, max_lines: int) -> int | None:
@@ -135,17 +136,23 @@ async def trim(state: SessionState, max_lines: int) -> int | None:
         file = state.storage.located(state.key, row).session_file
         return (branch.entries[-kept:], file) if len(branch.entries) > kept + 1 else None
 
+    async def cut() -> int | None:
+        try:
+            if not (source := await what_stays()):  # The aborted runs have added their messages.
+                return None
+            (entries, file), row = source, _successor(state, source)
+            leaf_id = entries[-1].id
+            await transcripts.move(
+                state, row, "compact", entries=entries, parent=file, leaf_id=leaf_id
+            )
+            return kept + 2
+        finally:
+            await state.writer.release()
+
     if not await what_stays():
         return None
     await transcripts.clear(state)
-    try:
-        source = await what_stays()  # The aborted runs have added their messages.
-    finally:
-        await state.writer.release()
-    if source is None:
-        return None
-    await continue_from(state, source, "compact")
-    return kept + 2
+    return await state.when_unlocked(cut)
 
 
 async def checkpoint_source(storage: Storage, key: str, checkpoint_id: str, before: bool) -> Source:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from turnkeeper.compaction.successor import successor_entries
+from turnkeeper.errors import SessionBusyError
 from turnkeeper.runs.record import Outcome, RunRecord
 from turnkeeper.runtime.actor import waits
 from turnkeeper.runtime.actor.live_run import LiveRun
@@ -39,10 +40,14 @@ async def move(
     entries: Sequence[Entry] = (),
     *,
     parent: str | None = None,
+    leaf_id: str | None = None,
     command: RunRecord | None = None,
     answer: Outcome | None = None,
 ) -> LiveRun | None:
     """With no `row`, delete the session. Raises `SessionBusyError` at once if the lock is taken.
+
+    If `entries` were made from the end of the transcript, `leaf_id` is the entry that ended it. The
+    move is then refused in the same way if another writer has appended since.
 
     A `/new` or `/reset` is committed with its move, as `command`. It has its `answer`, or else it
     is the first message of the new transcript. Its run is returned.
@@ -55,6 +60,8 @@ async def move(
 
     try:
         old = state.writer.transcript if await _settled(state) else None
+        if old and leaf_id and old.context.leaf_id != leaf_id:
+            raise SessionBusyError("The session is busy: another process has written to it.", None)
         run = await state.queue.commit_move(commit, row, command, answer)
     finally:
         await state.queue.release_lock_if_idle()
@@ -127,10 +134,12 @@ async def rotate(state: SessionState) -> None:
         await state.queue.release_lock_if_idle()
         raise
     if row:
-        entries = successor_entries(state.writer.transcript.context)
+        entries = successor_entries(context := state.writer.transcript.context)
         parent = state.storage.located(state.key, row).session_file
         successor = succeeded(row, state.clock.new_id(), state.clock.now_ms())
-        await move(state, successor, "compact", entries=entries, parent=parent)
+        await move(
+            state, successor, "compact", entries=entries, parent=parent, leaf_id=context.leaf_id
+        )
         state.rotated_bytes = sum(len(entry.line) for entry in entries)
 
 

@@ -442,7 +442,7 @@ class Session:
             source = await lifecycle.checkpoint_source(
                 self._storage, self.key, checkpoint_id, before
             )
-            return await lifecycle.continue_from(state, source, "restore")
+            return await lifecycle.restore(state, source)
 
         return await self._ask(step)
 

@@ -54,11 +54,13 @@ async def prepare_turn(
     else:
         models = session.services.catalog.chain(agent, request.model or row.chosen_model)
     given = await session.services.tools.for_run(context)
-    own = [tool for tool in given if allows(session, tool.name)]
+    policies = (session.services.config.tools, agent.tools)
+    own = [tool for tool in given if permits(policies, tool.name)]
     if depth := len(request.parents):
         own = [t for t in own if not isinstance(t, Subagent) or t.is_for(agent.id, depth)]
     notes = _SessionNotes(session)
     built_in = _built_in_tools(session, notes, day, replaced={tool.name for tool in given})
+    built_in = [tool for tool in built_in if permits(policies, tool.name)]
     if not models[0].info.keeps_notes:
         built_in = [tool for tool in built_in if tool.name != APPEND_TOOL]
     names = {tool.name for tool in built_in}
@@ -75,7 +77,7 @@ async def prepare_turn(
         thinking_level=request.thinking_level or row.thinking_level,
         settings=request.settings or _NO_SETTINGS,
         plugins=session.services.plugins,
-        policies=(session.services.config.tools, agent.tools),
+        policies=policies,
         count_tool=session.services.statistics.count_tool,
         needs_tools=bool(own),
         withheld=lambda: names.intersection(_of_no_use_yet(session.row, current(), notes)),
@@ -160,12 +162,12 @@ def _date(session: SessionView) -> date:
 def _built_in_tools(
     session: SessionView, notes: Notes, day: date, replaced: Container[str]
 ) -> Sequence[Tool]:
-    """Those that the config allows, unless the program has its own of the same name."""
+    """Those that the agent's settings call for, unless the program has one of the same name."""
     agent, access = session.agent, session.agent.sandbox.workspace_access
     tools = [history_tool(session.storage, session.key, _zone(session))]
     if agent.compaction.memory_flush.enabled and access != "none":
         tools += memory_tools(notes, day.isoformat(), writable=access == "rw")
-    return [tool for tool in tools if tool.name not in replaced and allows(session, tool.name)]
+    return [tool for tool in tools if tool.name not in replaced]
 
 
 def _of_no_use_yet(row: Row | None, context: Context, notes: "_SessionNotes") -> Sequence[str]:
@@ -189,8 +191,12 @@ class _SessionNotes:
         config, self._session = session.services.config, session
         shared = config.memory.shared or keys.is_main(session.key, config)
         self._shared_as = f"{session.agent.id}/memory" if shared else None
-        self._stored = session.storage.notes(
-            session.key, session.agent.workspace if shared else None
+
+    @property
+    def _stored(self) -> Notes:
+        session = self._session
+        return session.storage.notes(
+            session.key, session.agent.workspace if self._shared_as else None
         )
 
     @property
@@ -198,8 +204,8 @@ class _SessionNotes:
         """As far as is known since the last `look`."""
         if self._shared_as:
             return bool(self._session.services.workspaces.get(self._shared_as, (0, {}))[1])
-        row = self._session.row
-        return row is not None and self._session.notes_found == (row.session_id, True)
+        session_id, found = self._session.notes_found or ("", False)
+        return found and session_id == self._session.row_or_new().session_id
 
     async def look(self, context: Context) -> None:
         """Find out whether there are notes, if that may have changed."""
