@@ -62,7 +62,7 @@ async def assert_one_number(runtime, session, billed):
     total = (await runtime.usage(session=session.key)).total
     assert (total.calls, total.cost_usd) == (len(billed), pytest.approx(cost))
     assert (await row_of(session)).estimated_cost_usd == total.cost_usd
-    assert f"in {len(billed)} calls, ${cost:,.4f}" in await say(session, "/status")
+    assert f"Usage: {total.tokens:,} tokens, ${cost:,.4f}" in await say(session, "/status")
 
 
 async def test_a_session_has_one_cost_through_compactions_resets_and_restarts(world):

@@ -3,7 +3,6 @@
 import asyncio
 import shutil
 import time
-from collections import Counter
 from copy import copy
 from dataclasses import replace
 
@@ -38,8 +37,9 @@ async def backups(trial: Trial, count: int, batch: int) -> None:
             expect("Load during the back-up", len(ledger.outcomes) > len(known.outcomes), True)
             taken.append((file, known))
         await end_of(load)
-        expect("The runs beside the back-ups", set(Counter(ledger.outcomes.values())), {"ok"})
+        expect("The runs beside the back-ups", set(ledger.outcomes.values()), {"ok"})
         trial.kill()
+        shutil.rmtree(trial.state)  # So that nothing is read from the original.
         for file, known in taken:
             restored = replace(trial, folder=file.with_suffix(""), _processes=[], clients=[])
             restored.folder.mkdir()

@@ -70,7 +70,8 @@ class Ledger:
             "The labels", {key: rows.get(key, {}).get("label") for key in self.labels}, self.labels
         )
         for session, scripts in self.acknowledged.items():
-            texts = list(_texts(Path(rows[key_of(session)]["sessionFile"])))
+            name = Path(rows[key_of(session)]["sessionFile"]).name  # The directory may have moved.
+            texts = list(_texts(trial.state / "agents/main/sessions" / name))
             messages = [script.message for script in scripts]
             replies = [script.reply for script in scripts if self.outcomes[script.name] == "ok"]
             for what, told in (("messages", messages), ("replies", replies)):

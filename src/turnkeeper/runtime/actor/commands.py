@@ -96,7 +96,7 @@ async def _status(state: SessionState, record: RunRecord, argument: str) -> Acce
         f"Model: {model.ref if model else 'none'}",
         f"Last turn: {row.input_tokens or 0:,} tokens in, {row.output_tokens or 0:,} out, "
         f"{row.cache_read or 0:,} cached",
-        f"Usage: {spent.tokens:,} tokens in {spent.calls:,} calls, {dollars(spent.cost_usd)}",
+        f"Usage: {spent.tokens:,} tokens, {dollars(spent.cost_usd)}",
         f"Context: {context}",
         f"🧹 Compactions: {row.compaction_count or 0}",
         f"Queue: {'waiting for the model' if parked else doing}, "
