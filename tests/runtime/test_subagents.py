@@ -89,6 +89,7 @@ async def test_the_child_works_for_the_same_person_and_only_the_parent_is_delive
     (context,) = team.began
     assert (context.sender, context.metadata) == (Sender("u17"), {"plan": "gold"})
     assert (context.session_key, context.agent_id) == (child.key, "research")
+    assert context.chat_key == chat.key
     assert team.child.requests[0].system.startswith("You research.")
     assert [tool.name for tool in team.child.requests[0].tools][:1] == ["dig"]
     (of_child,) = [e.outcome for e in world.of_type(events.RunEnded) if e.session_key == child.key]
@@ -293,6 +294,7 @@ async def test_a_wait_that_a_child_opens_is_the_chats(world, team):
         assert len(await delivered(runtime)) == 2
     assert results(team.parent)[-1].endswith("Refunded.")
     assert [(each.agent_id, each.sender.id) for each in ran] == [("research", "u17")]
+    assert ran[0].chat_key == chat.key
 
 
 async def test_an_abort_of_the_chat_cancels_the_wait_of_its_child(world, team):

@@ -33,6 +33,13 @@ class ToolContext(msgspec.Struct, frozen=True):
     """Where `progress` reports to."""
     wait_id: str = ""
     """In a `deferred` tool, the wait to resolve when its job is done. It is stored already."""
+    parent_keys: tuple[str, ...] = ()
+    """In a sub-agent, the keys of the sessions above it, from the chat's down."""
+
+    @property
+    def chat_key(self) -> str:
+        """The key of the session that the person is in. Only in a sub-agent is that another."""
+        return self.parent_keys[0] if self.parent_keys else self.session_key
 
     def progress(
         self, text: str = "", *, done: float | None = None, total: float | None = None

@@ -4,6 +4,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from turnkeeper.runs.record import ParentRun
 from turnkeeper.runs.waits import OUTCOME_TOOL, Wait, outcome_text
 from turnkeeper.runs.work import FollowUp
 from turnkeeper.runtime.actor.ports import TurnPort
@@ -68,7 +69,9 @@ async def _caller_of(
     child = SessionView(wait.subagents[-1], port.session.services)
     if child.agent_id not in child.services.config.agents:
         return replace(host.caller, tools=())
-    turn = await prepare_turn(child, port.run.id, replace(port.run.request, model=None), Context)
+    above = tuple(ParentRun(key, port.run.id) for key in (wait.session_key, *wait.subagents[:-1]))
+    request = replace(port.run.request, model=None, parents=above)
+    turn = await prepare_turn(child, port.run.id, request, Context)
     return caller_for(delegation.bind(turn), host)
 
 

@@ -6,6 +6,7 @@ from math import inf
 from zoneinfo import ZoneInfo
 
 import trio
+from msgspec.structs import replace
 
 from turnkeeper import jsontext
 from turnkeeper.compaction.budget import Budget
@@ -48,6 +49,8 @@ async def prepare_turn(
     """What a run's turn is given. `current` returns the session's context as it is by then."""
     agent, row = session.agent, session.row_or_new()
     context = ToolContext(session.key, agent.id, run_id, request.sender, request.metadata or {})
+    if request.parents:
+        context = replace(context, parent_keys=tuple(run.session_key for run in request.parents))
     instructions, day = await _instructions(session, context, request), _date(session)
     if request.model and request.origin in ("cron", "heartbeat"):
         models = session.services.catalog.chain(agent, primary=request.model)

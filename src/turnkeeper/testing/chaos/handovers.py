@@ -5,15 +5,12 @@ hand back, abort, erase and approve. Runtimes are killed, lose power and are res
 children's model has an outage that outlasts the sub-agent's time-out.
 """
 
-import hashlib
-import logging
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from itertools import count, takewhile
 from typing import TYPE_CHECKING, Any, TypeVar
-from unittest.mock import patch
 
 import trio
 
@@ -30,12 +27,13 @@ from turnkeeper.testing.chaos.checker.handovers import (
     Work,
     check_handovers,
 )
-from turnkeeper.testing.chaos.checker.verdict import Promise, Verdict
+from turnkeeper.testing.chaos.checker.verdict import Promise
+from turnkeeper.testing.chaos.focused import FocusedTrial, run_focused
 from turnkeeper.testing.chaos.stage import Node, current_node
 from turnkeeper.testing.chaos.trial import Report
 from turnkeeper.testing.machine import Step
 from turnkeeper.testing.model import ScriptedModel
-from turnkeeper.testing.simulation import STATE_DIR, Fault, Simulation, simulate
+from turnkeeper.testing.simulation import STATE_DIR, Fault, Simulation
 from turnkeeper.tools.context import ToolContext
 from turnkeeper.tools.function import tool
 from turnkeeper.tools.subagent import subagent
@@ -62,26 +60,13 @@ _AGENTS = ("research", "archive")
 
 
 def run_handover_seed(seed: int, nodes: int = 1) -> Report:
-    async def main(simulation: Simulation) -> _Trial:
-        trial = _Trial(simulation, nodes)
-        handlers = [_Log(trial)]
-        with patch.multiple(logging.getLogger("turnkeeper"), handlers=handlers, propagate=False):
-            await trial.play()
-        return trial
-
-    with patch("importlib.metadata.entry_points", lambda **selection: ()):
-        trial = simulate(main, seed=seed)
-    digest = hashlib.sha256("\n".join(trial.trace).encode()).hexdigest()[:16]
-    verdict = trial.verdict
-    return Report(
-        f"seed {seed}", verdict.violations, trial.faults, verdict.checks, digest, trial.trace
-    )
+    return run_focused(seed, partial(_Trial, nodes=nodes))
 
 
-class _Trial:
+class _Trial(FocusedTrial):
     def __init__(self, simulation: Simulation, nodes: int) -> None:
         self._simulation, self.random = simulation, simulation.random
-        self.verdict, self.faults, self.trace = Verdict(), Counter[str](), list[str]()
+        super().__init__()
         self.record = Record(grace_seconds=0.5 if nodes == 1 else 4)
         self.numbers, self.outage_ends = count(1), 0.0
         self._nodes = [Node(simulation, self.verdict) for _ in range(nodes)]
@@ -113,9 +98,6 @@ class _Trial:
                 await self._settle()
         if self.verdict.require(Promise.OWN_TROUBLE, not patience.cancelled_caught, "it hung"):
             check_handovers(self.record, self.verdict)
-
-    def note(self, line: str) -> None:
-        self.trace.append(f"{trio.current_time():8.2f} {line}")
 
     def _start_database(self, stack: ExitStack) -> None:
         from turnkeeper.testing.postgres.client import URL, connecting_to
@@ -236,19 +218,6 @@ class _Trial:
             self.record.stored = b"".join([tables.encode(), *server.transcripts.values()])
         else:
             self.record.stored = b"".join(self._simulation.files.under(STATE_DIR).values())
-
-
-class _Log(logging.Handler):
-    """Puts a live runtime's log in the trace. An exception that nobody foresaw is a violation."""
-
-    def __init__(self, trial: _Trial) -> None:
-        super().__init__(logging.WARNING)
-        self._trial = trial
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if (node := current_node.get(None)) and node.is_up:
-            self._trial.note(line := self.format(record))
-            node.require(Promise.OWN_TROUBLE, not record.exc_info, line)
 
 
 async def _make(move: Move, runtime: Runtime) -> None:

@@ -5,13 +5,9 @@ The runtime is killed and loses power, the model has outages that outlast parkin
 forgets to confirm. Afterwards the operator writes, and the model's request is checked too.
 """
 
-import hashlib
-import logging
 from collections import Counter
 from contextlib import AbstractAsyncContextManager, suppress
-from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import trio
 
@@ -21,12 +17,13 @@ from turnkeeper.runtime.background.cron.jobs import AgentTurn, Delivery, NewJob
 from turnkeeper.runtime.background.cron.schedule import At, Every, Schedule
 from turnkeeper.runtime.runtime import Runtime
 from turnkeeper.sessions.routing import Inbound
-from turnkeeper.testing.chaos.checker.verdict import Promise, Verdict
+from turnkeeper.testing.chaos.checker.verdict import Promise
+from turnkeeper.testing.chaos.focused import FocusedTrial, run_focused
 from turnkeeper.testing.chaos.trial import Report
 from turnkeeper.testing.disk import SimulatedDisk
 from turnkeeper.testing.machine import Step
 from turnkeeper.testing.model import Line, ScriptedModel, call
-from turnkeeper.testing.simulation import Fault, Simulation, simulate
+from turnkeeper.testing.simulation import Fault, Simulation
 from turnkeeper.tools.context import ToolContext
 from turnkeeper.transcript.entries import iso_time
 from turnkeeper.transcript.messages import ToolResultMessage
@@ -51,27 +48,13 @@ _MOST_CRASHES = 2
 
 
 def run_timers_seed(seed: int) -> Report:
-    async def main(simulation: Simulation) -> _Trial:
-        trial = _Trial(simulation)
-        log = logging.StreamHandler(SimpleNamespace(write=trial.note))
-        log.terminator = ""
-        with patch.multiple(logging.getLogger("turnkeeper"), handlers=[log], propagate=False):
-            await trial.play()
-        return trial
-
-    with patch("importlib.metadata.entry_points", lambda **selection: ()):
-        trial = simulate(main, seed=seed)
-    digest = hashlib.sha256("\n".join(trial.trace).encode()).hexdigest()[:16]
-    verdict = trial.verdict
-    return Report(
-        f"seed {seed}", verdict.violations, trial.faults, verdict.checks, digest, trial.trace
-    )
+    return run_focused(seed, _Trial)
 
 
-class _Trial:
+class _Trial(FocusedTrial):
     def __init__(self, simulation: Simulation) -> None:
         self._simulation, self._random = simulation, simulation.random
-        self.verdict, self.faults, self.trace = Verdict(), Counter[str](), list[str]()
+        super().__init__()
         self._model = ScriptedModel(otherwise=self._answer, seconds=0.5)
         self._outage = (0.0, 0.0)
         self._delivered: dict[str, tuple[str, str]] = {}
@@ -186,6 +169,3 @@ class _Trial:
         beats = [r for r in self._model.requests if r.messages[-1].text == _CHECK]
         most = max(sum(each.text == _CHECK for each in beat.messages) for beat in beats)
         require(Promise.VALID_REQUEST, most <= 2, f"a request held {most} check-ins")
-
-    def note(self, line: str) -> None:
-        self.trace.append(f"{trio.current_time():8.2f} {line}")
