@@ -59,6 +59,6 @@ def test_the_other_snippets_run(provider, capsys, caplog, run):
 
 
 def test_the_manual_links_every_example():
-    assert set(re.findall(r"\(examples/(.*?)\)", MANUAL)) == {
+    assert set(re.findall(r"\(examples/(.*?\.py)\)", MANUAL)) == {
         path.name for path in EXAMPLES.glob("*.py")
     }
