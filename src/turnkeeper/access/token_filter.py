@@ -39,7 +39,7 @@ END_USER_EVENTS = (
     "shutdown",
 )
 
-_OF_ANSWERS = """wait waits nextAfter
+_OF_ANSWERS = """wait waits nextAfter runs trees
     ok aborted runIds abortedRunId subscribed unavailableReason results place count
     totalCount limitApplied offset nextOffset hasMore totalMessages inFlightRun reason ts"""
 _OF_RUNS = """runId seq state status phase deltaText replace notice answeredBy stopReason errorKind

@@ -9,6 +9,7 @@ import msgspec
 
 from turnkeeper.cli.tables import print_table, relative
 from turnkeeper.clock import Clock
+from turnkeeper.compaction.fullness import fullness_of
 from turnkeeper.config.schema import Config
 from turnkeeper.disk import Disk
 from turnkeeper.models.catalog import Catalog
@@ -61,7 +62,7 @@ def print_rows(rows: Sequence[View], now_ms: int) -> None:
 
 
 def context(row: View) -> str | None:
-    used, window = row["totalTokens"], row["contextTokens"]
+    used, window = row.get("usedTokens") or row["totalTokens"], row["contextTokens"]
     if used is None:
         return None
     text = f"{'' if row['totalTokensFresh'] else '~'}{used:,}"
@@ -91,6 +92,8 @@ def _view(listed: Listed, config: Config, catalog: Catalog, now_ms: int) -> View
         "contextTokens": model and model.context_window,
         **msgspec.to_builtins(row),
     }
+    if model and agent and not row.context_tokens:
+        view["contextTokens"] = fullness_of(row, model, agent).window_tokens
     if row.chosen_model and model:
         view |= {"model": model.id, "modelProvider": model.provider}
     return {name: value for name, value in view.items() if name not in _BULKY}

@@ -116,6 +116,7 @@ async def _hello(call: Call, params: Connect, auth_mode: str) -> Json:
     if grant.allows(ADMIN):
         snapshot |= {"configPath": str(config.path), "stateDir": str(config.state_dir)}
         snapshot["authMode"] = auth_mode
+    reach = {"sessions": grant.token.sessions} if grant.token else {}
     capabilities = [frames.TOOL_EVENTS, frames.SESSION_SCOPED_EVENTS]
     return {
         "type": "hello-ok",
@@ -127,7 +128,7 @@ async def _hello(call: Call, params: Connect, auth_mode: str) -> Json:
             "capabilities": capabilities,
         },
         "snapshot": snapshot,
-        "auth": {"role": params.role, "scopes": grant.scopes},
+        "auth": {"role": params.role, "scopes": grant.scopes, **reach},
         "policy": {
             "maxPayload": frames.MAX_FRAME_BYTES,
             "maxBufferedBytes": frames.MAX_BUFFERED_BYTES,

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from msgspec import to_builtins
+
 from turnkeeper import jsontext
 from turnkeeper.methods.agents import agents_list, commands_list, models_list
 from turnkeeper.methods.call import Call
@@ -15,6 +17,7 @@ from turnkeeper.protocol.params.chat import (
     ChatEdit,
     ChatHistory,
     ChatInject,
+    ChatPending,
     ChatRegenerate,
     ChatRetry,
     ChatSay,
@@ -22,7 +25,7 @@ from turnkeeper.protocol.params.chat import (
     MessageGet,
 )
 from turnkeeper.protocol.params.system import Commands, Models, OfAgent
-from turnkeeper.protocol.rows import defaults_of, in_flight, row_of
+from turnkeeper.protocol.rows import defaults_of, in_flight, parked_of, row_of
 from turnkeeper.runs.record import Request
 from turnkeeper.runtime.actor.edits import Change
 from turnkeeper.runtime.handles.run import Run
@@ -149,6 +152,25 @@ async def chat_history(call: Call, params: ChatHistory) -> Json:
     if runs := session.active_runs():
         page["inFlightRun"] = in_flight(runs[0])
     return {name: value for name, value in page.items() if value is not None}
+
+
+async def chat_pending(call: Call, params: ChatPending) -> Json:
+    """Show what the history does not yet. Gives `{session, runs, isCompacting, lockPid?}`.
+
+    Each run is `{runId, status}`, with `text` and `sender` until its message is stored. One that is
+    `running` may have `parked`; or `model`, `silentMs` and the failed calls as `setbacks: [{model,
+    cause}]`. One that is `failed` has its `cause`. `lockPid` is another process with the lock.
+    """
+    session = call.session(*params.target)
+    locks = await call.runtime.storage.foreign_locks([session.key])
+    pending = await session.pending()
+    runs = [
+        to_builtins(run) | ({"parked": parked_of(run.parked)} if run.parked else {})
+        for run in pending.runs
+    ]
+    row = row_of(call.info(session))
+    answer = {"session": row, "runs": runs, "isCompacting": pending.is_compacting}
+    return answer | ({"lockPid": locks[session.key]} if locks else {})
 
 
 async def chat_startup(call: Call, params: ChatHistory) -> Json:

@@ -14,6 +14,7 @@ from turnkeeper.protocol.rows import defaults_of, row_of
 from turnkeeper.runtime.handles.info import SessionInfo
 from turnkeeper.sessions.listing import Query
 
+_LOCKS_LOOKED_AT = 200
 _NO_CHANNELS: Json = {"channels": {}, "channelOrder": [], "channelLabels": {}}
 
 
@@ -100,9 +101,22 @@ async def system_presence(call: Call, params: Params) -> list[Json]:
 
 
 async def runtime_activity(call: Call, params: Activity) -> Json:
-    """Gives the busy actors, their queues and their locks, with `connections` and `loopLagMs`."""
+    """Gives the busy actors, their queues and their locks, with `connections` and `loopLagMs`.
+
+    `foreignLocks` has those of the 200 newest sessions whose write lock another process holds.
+    """
+    storage, view = call.runtime.storage, call.caller.grant.view
+
+    def named(key: str) -> Json:
+        return {"key": key, "title": (row := storage.row(key)) and view.title(row)}
+
+    newest = storage.select(Query(limit=_LOCKS_LOOKED_AT)).sessions if params.limit else ()
+    locks = await storage.foreign_locks([listed.key for listed in newest])
+    activity = call.runtime.activity(params.limit)
     return {
-        **to_builtins(call.runtime.activity(params.limit)),
+        **to_builtins(activity),
+        "busiest": [to_builtins(actor) | named(actor.key) for actor in activity.busiest],
+        "foreignLocks": [named(key) | {"pid": pid} for key, pid in locks.items()],
         "connections": len(call.hub.audience.callers),
         "loopLagMs": round(call.runtime.statistics.loop_lag.last_seconds * 1000, 1),
     }

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from turnkeeper.errors import InvalidRequestError
 from turnkeeper.methods.call import Call
 from turnkeeper.methods.submission import acknowledgement, start_run
 from turnkeeper.protocol.messages import Json
@@ -14,8 +15,13 @@ async def waits_list(call: Call, params: ListWaits) -> Json:
     """List the open waits, oldest first. Gives `{waits, nextAfter?}`.
 
     `user` keeps the approvals that this sender must settle, and `unconfirmed` the waits that no
-    adapter has confirmed. To read on, pass `nextAfter` as `after`.
+    adapter has confirmed. To read on, pass `nextAfter` as `after`. `settled`, which takes only
+    `limit`, lists the waits that closed in the last 30 days, newest first.
     """
+    if params.settled:
+        if params.session_key or params.user or params.unconfirmed or params.after:
+            raise InvalidRequestError("With settled, only limit can be given.")
+        return {"waits": await call.runtime.storage.waits.settled(params.limit)}
     found = await call.runtime.waits.list(
         params.session_key and call.session(params.session_key).key,
         user=params.user,

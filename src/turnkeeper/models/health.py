@@ -43,6 +43,7 @@ _SHORTEST_GAP_SECONDS, _LONGEST_GAP_SECONDS = 1, 20
 _VERDICT_SECONDS = 2
 """How long a caller waits to hear whether a model that was out is back."""
 _SPREAD_SECONDS = 0.25
+_OF_ONE_REQUEST = ("bad_request", "overflow", "empty_reply", "rate_limit")
 
 
 def asks_for_quiet(error: ModelError) -> bool:
@@ -71,6 +72,8 @@ class ModelStatus(msgspec.Struct, frozen=True, rename="camel", omit_defaults=Tru
     reason: str | None = None
     """That error's message."""
     out_for_ms: int | None = None
+    last_error: str | None = None
+    """Why its last call failed, if that was a mistake in the set-up, such as a wrong key."""
 
 
 class _Pause(msgspec.Struct, frozen=True):
@@ -100,6 +103,7 @@ class ModelHealth:
     ) -> None:
         self._model, self._start_task = model, start_task
         self._failures = 0
+        self._last_error: str | None = None
         self._pause: _Pause | None = None
         self._trouble: _Trouble | None = None
         self._probe: _Probe | None = None
@@ -119,7 +123,7 @@ class ModelHealth:
         """A model that has asked for a pause is out too, though no probe has been sent."""
         ref, trouble, now = self._model.info.ref, self._trouble, trio.current_time()
         if not (trouble and (self.cause or (self._pause and self._pause.until > now))):
-            return ModelStatus(ref, False, self._parked_runs)
+            return ModelStatus(ref, False, self._parked_runs, last_error=self._last_error)
         cause, out_for_ms = trouble.cause, round((now - trouble.since) * 1000)
         return ModelStatus(ref, True, self._parked_runs, cause.kind, str(cause), out_for_ms)
 
@@ -136,13 +140,15 @@ class ModelHealth:
             await trio.lowlevel.checkpoint_if_cancelled()
             completion = await model.complete(request, on_text)
         except ModelError as error:
+            if not (may_be_outage(error) or error.kind in _OF_ONE_REQUEST):
+                self._last_error = str(error)
             self._count_failure(error)
             raise
         finally:
             self._ramp.end_call(answered=completion is not None)
             if self._failures and self._ramp.is_careful:
                 self._ramp.slow_down()
-        self._failures = 0
+        self._failures, self._last_error = 0, None
         return completion
 
     def suspect(self, cause: ModelError) -> None:

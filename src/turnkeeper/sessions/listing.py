@@ -1,6 +1,7 @@
 """Asking for some of the rows."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Literal
 
 import msgspec
 
@@ -20,6 +21,8 @@ class Facts(msgspec.Struct, frozen=True, rename="camel", gc=False):
     subject: str | None = None
     spawned_by: str | None = None
     parent_session_key: str | None = None
+    status: str | None = None
+    paused_at: int | None = None
 
     def rank(self, key: str) -> "Rank":
         return (-(self.pinned_at or 0), -(self.updated_at or 0), key)
@@ -41,25 +44,39 @@ class Query(msgspec.Struct, frozen=True, kw_only=True):
     key_pattern: str | None = None
     """`*` stands for any text."""
     search: str | None = None
-    """A part of the key, label, title, name, subject or id, in any case."""
+    """A part of the id; or words of the key, label, title, name and subject, in any order."""
+    state: Literal["failed", "paused"] | None = None
+    """Only the sessions whose last run failed, or those that a person has taken over."""
+    keys: Collection[str] | None = None
+    """Only the sessions with these full keys."""
     offset: int = 0
     limit: int | None = 100
 
     @property
     def filters_rows(self) -> bool:
         """Whether any condition needs a look at each row's fields."""
-        return any((self.updated_since, self.label, self.session_id, self.spawned_by, self.search))
+        given = (self.updated_since, self.label, self.session_id, self.spawned_by, self.search)
+        return any(given) or self.state is not None or self.keys is not None
 
     def matches(self, key: str, row: Facts) -> bool:
         """Whether the session `key` meets the conditions on the fields of its `row`."""
-        searched = (key, row.label, row.title, row.display_name, row.subject, row.session_id)
         return (
-            (row.updated_at or 0) >= (self.updated_since or 0)
+            (self.keys is None or key in self.keys)
+            and (self.state != "failed" or row.status in ("failed", "timeout"))
+            and (self.state != "paused" or row.paused_at is not None)
+            and (row.updated_at or 0) >= (self.updated_since or 0)
             and self.label in (None, row.label)
             and self.session_id in (None, row.session_id)
             and self.spawned_by in (None, row.spawned_by, row.parent_session_key)
-            and (self.search or "").casefold() in "\n".join(filter(None, searched)).casefold()
+            and (not self.search or _has_words(key, row, self.search))
         )
+
+
+def _has_words(key: str, row: Facts, search: str) -> bool:
+    names = (key, row.label, row.title, row.display_name, row.subject)
+    text = "\n".join(filter(None, names)).casefold()
+    wanted = search.casefold()
+    return wanted in row.session_id.casefold() or all(word in text for word in wanted.split())
 
 
 class Listed(msgspec.Struct, frozen=True):

@@ -50,7 +50,8 @@ class Changes(TypedDict, total=False):
 
 def patched(row: Row, changes: Changes, now_ms: int, *, is_main: bool, is_running: bool) -> Row:
     """`changes["model"]` is a full `provider/model` by now."""
-    fields: dict[str, Any] = {"updated_at": now_ms}
+    is_only_read = set(changes) == {"unread"}  # Reading a session must not move it up the list.
+    fields: dict[str, Any] = {} if is_only_read else {"updated_at": now_ms}
     for name, value in changes.items():
         fields |= _fields_for(name, value, row, now_ms)
     after = replace(row, **fields)

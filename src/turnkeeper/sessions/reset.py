@@ -94,6 +94,8 @@ def reset_row(row: Row, session_id: str, now_ms: int) -> Row:
         cache_write=None,
         total_tokens=0,
         total_tokens_fresh=True,
+        used_tokens=None,
+        compaction_error=None,
         compaction_count=0,
         compaction_checkpoints=None,
         memory_flush_at=None,

@@ -26,6 +26,16 @@ class Checkpoint(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True
     first_kept_entry_id: str | None = None
     pre_compaction: CheckpointPlace
     post_compaction: CheckpointPlace
+    follows: str | None = None
+    """The entry of the conversation's compaction before it: `""` if none, `None` if unknown."""
+
+
+class Fallback(msgspec.Struct, frozen=True):
+    """The last reply came from another model than the session's own."""
+
+    failed: str
+    answered: str
+    cause: str
 
 
 class Row(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
@@ -95,6 +105,7 @@ class Row(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     auth_profile_override_source: str | None = None
     model_provider: str | None = None
     model: str | None = None
+    fallback: Fallback | None = None
     # Tokens
     input_tokens: int | None = None
     output_tokens: int | None = None
@@ -106,11 +117,15 @@ class Row(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     """The size of the last prompt."""
     total_tokens_fresh: bool | None = None
     """False when `total_tokens` is an estimate."""
+    used_tokens: int | None = None
+    """That prompt with its reply and any later messages. `None` if `total_tokens` is all of it."""
     context_tokens: int | None = None
     """The size of the window."""
     # Compaction
     compaction_count: int | None = None
     compaction_checkpoints: tuple[Checkpoint, ...] | None = None
+    compaction_error: str | None = None
+    """Why the last compaction failed, until one succeeds."""
     memory_flush_at: int | None = None
     memory_flush_compaction_count: int | None = None
     memory_flush_failure_count: int | None = None

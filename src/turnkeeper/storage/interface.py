@@ -158,6 +158,9 @@ class Rows(Protocol):
     def located(self, key: str, row: Row) -> Row:
         """`row` with `session_file` saying where its transcript is here."""
 
+    async def foreign_locks(self, keys: Sequence[str]) -> dict[str, int]:
+        """By key, the other process that holds each of these sessions' write locks, if one does."""
+
     def location(self, agent_id: str) -> str:
         """Where an agent's rows are kept, for people to read."""
 

@@ -90,9 +90,7 @@ class Context(msgspec.Struct, frozen=True, dict=True):
             message = entry.for_model
             usage = message.usage if isinstance(message, AssistantMessage) else None
             if message and usage and usage.prompt_tokens:
-                # Hidden reasoning counts as output, and is not sent again.
-                said = min(usage.output or message.tokens, 2 * message.tokens)
-                return Size(usage.prompt_tokens + said + later, True)
+                return Size(usage.prompt_tokens + resent_tokens(message) + later, True)
             later += message.tokens if message else 0
         return Size(overhead_tokens + sum(message.tokens for message in self.messages), False)
 
@@ -122,3 +120,9 @@ def _find_start(branch: Sequence[Entry]) -> tuple[Entry | None, int | None]:
 
 def _keeps_from(compaction: Entry, entry: Entry) -> bool:
     return entry.id == (compaction.first_kept_entry_id or compaction.id)
+
+
+def resent_tokens(reply: Message) -> int:
+    """What a reply adds to later prompts. Hidden reasoning counts as output, and is not resent."""
+    counted = reply.usage.output if isinstance(reply, AssistantMessage) and reply.usage else 0
+    return min(counted or reply.tokens, 2 * reply.tokens)

@@ -95,6 +95,10 @@ class TurnHost(WaitHost, ABC):
     def on_tool_progress(self, call: ToolCall, progress: ToolProgress) -> None:
         return
 
+    def on_failed_call(self, model: Model, error: ModelError) -> None:
+        """It may be tried again, or the next model may be."""
+        return
+
     def on_fallback(self, model: Model, error: ModelError) -> None:
         return
 
@@ -195,6 +199,7 @@ class _Asker:
             try:
                 return model, await self._attempt(model, alone)
             except ModelError as error:
+                self._host.on_failed_call(model, error)
                 if error.filtered:
                     filtered.append(error)
                 raise

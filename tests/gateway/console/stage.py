@@ -1,17 +1,27 @@
 """A real gateway in a thread, and a real Chromium to point at it."""
 
+import json
+import os
 import shutil
+import time
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from urllib.parse import quote
+from urllib.request import ProxyHandler, Request, build_opener
 
 import trio
 
+from tests.world import path_of
 from turnkeeper import open_runtime
 from turnkeeper.server.server import open_gateway
 from turnkeeper.testing import ScriptedModel
+from turnkeeper.transcript.entries import iso_time
 
 TOKEN = "a token+with/odd=characters"
 TOKEN_IN_LINK = "a+token%2Bwith%2Fodd%3Dcharacters"
+
+SAID = "#messages article:not(.waiting, .live) > .text"
 
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
 
@@ -84,3 +94,65 @@ class Stage:
             return await (await session.send(text, **options)).reply()
 
         return self.on(key, step)
+
+    def send(self, key, text, **options):
+        """As `say`, without waiting for the reply."""
+        return self.on(key, lambda session: session.send(text, **options))
+
+    def row(self, key):
+        info = self.on(key, lambda session: session.info())
+        return info and info.row
+
+    def call(self, method, **params):
+        headers = {"Authorization": f"Bearer {TOKEN}", "Content-Type": "application/json"}
+        request = Request(f"{self.url}rpc/{method}", json.dumps(params).encode(), headers)
+        with build_opener(ProxyHandler({})).open(request, timeout=20) as response:
+            return json.load(response)
+
+    def end_user(self, name):
+        """The secret and the id of a token for the sessions `web:<name>:*`."""
+        made = self.call("tokens.create", sessions=f"web:{name}:*", sender={"id": name})
+        return made["secret"], made["token"]["id"]
+
+    def link_for(self, secret, key=""):
+        return f"{self.url}#token={quote(secret)}&session={key}"
+
+    def lock(self, key):
+        """Take the session's write lock in the name of another live process."""
+        lock = Path(f"{self.on(key, path_of)}.lock")
+        now = iso_time(int(time.time() * 1000))
+        lock.write_text(json.dumps({"pid": os.getppid(), "createdAt": now}))
+        return lock
+
+    def compacted(self, key="main", summary="They like trains."):
+        for number in range(3):
+            self.say(key, f"message {number} " + "word " * 200)
+        self.model.script.append(summary)
+        self.on(key, lambda session: session.compact())
+        self.say(key, "afterwards")
+
+
+def enter(page, link):
+    page.goto(link)
+    page.wait_for_selector("#draft")
+    page.wait_for_selector("#blank:has-text('load')", state="hidden")
+
+
+def send(page, text):
+    page.fill("#draft", text)
+    page.click("#send")
+
+
+def choose(page, action):
+    """Use the open chat's menu."""
+    page.click("#more")
+    page.locator("#menu").get_by_role("button", name=action, exact=True).click()
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def item(page, title):
+    """A session in the list."""
+    return page.locator("#sessions a").filter(has=page.get_by_text(title, exact=True))

@@ -9,8 +9,8 @@ async def test_the_page_and_all_that_it_names_are_served_under_a_strict_policy(w
     async with serving(world) as site:
         page = await fetch(site, "/")
         named = {f"/{path}" for path in re.findall(r'(?:src|href)="([^#"]+)"', page.text)}
-        assert named | {"/"} == set(files())
-        for response in [page, *[await fetch(site, path) for path in named]]:
+        assert named < set(files())
+        for response in [await fetch(site, path) for path in files()]:
             policy = response.headers["Content-Security-Policy"]
             assert response.status == 200
             assert policy.startswith("default-src 'none'")
@@ -19,7 +19,12 @@ async def test_the_page_and_all_that_it_names_are_served_under_a_strict_policy(w
 
 async def test_no_other_file_is_served(world):
     async with serving(world) as site:
-        for path in ("/console/__init__.py", "/console/../http.py", "/console/"):
+        for path in (
+            "/console/__init__.py",
+            "/console/../http.py",
+            "/console/",
+            "/console/wire.d.ts",
+        ):
             assert (await fetch(site, path)).status == 404
 
 

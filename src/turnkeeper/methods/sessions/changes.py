@@ -44,10 +44,10 @@ async def sessions_patch(call: Call, params: sessions.Patch) -> Json:
     """Change a session's row, where null clears a field. Gives `{key, entry, resolved}`.
 
     Fields other than `title`, `label`, `category`, `pinned`, `archived`, `paused` and `unread` need
-    admin.
+    admin. A session that does not exist is made, unless `create` is false.
     """
     session, changes = call.session(params.key, params.agent_id), params.changes
-    row = await session.patch(**changes)
+    row = await session.patch(create=params.create, **changes)
     model = call.runtime.models.describe(call.agent(session.agent_id), row.chosen_model)
     return {
         "ok": True,

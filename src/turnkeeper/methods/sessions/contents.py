@@ -2,6 +2,7 @@
 
 from turnkeeper import jsontext
 from turnkeeper.compaction.budget import total_tokens
+from turnkeeper.compaction.fullness import fullness_of
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.methods.call import Call
 from turnkeeper.protocol.messages import Json, page_of, preview_of
@@ -42,13 +43,16 @@ async def sessions_search(call: Call, params: sessions.Search) -> Json:
 async def sessions_context(call: Call, params: sessions.Context) -> Json:
     """Show what the model would be sent next, with the newest `limit` messages.
 
-    Gives `{system, tools, summary, messages, tokens, windowTokens}`.
+    Gives `{system, tools, summary, messages, tokens, windowTokens, used, resetDue?}`. `used` is the
+    figure that `/status` gives. `offset` leaves out that many of the newest messages.
     """
     session = call.session(params.key, params.agent_id)
     request = await session.next_request()
     start = int(request.starts_with_summary)
     summary, recent = request.messages[:start], request.messages[start:]
-    omitted = max(len(recent) - params.limit, 0)
+    end = max(len(recent) - params.offset, 0)
+    omitted = max(end - params.limit, 0)
+    used = fullness_of(call.info(session).row, request.model, call.agent(session.agent_id))
     return {
         "key": session.key,
         "model": request.model.ref,
@@ -56,6 +60,8 @@ async def sessions_context(call: Call, params: sessions.Context) -> Json:
         "counted": request.size.counted,
         "windowTokens": request.budget.window_tokens,
         "triggerTokens": request.budget.trigger_tokens,
+        "used": used,
+        "resetDue": request.reset_due,
         "estimates": {
             "system": request.system_tokens,
             "tools": request.tool_tokens,
@@ -66,7 +72,7 @@ async def sessions_context(call: Call, params: sessions.Context) -> Json:
         "tools": request.tools,
         "summary": summary[0].text if summary else None,
         "omittedMessages": omitted,
-        "messages": [_outline(message, params.max_chars) for message in recent[omitted:]],
+        "messages": [_outline(message, params.max_chars) for message in recent[omitted:end]],
     }
 
 

@@ -21,7 +21,8 @@ _PREVIEW_MESSAGES = 10  # How many messages are read for a preview, at most.
 async def sessions_list(call: Call, params: sessions.List) -> Json:
     """List sessions, pinned first and then newest first, 10,000 at most.
 
-    Gives `{sessions, totalCount, hasMore, nextOffset, defaults}`.
+    Gives `{sessions, totalCount, hasMore, nextOffset, defaults}`. A session's `state` is `waiting`
+    if it has an open wait or a parked run, and `failed` if its last run did.
     """
     config, now, limit = call.config, call.now_ms(), min(params.limit, MAX_ROWS)
     agent_ids = [params.agent_id.lower()] if params.agent_id else list(config.agents)
@@ -32,6 +33,8 @@ async def sessions_list(call: Call, params: sessions.List) -> Json:
         label=params.label,
         spawned_by=params.spawned_by and call.session(params.spawned_by).key,
         search=params.search.strip() or None,
+        state=None if params.state == "waiting" else params.state,
+        keys=await _waiting(call) if params.state == "waiting" else None,
         offset=params.offset,
         limit=limit,
     )
@@ -84,6 +87,12 @@ async def sessions_resolve(call: Call, params: sessions.Resolve) -> Json:
 async def sessions_route(call: Call, params: Route) -> Json:
     """Gives the `{key}` of a chat. It makes no session."""
     return {"key": call.session(params.inbound()).key}
+
+
+async def _waiting(call: Call) -> set[str]:
+    busy = call.runtime.activity(MAX_ROWS).busiest
+    parked = {actor.key for actor in busy if actor.doing == "waiting for model"}
+    return parked | await call.runtime.storage.waits.sessions()
 
 
 async def _described(call: Call, info: SessionInfo, wanted: sessions.Described) -> Json:

@@ -156,6 +156,10 @@ class ChatEdit(RunSettings, frozen=True, kw_only=True):
         return cls(**shared, message_id=message_id)
 
 
+class ChatPending(InChat, frozen=True, kw_only=True):
+    pass
+
+
 class ChatAbort(InChat, frozen=True, kw_only=True):
     run_id: Name | None = None
     preserve_side_runs: bool = False

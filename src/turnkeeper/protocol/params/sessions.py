@@ -38,6 +38,7 @@ class List(Described, frozen=True, kw_only=True):
     spawned_by: Name | None = None
     search: str = ""
     archived: bool = False
+    state: Literal["waiting", "failed", "paused"] | None = None
     # These have no effect.
     include_global: bool = False
     include_unknown: bool = False
@@ -110,6 +111,7 @@ class Abort(Params, frozen=True):
 
 
 class Patch(OfSession, frozen=True, kw_only=True):
+    create: bool = True
     label: Setting = UNSET
     title: Setting = UNSET
     category: Setting = UNSET
@@ -133,7 +135,7 @@ class Patch(OfSession, frozen=True, kw_only=True):
     @property
     def changes(self) -> Changes:
         given = {name: value for name, value in asdict(self).items() if value is not UNSET}
-        del given["key"], given["agent_id"]
+        del given["key"], given["agent_id"], given["create"]
         return cast(Changes, given)
 
 
@@ -186,7 +188,8 @@ class Subscribe(OfSession, frozen=True, kw_only=True):
 
 class Context(OfSession, frozen=True, kw_only=True):
     limit: Annotated[int, Meta(ge=0, le=1000)] = 200
-    max_chars: Annotated[int, Meta(ge=1, le=500_000)] = MAX_TEXT_CHARS
+    offset: Count = 0
+    max_chars: Positive = MAX_TEXT_CHARS
 
 
 class Tokens(OfSession, frozen=True, kw_only=True):

@@ -13,6 +13,7 @@ class ListWaits(Params, frozen=True, kw_only=True):
     session_key: Name | None = None
     user: Name | None = None
     unconfirmed: bool = False
+    settled: bool = False
     after: Name | None = None
     limit: Annotated[int, Meta(ge=1, le=MAX_PAGE)] = 200
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import msgspec
 import trio
 
 from turnkeeper.runtime.actor.live_run import LiveRun
@@ -27,6 +28,13 @@ class Child:
         self.scope.cancel()
 
 
+class Setback(msgspec.Struct, frozen=True):
+    """A model call that failed."""
+
+    model: str
+    cause: str
+
+
 class ActiveTurn(Child):
     """The work on the run at the head of the queue, until that run's outcome is committed."""
 
@@ -47,6 +55,12 @@ class ActiveTurn(Child):
         self.between_calls = trio.Event()
         """Set while no model call is under way, so that a summary may be stored."""
         self.between_calls.set()
+        self.model: str | None = None
+        """The model that was asked last."""
+        self.heard_at = 0.0
+        """When it was asked, or last wrote, by trio's clock."""
+        self.setbacks: list[Setback] = []
+        """The calls that have failed since the turn last stored a message."""
         self.until_paused: set[trio.CancelScope] = set()
         """The scopes in which the turn waits for a model or a sub-agent. A pause cancels them."""
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from turnkeeper import __version__
-from turnkeeper.compaction.budget import budget_for
+from turnkeeper.compaction.fullness import fullness_of
 from turnkeeper.config.schema import Config
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.runs import work
@@ -82,10 +82,10 @@ async def _status(state: SessionState, record: RunRecord, argument: str) -> Acce
     row, services, turn = state.row_or_new(), state.services, state.queue.turn
     model = services.catalog.describe(state.agent, row.chosen_model)
     uptime = timedelta(seconds=max(state.clock.now_ms() - services.started_at, 0) // 1000)
-    used = row.total_tokens or 0
+    used = row.used_tokens or row.total_tokens or 0
     context = f"{'about ' if used and not row.total_tokens_fresh else ''}{used:,} tokens"
     if model:
-        window = budget_for(model, state.agent).window_tokens
+        window = fullness_of(row, model, state.agent).window_tokens
         context += f" of {window:,} ({used / window:.0%})"
     active = state.queue.active
     parked = active[0].parked if active else None

@@ -68,6 +68,10 @@ async def create(
             source = await transcripts.fork_source(state, parent_key, parent)
             if parent_is_running():
                 raise UnavailableError(f"The parent session {parent_key!r} has an active run.")
+    if source[0]:
+        row = replace(
+            row, total_tokens=Context.of(source[0]).size().tokens, total_tokens_fresh=False
+        )
     row = patched_row(state, replace(row, forked_from_parent=bool(source[1]) or None), changes)
     await transcripts.move(state, row, "create", entries=source[0], parent=source[1])
     return state.row or row
@@ -122,7 +126,12 @@ async def restore(state: SessionState, source: Source) -> Row:
 
 def _successor(state: SessionState, source: Source) -> Row:
     row = succeeded(state.row_or_new(), state.clock.new_id(), state.clock.now_ms())
-    return replace(row, total_tokens=Context.of(source[0]).size().tokens, total_tokens_fresh=False)
+    return replace(
+        row,
+        total_tokens=Context.of(source[0]).size().tokens,
+        total_tokens_fresh=False,
+        used_tokens=None,
+    )
 
 
 async def trim(state: SessionState, max_lines: int) -> int | None:

@@ -225,6 +225,8 @@ def row_after(row: Row, record: RunRecord, outcome: Outcome, **measured: Any) ->
             "runtime_ms": outcome.ended_at - outcome.started_at,
             "aborted_last_run": outcome.status == "aborted",
         }
+    elif outcome.status == "error":  # It never began, as when the write lock was not to be had.
+        fields["status"] = "failed"
     if usage := outcome.usage:
         fields |= {
             "input_tokens": usage.input,

@@ -7,8 +7,10 @@ from turnkeeper.sessions.patch import Changes, patched
 from turnkeeper.sessions.rows import Row
 
 
-async def patch(state: SessionState, changes: Changes) -> Row:
-    """A session that has no row gets one."""
+async def patch(state: SessionState, changes: Changes, create: bool = True) -> Row:
+    """A session that has no row gets one, if `create`."""
+    if not (create or state.row):
+        raise InvalidRequestError(f"There is no session {state.key!r}.")
     row = patched_row(state, state.row_or_new(), changes)
     await state.save(row, "patch")
     state.stop_models_if_paused()

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import trio
+from msgspec.structs import replace
 
 from turnkeeper.compaction.job import Job, Summary
 from turnkeeper.errors import (
@@ -281,11 +282,14 @@ class CompactionPort(_Port):
         """Run follow-up work that nobody waits for, and that an abort does not cancel."""
         self._state.nursery.start_soon(work)
 
-    async def end(self, failed_tokens: int | None, if_idle: Callable[[], None] | None) -> None:
+    async def end(
+        self, failed_tokens: int | None, if_idle: Callable[[], None] | None, cause: str | None
+    ) -> None:
         """The task's last call, whether or not it was dismissed.
 
-        `failed_tokens` is the size of the context that it failed on. The actor calls `if_idle`
-        unless a turn is under way, or the task was dismissed.
+        `failed_tokens` is the size of the context that it failed on, and `cause` is what
+        operators are told of that. The actor calls `if_idle` unless a turn is under way, or the
+        task was dismissed.
         """
         state, task = self._state, self._task
 
@@ -298,7 +302,10 @@ class CompactionPort(_Port):
             if if_idle and not (task.dismissed or state.queue.turn):
                 if_idle()
             if (failed_tokens is not None or task.dismissed) and state.is_owner and state.row:
-                await state.storage.commit(state.key, row=state.row)  # For the cost of its calls.
+                row = state.row  # Even unchanged, a commit adds the cost of the task's calls.
+                if cause and not task.dismissed:
+                    row = replace(row, compaction_error=cause)
+                await state.storage.commit(state.key, row=row)
 
         with suppress(TurnkeeperError):
             await state.mailbox.wake(step).wait()

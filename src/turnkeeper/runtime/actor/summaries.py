@@ -126,6 +126,7 @@ def _compacted_row(state: SessionState, job: Job, summary: Summary, entry: Entry
         summary=summary.text,
         first_kept_entry_id=entry.first_kept_entry_id,
         pre_compaction=CheckpointPlace(row.session_id, None, before, before),
+        follows=job.context.compaction.id if job.context.compaction else "",
         post_compaction=CheckpointPlace(row.session_id, row.session_file, entry.id, entry.id),
     )
     checkpoints = (*(row.compaction_checkpoints or ()), checkpoint)[-MAX_CHECKPOINTS:]
@@ -135,6 +136,8 @@ def _compacted_row(state: SessionState, job: Job, summary: Summary, entry: Entry
         compaction_count=(row.compaction_count or 0) + 1,
         compaction_checkpoints=tuple(map(_shortened, checkpoints)),
         memory_flush_failure_count=None,
+        used_tokens=None,
+        compaction_error=None,
         total_tokens=state.writer.transcript.context.size(job.overhead_tokens).tokens,
         total_tokens_fresh=False,
     )

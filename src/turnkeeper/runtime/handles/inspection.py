@@ -7,26 +7,30 @@ from typing import Literal
 
 import msgspec
 import trio
+from msgspec.structs import replace
 
 from turnkeeper.compaction.budget import Budget, budget_for
 from turnkeeper.models.health import ModelStatus
 from turnkeeper.models.model import ModelInfo, ToolSpec
 from turnkeeper.runs.record import Request
+from turnkeeper.runs.work import Compact
 from turnkeeper.runtime.actor.state import SessionState
 from turnkeeper.runtime.actor.view import SessionView
 from turnkeeper.runtime.services.shared import Services
 from turnkeeper.runtime.supervision.supervisor import Supervisor
 from turnkeeper.runtime.work import setup
+from turnkeeper.sessions.reset import Expiry, expiry, policy_for
 from turnkeeper.sessions.rows import Checkpoint
 from turnkeeper.transcript.context import Context, Size
 from turnkeeper.transcript.entries import Entry, epoch_ms
 from turnkeeper.transcript.messages import AssistantMessage, Message
+from turnkeeper.transcript.recall import TOOL_NAME as RECALL_TOOL
 from turnkeeper.turn.prompt import estimate_prompt
 
 PREVIEW_RUN_ID = "preview"
 """What an `instructions` function is given as the run's id, when nothing is going to run."""
 
-_Doing = Literal["waiting for lock", "waiting for model", "answering", "housekeeping", "queued"]
+_Doing = Literal["waiting for lock", "waiting for model", "answering", "compacting", "queued"]
 
 
 class NextRequest(msgspec.Struct, frozen=True, kw_only=True):
@@ -41,6 +45,8 @@ class NextRequest(msgspec.Struct, frozen=True, kw_only=True):
     tool_tokens: int
     messages: Sequence[Message]
     starts_with_summary: bool
+    reset_due: Expiry | None = None
+    """Why the next message starts a new conversation. The request then has no earlier messages."""
 
 
 class TokenCount(msgspec.Struct, frozen=True, rename="camel"):
@@ -52,7 +58,7 @@ class TokenCount(msgspec.Struct, frozen=True, rename="camel"):
 
 
 class Compacted(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
-    """An old compaction has lost its checkpoint, and with it the last three fields."""
+    """An old compaction has lost its checkpoint, and with it `tokens_after` and `reason`."""
 
     at: int
     summary: str
@@ -60,6 +66,8 @@ class Compacted(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True)
     tokens_after: int | None = None
     reason: str | None = None
     checkpoint_id: str | None = None
+    abandoned: bool = False
+    """Whether the conversation has gone back to before it."""
 
 
 class TokenHistory(msgspec.Struct, frozen=True, rename="camel"):
@@ -102,8 +110,15 @@ class Activity(msgspec.Struct, frozen=True, rename="camel", kw_only=True):
 
 
 async def next_request(services: Services, key: str, context: Context) -> NextRequest:
-    session = SessionView(key, services)
+    session, row, clock = SessionView(key, services), services.storage.row(key), services.clock
+    policy = row and policy_for(key, row, services.config.session)
+    reset_due = expiry(row, policy, clock.now_ms(), clock.zone) if row and policy else None
+    if reset_due:
+        context = Context()
     turn = await setup.prepare_turn(session, PREVIEW_RUN_ID, Request(text=""), lambda: context)
+    if reset_due:  # The reset gives the session a past, and so the tool that searches it.
+        withheld = set(turn.withheld()) - {RECALL_TOOL}
+        turn = replace(turn, withheld=lambda: withheld)
     model = turn.models[0].info
     budget = budget_for(model, session.agent)
     overhead, system_tokens = turn.overhead_tokens(model), estimate_prompt(turn.system)
@@ -117,15 +132,22 @@ async def next_request(services: Services, key: str, context: Context) -> NextRe
         tool_tokens=overhead - system_tokens,
         messages=setup.messages_for(context, budget, session.agent),
         starts_with_summary=bool(context.summary),
+        reset_due=reset_due,
     )
 
 
-def token_history(entries: Sequence[Entry], checkpoints: Sequence[Checkpoint]) -> TokenHistory:
-    """Checkpoints outlive a rotation, and entries outlive the cap on checkpoints."""
+def token_history(
+    entries: Sequence[Entry], checkpoints: Sequence[Checkpoint], latest: Entry | None
+) -> TokenHistory:
+    """`latest` is the context's compaction.
+
+    Checkpoints outlive a rotation, and entries outlive the cap on checkpoints.
+    """
+    current = _leading_to(latest, checkpoints)
     calls: list[TokenCount] = []
     summaries = {entry.id: entry.summary for entry in entries if entry.summary}
     compactions = [
-        _checkpointed(each, summaries.get(each.post_compaction.entry_id or ""))
+        _checkpointed(each, summaries.get(each.post_compaction.entry_id or ""), each not in current)
         for each in checkpoints
     ]
     known = {each.post_compaction.entry_id for each in checkpoints}
@@ -159,10 +181,21 @@ def activity(supervisor: Supervisor, limit: int) -> Activity:
     )
 
 
-def _checkpointed(made: Checkpoint, whole_summary: str | None) -> Compacted:
+def _leading_to(latest: Entry | None, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """The checkpoints that the conversation has passed through, as opposed to gone back from."""
+    found: list[Checkpoint] = []
+    wanted: str | None = latest.id if latest else ""
+    for each in reversed(checkpoints):
+        if wanted is None or (wanted and each.post_compaction.entry_id in (wanted, None)):
+            found.append(each)
+            wanted = each.follows
+    return found
+
+
+def _checkpointed(made: Checkpoint, whole_summary: str | None, abandoned: bool) -> Compacted:
     sizes = (made.tokens_before, made.tokens_after)
     summary = whole_summary or made.summary or ""
-    return Compacted(made.created_at, summary, *sizes, made.reason, made.checkpoint_id)
+    return Compacted(made.created_at, summary, *sizes, made.reason, made.checkpoint_id, abandoned)
 
 
 def _busy(state: SessionState) -> BusyActor:
@@ -171,8 +204,8 @@ def _busy(state: SessionState) -> BusyActor:
     running = turn.runs if turn and started_at is not None else ()
     locked_at = state.writer.locked_at
     since, pid = blocked or (locked_at, None if locked_at is None else os.getpid())
-    doing: _Doing = "housekeeping" if state.compaction else "queued"
-    if running:
+    doing: _Doing = "compacting" if state.compaction else "queued"
+    if running and not isinstance(running[0].work, Compact):
         doing = "waiting for model" if running[0].parked else "answering"
     return BusyActor(
         key=state.key,

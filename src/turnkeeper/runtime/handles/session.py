@@ -29,6 +29,7 @@ from turnkeeper.runtime.handles.inspection import (
     next_request,
     token_history,
 )
+from turnkeeper.runtime.handles.pending import Pending, pending_in
 from turnkeeper.runtime.handles.run import Run
 from turnkeeper.runtime.handles.validate import (
     as_text,
@@ -332,10 +333,11 @@ class Session:
             return stopped
         return list((await stopped.ended.wait()).stopped or ())
 
-    async def patch(self, **changes: Unpack[Changes]) -> Row:
+    async def patch(self, *, create: bool = True, **changes: Unpack[Changes]) -> Row:
         """Change the session's row, making it if there is none, and return the new row.
 
         Args:
+            create: With `False`, a session that has no row is refused.
             **changes: The fields to set, such as `label`, `model` or `pinned`. `None` clears one.
                 With `paused=True`, messages are stored and no model answers them, now or later. A
                 reply that is being written is dropped, and a tool that is running finishes.
@@ -343,7 +345,7 @@ class Session:
         Raises:
             InvalidRequestError: A field or a value is not valid. Nothing is changed.
         """
-        return await self._ask(partial(patches.patch, changes=changes))
+        return await self._ask(partial(patches.patch, changes=changes, create=create))
 
     async def reset(self) -> Row:
         """Abort all runs, cancel all waits, and start a new transcript. The old one is archived.
@@ -614,6 +616,12 @@ class Session:
         """Return all that the model would be sent now, with the system prompt and the tools."""
         return await next_request(self._services, self.key, await self.context())
 
+    async def pending(self) -> Pending:
+        """Return the messages that wait, and how the run in progress is getting on."""
+        await self._supervisor.watch([self.key])
+        await self._storage.refresh_row(self.key)
+        return pending_in(self._supervisor.sessions.get(self.key))
+
     async def token_history(self, limit: int = 1000) -> TokenHistory:
         """Return the size of each model call, and the compactions between them.
 
@@ -621,7 +629,8 @@ class Session:
             limit: How many of the newest messages to look at.
         """
         entries, row = (await self.history(limit, attachments=False)).entries, await self._row()
-        return token_history(entries, (row and row.compaction_checkpoints) or ())
+        latest = (await self.context()).compaction
+        return token_history(entries, (row and row.compaction_checkpoints) or (), latest)
 
     def active_runs(self) -> list[Run]:
         """Return the run in progress, then those that wait. They may be from before a restart."""

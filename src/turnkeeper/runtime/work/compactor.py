@@ -144,7 +144,8 @@ class Compactor:
                     logger.exception("A compaction failed in %s", session.key)
             # Turns beside a flush may have crossed the threshold.
             look_again = self.start_if_due if flushed and not reason else None
-            await port.end(tokens if error else None, look_again)
+            is_fault = error and not isinstance(error, NothingToCompactError | RunAbortedError)
+            await port.end(tokens if error else None, look_again, str(error) if is_fault else None)
             if summary:
                 answer.give(summary)
             answer.fail(error or CompactionError("The compaction was cancelled."))

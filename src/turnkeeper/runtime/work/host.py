@@ -11,6 +11,7 @@ from turnkeeper.compaction.job import Reason
 from turnkeeper.errors import CompactionError, ModelError, RunFailedError
 from turnkeeper.models.model import Model, ModelInfo
 from turnkeeper.runs.waits import Wait, WaitingCall
+from turnkeeper.runtime.actor.children import Setback
 from turnkeeper.runtime.actor.ports import TurnPort
 from turnkeeper.runtime.services.events import (
     FellBack,
@@ -46,6 +47,8 @@ class SessionTurnHost(TurnHost):
         self.compactor = Compactor(port, spec)
         self.model = spec.models[0].info
         """The model that was asked last."""
+        self.fallback_cause = ""
+        """Why the first model was given up, if it was."""
         self._after_tools = False
         self._calling: AssistantMessage | None = None
         """The message whose tool calls are running."""
@@ -87,7 +90,7 @@ class SessionTurnHost(TurnHost):
         self._turn.between_calls = trio.Event()
 
     def messages(self, model: ModelInfo) -> Sequence[Message]:
-        self.model, agent = model, self._session.agent
+        self.model, self._turn.model, agent = model, model.ref, self._session.agent
         budget = budget_for(model, agent)
         messages = setup.messages_for(self._port.context, budget, agent)
         squeezed = self.compactor.squeezed_tokens
@@ -115,6 +118,7 @@ class SessionTurnHost(TurnHost):
         entry = Entry("message", entry_id or session.clock.new_id(), run_id=run_id, message=message)
         await self._port.append(entry)
         self._turn.between_calls.set()
+        self._turn.setbacks.clear()
         self._after_tools = True
         if isinstance(message, ToolResultMessage):
             self._turn.progress.count_result(message)
@@ -158,6 +162,7 @@ class SessionTurnHost(TurnHost):
         await self._port.fail_wait(wait, reason)
 
     def on_text(self, text: str) -> None:
+        self._turn.heard_at = trio.current_time()
         # A background turn may yet end in silence, and a typed answer has yet to be checked.
         request = self._run.request
         shown = text if request.origin == "person" and not request.output else ""
@@ -172,9 +177,13 @@ class SessionTurnHost(TurnHost):
             told = (progress.text, progress.done, progress.total)
             self._session.publish(ToolProgressed(key, run_id, call.id, call.name, *told))
 
+    def on_failed_call(self, model: Model, error: ModelError) -> None:
+        self._turn.setbacks.append(Setback(model.info.ref, str(error)))
+
     def on_fallback(self, model: Model, error: ModelError) -> None:
         session, ref = self._session, model.info.ref
         session.services.statistics.fallbacks[ref, error.kind] += 1
+        self.fallback_cause = self.fallback_cause or str(error)
         session.publish(FellBack(session.key, self._run.id, ref, error.kind, str(error)))
 
     def _make_way_if_slow(self, message: AssistantMessage) -> None:

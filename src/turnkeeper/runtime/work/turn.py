@@ -28,8 +28,9 @@ from turnkeeper.runtime.work.parking import outlast_outages
 from turnkeeper.runtime.work.setup import prepare_turn
 from turnkeeper.runtime.work.subagents import Delegation, while_parent_runs
 from turnkeeper.sessions.alerts import was_sent
-from turnkeeper.sessions.rows import is_paused
+from turnkeeper.sessions.rows import Fallback, is_paused
 from turnkeeper.transcript.background import is_heartbeat
+from turnkeeper.transcript.context import resent_tokens
 from turnkeeper.transcript.messages import AssistantMessage, Text
 from turnkeeper.transcript.silence import TOKEN
 from turnkeeper.turn.loop import TurnSpec
@@ -131,12 +132,16 @@ async def _answer(port: TurnPort, time_limit: trio.CancelScope) -> _Result:
         reply = port.turn.progress.messages[-1] = replace(reply, content=(Text(TOKEN),))
     outcome = outcome_of(port.turn.progress, session.clock.new_id(), run.request)
     counted = reply.usage.prompt_tokens if reply.usage else 0
+    prompt_tokens = counted or port.context.size(host.compactor.overhead_tokens).tokens
+    first, last = spec.models[0].info.ref, host.model.ref
     measured = {
         "model_provider": reply.provider,
         "model": reply.model,
         "context_tokens": budget_for(host.model, session.agent).window_tokens,
-        "total_tokens": counted or port.context.size(host.compactor.overhead_tokens).tokens,
+        "total_tokens": prompt_tokens,
         "total_tokens_fresh": bool(counted),
+        "used_tokens": prompt_tokens + resent_tokens(reply),
+        "fallback": None if first == last else Fallback(first, last, host.fallback_cause),
     }
     return _Result(outcome, reply, measured, host.compactor.start_if_due)
 
@@ -150,10 +155,11 @@ async def _only_listen(port: TurnPort) -> _Result:
     """A session that only listens outgrows its window too, and should not do so by much."""
     session, afterwards = port.session, None
     model = session.services.catalog.describe(session.agent, session.row_or_new().chosen_model)
-    if model and budget_for(model, session.agent).needs_compaction(port.context.size().tokens):
+    tokens = port.context.size().tokens
+    if model and budget_for(model, session.agent).needs_compaction(tokens):
         with suppress(ConfigError):
             afterwards = Compactor(port, await _prepare(port)).start_if_due
-    return _Result(_unanswered(port), afterwards=afterwards)
+    return _Result(_unanswered(port), None, {"used_tokens": tokens}, afterwards)
 
 
 def _unanswered(port: TurnPort) -> Outcome:

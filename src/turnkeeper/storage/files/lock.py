@@ -10,6 +10,7 @@
 """
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 
 import msgspec
@@ -70,6 +71,17 @@ class LockFactory:
             if claim and self._is_alive(claim, fd):
                 message = f"The session is busy: process {claim.pid} holds {path}."
                 raise SessionBusyError(message, claim.pid)
+
+    def other_holders(self, transcripts: Mapping[str, str]) -> dict[str, int]:
+        """Of transcripts' paths by key, those that another process has locked, with its id."""
+        holders = {}
+        for key, path in transcripts.items():
+            try:
+                self.refuse_if_held(f"{path}.lock")
+            except SessionBusyError as error:
+                if error.holder_pid and error.holder_pid != self.disk.pid:
+                    holders[key] = error.holder_pid
+        return holders
 
     def _is_alive(self, claim: Claim, fd: int) -> bool:
         if not self.disk.try_lock(fd, shared=True):

@@ -122,6 +122,10 @@ class FileStorage(TranscriptReaders, SharedTables):
         path = self.layout.transcript(key, row)
         return row if row.session_file == path else replace(row, session_file=path)
 
+    async def foreign_locks(self, keys: Sequence[str]) -> dict[str, int]:
+        paths = {key: self.layout.transcript(key, row) for key in keys if (row := self.row(key))}
+        return await self.disk.run(partial(self._locks.other_holders, paths)) if paths else {}
+
     def location(self, agent_id: str) -> str:
         return self.layout.store(agent_id)
 

@@ -88,6 +88,9 @@ class DatabaseStorage(TranscriptReaders, SharedTables):
     def located(self, key: str, row: Row) -> Row:
         return row if row.session_file else replace(row, session_file=transcript_name(key, row))
 
+    async def foreign_locks(self, keys: Sequence[str]) -> dict[str, int]:
+        return {}  # A session has one owner, and so needs no write lock.
+
     def location(self, agent_id: str) -> str:
         return self.database.name
 

@@ -131,6 +131,11 @@ class WaitTable:
         order = "ORDER BY number" if limit is None else f"ORDER BY number LIMIT {limit:d}"
         return [stored.wait for stored in await self._select(f"{where} {order}", *given.values())]
 
+    async def settled(self, limit: int) -> list[Wait]:
+        """The waits that are no longer open, the last to be opened first."""
+        where = f"stage <> 'open' ORDER BY number DESC LIMIT {limit:d}"
+        return [stored.wait for stored in await self._select(where)]
+
     async def cancellable(self, key: str) -> list[Wait]:
         """The session's waits that are open, or whose follow-up has not started."""
         where = "session_key = ? AND stage IN ('open', 'decided') ORDER BY number"

@@ -1,7 +1,9 @@
+"""Signing in, sending, stopping, and the session's menu."""
+
 import pytest
 import trio
 
-from tests.gateway.console.stage import TOKEN, Stage, open_chromium
+from tests.gateway.console.stage import SAID, TOKEN, Stage, choose, enter, item, press, send
 from tests.world import World, exchange, hang, texts
 from turnkeeper.errors import ModelError
 from turnkeeper.testing.model import call
@@ -9,57 +11,6 @@ from turnkeeper.testing.model import call
 pytestmark = pytest.mark.browser
 
 MARKUP = '<img src=x onerror="document.title=1"><script>alert(1)</script>'
-SAID = "#stored article > p"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with open_chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def expect():
-    from playwright.sync_api import expect
-
-    return expect
-
-
-@pytest.fixture
-def stage(tmp_path):
-    with Stage(tmp_path / "state", instructions=f"Be brief. {MARKUP}") as stage:
-        yield stage
-
-
-@pytest.fixture
-def page(browser):
-    """Any script error, breach of the policy or request to another host fails the test."""
-    page, problems = browser.new_page(viewport={"width": 1280, "height": 800}), []
-    page.set_default_timeout(10_000)
-    page.on("pageerror", problems.append)
-    page.on("console", lambda m: "Content Security Policy" in m.text and problems.append(m.text))
-    page.on("request", lambda r: r.url.startswith("http://127.0.0.1:") or problems.append(r.url))
-    yield page
-    page.close()
-    assert problems == []
-
-
-def enter(page, link):
-    page.goto(link)
-    page.wait_for_selector("#title:not(:empty)")
-
-
-def send(page, text):
-    page.fill("#draft", text)
-    page.press("#draft", "Enter")
-
-
-def compacted(stage, summary="They like trains."):
-    for number in range(3):
-        stage.say("main", f"message {number} " + "word " * 200)
-    stage.model.script.append(summary)
-    stage.on("main", lambda session: session.compact())
-    stage.say("main", "afterwards")
 
 
 def test_the_token_leaves_the_address_bar_and_a_reload_stays_signed_in(page, stage, expect):
@@ -70,10 +21,12 @@ def test_the_token_leaves_the_address_bar_and_a_reload_stays_signed_in(page, sta
     expect(page.locator(SAID)).to_have_text(["hello", "re: hello"])
 
 
-def test_a_wrong_token_is_explained_and_the_right_one_can_be_typed(page, stage, expect):
+def test_a_wrong_token_is_explained_and_the_right_one_is_taken_with_spaces_around_it(
+    page, stage, expect
+):
     page.goto(f"{stage.url}#token=wrong")
     expect(page.locator("#refusal")).to_contain_text("token mismatch")
-    page.keyboard.type(f"{TOKEN}\n")
+    page.keyboard.type(f" {TOKEN} \n")
     expect(page.locator("#title")).to_have_text("main")
     expect(page.locator("#login")).to_be_hidden()
 
@@ -83,15 +36,15 @@ def test_replies_tools_commands_and_errors_each_appear_once(page, stage, expect)
     enter(page, stage.link)
     send(page, "look")
     expect(page.locator(SAID)).to_have_text(["look", "found"])
-    expect(page.locator("#stored summary")).to_contain_text(["Called history_search", "Result"])
+    expect(page.locator("#messages summary")).to_contain_text(["Called history_search", "Result"])
     send(page, "/status")
     expect(page.locator(".note")).to_contain_text("Session: agent:main:main")
     send(page, "fail")
-    expect(page.locator("#stored .bad")).to_contain_text("No.")
+    expect(page.locator("#messages .failure")).to_contain_text("No.")
     expect(page.locator("#stop")).to_be_hidden()
-    expect(page.locator("#chat .user > p")).to_have_text(["look", "/status", "fail"])
+    expect(page.locator("#chat .user > .text")).to_have_text(["look", "/status", "fail"])
     send(page, "/new")
-    expect(page.locator("#stored")).not_to_contain_text("found")
+    expect(page.locator("#messages")).not_to_contain_text("found")
 
 
 def test_stop_ends_a_streaming_reply_and_the_queue_behind_it(page, stage, expect):
@@ -99,34 +52,35 @@ def test_stop_ends_a_streaming_reply_and_the_queue_behind_it(page, stage, expect
     stage.model.seconds = 60
     enter(page, stage.link)
     send(page, "one")
-    expect(page.locator("#live")).to_contain_text("streaming streaming")
+    expect(page.locator(".live")).to_contain_text("streaming streaming")
     send(page, "two")
-    expect(page.locator("#pending")).to_contain_text("Queued")
+    expect(page.locator(".waiting")).to_contain_text("Queued")
     page.get_by_role("tab", name="Activity").click()
-    expect(page.locator(".actor")).to_contain_text("1 queued · lock held by process")
+    expect(page.locator(".actor")).to_contain_text("1 queued")
+    expect(page.locator(".actor")).not_to_contain_text("process")
     page.press("#draft", "Escape")
     expect(page.locator("#stop")).to_be_hidden()
-    expect(page.locator("#stored")).to_contain_text("Stopped")
+    expect(page.locator("#messages")).to_contain_text("Stopped")
     stage.model.seconds = 0
     send(page, "three")
     expect(page.locator(SAID).last).to_have_text("re: three")
-    expect(page.locator("#chat .user > p")).to_have_text(["one", "two", "three"])
+    expect(page.locator("#chat .user > .text")).to_have_text(["one", "two", "three"])
 
 
 def test_markup_stays_text_wherever_it_is_shown(page, stage, expect):
-    compacted(stage, MARKUP)
+    stage.compacted(summary=MARKUP)
     stage.say("main", MARKUP, sender=MARKUP)
     stage.on("main", lambda session: session.patch(label=MARKUP))
     enter(page, stage.link)
-    for place in ("#title", "#sessions b", "#stored", "#compactions"):
+    for place in ("#title", "#sessions b", "#messages", "#compactions"):
         expect(page.locator(place)).to_contain_text(MARKUP)
     page.get_by_role("tab", name="Next request").click()
-    expect(page.locator("[data-id=system]")).to_contain_text(f"Be brief. {MARKUP}")
+    expect(page.locator("[data-id=summary]")).to_contain_text(MARKUP)
     expect(page.locator("#request")).to_contain_text("history_search")
     assert page.locator("body script, img[src=x]").count() == 0
 
 
-def test_sessions_are_searched_pinned_marked_renamed_and_archived(page, stage, expect):
+def test_sessions_are_searched_pinned_renamed_and_archived(page, stage, expect):
     for key in ("apples", "pears", "plums"):
         stage.say(key, "hello")
     enter(page, stage.link)
@@ -139,20 +93,17 @@ def test_sessions_are_searched_pinned_marked_renamed_and_archived(page, stage, e
     expect(page.locator("#title")).to_have_text("apples")
     expect(page.locator("#draft")).to_be_focused()
     page.fill("#search", "")
-    page.click("#pin")
+    choose(page, "Pin")
     expect(titles).to_have_text(["apples", "plums", "pears"])
-    page.click("#unread")
-    expect(page.locator("#sessions .unread")).to_have_count(1)
-    page.reload()
-    expect(titles).to_have_count(3)
-    expect(page.locator("#sessions .unread")).to_have_count(0)
-    page.click("#rename")
+    choose(page, "Rename")
     page.keyboard.type("Fruit\n")
     expect(page.locator("#title")).to_have_text("Fruit")
-    page.click("#archive")
+    choose(page, "Archive")
     expect(titles).to_have_text(["plums", "pears"])
-    page.click("#show-archived")
+    press(page, "Archived")
     expect(titles).to_have_text(["Fruit"])
+    choose(page, "Restore")
+    expect(item(page, "Fruit")).to_be_hidden()
 
 
 def test_a_refusal_is_shown_and_a_refused_message_returns_to_the_draft(page, stage, expect):
@@ -162,23 +113,28 @@ def test_a_refusal_is_shown_and_a_refused_message_returns_to_the_draft(page, sta
     send(page, "still there?")
     expect(page.locator("#toast")).to_contain_text("archived")
     expect(page.locator("#draft")).to_have_value("still there?")
-    page.click("#pin")
-    expect(page.locator("#toast")).to_contain_text("cannot be pinned")
 
 
 @pytest.mark.parametrize("way", ["Branch from before", "Go back to before"])
 def test_a_compaction_on_the_chart_shows_its_summary_and_a_way_back(page, stage, expect, way):
-    compacted(stage)
+    stage.compacted()
     enter(page, stage.link)
     expect(page.get_by_role("meter")).to_have_attribute("aria-valuemax", "200000")
     page.click(".mark text")
     expect(page.get_by_text("They like trains.")).to_be_visible()
-    page.get_by_text(way).click()
+    page.get_by_text(way).dblclick()
     if is_restore := way.startswith("Go"):
         page.click("#ask-yes")
     expect(page.locator(SAID)).to_have_count(6)
     expect(page.locator("#key")).to_contain_text("main:main" if is_restore else "dashboard")
     assert ("afterwards" in stage.on("main", texts)) != is_restore
+    if is_restore:
+        expect(page.locator("#compactions")).to_contain_text("undone")
+        expect(page.locator("#chart")).to_contain_text("1 compaction undone")
+        expect(page.locator(".mark")).to_have_count(0)
+    else:
+        expect(page.locator("#key")).to_contain_text("Branched from main")
+        assert stage.call("sessions.list")["totalCount"] == 2
 
 
 def test_it_reconnects_and_sends_what_was_written_meanwhile_once(page, stage, expect):
@@ -192,7 +148,7 @@ def test_it_reconnects_and_sends_what_was_written_meanwhile_once(page, stage, ex
     stage.model.script.clear()
     stage.start()
     whole = ["before", "re: before", "meanwhile", "re: meanwhile"]
-    expect(page.locator("#chat article > p")).to_have_text(whole, timeout=15_000)
+    expect(page.locator(SAID)).to_have_text(whole)
     expect(page.locator("#offline")).to_be_hidden()
     assert stage.on("main", texts) == whole
 
@@ -215,14 +171,17 @@ def test_a_phone_gets_one_pane_at_a_time_in_its_colour_scheme(page, stage, expec
     stage.say("other", "unbroken" * 100)
     page.set_viewport_size({"width": 360, "height": 700})
     page.emulate_media(color_scheme="dark")
-    enter(page, stage.link)
+    page.goto(stage.link)
     expect(page.locator("body")).to_have_css("background-color", "rgb(21, 24, 27)")
-    page.click("[data-to=list]")
     expect(page.locator("#chat")).to_be_hidden()
     page.click("#theme")
     expect(page.locator("body")).to_have_css("background-color", "rgb(255, 255, 255)")
     page.click("#sessions a")
     expect(page.locator(SAID).first).to_contain_text("unbroken")
     assert page.locator("#scroller").evaluate("each => each.scrollWidth") == 360
-    page.click("[data-to=inspector]")
+    page.click("#chat .to-inspector")
     expect(page.get_by_role("meter")).to_be_visible()
+    page.go_back()
+    page.go_back()
+    expect(page.locator("#sessions")).to_be_visible()
+    page.click("#theme")
