@@ -154,7 +154,7 @@ async def test_calls_are_grouped_and_filtered(world):
     async with world.open({"agents": {"list": [{"id": "main"}, {"id": "shop"}]}}) as runtime:
         await say(runtime.session("a"), "hi", sender=Sender("ann"))
         await say(runtime.session("b", "shop"), "hi", sender=Sender("ann"))
-        await trio.sleep(86_400)
+        world.clock.jump(86_400)
         for channel in ("telegram", "signal"):
             await say(runtime.route(Inbound(channel, "7")), "hi")
         await say(runtime.session("a"), "hi")
