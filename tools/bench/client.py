@@ -47,7 +47,7 @@ class Client:
         self._reader = asyncio.create_task(self._read())
 
     @classmethod
-    async def open(cls, port: int, *, scoped: bool = False) -> Self:
+    async def open(cls, port: int, *, scoped: bool = False, token: str = TOKEN) -> Self:
         url = f"ws://127.0.0.1:{port}"
         socket = await connect(url, compression=None, max_size=None, ping_interval=None, proxy=None)
         await socket.recv()  # The challenge.
@@ -57,7 +57,7 @@ class Client:
                 "connect",
                 minProtocol=4,
                 maxProtocol=4,
-                auth={"token": TOKEN},
+                auth={"token": token},
                 role="operator",
                 scopes=[f"operator.{scope}" for scope in ("admin", "read", "write")],
                 caps=["session-scoped-events"] if scoped else [],

@@ -61,6 +61,7 @@ class Trial:
     _processes: list[subprocess.Popen[bytes]] = field(default_factory=list)
     clients: list[Client] = field(default_factory=list)
     port: int = 0
+    gateway_pid: int = 0
     _states: int = 0
 
     @property
@@ -109,6 +110,7 @@ class Trial:
         began, refusal = time.monotonic(), None
         options = ["--port", str(self.port), *self.gateway_options]
         process = self._spawn([*(command or self.command), "gateway", *options])
+        self.gateway_pid = process.pid
         while process.poll() is None and time.monotonic() - began < 180:
             try:
                 client = await self.connect()

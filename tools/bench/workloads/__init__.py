@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from tools.bench.trial import Trial
-from tools.bench.workloads import growth, neighbours, stored, talking, transports
+from tools.bench.workloads import floods, growth, neighbours, stored, talking, transports
 
 OURS = ("turnkeeper",)
 OPENCLAWS = ("openclaw-7", "openclaw-9")
@@ -22,6 +22,7 @@ WORKLOADS: dict[str, tuple[Callable[[Trial], Awaitable[None]], tuple[str, ...]]]
     "history": (stored.history, GATEWAYS),
     "tenfold": (stored.tenfold, OURS),
     "neighbours": (neighbours.neighbours, OURS),
+    "flood": (floods.flood, OURS),
     "summary": (neighbours.summary, OURS),
     "marathon": (growth.marathon, OURS),
     "scaling": (growth.scaling, OURS),

@@ -35,18 +35,21 @@ async def neighbours(trial: Trial) -> None:
             partial(jobs.clean_up, expired=expired),
         ),
     }
-    calm = await _turns_beside(trial, [], lambda _: asyncio.sleep(trial.bench.seconds * 0.4))
+    calm = await turns_beside(trial, [], lambda _: asyncio.sleep(trial.bench.seconds * 0.4))
     usual = percentile_ms(calm, 99)
     trial.record("A bystander's turn, p99", usual, "ms")
     for name, (pasts, job) in cases.items():
-        beside = await _turns_beside(trial, pasts, job)
+        beside = await turns_beside(trial, pasts, job)
         trial.record(f"Added by {name}, p99", percentile_ms(beside, 99) - usual, "ms")
         trial.record(f"Added by {name}, worst", percentile_ms(beside, 100) - usual, "ms")
 
 
-async def _turns_beside(trial: Trial, pasts: Sequence[Past], job: Job) -> list[float]:
+async def turns_beside(
+    trial: Trial, pasts: Sequence[Past], job: Job, command: Sequence[str] = ()
+) -> list[float]:
+    """Start a new gateway, and time the bystanders' turns while `job` is at work on it."""
     await trial.prepare(pasts)
-    client, turns, done = await trial.start_warm(), list[Span](), asyncio.Event()
+    client, turns, done = await trial.start_warm(command), list[Span](), asyncio.Event()
 
     async def talk(bystander: int) -> None:
         numbers = count()
