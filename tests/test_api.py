@@ -19,7 +19,7 @@ NAMES = {
         open_runtime open_gateway asgi_app connect lock_transcript tool blocking cron events
         subagent
         Runtime Session Run Gateway Deliveries Delivery Inbound Sender ToolContext
-        Request Reply Outcome Query SessionInfo Row Entry
+        Request Reply Outcome Query QuotaError SessionInfo Row Entry
         UserMessage AssistantMessage ToolResultMessage Text Image ToolCall Usage
         Spend UsageReport
         Model ModelInfo ModelRequest Completion

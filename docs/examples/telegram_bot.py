@@ -45,6 +45,8 @@ async def take_in(bot: Bot, runtime: turnkeeper.Runtime, message: Message) -> No
             idempotency_key=str(message.message_id),  # An update that comes twice runs once.
             respond=is_direct or bot.name.lower() in message.text.lower(),
         )
+    except turnkeeper.QuotaError as error:  # Asking again would hold up everyone else's updates.
+        await message.reply_text(str(error))
     except turnkeeper.InvalidRequestError as error:  # Such as a chat that has been archived.
         logger.warning("Skipped a message: %s", error)
 

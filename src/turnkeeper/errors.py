@@ -5,6 +5,7 @@ TurnkeeperError
 ├── InvalidRequestError        the caller's fault; asking again will not help
 ├── UnavailableError           nobody's fault; ask again later
 │   ├── SessionBusyError
+│   ├── QuotaError
 │   └── WritesRefusedError
 │       └── DiskFullError
 ├── StorageError
@@ -70,6 +71,21 @@ class SessionBusyError(UnavailableError):
     def __init__(self, message: str, holder_pid: int | None) -> None:
         super().__init__(message)
         self.holder_pid = holder_pid
+
+
+class QuotaError(UnavailableError):
+    """A person has asked for more than their share. The message is written for them to read.
+
+    Attributes:
+        quota: The setting that was reached, such as `messagesPerMinute`.
+        retry_after_seconds: How long to wait before asking again.
+    """
+
+    kind = "quota"
+
+    def __init__(self, quota: str, message: str, retry_after_seconds: float) -> None:
+        super().__init__(message)
+        self.quota, self.retry_after_seconds = quota, retry_after_seconds
 
 
 class WritesRefusedError(UnavailableError):

@@ -137,7 +137,7 @@ class EndUserView(View):
         return Event(event.name, payload, event.entry, event.numbered) if payload else None
 
     def failure(self, failure: Failure) -> Failure:
-        if failure.code == "INVALID_REQUEST":
+        if failure.code == "INVALID_REQUEST" or "quota" in (failure.details or ()):
             return failure
         return replace(failure, message=apology((failure.details or {}).get("kind")))
 

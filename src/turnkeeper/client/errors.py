@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from turnkeeper.errors import InvalidRequestError, TurnkeeperError, UnavailableError
+from turnkeeper.errors import InvalidRequestError, QuotaError, TurnkeeperError, UnavailableError
 from turnkeeper.protocol.frames import Failure
 
 
@@ -38,6 +38,8 @@ def error_of(failure: Failure | None) -> TurnkeeperError:
         return ProtocolError("The gateway refused a request and gave no reason.")
     if failure.code != "UNAVAILABLE":
         return RefusedError(failure.message, failure.details)
+    if quota := (failure.details or {}).get("quota"):
+        return QuotaError(quota, failure.message, (failure.retry_after_ms or 0) / 1000)
     error = (TurnkeeperError if failure.retryable is False else UnavailableError)(failure.message)
     error.kind = (failure.details or {}).get("kind", error.kind)
     return error

@@ -355,6 +355,32 @@ class HttpConfig(Section, frozen=True):
     endpoints: HttpEndpoints = HttpEndpoints()
 
 
+class Quota(Section, frozen=True):
+    """What one routed sender may ask for. 0 turns a limit off."""
+
+    messages_per_minute: Count = 120
+    turns_at_once: Count = 16
+    """How many sessions may have an unanswered message of theirs."""
+    tokens_per_day: Count = 20_000_000
+    message_tokens: Count = 200_000
+
+
+class EndUserQuota(Quota, frozen=True):
+    """What one end user may ask for, with all their tokens together. 0 turns a limit off."""
+
+    messages_per_minute: Count = 60
+    turns_at_once: Count = 8
+    sessions: Count = 2000
+    requests_in_flight: Count = 64
+    connections: Count = 32
+
+
+class QuotasConfig(Section, frozen=True):
+    enabled: bool = True
+    end_users: EndUserQuota = EndUserQuota()
+    senders: Quota = Quota()
+
+
 class EndUsers(Section, frozen=True):
     show_tools: bool = False
     """Whether they see the names and the progress of tools. Arguments and results stay hidden."""
@@ -478,6 +504,7 @@ class Config(Section, frozen=True):
     models: ModelsConfig = ModelsConfig()
     session: SessionConfig = SessionConfig()
     gateway: GatewayConfig = GatewayConfig()
+    quotas: QuotasConfig = QuotasConfig()
     tools: ToolPolicy = ToolPolicy()
     mcp: McpConfig = McpConfig()
     memory: MemoryConfig = MemoryConfig()

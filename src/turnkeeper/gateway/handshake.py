@@ -1,6 +1,7 @@
 """From the challenge to `hello-ok`."""
 
 import logging
+from contextlib import ExitStack
 
 import msgspec
 from trio_websocket import WebSocketConnection
@@ -9,7 +10,7 @@ from turnkeeper import __version__
 from turnkeeper.access.auth import Authenticator
 from turnkeeper.access.origin import RemotePeer
 from turnkeeper.access.token_policy import END_USER_PARAMS
-from turnkeeper.errors import InvalidRequestError, TurnkeeperError
+from turnkeeper.errors import InvalidRequestError, QuotaError, TurnkeeperError
 from turnkeeper.gateway.connection import Connection
 from turnkeeper.gateway.requests import receive
 from turnkeeper.gateway.wire import Code, Wire
@@ -55,6 +56,7 @@ async def shake_hands(
     socket: WebSocketConnection,
     wire: Wire,
     peer: RemotePeer,
+    until_closed: ExitStack,
 ) -> Connection | None:
     """Answer the client's `connect`. Returns `None`, with the wire closed, if it is refused."""
     clock, request = hub.runtime.clock, None
@@ -70,16 +72,22 @@ async def shake_hands(
         secret = getattr(params.auth, authenticator.kind)
         scopes = params.scopes if params.role == "operator" else ()
         grant = await authenticator.log_in(peer, secret, params.auth.token, scopes)
+        if share := hub.gate.share(grant):
+            wire.line = until_closed.enter_context(share.connection(lambda: wire.backlog_bytes))
         connection = Connection(wire, grant, params.caps)
         connection.is_openclaws_tui = params.client.id == "openclaw-tui"
         hello = await _hello(Call(hub, connection), params, authenticator.kind)
         wire.send(frames.response(request.id, hello))
     except TurnkeeperError as error:
-        logger.warning("Refused a connection from %s: %s", peer.address, error)
+        if isinstance(error, QuotaError) and grant.token:
+            hub.gate.quotas.report(grant.token.sender.id, error)
+        else:
+            logger.warning("Refused a connection from %s: %s", peer.address, error)
         bad_id = error.request_id if isinstance(error, BadFrameError) else ""
         wire.send(frames.refusal(request.id if request else bad_id, failure_of(error)))
         mismatch = isinstance(error, _MismatchError)
-        wire.close(Code.PROTOCOL_ERROR if mismatch else Code.POLICY, str(error))
+        code = Code.TRY_LATER if isinstance(error, QuotaError) else Code.POLICY
+        wire.close(Code.PROTOCOL_ERROR if mismatch else code, str(error))
         return None
     wire.admit()
     return connection

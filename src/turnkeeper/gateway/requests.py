@@ -42,11 +42,15 @@ class Requests:
         while not self._wire.closed:
             while self._count >= MAX_IN_FLIGHT or self._bytes >= MAX_IN_FLIGHT_BYTES:
                 await self._reader.park()
-            request = self._read(await receive(socket))
+            data = await receive(socket)
+            if line := self._wire.line:
+                await line.pace_request()
+                line.end_message()
+            request = self._read(data)
             # An end user's connection is closed when their token is revoked.
             if request and not (self._wire.closed and self._connection.grant.token):
                 self._start(request)
-            del request  # Or an idle connection would keep its last request in memory.
+            del data, request  # Or an idle connection would keep its last request in memory.
 
     def _read(self, data: bytes) -> RequestFrame | None:
         if len(data) > MAX_FRAME_BYTES:  # trio-websocket counts characters.

@@ -1,6 +1,7 @@
 """One WebSocket's life: the upgrade, the handshake, its requests, and its close."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import trio
 from trio_websocket import ConnectionClosed, wrap_server_stream
@@ -37,7 +38,7 @@ async def serve_websocket(
             with trio.move_on_at(deadline):
                 upgrade = await wrap_server_stream(nursery, wire, 1, MAX_FRAME_BYTES, _READ_BYTES)
                 socket = await upgrade.accept()
-                connection = await shake_hands(hub, authenticator, socket, wire, peer)
+                connection = await shake_hands(hub, authenticator, socket, wire, peer, until_closed)
             if connection:
                 on_authenticated()
                 hub.audience.add(connection)
@@ -49,10 +50,11 @@ async def serve_websocket(
             if connection:
                 hub.audience.remove(connection)
 
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(read)
-        await wire.write()
-        if connection:  # A client may send its messages and leave without waiting for answers.
-            with trio.move_on_after(_LAST_REQUESTS_SECONDS):
-                await connection.wait_for_ordered_requests()
-        nursery.cancel_scope.cancel()
+    with ExitStack() as until_closed:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(read)
+            await wire.write()
+            if connection:  # A client may send its messages and leave without waiting for answers.
+                with trio.move_on_after(_LAST_REQUESTS_SECONDS):
+                    await connection.wait_for_ordered_requests()
+            nursery.cancel_scope.cancel()

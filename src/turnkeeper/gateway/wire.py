@@ -11,6 +11,7 @@ from enum import IntEnum
 
 import trio
 
+from turnkeeper.access.share import Line
 from turnkeeper.protocol.frames import MAX_BUFFERED_BYTES, MAX_HANDSHAKE_BYTES
 from turnkeeper.tasks import while_loop_is_busy
 
@@ -34,6 +35,7 @@ class Code(IntEnum):
     POLICY = 1008
     TOO_BIG = 1009
     RESTART = 1012
+    TRY_LATER = 1013
 
 
 class Wire(trio.abc.Stream):
@@ -51,6 +53,8 @@ class Wire(trio.abc.Stream):
         self.first_message = trio.CancelScope()
         """Is cancelled when a client sends over `MAX_HANDSHAKE_BYTES` before it is admitted."""
         self.closed = False
+        self.line: Line | None = None
+        """Set for an end user, whose bytes are read at a limited rate."""
 
     @property
     def backlog_bytes(self) -> int:
@@ -136,7 +140,10 @@ class Wire(trio.abc.Stream):
             self.first_message.cancel()  # This does nothing if the message is already whole.
             await self._admitted.wait()
         if self._admitted.is_set():
-            return await self._stream.receive_some(max_bytes)
+            data = await self._stream.receive_some(max_bytes)
+            if self.line:
+                await self.line.pace_bytes(len(data))
+            return data
         data = await self._stream.receive_some(self._allowance)
         self._allowance -= len(data)
         return data

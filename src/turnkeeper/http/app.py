@@ -7,7 +7,7 @@ before the caller is known.
 
 import math
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from http import HTTPStatus
 
 from turnkeeper import tracing
@@ -71,8 +71,12 @@ class App:
             raise HttpError(HTTPStatus.METHOD_NOT_ALLOWED, f"Use {' or '.join(found)} here.")
         is_trusted = cors.is_trusted(exchange.headers, allowed)
         call.caller = Caller(await self._grant(exchange, peer, user_id if is_trusted else None))
-        await exchange.read_body(route.max_body_bytes)
-        await route.handler(HttpRequest(exchange, call, name, self.watches, self._retries))
+        share = self._hub.gate.share(call.caller.grant)
+        with share.connection() if share else nullcontext() as line:
+            if line:
+                await line.pace_request()
+            await exchange.read_body(route.max_body_bytes, line)
+            await route.handler(HttpRequest(exchange, call, name, self.watches, self._retries))
 
     async def _grant(self, exchange: Exchange, peer: RemotePeer, user_id: str | None) -> Grant:
         if user_id is not None:

@@ -116,7 +116,8 @@ async def _answer_alone(
         async def work() -> None:
             watch.end(await one_off.answer(earlier, asked, watch.show))
 
-        await _respond(request, body, watch, work)
+        async with call.turn_without_a_session(key, replace(asked, text=params.message)):
+            await _respond(request, body, watch, work)
 
     await request.as_method("chat.send", whole, answer)
 

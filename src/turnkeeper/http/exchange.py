@@ -10,6 +10,7 @@ from urllib.parse import parse_qsl
 import trio
 
 from turnkeeper import jsontext
+from turnkeeper.access.share import Line
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.tasks import open_services
 
@@ -71,8 +72,11 @@ class Exchange:
         scheme, _, secret = self.headers.get("authorization", "").partition(" ")
         return secret.strip() if scheme.lower() == "bearer" else ""
 
-    async def read_body(self, max_bytes: int) -> None:
-        """Raises `HttpError` for a body that is too large, too slow or cut short."""
+    async def read_body(self, max_bytes: int, line: Line | None = None) -> None:
+        """Read at the pace of an end user's `line`.
+
+        Raises `HttpError` for a body that is too large, too slow or cut short.
+        """
         declared = self.headers.get("content-length", "")
         size = int(declared) if declared.isascii() and declared.isdigit() else 0
         parts: list[bytes] = []
@@ -84,9 +88,13 @@ class Exchange:
                     raise HttpError(HTTPStatus.BAD_REQUEST, "The body was cut short.")
                 parts.append(message.get("body", b""))
                 received += len(parts[-1])
+                if line:
+                    await line.pace_bytes(len(parts[-1]))
                 if not message.get("more_body") and received <= max_bytes:
                     # Some Windows programs start UTF-8 with a byte order mark.
                     self.body = b"".join(parts).removeprefix(b"\xef\xbb\xbf")
+                    if line:
+                        line.end_message()
                     return
             why = f"A request's body has at most {max_bytes:,} bytes."
             raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, why)

@@ -3,7 +3,8 @@
 Handlers reach sessions, runs and history only through `Call`, which applies the caller's grant.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 
 from turnkeeper.access.waits import reaches_wait
 from turnkeeper.config.schema import AgentConfig
@@ -16,6 +17,8 @@ from turnkeeper.protocol.frames import ADMIN
 from turnkeeper.protocol.messages import Json
 from turnkeeper.protocol.params import Target
 from turnkeeper.protocol.rows import entry_of
+from turnkeeper.runs.quota import check_size
+from turnkeeper.runs.record import Request
 from turnkeeper.runs.waits import Wait
 from turnkeeper.runtime.handles.info import SessionInfo, SessionPage
 from turnkeeper.runtime.handles.run import Run
@@ -37,6 +40,8 @@ class Call:
         self.hub, self.caller, self._on_interim = hub, caller, on_interim
         self.runtime, self.config = hub.runtime, hub.runtime.config
         self.place: Place | None = None
+        self.only_reads = False
+        """Whether the method that was admitted last changes nothing."""
         self._held: RunKey | None = None
 
     # Sessions and runs
@@ -47,6 +52,7 @@ class Call:
             key, agent_id = self.runtime.route(key).key, None
         session = self.runtime.session(key, agent_id)
         self.hub.gate.check_reach(self.caller.grant, session.key)
+        session._end_user = self.hub.gate.customer(self.caller.grant)
         return session
 
     async def existing(self, target: Target) -> Session:
@@ -75,6 +81,17 @@ class Call:
         if wait and not self.caller.grant.token:  # An end user is not told that it exists.
             self.caller.grant.require(ADMIN)
         raise InvalidRequestError(f"There is no wait {wait_id!r}.")
+
+    @asynccontextmanager
+    async def turn_without_a_session(self, key: str, request: Request) -> AsyncIterator[None]:
+        """Count the block against the caller's quotas, as a turn that answers `request`."""
+        if (customer := self.hub.gate.customer(self.caller.grant)) is None:
+            yield
+            return
+        check_size(request, customer.quota)
+        with self.hub.gate.quotas.admitting(customer, key):
+            await self.hub.gate.quotas.check_spending(customer)
+            yield
 
     def agent(self, agent_id: str | None = None) -> AgentConfig:
         """The default agent unless one is named. Raises `InvalidRequestError` if it is unknown."""

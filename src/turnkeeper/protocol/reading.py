@@ -3,13 +3,14 @@
 Errors keep the wording that OpenClaw's clients match.
 """
 
+import math
 import re
 from typing import Any, TypeVar
 
 import msgspec
 
 from turnkeeper import jsontext
-from turnkeeper.errors import InvalidRequestError, TurnkeeperError
+from turnkeeper.errors import InvalidRequestError, QuotaError, TurnkeeperError
 from turnkeeper.protocol.frames import NOTHING, Failure, RequestFrame, ResponseFrame
 
 T = TypeVar("T")
@@ -82,6 +83,9 @@ def check_depth(data: bytes) -> None:
 def failure_of(error: TurnkeeperError) -> Failure:
     """An error as the `error` of a response."""
     details = {"kind": error.kind, **(error.details if isinstance(error, DetailedError) else {})}
+    if isinstance(error, QuotaError):
+        wait_ms = math.ceil(error.retry_after_seconds * 1000)
+        return Failure("UNAVAILABLE", str(error), details | {"quota": error.quota}, True, wait_ms)
     if isinstance(error, InvalidRequestError):
         return Failure("INVALID_REQUEST", str(error), details)
     return Failure("UNAVAILABLE", str(error), details, error.retryable)

@@ -21,6 +21,7 @@ from turnkeeper.runtime.background.peer_events import PeerEvents
 from turnkeeper.runtime.runtime import Runtime
 from turnkeeper.runtime.services.meter import Meter
 from turnkeeper.runtime.services.outages import Outages
+from turnkeeper.runtime.services.quotas import Quotas
 from turnkeeper.runtime.services.shared import Instructions, Services
 from turnkeeper.runtime.services.slots import Slots
 from turnkeeper.runtime.services.statistics import Statistics
@@ -108,6 +109,7 @@ async def open_runtime(
             tools=toolbox,
             instructions=instructions,
             has_code=any((toolbox.is_from_code, instructions, own, settings.agents_from_code)),
+            quotas=Quotas(storage),
             slots=Slots(settings.max_concurrent),
             outages=Outages(storage, Meter(storage.usage, statistics, clock), probes),
             statistics=statistics,

@@ -8,6 +8,7 @@ from turnkeeper.protocol.events import Event
 from turnkeeper.protocol.frames import READ
 
 MAX_SESSIONS_PER_CALLER = 100_000
+MAX_SESSIONS_PER_END_USER = 2000
 
 
 class Interests:
@@ -76,14 +77,13 @@ class Audience:
         """Have the caller get all events of one session, or the row events of every session."""
         if caller not in self.callers:
             return
+        limit = MAX_SESSIONS_PER_END_USER if caller.grant.token else MAX_SESSIONS_PER_CALLER
         if key is None:
             self._row_subscribers.add(caller)
-        elif len(self._subscribers.keys(caller)) < MAX_SESSIONS_PER_CALLER:
+        elif len(self._subscribers.keys(caller)) < limit:
             self._subscribers.add(caller, key)
         else:
-            raise InvalidRequestError(
-                f"A connection subscribes to at most {MAX_SESSIONS_PER_CALLER:,} sessions."
-            )
+            raise InvalidRequestError(f"A connection subscribes to at most {limit:,} sessions.")
 
     def unsubscribe(self, caller: Caller, key: str | None = None) -> None:
         if key is None:

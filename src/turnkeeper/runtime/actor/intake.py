@@ -1,9 +1,10 @@
 """Steps that take a run in. It is durable before anyone hears that it was accepted."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
-from turnkeeper.errors import InvalidRequestError, TurnkeeperError, UnavailableError
+from turnkeeper.errors import InvalidRequestError, QuotaError, TurnkeeperError, UnavailableError
+from turnkeeper.runs.quota import Customer
 from turnkeeper.runs.record import RunRecord, unanswered
 from turnkeeper.runs.work import Compact, Edit, FollowUp, Message, Retry, asks_for_a_reply
 from turnkeeper.runtime.actor import lifecycle
@@ -52,6 +53,28 @@ async def accept(state: SessionState, record: RunRecord) -> Accepted:
     with suppress(TurnkeeperError):  # It is accepted all the same, and the others end later.
         await interrupt_if_asked(state, run)
     return run, False
+
+
+async def within_quotas(
+    state: SessionState,
+    accept: Callable[[SessionState], Awaitable[Accepted]],
+    customer: Customer,
+    run_id: str | None,
+) -> Accepted:
+    """Take the step `accept`, unless it is a new message that is past one of the quotas."""
+    quotas = state.services.quotas
+    try:
+        with quotas.admitting(customer, state.key) as ticket:
+            quotas.check_room(customer, state.key)
+            await quotas.check_spending(customer)
+            run, is_repeat = await accept(state)
+            ticket.ended = run.ended
+            return run, is_repeat
+    except QuotaError as error:
+        if not (run_id and await state.storage.find_run(state.key, run_id)):
+            quotas.report(customer.name, error)
+            raise
+    return await accept(state)
 
 
 def check_open(state: SessionState, record: RunRecord) -> None:

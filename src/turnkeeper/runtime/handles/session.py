@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from turnkeeper.compaction.job import Summary
 from turnkeeper.errors import CompactionError, InvalidRequestError, RunFailedError, UnavailableError
+from turnkeeper.runs.quota import Customer, check_size, routed_customer
 from turnkeeper.runs.record import Request
 from turnkeeper.runs.settings import Settings
 from turnkeeper.runs.work import Compact, Message, Navigate, Retry, Work
@@ -77,6 +78,8 @@ class Session:
         self._supervisor, self._services = supervisor, supervisor.services
         self._storage = supervisor.services.storage
         self.key, self.agent_id, self.route = key, agent_of(key), route
+        self._end_user: Customer | None = None
+        """Set by the gateway, for a handle that acts for an end user's token."""
 
     def __repr__(self) -> str:
         return f"<Session {self.key}>"
@@ -154,6 +157,7 @@ class Session:
             authorised: Whether slash commands count, as for `send`.
         """
         request = checked(request, idempotency_key)
+        customer = self._customer_of(request)
         command = (
             commands.parse_command(request.text) if request.respond and not request.output else None
         )
@@ -167,7 +171,9 @@ class Session:
             return await intake.accept(state, record)
 
         is_stop = bool(command and authorised and command[0].name == "stop")
-        return self._handle(*await self._ask(step, urgent=is_stop))
+        if is_stop or not request.respond:
+            return self._handle(*await self._ask(step, urgent=is_stop))
+        return await self._start(step, customer, idempotency_key)
 
     async def say(
         self, text: str, *, sender: Sender | str | None = None, idempotency_key: str | None = None
@@ -268,8 +274,9 @@ class Session:
         # The old content is not known yet, so a stand-in keeps a regenerate from seeming blank.
         text = change.text if change.text and change.text.strip() else "-"
         options = checked(options.with_content(text, change.attachments or ()), idempotency_key)
+        customer = self._customer_of(options)
         accept = partial(edits.accept, change=change, options=options, run_id=idempotency_key)
-        return self._handle(*await self._ask(accept))
+        return await self._start(accept, customer, idempotency_key)
 
     async def find_message(self, matches: Callable[[Entry], bool]) -> Entry | None:
         """Return the newest person's message that `edit` can reach and that matches, or `None`.
@@ -305,7 +312,8 @@ class Session:
                 state, state.new_record(Retry(failed.message_id), failed.request, new_id)
             )
 
-        return self._handle(*await self._ask(step))
+        customer = self._customer_of(Request(text="", route=self.route))
+        return await self._start(step, customer, idempotency_key)
 
     async def abort(self, run_id: str | None = None) -> Sequence[str]:
         """Stop runs for good. Nothing of them starts afterwards, even after a restart.
@@ -345,6 +353,8 @@ class Session:
         Raises:
             InvalidRequestError: A field or a value is not valid. Nothing is changed.
         """
+        if self._end_user:
+            self._services.quotas.check_room(self._end_user, self.key)
         return await self._ask(partial(patches.patch, changes=changes, create=create))
 
     async def reset(self) -> Row:
@@ -636,6 +646,26 @@ class Session:
         """Return the run in progress, then those that wait. They may be from before a restart."""
         state = self._supervisor.sessions.get(self.key)
         return [self._handle(run, False) for run in state.queue.active] if state else []
+
+    def _customer_of(self, request: Request) -> Customer | None:
+        """Whose quotas a message counts against. Raises if it is too long for them."""
+        quotas = self._services.config.quotas
+        if not (quotas.enabled and (self._end_user or request.route)):
+            return None
+        if customer := self._end_user or routed_customer(request, quotas.senders):
+            check_size(request, customer.quota)
+        return customer
+
+    async def _start(
+        self,
+        accept: Callable[[SessionState], Awaitable[intake.Accepted]],
+        customer: Customer | None,
+        run_id: str | None,
+    ) -> Run:
+        """Have the actor take a run in, within the customer's quotas if there is one."""
+        if customer:
+            accept = partial(intake.within_quotas, accept=accept, customer=customer, run_id=run_id)
+        return self._handle(*await self._ask(accept))
 
     async def _do(self, work: Work) -> str | None:
         """Queue work behind the messages that wait. Returns the id of the entry that it made."""

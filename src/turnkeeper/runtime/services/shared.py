@@ -13,6 +13,7 @@ from turnkeeper.runtime.services.alarms import Alarms
 from turnkeeper.runtime.services.events import Events
 from turnkeeper.runtime.services.outages import Outages
 from turnkeeper.runtime.services.quarantine import Quarantine
+from turnkeeper.runtime.services.quotas import Quotas
 from turnkeeper.runtime.services.slots import Slots
 from turnkeeper.runtime.services.statistics import Statistics
 from turnkeeper.storage.interface import Storage
@@ -34,6 +35,7 @@ class Services(msgspec.Struct, kw_only=True):
     has_code: bool
     """Whether the program gave tools, instructions, models or agents."""
     slots: Slots
+    quotas: Quotas
     outages: Outages
     quarantine: Quarantine = msgspec.field(default_factory=Quarantine)
     alarms: Alarms = msgspec.field(default_factory=Alarms)
