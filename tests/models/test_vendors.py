@@ -86,7 +86,12 @@ class Conversation:
             self.started.set()
             await trio.sleep_forever()
 
-        tools = [order, photograph, invoice, linger]
+        @turnkeeper.tool(approval=True)
+        def refund() -> Image:
+            """Pay back, and show the receipt."""
+            return picture(0)
+
+        tools = [order, photograph, invoice, linger, refund]
         return turnkeeper.open_runtime(
             path, config=self.config, tools=tools, instructions=lambda _: self.prompt
         )
@@ -113,6 +118,15 @@ class Conversation:
         names = ["order", "photograph", "invoice", "", "no such.tool"]
         steps = [self.random.sample(names, self.random.randint(1, 3)) for _ in range(2)]
         await self.turn(session, *(self.calls(*step) for step in steps))
+
+    async def wait(self, session):
+        """The runtime's own `wait_outcome` call follows a reply, or a summary, or a new model."""
+        await self.turn(session, self.calls("refund"))
+        await self.random.choice([self.turn, self.compact, self.switch, self.think])(session)
+        waits = self.runtime.waits
+        for wait in await waits.list():
+            self.steps = self.random.choice([[], [self.calls("photograph")]])
+            await (await self.random.choice([waits.approve, waits.deny])(wait)).reply()
 
     async def show_pictures(self, session):
         kinds = self.random.choices(["png", "png", "gif"], k=self.random.randint(1, 4))
@@ -160,6 +174,7 @@ class Conversation:
 MOVES = {
     Conversation.turn: 2,
     Conversation.use_tools: 5,
+    Conversation.wait: 3,
     Conversation.show_pictures: 2,
     Conversation.overhear: 1,
     Conversation.abort_a_reply: 1,
@@ -173,6 +188,23 @@ MOVES = {
 }
 
 
+@pytest.mark.vendors
+@pytest.mark.parametrize("ref", MODELS)
+async def test_a_model_that_thinks_accepts_the_outcome_of_a_wait(tmp_path, stand_ins, ref):
+    talk = Conversation(stand_ins, 0)
+    async with talk.open_runtime(tmp_path) as runtime:
+        session = runtime.session("ada")
+        await session.patch(model=ref, thinking_level="high")
+        await talk.turn(
+            session, Say("", [("refund", {})], thinking="Hm."), Say("Asked.", thinking="Hm.")
+        )
+        talk.steps = [Say("", [("photograph", {})], thinking="Hm."), Say("Done.", thinking="Hm.")]
+        for wait in await runtime.waits.list():
+            assert (await (await runtime.waits.approve(wait)).reply()).text == "Done."
+        assert not talk.steps
+        await talk.turn(session)
+
+
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(seed, marks=pytest.mark.vendors) for seed in range(1, 11))]
 )
@@ -180,7 +212,7 @@ async def test_a_seeded_conversation_is_never_refused(tmp_path, stand_ins, seed)
     talk = Conversation(stand_ins, seed)
     for _ in range(2):  # The second runtime reads what the first stored.
         async with talk.open_runtime(tmp_path) as runtime:
-            session = runtime.session("ada")
+            session, talk.runtime = runtime.session("ada"), runtime
             await talk.use_tools(session)
             for move in talk.random.choices(list(MOVES), list(MOVES.values()), k=25):
                 with trio.fail_after(15):

@@ -8,6 +8,7 @@ import msgspec
 from turnkeeper.compaction.cut import Cut
 from turnkeeper.compaction.identifiers import find_identifiers
 from turnkeeper.compaction.job import Job
+from turnkeeper.runs.waits import summary_note, without_note
 from turnkeeper.transcript.messages import (
     AssistantMessage,
     Message,
@@ -68,7 +69,7 @@ def identifier_tokens(job: Job, cut: Cut) -> int:
 
 def previous_summary(job: Job, cut: Cut) -> str:
     """Without what is added afresh each time."""
-    text = job.context.summary or ""
+    text = without_note(job.context.summary or "")
     for standing in (_recall_note(job), _rules(job, cut)):
         text = text.replace(f"\n\n{standing}", "") if standing else text
     return text
@@ -77,10 +78,11 @@ def previous_summary(job: Job, cut: Cut) -> str:
 def assemble(
     job: Job, cut: Cut, body: str, request: Request | None, identifiers: Mapping[str, int]
 ) -> str:
-    """The text to store. The request and the identifiers are in it even if it is then too long."""
+    """The text to store. The request, identifiers and waits are in it even if that is too long."""
     quoted = str(request or "")
     listed = _dropped_identifiers(identifiers, f"{body}\n{quoted}", identifier_tokens(job, cut))
-    spare = cut.max_tokens - estimate_tokens(_joined([body, listed, quoted]))
+    waiting = summary_note(job.waits, min(_share(job, cut, 10), cut.max_tokens // 4))
+    spare = cut.max_tokens - estimate_tokens(_joined([body, listed, waiting, quoted]))
     standing = []
     for part in (_rules(job, cut), _recall_note(job)):
         if part and (tokens := estimate_tokens(part) + 1) <= spare:
@@ -92,7 +94,7 @@ def assemble(
         turns = _newest_within("The last turns before this point:", _recent_turns(job, cut), spare)
         spare -= estimate_tokens(turns) + 1
         failures = _newest_within("Tool calls that failed:", _failures(cut.leaving), spare)
-    return _joined([body, failures, turns, listed, *standing, quoted])
+    return _joined([body, failures, turns, listed, *standing, waiting, quoted])
 
 
 def _share(job: Job, cut: Cut, parts: int) -> int:

@@ -11,6 +11,7 @@ from turnkeeper.config.schema import CompactionConfig
 from turnkeeper.errors import CompactionError
 from turnkeeper.models.model import Model
 from turnkeeper.plugins.registry import CompactionResult, Plugins, Reason
+from turnkeeper.runs.waits import Wait
 from turnkeeper.transcript.context import Context
 
 __all__ = ["Job", "NothingToCompactError", "Reason", "Summary"]
@@ -41,6 +42,8 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     """A turn will carry on from the result, so it must end in something to answer."""
     recall_tool: str | None = None
     """The search tool that the summary should mention."""
+    waits: Sequence[Wait] = ()
+    """The calls whose outcome is still to come. The summary names them."""
     plugins: Plugins
     finished: FinishedChunks = msgspec.field(default_factory=FinishedChunks)
     """What earlier attempts have summarised already."""

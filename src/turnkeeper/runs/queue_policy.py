@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from turnkeeper import jsontext
 from turnkeeper.config.schema import QueueConfig, QueueMode
 from turnkeeper.runs.record import Request, RunRecord
-from turnkeeper.runs.work import Message, asks_for_a_reply
+from turnkeeper.runs.work import FollowUp, Message, asks_for_a_reply
 from turnkeeper.sessions.rows import Row
 
 _MODES = get_args(QueueMode)
@@ -53,6 +53,12 @@ def principal_of(request: Request) -> Hashable:
     if route:
         return route.channel, sender.id if sender else route.peer
     return sender and sender.id
+
+
+def is_for_a_person(record: RunRecord) -> bool:
+    """Whether a run is served ahead of background work. Nobody is waiting for an expiry."""
+    is_expiry = isinstance(record.work, FollowUp) and record.work.decision.verdict == "expired"
+    return not is_expiry and (record.request is None or record.request.origin == "person")
 
 
 def parking_deadline(record: RunRecord, outage_seconds: float) -> int | None:

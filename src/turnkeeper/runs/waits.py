@@ -6,7 +6,9 @@ appends a call of its own, `wait_outcome`, and gives that call the outcome as it
 
 These invariants hold:
 
-- A wait is settled once. Its decision is committed with the follow-up, whose run id is fixed.
+- A wait is settled once. Its decision is committed with the follow-up, whose run id is fixed; or,
+  for an expiry, with the record that the follow-up is owed.
+- Unless a wait is cancelled, its outcome reaches the transcript, even if its follow-up does not.
 - An approved call runs at most once: storage lets one follow-up, once, mark it as started.
 - The transcript is only appended to, and every call in it is paired at every moment.
 - Only the runtime makes a `wait_outcome` call, so no text in a chat can pass for an outcome.
@@ -24,7 +26,17 @@ from turnkeeper.errors import InvalidRequestError
 from turnkeeper.runs.record import Request
 from turnkeeper.runs.work import Decision, Verdict
 from turnkeeper.sessions.routing import Inbound
-from turnkeeper.transcript.messages import Message, Sender, ToolResultMessage
+from turnkeeper.transcript.context import Context
+from turnkeeper.transcript.messages import (
+    OWN_PROVIDER,
+    AssistantMessage,
+    Sender,
+    Text,
+    ToolCall,
+    ToolResultMessage,
+    Usage,
+)
+from turnkeeper.transcript.tokens import estimate_tokens
 
 OUTCOME_TOOL = "wait_outcome"
 MAX_OPEN = 20
@@ -33,6 +45,8 @@ DEFAULT_SECONDS = 7 * 24 * 3600
 _SHOWN_ARGUMENT_CHARS = 200
 FOLLOW_UP_PREFIX = "turnkeeper:follow-up:"
 """No idempotency key may start with this, so no caller can take a follow-up's id."""
+_NOTE_HEADING = "Of the calls up to here, only these still await their outcome:"
+_NOTE = re.compile(rf"\n\n{_NOTE_HEADING}(\n- wait_\w+: .*)+")
 _PENDING = re.compile(rf"Not done yet: [^.]*\. [^.]* {OUTCOME_TOOL} result for (\w+)\.")
 
 Kind = Literal["approval", "deferred"]
@@ -157,8 +171,7 @@ def check_decision(wait: Wait, decision: Decision) -> None:
         raise InvalidRequestError(f"{wait.id} awaits a result, so resolve it or deny it.")
     if decision.verdict == "resolved" and wait.kind != "deferred":
         raise InvalidRequestError(f"{wait.id} awaits an approval, so approve it or deny it.")
-    needs_its_sender = wait.approver == "user" and decision.verdict != "expired"
-    if needs_its_sender and wait.person not in (None, decision.by):
+    if wait.approver == "user" and wait.person not in (None, decision.by):
         raise InvalidRequestError(f"Only its own sender can settle {wait.id}; pass that id as by.")
 
 
@@ -172,11 +185,27 @@ def check_repeat(wait: Wait, made: Decision | None, decision: Decision) -> None:
         raise InvalidRequestError(f"{wait.id} was resolved already, with another result.")
 
 
-def named_in(messages: Sequence[Message], summary: str | None, waits: Iterable[Wait]) -> set[str]:
-    """The ids of the waits that a context knows of, from their calls' results or its summary."""
-    told = [message.text for message in messages if isinstance(message, ToolResultMessage)]
-    text = "\n".join([summary or "", *told])
-    return {wait.id for wait in waits if wait.id in text}
+def is_withdrawn(wait: Wait, now: Context, kept: Context, kept_at_ms: int) -> bool:
+    """Whether going back from the context `now` to `kept`, of that time, withdraws the wait's call.
+
+    The call may be in neither, after a summary, a trim or a scheduled reset. Then time decides, as
+    every entry that was written after a live wait was opened comes after its call.
+    """
+    if wait.created_at > kept_at_ms:
+        return not _has_result(kept, wait)
+    if _has_result(kept, wait) or wait.id in (kept.summary or ""):
+        return False
+    is_tie = wait.created_at == kept_at_ms
+    return _has_result(now, wait) or (is_tie and wait.id in (now.summary or ""))
+
+
+def _has_result(context: Context, wait: Wait) -> bool:
+    """Whether it has the result that its own call got. A search or a twin may name the wait too."""
+    return any(
+        isinstance(entry.message, ToolResultMessage) and wait.id in entry.message.text
+        for entry in context.entries
+        if entry.run_id == wait.run_id
+    )
 
 
 # What the model is told.
@@ -219,10 +248,42 @@ def outcome_text(wait: Wait) -> str:
     return f"{ended} The reason: {wait.reason}" if wait.reason else ended
 
 
-def summary_note(waits: Sequence[Wait]) -> str:
-    """What follows a summary, so that the model neither forgets nor repeats a call that waits."""
-    lines = [f"- {wait.id} ({wait.kind}): {_described(wait)}" for wait in waits]
-    return "\n".join(["Calls whose outcome is still to come (no others are):", *lines])
+def outcome_call(wait: Wait, now_ms: int) -> AssistantMessage:
+    """The call that the runtime makes for the model, so that the outcome can be its result."""
+    return AssistantMessage(
+        (ToolCall(wait.id, OUTCOME_TOOL, {"id": wait.id}),),
+        api="openai-completions",
+        provider=OWN_PROVIDER,
+        model="wait",
+        usage=Usage(),
+        stop_reason="toolUse",
+        timestamp=now_ms,
+    )
+
+
+def outcome_of_unrun(wait: Wait, decision: Decision, now_ms: int) -> ToolResultMessage:
+    """The result of `outcome_call` where no tool is run for it."""
+    text = outcome_text(wait)
+    if wait.status == "approved":
+        text += "Not run: its turn was cut short. Make the call again if it is still wanted."
+    content = (Text(text), *decision.result)
+    return ToolResultMessage(content, wait.id, OUTCOME_TOOL, wait.status != "resolved", now_ms)
+
+
+def summary_note(waits: Sequence[Wait], max_tokens: int) -> str:
+    """What ends a summary, so that the model neither forgets nor repeats a call that waits.
+
+    Past `max_tokens` it leaves out the arguments, but never a wait.
+    """
+    note = "\n".join([_NOTE_HEADING, *(f"- {wait.id}: {_described(wait)}" for wait in waits)])
+    if estimate_tokens(note) > max_tokens:
+        note = "\n".join([_NOTE_HEADING, *(f"- {wait.id}: {wait.tool}" for wait in waits)])
+    return note if waits else ""
+
+
+def without_note(summary: str) -> str:
+    """The next summary is written from this, so that it takes no settled wait for an open one."""
+    return _NOTE.sub("", summary)
 
 
 def _described(wait: Wait) -> str:

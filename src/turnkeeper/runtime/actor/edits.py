@@ -73,7 +73,7 @@ async def accept(
         record = replace(
             state.new_record(record.work, request, record.run_id), fingerprint=record.fingerprint
         )
-        await waits.cancel_withdrawn(state, partial(_context_before, state, found))
+        await waits.cancel_withdrawn(state, partial(_context_before, state, found), found.entry)
         return await _go_back(state, found, record), False
     finally:
         await state.queue.release_lock_if_idle()

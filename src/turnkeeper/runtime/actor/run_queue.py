@@ -31,9 +31,9 @@ from msgspec.structs import replace
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.runs import machine, recovery
 from turnkeeper.runs.machine import Effect, Ended, Ending, MessageEvent, Parked, Placement, Queued
-from turnkeeper.runs.queue_policy import next_step, principal_of, waiting_of
+from turnkeeper.runs.queue_policy import is_for_a_person, next_step, principal_of, waiting_of
 from turnkeeper.runs.record import FailedTurn, Outage, Outcome, RunRecord
-from turnkeeper.runs.work import AbortOrder, Retry, asks_for_a_reply, is_colleagues_reply
+from turnkeeper.runs.work import AbortOrder, FollowUp, Retry, asks_for_a_reply, is_colleagues_reply
 from turnkeeper.runtime.actor import outcomes, waits
 from turnkeeper.runtime.actor.children import ActiveTurn
 from turnkeeper.runtime.actor.live_run import LiveRun
@@ -94,9 +94,12 @@ class RunQueue:
 
     @property
     def has_begun_a_message(self) -> bool:
-        """Whether the transcript holds, or may hold, the message of an active run."""
+        """Whether the transcript holds, or may hold, an entry that an active run resumes from."""
         untouched = (Placement.PENDING, Placement.NONE)
-        return any(run.run_state.placement not in untouched for run in self.active)
+        return any(
+            run.run_state.placement not in untouched or isinstance(run.work, FollowUp | Retry)
+            for run in self.active
+        )
 
     # Arriving
 
@@ -162,7 +165,7 @@ class RunQueue:
         if self.turn or self.is_ending or not (active := self.active):
             return None
         request, slots = active[0].request, self._session.services.slots
-        slot = Slot(slots, principal_of(request), is_for_a_person=request.origin == "person")
+        slot = Slot(slots, principal_of(request), is_for_a_person=is_for_a_person(active[0].record))
         self.turn = ActiveTurn(active[0], slot)
         return self.turn
 

@@ -50,6 +50,8 @@ class SessionState(SessionView):
         """A summary is stored, and the session moves to a shorter file at the next quiet moment."""
         self.rotated_bytes = 0
         """The size of the file that the last rotation made."""
+        self.expects_more = True
+        """False if only a timer woke the session. Its actor then leaves as soon as it is idle."""
 
     async def save(self, row: Row, reason: str) -> None:
         await self.storage.commit(self.key, row=row)

@@ -12,9 +12,9 @@ from turnkeeper.runs.waits import Wait, WaitingCall
 from turnkeeper.runs.work import Decision
 from turnkeeper.runtime.actor.view import SessionView
 from turnkeeper.runtime.services.events import WaitChanged
-from turnkeeper.storage.sql.waits import Opening
+from turnkeeper.storage.sql.waits import Opening, StoredWait
 from turnkeeper.transcript.context import Context, covers_context
-from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.entries import Entry, epoch_ms
 
 
 async def open_wait(session: SessionView, run: RunRecord, call: WaitingCall) -> Wait:
@@ -70,9 +70,11 @@ async def cancel_all(session: SessionView) -> None:
 
 
 async def cancel_withdrawn(
-    session: SessionView, read_kept: Callable[[], Awaitable[Sequence[Entry]]]
+    session: SessionView,
+    read_kept: Callable[[], Awaitable[Sequence[Entry]]],
+    first_withdrawn: Entry | None = None,
 ) -> None:
-    """Cancel the waits that the context knows of now, and will not once the session has gone back.
+    """Cancel the waits whose calls the session will not have once it has gone back.
 
     `read_kept` reads the entries that it goes back to. Call this first, so that a crash in between
     runs nothing.
@@ -80,10 +82,18 @@ async def cancel_withdrawn(
     row, live = session.row, await session.storage.waits.cancellable(session.key)
     if row and live:
         now = Context.of((await session.storage.tail(session.key, row, covers_context)).entries)
-        kept = Context.of(await read_kept())
-        withdrawn = waits.named_in(now.recent, now.summary, live)
-        withdrawn -= waits.named_in(kept.recent, kept.summary, live)
-        await _cancel(session, [wait for wait in live if wait.id in withdrawn])
+        entries = await read_kept()
+        last = [first_withdrawn] if first_withdrawn else entries
+        kept_at_ms = max((epoch_ms(entry.timestamp) or 0 for entry in last), default=0)
+        kept = Context.of(entries)
+        await _cancel(session, [w for w in live if waits.is_withdrawn(w, now, kept, kept_at_ms)])
+
+
+async def find(session: SessionView, wait_id: str) -> StoredWait | None:
+    """A wait of this session. If the row was deleted by hand, the wait is cancelled first."""
+    if session.row is None:
+        await cancel_all(session)
+    return await session.storage.waits.find(wait_id)
 
 
 async def tell_cancelled(session: SessionView, run_id: str) -> None:

@@ -58,7 +58,7 @@ def _patience(state: SessionState, stays: bool) -> float:
         return RETRY_SECONDS if _waits_for_storage(state) else IDLE_SECONDS
     if state.writer.holds_attachments:
         return IDLE_SECONDS_WITH_ATTACHMENTS
-    return IDLE_SECONDS if stays or state.nursery.child_tasks else 0
+    return IDLE_SECONDS if (stays and state.expects_more) or state.nursery.child_tasks else 0
 
 
 def _waits_for_storage(state: SessionState) -> bool:

@@ -18,7 +18,6 @@ from turnkeeper.compaction.notes import APPEND_TOOL
 from turnkeeper.errors import CompactionError, ConfigError, RunAbortedError, TurnkeeperError
 from turnkeeper.models.model import Model, ModelInfo
 from turnkeeper.plugins.registry import Purpose
-from turnkeeper.runs.waits import summary_note
 from turnkeeper.runs.work import Compact
 from turnkeeper.runtime.actor.ports import CompactionPort, TurnPort
 from turnkeeper.runtime.actor.view import SessionView
@@ -213,6 +212,7 @@ class Compactor:
             mid_turn=waited_for and reason != "manual",
             recall_tool=RECALL_TOOL if recalls and self.model.supports_tools else None,
             plugins=session.services.plugins,
+            waits=await session.storage.waits.cancellable(session.key),
             finished=session.services.unfinished_summaries.of(session.key),
         )
 
@@ -221,8 +221,6 @@ class Compactor:
         self._tell_start(job)
         try:
             summary = await compact(job)
-            if open_waits := await session.storage.waits.open(session.key):
-                summary = replace(summary, text=f"{summary.text}\n\n{summary_note(open_waits)}")
             entry_id = run.record.entry_id if job.reason == "manual" else session.clock.new_id()
             summary = await port.store_summary(job, summary, entry_id)
         except TurnkeeperError as error:

@@ -5,7 +5,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from turnkeeper.runs.record import ParentRun
-from turnkeeper.runs.waits import OUTCOME_TOOL, Wait, outcome_text
+from turnkeeper.runs.waits import Wait, outcome_call, outcome_of_unrun
 from turnkeeper.runs.work import FollowUp
 from turnkeeper.runtime.actor.ports import TurnPort
 from turnkeeper.runtime.actor.view import SessionView
@@ -14,9 +14,7 @@ from turnkeeper.runtime.work.setup import prepare_turn
 from turnkeeper.runtime.work.subagents import Delegation
 from turnkeeper.sessions.routing import may_send
 from turnkeeper.sessions.rows import is_paused
-from turnkeeper.tools.results import ToolResult
 from turnkeeper.transcript.context import Context
-from turnkeeper.transcript.messages import OWN_PROVIDER, AssistantMessage, Text, ToolCall, Usage
 from turnkeeper.turn.calls import Caller
 from turnkeeper.turn.loop import caller_for
 
@@ -31,25 +29,23 @@ async def tell_outcome(
     """
     session, progress = port.session, port.turn.progress
     stored = await session.storage.waits.find(work.wait_id)
-    if not (stored and stored.stage in ("decided", "started")):
+    if not (stored and stored.decision and stored.stage in ("decided", "started")):
         return False
-    wait = stored.wait
+    wait, start = stored.wait, partial(port.start_follow_up, work.wait_id)
     if not progress.messages:
-        progress.add(message := _outcome_call(wait, session.clock.now_ms()))
+        progress.add(message := outcome_call(wait, session.clock.now_ms()))
         await host.store(message, port.run.record.entry_id)
     elif len(progress.messages) > 1 or not host.unanswered_calls():
+        await start(False)  # The crash may have come just before this mark.
         return True
     else:
         host.watch_calls(progress.messages[0])
-    (call,) = progress.messages[0].tool_calls
-    start = partial(port.start_follow_up, wait.id)
     if wait.status == "approved":
         caller = await _caller_of(wait, port, host, delegation)
-        await caller.answer_approved(call, wait, start)
+        await caller.answer_approved(progress.messages[0].tool_calls[0], wait, start)
     else:
+        await host.store(outcome_of_unrun(wait, stored.decision, session.clock.now_ms()))
         await start(False)
-        content = (Text(outcome_text(wait)), *work.decision.result)
-        await host.caller.store_result(call, ToolResult(content, wait.status != "resolved"))
     return True
 
 
@@ -73,15 +69,3 @@ async def _caller_of(
     request = replace(port.run.request, model=None, parents=above)
     turn = await prepare_turn(child, port.run.id, request, Context)
     return caller_for(delegation.bind(turn), host)
-
-
-def _outcome_call(wait: Wait, now_ms: int) -> AssistantMessage:
-    return AssistantMessage(
-        (ToolCall(wait.id, OUTCOME_TOOL, {"id": wait.id}),),
-        api="openai-completions",
-        provider=OWN_PROVIDER,
-        model="wait",
-        usage=Usage(),
-        stop_reason="toolUse",
-        timestamp=now_ms,
-    )

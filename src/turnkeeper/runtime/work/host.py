@@ -134,10 +134,15 @@ class SessionTurnHost(TurnHost):
         self._make_way_if_slow(message)
 
     def unanswered_calls(self) -> list[ToolCall]:
-        """The calls at the end of the conversation that this run made, and a crash left open."""
+        """The calls of this run's last message that a crash left with no result."""
         messages = self._turn.progress.messages
         calls = messages[-1].tool_calls if messages else ()
-        results = self._port.context.recent[-len(calls) :] if calls else ()
+        recent = self._port.context.recent if calls else ()
+        results: Sequence[Message] = ()
+        for at in reversed(range(len(recent))):  # Notes, and other writers' entries, may follow.
+            if isinstance(asking := recent[at], AssistantMessage) and calls[-1] in asking.blocks:
+                results = recent[at + 1 : at + 1 + len(calls)]
+                break
         return [
             call
             for call, result in zip(calls, results, strict=False)

@@ -52,8 +52,10 @@ CREATE TABLE waits (
 );
 CREATE INDEX waits_by_session ON waits (session_key, stage);
 CREATE INDEX waits_by_user ON waits (user_id, stage) WHERE user_id IS NOT NULL;
-CREATE INDEX waits_by_time ON waits (stage, due_at);
+CREATE INDEX waits_by_expiry ON waits (due_at) WHERE stage = 'open';
+CREATE INDEX waits_closed ON waits (due_at) WHERE stage IN ('done', 'cancelled');
 CREATE INDEX waits_open ON waits (number) WHERE stage = 'open';
+CREATE INDEX waits_owed ON waits (number) WHERE stage IN ('expired', 'untold');
 CREATE INDEX waits_unconfirmed ON waits (number) WHERE stage = 'open' AND confirmed = 0;
 """
 

@@ -3,12 +3,13 @@
 A row's `stage` only moves forward, and each move is one conditional statement, so runtimes that
 race cannot both make it:
 
-    open ──▶ decided ──▶ started ──▶ done
-      │         │
-      ╰─────────┴──▶ cancelled
+    open ──────────────▶ decided ──▶ started ──▶ done
+      ╰──▶ expired ─────╯   ╰──────▶ untold ────╯
 
-`decided` is committed with the follow-up run, and `done` with that run's outcome. `due_at` is when
-an open wait expires, and when a closed one is forgotten.
+`decided` is committed with the follow-up run, and `done` with that run's outcome. In two stages
+something is *owed*: an `expired` wait has no follow-up yet, and the follow-up of an `untold` one
+has ended without storing the outcome. Any stage but `started` and `done` can move to `cancelled`.
+`due_at` is when an open wait expires, and when a closed one is forgotten.
 """
 
 from collections.abc import Sequence
@@ -27,8 +28,9 @@ from turnkeeper.storage.steady_clock import SteadyClock
 KEPT_MS = 30 * 24 * 3600 * 1000
 
 _SELECT = "SELECT stage, ran, opening, decision, outcome FROM waits"
-_CANCEL = """UPDATE waits SET stage = 'cancelled', due_at = ?
-WHERE session_key = ? AND stage IN ('open', 'decided')"""
+_LIVE = "stage IN ('open', 'expired', 'decided', 'untold')"
+_CANCEL = f"UPDATE waits SET stage = 'cancelled', due_at = ? WHERE session_key = ? AND {_LIVE}"
+_RETURNING = "RETURNING stage, ran, opening, decision, outcome"
 
 
 class Opening(msgspec.Struct, frozen=True):
@@ -60,7 +62,8 @@ def on_accepted(sql: Sql, runs: Sequence[RunRecord]) -> None:
     for run in runs:
         if isinstance(work := run.work, FollowUp):
             sql.execute(
-                "UPDATE waits SET stage = 'decided', decision = ? WHERE id = ? AND stage = 'open'",
+                """UPDATE waits SET stage = 'decided', decision = coalesce(decision, ?)
+                WHERE id = ? AND stage IN ('open', 'expired')""",
                 (jsontext.encode(work.decision), work.wait_id),
             )
 
@@ -77,8 +80,9 @@ def on_saved(sql: Sql, runs: Sequence[RunRecord], floor_ms: int) -> None:
                 sql.execute(f"{_CANCEL} AND run_id = ?", (forget_at, run.session_key, run.run_id))
             if isinstance(run.work, FollowUp):
                 sql.execute(
-                    """UPDATE waits SET stage = 'done', due_at = ?, outcome = ?
-                    WHERE id = ? AND decision IS NOT NULL AND stage <> 'done'""",
+                    """UPDATE waits SET due_at = ?, outcome = ?,
+                    stage = CASE stage WHEN 'decided' THEN 'untold' ELSE 'done' END
+                    WHERE id = ? AND decision IS NOT NULL AND outcome IS NULL""",
                     (forget_at, jsontext.encode(outcome), run.work.wait_id),
                 )
 
@@ -89,7 +93,7 @@ def forget_expired(sql: Sql, now_ms: int) -> None:
 
 
 def sessions_that_wait(sql: Sql) -> set[str]:
-    found = sql.execute("SELECT DISTINCT session_key FROM waits WHERE stage = 'open'").fetchall()
+    found = sql.execute(f"SELECT DISTINCT session_key FROM waits WHERE {_LIVE}").fetchall()
     return {key for (key,) in found}
 
 
@@ -137,8 +141,8 @@ class WaitTable:
         return [stored.wait for stored in await self._select(where)]
 
     async def cancellable(self, key: str) -> list[Wait]:
-        """The session's waits that are open, or whose follow-up has not started."""
-        where = "session_key = ? AND stage IN ('open', 'decided') ORDER BY number"
+        """The session's waits that are open, or whose outcome it has yet to be told."""
+        where = f"session_key = ? AND {_LIVE} ORDER BY number"
         return [stored.wait for stored in await self._select(where, key)]
 
     async def opened_by(self, key: str, run_id: str) -> list[Wait]:
@@ -146,13 +150,33 @@ class WaitTable:
         return [stored.wait for stored in await self._select(where, key, run_id)]
 
     async def sessions(self) -> set[str]:
-        """The keys of the sessions that have an open wait."""
+        """The keys of the sessions that have a `cancellable` wait."""
         return await self._transact(sessions_that_wait)
 
-    async def soonest(self, limit: int) -> list[tuple[str, int]]:
-        """The id and the expiry of the open waits that expire first."""
-        statement = "SELECT id, due_at FROM waits WHERE stage = 'open' ORDER BY due_at LIMIT ?"
-        return [(wait_id, at) for wait_id, at in await query(self._transact, statement, limit)]
+    async def first_expiry(self) -> int | None:
+        statement = "SELECT due_at FROM waits WHERE stage = 'open' ORDER BY due_at LIMIT 1"
+        return next((due_at for (due_at,) in await query(self._transact, statement)), None)
+
+    async def expire(self, now_ms: int, limit: int) -> list[Wait]:
+        """Settle up to `limit` waits whose time is up, and return them."""
+        statement = f"""UPDATE waits SET stage = 'expired', decision = ? WHERE number IN (
+            SELECT number FROM waits WHERE stage = 'open' AND due_at <= ? ORDER BY due_at LIMIT ?
+        ) AND stage = 'open' {_RETURNING}"""
+        values = (jsontext.encode(Decision("expired", now_ms)), now_ms, limit)
+        return await self._transact(
+            lambda sql: [_stored(*row).wait for row in sql.execute(statement, values).fetchall()]
+        )
+
+    async def owed(self, after: int, limit: int) -> dict[int, StoredWait]:
+        """A page of the `expired` and `untold` waits, by number. `after` is the last one's."""
+        statement = """SELECT number, stage, ran, opening, decision, outcome FROM waits
+        WHERE stage IN ('expired', 'untold') AND number > ? ORDER BY number LIMIT ?"""
+        rows = await query(self._transact, statement, after, limit)
+        return {number: _stored(*row) for number, *row in rows}
+
+    async def close_untold(self, wait_id: str) -> None:
+        statement = "UPDATE waits SET stage = 'done' WHERE id = ? AND stage = 'untold'"
+        await write(self._transact, statement, wait_id)
 
     async def unconfirmed(self) -> list[str]:
         """The ids of the open waits that no adapter has confirmed, oldest first."""
@@ -179,8 +203,7 @@ class WaitTable:
         """Cancel those that can still be. Returns the ones that were open until now."""
         forget_at = self._clock.stamp_ms() + KEPT_MS
         statement = f"""UPDATE waits SET stage = 'cancelled', due_at = {forget_at:d}
-        WHERE stage IN ('open', 'decided') AND id IN ({{}})
-        RETURNING stage, ran, opening, decision, outcome"""
+        WHERE {_LIVE} AND id IN ({{}}) {_RETURNING}"""
         ids = [(wait.id,) for wait in waits]
         rows = await self._transact(lambda sql: for_each_row(sql, statement, ids))
         return [stored.wait for row in rows if not (stored := _stored(*row)).decision]

@@ -347,8 +347,7 @@ class Clients:
         is_same = (shown.session_key, shown.tool, shown.arguments, shown.approver) == asked
         self._node.require(Promise.WAITS, is_same, f"{wait} is shown as {shown}")
         wait.has_started |= shown.ran
-        is_new = (wait.session, wait.follow_up_key) not in ledger.messages
-        if shown.status in (*DECISIONS, "expired") and (is_new or since):
+        if shown.status in DECISIONS:  # The follow-up of an expiry is queued later.
             follow_up = ledger.run_of(wait.session, wait.follow_up_key)
             if follow_up.is_awaited:
                 self._follow(follow_up, None)

@@ -16,6 +16,7 @@ import trio
 
 from turnkeeper.config.load import load_config
 from turnkeeper.errors import TurnkeeperError
+from turnkeeper.runtime.background.expiry import RETRY_SECONDS
 from turnkeeper.tasks import open_services
 from turnkeeper.testing.chaos.checker.calls import check_calls
 from turnkeeper.testing.chaos.checker.ledger import (
@@ -226,6 +227,8 @@ class Trial(Stage):
         for wait in list(ledger.waits.values()):  # A job's wait comes after that of its approval.
             await self.do(partial(Clients.close_wait, session=wait.session, wait=wait))
             await self.rest()
+        await trio.sleep(2 * RETRY_SECONDS * bool(ledger.waits))  # For the outcomes that are owed.
+        await self.rest()
         for message in list(ledger.messages.values()):
             if self.random.random() < 0.5:
                 await self.do(partial(Clients.resend, message=message))

@@ -404,6 +404,7 @@ class Ledger:
             tag
             for tag, tick in self.tagged_at.items()
             if tick < erase.asked and self.owners[tag] == erase.session and tag not in late
+            if not (tag[0] == "n" and erase.session.endswith(":main"))  # The workspace's notes.
         }
 
     def may_be_cleaned_up(self, session: str, tick: float) -> bool:

@@ -4,7 +4,7 @@ Each `seen` call records a wait's status as a client or a tool was told it. At t
 every wait is read once more, and those that are still open are settled.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from turnkeeper.testing.chaos.checker.ledger import (
@@ -20,7 +20,7 @@ from turnkeeper.testing.chaos.checker.ledger import (
     Work,
     tags_in,
 )
-from turnkeeper.testing.chaos.checker.transcripts import call_ids, read_transcripts
+from turnkeeper.testing.chaos.checker.transcripts import read_transcripts, text_of
 from turnkeeper.testing.chaos.checker.verdict import Promise, Verdict
 
 GONE = "gone"
@@ -39,6 +39,10 @@ _TOLD_AS = {
 
 
 def check_waits(ledger: Ledger, verdict: Verdict, files: Mapping[str, bytes]) -> None:
+    results = defaultdict[str, dict[str, str]](dict)
+    for transcript in read_transcripts(files) if ledger.waits else ():
+        for entry in transcript.entries:
+            results[entry.get("message", {}).get("toolCallId", "")][entry["id"]] = text_of(entry)
     for order in ledger.orders.values():
         _check_order(ledger, verdict, order)
     for wait in ledger.waits.values():
@@ -48,11 +52,7 @@ def check_waits(ledger: Ledger, verdict: Verdict, files: Mapping[str, bytes]) ->
         _check_cancellations(ledger, verdict, wait, seen)
         _check_follow_up(ledger, verdict, wait, seen)
         _check_remembered(ledger, verdict, wait, seen)
-    if ledger.waits:
-        entries = (entry for each in read_transcripts(files) for entry in each.entries)
-        calls = {(entry["id"], call) for entry in entries for call in call_ids(entry)}
-        for call, count in Counter(call for _, call in calls if call in ledger.waits).items():
-            verdict.require(Promise.WAITS, count == 1, f"{call} has {count} outcomes stored")
+        _check_told(ledger, verdict, wait, seen, results.get(wait.id, {}))
 
 
 def _runs_of(ledger: Ledger, order: Order) -> list[Work]:
@@ -204,6 +204,28 @@ def _check_follow_up(ledger: Ledger, verdict: Verdict, wait: Pending, seen: Sequ
             is_told = _TOLD_AS[status] in told[0] if told else is_summarised
             is_damaged = ledger.find(wait.session, "filter")
             require(Promise.WAITS, is_told or is_damaged, f"{wait} was {status}, but {told=}")
+
+
+def _check_told(
+    ledger: Ledger,
+    verdict: Verdict,
+    wait: Pending,
+    seen: Sequence[Call],
+    results: Mapping[str, str],
+) -> None:
+    """However its follow-up ends, a verdict is stored for the model. `results` are by entry id."""
+    require, has_run = verdict.require, wait.kind == "approval" and _runs_of(ledger, wait.order)
+    if not (status := next((call.result for call in seen if call.result in _TOLD_AS), None)):
+        return
+    for text in results.values():
+        is_true = _TOLD_AS[status] in text and not (has_run and "Not run" in text)
+        require(Promise.WAITS, is_true, f"{wait} was {status}, and is stored as {text[:200]!r}")
+    follow_up = ledger.messages.get((wait.session, wait.follow_up_key))
+    if follow_up and follow_up.ending and follow_up.ending.status in ("reply", "silence"):
+        require(Promise.WAITS, len(results) <= 1, f"{wait} has {len(results)} outcomes stored")
+    may_be_lost = may_be_cancelled(ledger, wait, NEVER) or ledger.may_be_cleaned_up(wait.session, 0)
+    is_in_doubt = wait.has_started or (status == "approved" and seen[-1].result == GONE)
+    require(Promise.WAITS, results or is_in_doubt or may_be_lost, f"{wait} was never told")
 
 
 def _check_remembered(
