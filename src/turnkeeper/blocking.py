@@ -17,8 +17,8 @@ from turnkeeper.runtime import runtime
 from turnkeeper.runtime.background import heartbeat
 from turnkeeper.runtime.background.cron import service
 from turnkeeper.runtime.background.maintenance import service as maintenance
+from turnkeeper.runtime.handles import customers, run, session
 from turnkeeper.runtime.handles import deliveries as delivery_handles
-from turnkeeper.runtime.handles import run, session
 from turnkeeper.runtime.handles import waits as wait_handles
 from turnkeeper.runtime.handles.files import File
 from turnkeeper.runtime.services.events import RunParked
@@ -107,6 +107,7 @@ class Session:
     history = _waits(session.Session.history)
     entries_after = _waits(session.Session.entries_after)
     search = _waits(session.Session.search)
+    pending = _waits(session.Session.pending)
     next_request = _waits(session.Session.next_request)
     token_history = _waits(session.Session.token_history)
     context = _waits(session.Session.context)
@@ -163,6 +164,11 @@ class Runtime:
     drain = _waits(runtime.Runtime.drain)
     wake = _waits(heartbeat.Heartbeats.wake)
     cleanup = _waits(maintenance.Maintenance.cleanup)
+    link = _waits(customers.Customers.link)
+    unlink = _waits(customers.Customers.unlink)
+    holdings = _waits(customers.Customers.holdings)
+    export = _waits(customers.Customers.export)
+    erase = _waits(customers.Customers.erase)
 
 
 class Gateway:

@@ -1,8 +1,9 @@
-"""A node that lacks an agent, beside nodes that have it."""
+"""Nodes that know different things: one lacks an agent, or has not heard of a link yet."""
 
 import pytest
 import trio
 
+import turnkeeper
 from tests.cluster.racing import started
 from turnkeeper import cron
 from turnkeeper.testing import FakeClock
@@ -49,3 +50,14 @@ async def test_its_jobs_wait_for_a_node_that_has_the_agent(cluster, autojump_clo
             await trio.sleep(10)
         runs = (await lacking.cron.runs()).entries
         assert [(each.job_id, each.status) for each in runs] == [(job.id, "ok")]
+
+
+async def test_every_node_follows_a_link(cluster, autojump_clock):
+    web, phone = turnkeeper.Inbound("web", "555"), turnkeeper.Inbound("sms", "447")
+    async with cluster() as (a, b):
+        await a.link("bob", web, phone)
+        await trio.sleep(2)
+        assert b.route(web).key == b.route(phone).key
+        await a.unlink(phone)
+        await trio.sleep(2)
+        assert b.route(phone).key != b.route(web).key == a.route(web).key

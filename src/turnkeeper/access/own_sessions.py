@@ -5,36 +5,17 @@ that a client can choose leads to another user's session.
 """
 
 import re
-import string
 
 from turnkeeper.access.grant import Grant
 from turnkeeper.config.schema import Config
-from turnkeeper.errors import InvalidRequestError
 from turnkeeper.sessions import keys
 from turnkeeper.storage.sql.tokens import Token
 from turnkeeper.transcript.messages import Sender
 
-MAX_USER_ID_CHARS = 256
-
-_PLAIN = frozenset((string.ascii_lowercase + string.digits + "_-@.").encode())
-# After `web:`, these would make a key read as a group, a thread or a routed chat.
-_KEY_WORDS = ("direct", "dm", "group", "channel", "room", "thread", "topic", ".", "..")
-
 
 def token_of_user(user_id: str, config: Config) -> Token:
-    """The rights of a user whom the host program has identified: the sessions `web:<id>:*`.
-
-    Keys ignore case and give `:` and `*` a meaning, so any other character than a small letter, a
-    digit or one of `_-@.` is written as `%xx`. Two ids therefore never share a session.
-    """
-    plain = () if user_id in _KEY_WORDS else _PLAIN
-    name = "".join(
-        chr(b) if b in plain else f"%{b:02x}" for b in user_id.encode(errors="surrogatepass")
-    )
-    if len(name) > MAX_USER_ID_CHARS:
-        raise InvalidRequestError(
-            f"A user's id has at most {MAX_USER_ID_CHARS} characters in a key."
-        )
+    """The rights of a user whom the host program has identified: the sessions `web:<id>:*`."""
+    name = keys.user_name(user_id)
     sessions = f"agent:{config.default_agent_id}:web:{name}:*"
     return Token(f"user:{name}", sessions, Sender(user_id), 0, None)
 

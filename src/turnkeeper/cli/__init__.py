@@ -17,6 +17,8 @@ COMMANDS = {
     "console": ("console", "Open the gateway's console in a browser."),
     "status": ("status", "Show the gateway, the agents and the last sessions."),
     "sessions": ("sessions", "List, show, search, compact, erase and clean up sessions."),
+    "export": ("customers:export", "Print all that is held on a session, a pattern or a person."),
+    "erase": ("customers:erase", "Remove all that for good."),
     "usage": ("usage", "Show the tokens and the cost of model calls."),
     "waits": ("waits", "List, approve, deny and resolve the tool calls that wait."),
     "cron": ("cron", "Manage scheduled jobs."),

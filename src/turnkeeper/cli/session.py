@@ -7,6 +7,7 @@ import textwrap
 import click
 
 from turnkeeper.cli.calling import call, given
+from turnkeeper.cli.customers import say_others
 from turnkeeper.cli.exits import FAILED
 from turnkeeper.cli.options import (
     Target,
@@ -152,13 +153,7 @@ async def erase(key: str, agent: str | None, force: bool, as_json: bool, target:
     if as_json:
         return
     say(f"Erased {erased['key']}: {counted(erased['removedFiles'], 'file')} removed.")
-    for heading, names in [
-        ("These sessions of its sub-agents were erased too:", erased.get("subagents")),
-        ("These were forked from it, may hold a copy, and were not erased:", erased["forks"]),
-        ("These archives do not say whose they are, and were kept:", erased["unattributed"]),
-    ]:
-        if names:
-            say("\n  ".join([heading, *map(one_line, names)]))
+    say_others(erased)
 
 
 def _print_message(speaker: str, at_ms: int | None, text: str) -> None:

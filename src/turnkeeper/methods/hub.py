@@ -17,6 +17,7 @@ from turnkeeper.methods.events.runs import RunEvents
 from turnkeeper.methods.events.waits import tell_of_waits
 from turnkeeper.methods.titles import Titles
 from turnkeeper.protocol.frames import TICK_SECONDS
+from turnkeeper.runtime.handles.export import Export
 from turnkeeper.runtime.runtime import Runtime
 from turnkeeper.runtime.services.events import RunParked, RunResumed, WaitChanged
 from turnkeeper.tasks import open_services
@@ -36,6 +37,8 @@ class Hub:
         self.gate = Gate(runtime)
         self.audience = Audience()
         self.titles = Titles()
+        self.exports: dict[str, Export] = {}
+        """Those that have more pages, by cursor."""
         self.run_events = RunEvents(self.audience, runtime.clock)
         self.stopping = False
         self.requests_in_flight = 0

@@ -100,6 +100,7 @@ async def open_runtime(
         statistics = Statistics()
         probes.start_soon(storage.usage.keep_saved)
         loaded_plugins.read_usage = lambda *asked: storage.usage.report(query_of(settings, *asked))
+        await storage.links.refresh()
         services = Services(
             config=settings,
             clock=clock,
@@ -118,6 +119,8 @@ async def open_runtime(
         async with _supervising(services) as supervisor, open_services() as timers:
             await supervisor.recover(only)
             runtime = Runtime(supervisor, timers)
+            if settings.storage.url:
+                timers.start_soon(runtime._customers.follow_peers)
             peer_events = PeerEvents(supervisor, runtime.cron)
             timers.start_soon(peer_events.serve, partial(_wake, supervisor, only))
             if only is None:

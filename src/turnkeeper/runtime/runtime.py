@@ -19,6 +19,7 @@ from turnkeeper.runtime.background.cron.service import Cron
 from turnkeeper.runtime.background.expiry import Expiry
 from turnkeeper.runtime.background.heartbeat import Heartbeats
 from turnkeeper.runtime.background.maintenance.service import Maintenance
+from turnkeeper.runtime.handles.customers import Customers
 from turnkeeper.runtime.handles.deliveries import Deliveries
 from turnkeeper.runtime.handles.info import SessionPage, describe
 from turnkeeper.runtime.handles.inspection import Activity, activity
@@ -61,6 +62,9 @@ class Runtime:
         self._heartbeats, self._maintenance = Heartbeats(supervisor), Maintenance(supervisor)
         self.wake = self._heartbeats.wake
         self.cleanup = self._maintenance.cleanup
+        self._customers = customers = Customers(supervisor)
+        self.link, self.unlink, self.holdings = customers.link, customers.unlink, customers.holdings
+        self.export, self.erase = customers.export, customers.erase
 
     def session(self, key: str = "main", agent_id: str | None = None) -> Session:
         """Return the handle on a session. The session itself is made by its first message.
@@ -83,7 +87,8 @@ class Runtime:
         Raises:
             InvalidRequestError: No valid key can be made from `inbound`.
         """
-        return Session(self._supervisor, route_key(inbound, self.config), inbound)
+        key = route_key(inbound, self.config, self.storage.links.people)
+        return Session(self._supervisor, key, inbound)
 
     async def sessions(self, query: Query | None = None) -> SessionPage:
         """List sessions: the pinned ones first, and then the most recently updated.

@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+import string
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Literal
@@ -10,7 +11,13 @@ from turnkeeper.config.schema import Config
 from turnkeeper.errors import InvalidRequestError
 
 MAX_KEY_CHARS = 512
+MAX_USER_ID_CHARS = 256
+PERSON = "person"
+"""Stands where the channel would, in the key of a person whose chats are linked."""
 
+_PLAIN = frozenset((string.ascii_lowercase + string.digits + "_-@.").encode())
+# After `web:`, these would make a key read as a group, a thread or a routed chat.
+_KEY_WORDS = ("direct", "dm", "group", "channel", "room", "thread", "topic", ".", "..")
 _AGENT_ID = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _CLIMBS = re.compile(r"(?:^|[:/\\])\.\.(?:$|[:/\\])")
@@ -46,6 +53,23 @@ def canonical_key(key: str, config: Config, agent_id: str | None = None) -> str:
     cased = _CASED_ID.fullmatch(rest)
     rest = f"{cased[1].lower()}:{cased[2]}" if cased else rest.lower()
     return main_key(agent, config) if rest == "main" else f"agent:{agent}:{rest}"
+
+
+def user_name(user_id: str) -> str:
+    """A user's id as a part of a key. Raises `InvalidRequestError` if it is too long.
+
+    Keys ignore case and give `:` and `*` a meaning, so any other character than a small letter, a
+    digit or one of `_-@.` is written as `%xx`. Two ids therefore never share a session.
+    """
+    plain = () if user_id in _KEY_WORDS else _PLAIN
+    name = "".join(
+        chr(b) if b in plain else f"%{b:02x}" for b in user_id.encode(errors="surrogatepass")
+    )
+    if len(name) > MAX_USER_ID_CHARS:
+        raise InvalidRequestError(
+            f"A user's id has at most {MAX_USER_ID_CHARS} characters in a key."
+        )
+    return name
 
 
 def main_key(agent_id: str, config: Config) -> str:
@@ -96,7 +120,7 @@ def kind_of(key: str) -> KeyKind:
 def channel_of(key: str) -> str | None:
     parts = name_of(key).split(":")
     named = is_group(key) or "direct" in parts[1:3] or "dm" in parts[1:3]
-    return parts[0] if named else None
+    return parts[0] if named and parts[0] != PERSON else None
 
 
 def thread_parent(key: str) -> str | None:

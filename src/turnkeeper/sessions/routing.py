@@ -1,10 +1,11 @@
 """From where a message came to the session that it belongs in.
 
 A key is lower case and split at colons, while a channel's ids are any text. So ids are escaped, and
-two different chats share a key only where `dmScope` or `identityLinks` says that they should.
+two different chats share a key only where `dmScope` or a link says that they should.
 """
 
 import re
+from collections.abc import Mapping
 from typing import Literal, cast
 
 import msgspec
@@ -42,17 +43,24 @@ class Inbound(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     agent_id: str | None = None
 
 
-def route_key(inbound: Inbound, config: Config) -> str:
-    """The key of `inbound`'s session. Two different chats never get the same one by accident."""
+def route_key(inbound: Inbound, config: Config, people: Mapping[str, str] | None = None) -> str:
+    """The key of `inbound`'s session. Two different chats never get the same one by accident.
+
+    `people` names the person who is linked to each `address_of` a direct chat.
+    """
     try:
         msgspec.convert(msgspec.to_builtins(inbound), Inbound)
     except (msgspec.ValidationError, TypeError) as error:
         raise InvalidRequestError(f"A route's ids are text, so use str(id). {error}") from None
-    channel = _name(inbound.channel)
+    channel = _channel_name(inbound.channel)
     if not channel or not inbound.peer.strip():
         raise InvalidRequestError("A route needs a channel and a peer.")
     if inbound.chat_type == "direct":
-        rest = _direct_name(inbound, channel, config.session)
+        person = people and people.get(address_of(inbound, config))
+        if person and config.session.dm_scope != "main":
+            rest = person_name(person)
+        else:
+            rest = _direct_name(inbound, channel, config.session)
         cased = False
     else:
         cased = channel == "matrix" or (channel, inbound.chat_type) == ("signal", "group")
@@ -62,6 +70,19 @@ def route_key(inbound: Inbound, config: Config) -> str:
         rest += f":{'topic' if is_topic else 'thread'}:{_id(inbound.thread, channel, cased)}"
     agent_id = inbound.agent_id or config.default_agent_id
     return keys.canonical_key(f"agent:{agent_id}:{rest}", config, agent_id)
+
+
+def address_of(chat: Inbound, config: Config) -> str:
+    """What tells one direct chat from all others, in whichever agent and thread."""
+    channel = _channel_name(chat.channel)
+    by_account = config.session.dm_scope == "per-account-channel-peer"
+    account = f"{_name(chat.account or 'default')}:" if by_account else ""
+    return f"{channel}:{account}direct:{_id(chat.peer, channel, cased=False)}"
+
+
+def person_name(person: str) -> str:
+    """The key, without its agent, of the session that a person's linked chats share."""
+    return f"{keys.PERSON}:direct:{keys.user_name(person)}"
 
 
 def routed_row(row: Row, key: str, inbound: Inbound | None) -> Row:
@@ -152,6 +173,12 @@ def _linked_peer(peer: str, channel: str, config: SessionConfig) -> str:
     if own in map(str.lower, config.identity_links):  # A stranger whose id is someone's name.
         return _escaped(own[0]) + own[1:]
     return own
+
+
+def _channel_name(channel: str) -> str:
+    """No channel's chats may get a linked person's key."""
+    name = _name(channel)
+    return _escaped(name[0]) + name[1:] if name == keys.PERSON else name
 
 
 def _name(text: str) -> str:

@@ -8,13 +8,13 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Config
 from turnkeeper.disk import Disk
 from turnkeeper.runs.record import RunRecord
-from turnkeeper.sessions.inventory import StoredFile, StoredRow
+from turnkeeper.sessions.inventory import Inventory, StoredFile, StoredRow
 from turnkeeper.sessions.listing import Listing, Query
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.format.reader import Enough
@@ -23,6 +23,7 @@ from turnkeeper.storage.ownership import Ownership
 from turnkeeper.storage.sql.children import Children
 from turnkeeper.storage.sql.cron import CronTables
 from turnkeeper.storage.sql.deliveries import Outbox
+from turnkeeper.storage.sql.links import Links
 from turnkeeper.storage.sql.tokens import Tokens
 from turnkeeper.storage.sql.usage import Ledger
 from turnkeeper.storage.sql.waits import WaitTable
@@ -269,6 +270,22 @@ class Upkeep(Protocol):
         """
 
 
+class Holdings(Protocol):
+    """Finding and reading all that is stored of a session, whether or not it still has a row."""
+
+    async def recorded_keys(self, prefixes: Collection[str]) -> set[str]:
+        """The keys that start with one of `prefixes`, among those that any shared table names."""
+
+    async def records_of(self, key: str) -> dict[str, list[dict[str, Any]]]:
+        """The session's rows in every shared table, by table and then by column."""
+
+    async def files_of(self, key: str, row: Row | None, inventory: Inventory) -> list[StoredFile]:
+        """The session's transcripts and archives in its agent's `inventory`, oldest first."""
+
+    async def lines_of(self, agent_id: str, name: str, offset: int) -> tuple[list[bytes], int]:
+        """A file's lines from `offset`, and the next offset. At its end there are none."""
+
+
 class Addresses(Protocol):
     """Which model addresses have ever answered. That tells an outage from a wrong address."""
 
@@ -279,7 +296,7 @@ class Addresses(Protocol):
         """Remember that a model at `address` has answered. A repeat costs no write."""
 
 
-class Storage(Rows, Runs, Transcripts, Workspaces, Upkeep, Addresses, Protocol):
+class Storage(Rows, Runs, Transcripts, Workspaces, Upkeep, Holdings, Addresses, Protocol):
     """Every role, on the one object that a runtime holds."""
 
     config: Config
@@ -292,6 +309,7 @@ class Storage(Rows, Runs, Transcripts, Workspaces, Upkeep, Addresses, Protocol):
     cron: CronTables
     deliveries: Outbox
     waits: WaitTable
+    links: Links
     tokens: Tokens
     usage: Ledger
 

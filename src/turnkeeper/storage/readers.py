@@ -1,23 +1,40 @@
 """The methods of `Transcripts` that only read. Every backend inherits them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeVar
+
+import trio
 
 from turnkeeper.disk import FileReader
+from turnkeeper.sessions.inventory import Inventory, StoredFile
 from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.erasure import find_traces
 from turnkeeper.storage.format.history import entries_after
 from turnkeeper.storage.format.index import TranscriptIndex
 from turnkeeper.storage.format.layout import Layout
-from turnkeeper.storage.format.reader import Enough, read_header, read_newest, read_tail_of
+from turnkeeper.storage.format.reader import (
+    Enough,
+    read_header,
+    read_lines,
+    read_newest,
+    read_tail_of,
+)
 from turnkeeper.transcript.entries import Entry, Header
 from turnkeeper.transcript.history import History
 from turnkeeper.transcript.tree import Branch
+
+T = TypeVar("T")
+
+READS_AT_ONCE = 4
+"""The disk's other threads stay free for commits, however many reads are waiting."""
 
 
 class TranscriptReaders:
     def __init__(self, layout: Layout, reader: FileReader) -> None:
         self.layout, self._reader = layout, reader
         self._index = TranscriptIndex(reader)
+        self._threads = trio.CapacityLimiter(READS_AT_ONCE)
 
     async def tail(
         self,
@@ -29,7 +46,7 @@ class TranscriptReaders:
         attachments: bool = True,
     ) -> Branch:
         path = self.layout.transcript(key, row)
-        return await self._reader.run(
+        return await self._read_off_loop(
             partial(read_tail_of, self._reader, path, enough, leaf_id, attachments)
         )
 
@@ -38,16 +55,33 @@ class TranscriptReaders:
     ) -> History:
         path = self.layout.transcript(key, row)
         if offset is not None:
-            return await self._index.page(path, limit, offset, attachments)
-        return await self._reader.run(partial(read_newest, self._reader, path, limit, attachments))
+            async with self._threads:
+                return await self._index.page(path, limit, offset, attachments)
+        return await self._read_off_loop(
+            partial(read_newest, self._reader, path, limit, attachments)
+        )
 
     async def entries_after(
         self, key: str, row: Row, entry_id: str, *, attachments: bool = True
     ) -> Sequence[Entry]:
-        return await self._reader.run(
+        return await self._read_off_loop(
             partial(entries_after, self._reader, self.layout, key, row, entry_id, attachments)
         )
 
     async def header(self, key: str, row: Row) -> Header | None:
         path = self.layout.transcript(key, row)
-        return await self._reader.run(partial(read_header, self._reader, path))
+        return await self._read_off_loop(partial(read_header, self._reader, path))
+
+    async def files_of(self, key: str, row: Row | None, inventory: Inventory) -> list[StoredFile]:
+        find = partial(find_traces, self._reader, self.layout, key, row, inventory, (), None)
+        traces, _ = await self._read_off_loop(find)
+        own = (file for file in inventory.files if file.transcript in traces.transcripts)
+        return sorted((f for f in own if f.kind != "sidecar"), key=lambda f: (f.since, f.name))
+
+    async def lines_of(self, agent_id: str, name: str, offset: int) -> tuple[list[bytes], int]:
+        path = f"{self.layout.sessions(agent_id)}/{name}"
+        return await self._read_off_loop(partial(read_lines, self._reader, path, offset))
+
+    async def _read_off_loop(self, job: Callable[[], T]) -> T:
+        async with self._threads:
+            return await self._reader.run(job)

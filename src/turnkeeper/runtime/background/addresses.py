@@ -77,15 +77,15 @@ def session_of(storage: Storage, config: Config, route: Inbound, speaker: str) -
     own, agent_id = last_route(storage.row(speaker)), keys.agent_of(speaker)
     if own == route and not keys.is_main(speaker, config):
         return speaker
-    kinds = dict.fromkeys([*SHARED_CHATS, route.chat_type])
+    kinds, people = dict.fromkeys([*SHARED_CHATS, route.chat_type]), storage.links.people
     for agent in dict.fromkeys([agent_id, *config.agents]):
         for kind in kinds:
-            key = route_key(replace(route, chat_type=kind, agent_id=agent), config)
+            key = route_key(replace(route, chat_type=kind, agent_id=agent), config, people)
             if storage.row(key):
                 return key
     is_group = route.peer.endswith("@g.us") or (route.channel, route.peer[0]) == ("telegram", "-")
     kind = "group" if is_group else route.chat_type
-    return route_key(replace(route, chat_type=kind, agent_id=agent_id), config)
+    return route_key(replace(route, chat_type=kind, agent_id=agent_id), config, people)
 
 
 def _operators_route(storage: Storage, config: Config, key: str, channel: str) -> Inbound | None:
@@ -112,7 +112,9 @@ def _operators_rows(storage: Storage, config: Config, agent_id: str) -> Iterator
         return
     for channel, peer in _operators(config):
         try:
-            key = route_key(Inbound(channel or "any", peer, agent_id=agent_id), config)
+            key = route_key(
+                Inbound(channel or "any", peer, agent_id=agent_id), config, storage.links.people
+            )
         except InvalidRequestError:
             continue
         if channel and scope != "per-account-channel-peer":

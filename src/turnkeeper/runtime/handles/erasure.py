@@ -15,6 +15,7 @@ async def erase_tree(supervisor: Supervisor, key: str, above: tuple[str, ...] = 
     """
     storage = supervisor.services.storage
     erased = await supervisor.ask(key, erase)
+    supervisor.services.unfinished_summaries.forget(key)
     await storage.refresh()
     for archived in (False, True):  # A program, or OpenClaw, may have made children too.
         for each in storage.select(Query(spawned_by=key, archived=archived, limit=None)).sessions:

@@ -123,6 +123,22 @@ def scan(
             unfinished.append(rest)
 
 
+def read_lines(disk: FileReader, path: str, offset: int) -> tuple[list[bytes], int]:
+    """About `SCAN_BYTES` of whole lines from `offset` on, and the offset after them.
+
+    Raises:
+        FileNotFoundError: The file has been archived or removed.
+    """
+    pieces: list[bytes] = []
+    with disk.opened(path, "read") as fd:
+        while piece := disk.read_at(fd, offset, SCAN_BYTES):
+            pieces.append(piece[: piece.rfind(b"\n") + 1] or piece)
+            offset += len(pieces[-1])
+            if pieces[-1].endswith(b"\n"):
+                break
+    return (b"".join(pieces).removesuffix(b"\n").split(b"\n") if pieces else []), offset
+
+
 def read_header(disk: FileReader, path: str) -> Header | None:
     with suppress(FileNotFoundError), disk.opened(path, "read") as fd:
         return parse_header(disk.read_at(fd, 0, FIRST_READ_BYTES).lstrip().partition(b"\n")[0])

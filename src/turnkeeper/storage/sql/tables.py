@@ -1,14 +1,17 @@
 """The roles of `Storage` that are plain SQL, and so the same on every backend."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Any
 
 from turnkeeper.runs.record import RunRecord
-from turnkeeper.storage.sql import inbox
+from turnkeeper.storage.sql import inbox, records
 from turnkeeper.storage.sql.children import Children
 from turnkeeper.storage.sql.connection import Transact, query, write
 from turnkeeper.storage.sql.cron import CronTables
 from turnkeeper.storage.sql.deliveries import Outbox
+from turnkeeper.storage.sql.links import Links
 from turnkeeper.storage.sql.tokens import Tokens
 from turnkeeper.storage.sql.waits import WaitTable
 from turnkeeper.storage.steady_clock import HOLD_SECONDS, SteadyClock
@@ -22,6 +25,7 @@ class SharedTables:
         self.children = Children(transact)
         self.cron = CronTables(transact, clock)
         self.deliveries = Outbox(transact, clock)
+        self.links = Links(transact)
         self.tokens = Tokens(transact)
         self.waits = WaitTable(transact, clock)
         self._transact = transact
@@ -39,6 +43,12 @@ class SharedTables:
 
     async def unfinished_runs(self) -> Sequence[RunRecord]:
         return await self._transact(inbox.unfinished)
+
+    async def recorded_keys(self, prefixes: Collection[str]) -> set[str]:
+        return await self._transact(partial(records.keys_starting, prefixes))
+
+    async def records_of(self, key: str) -> dict[str, list[dict[str, Any]]]:
+        return await self._transact(partial(records.records_of, key))
 
     async def has_answered(self, address: str) -> bool:
         if address in self._answered:

@@ -14,6 +14,21 @@ CREATE TABLE answered_addresses (digest TEXT PRIMARY KEY);
 CREATE TABLE children (child_key TEXT PRIMARY KEY, parent_digest TEXT NOT NULL);
 CREATE INDEX children_by_parent ON children (parent_digest);
 
+-- The direct chats that `Runtime.link` has joined, and one row that counts the changes to them.
+CREATE TABLE links (
+    address TEXT PRIMARY KEY,
+    person TEXT NOT NULL,
+    number BIGINT NOT NULL,
+    chat BYTEA NOT NULL
+);
+CREATE INDEX links_by_person ON links (person);
+CREATE INDEX links_by_number ON links (number);
+CREATE TABLE link_versions (
+    id BIGINT PRIMARY KEY,
+    changes BIGINT NOT NULL,
+    removals BIGINT NOT NULL
+);
+
 -- The usage ledger. A name is empty where there is none.
 CREATE TABLE usage (
     session_key TEXT NOT NULL,
