@@ -113,6 +113,16 @@ async def test_a_huge_message_is_refused_as_text_as_a_file_and_as_an_edit(world)
         assert await say(site.runtime.session(key), "words " * 200)  # The operator has no quota.
 
 
+async def test_files_have_a_daily_allowance_and_words_go_on(world):
+    photo = turnkeeper.Image("/9j/" * 200_000, "image/jpeg")
+    async with world.open(limits("senders", fileMegabytesPerDay=1)) as runtime:
+        chat = runtime.route(Inbound("whatsapp", "447"))
+        await say(chat, "Look", images=[photo])
+        with pytest.raises(QuotaError, match="too many files"):
+            await chat.send("And this", images=[photo])
+        await say(chat, "Never mind")
+
+
 async def test_connections_and_requests_are_counted_for_all_of_a_users_tokens(world):
     world.model = ScriptedModel(hang)
     async with serving(world, limits(connections=2, requestsInFlight=3)) as site:

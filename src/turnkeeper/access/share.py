@@ -28,8 +28,8 @@ class Share:
         self._uploader: Line | None = None
         self._in_flight = 0
         self._reader = trio.Lock()
-        self._requests = Bucket(300, per_second=50)
-        self._bytes = Bucket(32 * _MB, per_second=_MB)
+        self._requests = Bucket(100, per_second=50)
+        self._bytes = Bucket(16 * _MB, per_second=_MB)
         self._read_seconds = Bucket(0.25, per_second=0.2)
 
     @property

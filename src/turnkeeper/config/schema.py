@@ -363,6 +363,7 @@ class Quota(Section, frozen=True):
     """How many sessions may have an unanswered message of theirs."""
     tokens_per_day: Count = 20_000_000
     message_tokens: Count = 200_000
+    file_megabytes_per_day: Count = 250
 
 
 class EndUserQuota(Quota, frozen=True):

@@ -64,6 +64,16 @@ def check_size(request: Request, quota: Quota) -> None:
         )
 
 
+def file_megabytes(request: Request) -> float:
+    """The size of a message's pictures and documents, which are held in base64."""
+    return sum(len(each.data) for each in (*request.images, *request.files)) * 0.75 / 1e6
+
+
+def too_many_files(wait_seconds: float) -> QuotaError:
+    why = f"You have sent too many files today. Please wait {math.ceil(wait_seconds / 60)} min."
+    return QuotaError("fileMegabytesPerDay", why, wait_seconds)
+
+
 def too_fast(wait_seconds: float) -> QuotaError:
     return QuotaError(
         "messagesPerMinute",

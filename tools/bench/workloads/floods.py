@@ -40,11 +40,11 @@ async def _flood(trial: Trial, name: str, client: Client) -> list[Span]:
             "chat.send", **sent, message="Look", respond=False, attachments=[flooder.photo()]
         )
         await client.call("agent.wait", sessionKey=flooder.ALBUM, runId=f"photo{number}")
-    began, seconds = time.monotonic(), 3 * trial.bench.seconds
+    seconds = 3 * trial.bench.seconds
     arguments = (str(trial.port), made["secret"], name, str(seconds))
     served, _ = map(int, (await trial.run(*python_module("flooder"), *arguments)).split())
     expect(f"Some of the {name} were served", served > 0, True)
-    return [(began, time.monotonic())]
+    return [(time.monotonic() - seconds - 0.1, time.monotonic())]  # Without the flooder's start.
 
 
 async def _due_at_once(count: int, client: Client) -> list[Span]:

@@ -60,11 +60,12 @@ async def within_quotas(
     accept: Callable[[SessionState], Awaitable[Accepted]],
     customer: Customer,
     run_id: str | None,
+    megabytes: float,
 ) -> Accepted:
     """Take the step `accept`, unless it is a new message that is past one of the quotas."""
     quotas = state.services.quotas
     try:
-        with quotas.admitting(customer, state.key) as ticket:
+        with quotas.admitting(customer, state.key, megabytes) as ticket:
             quotas.check_room(customer, state.key)
             await quotas.check_spending(customer)
             run, is_repeat = await accept(state)

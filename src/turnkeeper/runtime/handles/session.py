@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from turnkeeper.compaction.job import Summary
 from turnkeeper.errors import CompactionError, InvalidRequestError, RunFailedError, UnavailableError
-from turnkeeper.runs.quota import Customer, check_size, routed_customer
+from turnkeeper.runs.quota import Customer, check_size, file_megabytes, routed_customer
 from turnkeeper.runs.record import Request
 from turnkeeper.runs.settings import Settings
 from turnkeeper.runs.work import Compact, Message, Navigate, Retry, Work
@@ -173,7 +173,7 @@ class Session:
         is_stop = bool(command and authorised and command[0].name == "stop")
         if is_stop or not request.respond:
             return self._handle(*await self._ask(step, urgent=is_stop))
-        return await self._start(step, customer, idempotency_key)
+        return await self._start(step, customer, idempotency_key, request)
 
     async def say(
         self, text: str, *, sender: Sender | str | None = None, idempotency_key: str | None = None
@@ -276,7 +276,7 @@ class Session:
         options = checked(options.with_content(text, change.attachments or ()), idempotency_key)
         customer = self._customer_of(options)
         accept = partial(edits.accept, change=change, options=options, run_id=idempotency_key)
-        return await self._start(accept, customer, idempotency_key)
+        return await self._start(accept, customer, idempotency_key, options)
 
     async def find_message(self, matches: Callable[[Entry], bool]) -> Entry | None:
         """Return the newest person's message that `edit` can reach and that matches, or `None`.
@@ -661,10 +661,18 @@ class Session:
         accept: Callable[[SessionState], Awaitable[intake.Accepted]],
         customer: Customer | None,
         run_id: str | None,
+        message: Request | None = None,
     ) -> Run:
         """Have the actor take a run in, within the customer's quotas if there is one."""
         if customer:
-            accept = partial(intake.within_quotas, accept=accept, customer=customer, run_id=run_id)
+            megabytes = file_megabytes(message) if message else 0
+            accept = partial(
+                intake.within_quotas,
+                accept=accept,
+                customer=customer,
+                run_id=run_id,
+                megabytes=megabytes,
+            )
         return self._handle(*await self._ask(accept))
 
     async def _do(self, work: Work) -> str | None:

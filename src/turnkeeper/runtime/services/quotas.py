@@ -3,7 +3,7 @@
 - A message is checked before it is accepted, so a refused one has changed nothing, and an accepted
   one is never refused later. The turn that crosses `tokensPerDay` is finished.
 - A message that was accepted before passes every quota, so a retry always finds its run.
-- Sessions and tokens are counted in storage. Messages and turns are counted in this runtime.
+- Sessions and tokens are counted in storage. The rest is counted in this runtime.
 """
 
 import logging
@@ -13,6 +13,7 @@ from contextlib import contextmanager
 
 import trio
 
+from turnkeeper.config.schema import Quota
 from turnkeeper.errors import QuotaError
 from turnkeeper.runs import quota
 from turnkeeper.runs.quota import Bucket, Customer
@@ -39,7 +40,9 @@ class Ticket:
 class _Tally:
     """What one customer is using."""
 
-    def __init__(self, per_minute: int) -> None:
+    def __init__(self, limits: Quota) -> None:
+        per_minute, per_day = limits.messages_per_minute, limits.file_megabytes_per_day
+        self.files = Bucket(per_day, per_day / 86_400) if per_day else None
         self.messages = Bucket(per_minute, per_minute / 60) if per_minute else None
         self.tickets: list[Ticket] = []
 
@@ -48,7 +51,8 @@ class _Tally:
         return {each.key for each in self.tickets}
 
     def is_idle(self, now: float) -> bool:
-        return not (self.busy_sessions() or (self.messages and self.messages.full_at > now))
+        is_refilling = any(each and each.full_at > now for each in (self.messages, self.files))
+        return not (is_refilling or self.busy_sessions())
 
 
 class Quotas:
@@ -77,13 +81,17 @@ class Quotas:
                 raise quota.too_many_sessions(limit)
 
     @contextmanager
-    def admitting(self, customer: Customer, key: str) -> Iterator[Ticket]:
-        """Count a message and its turn. Unless the block sets `ended`, the turn ends with it."""
+    def admitting(self, customer: Customer, key: str, megabytes: float = 0) -> Iterator[Ticket]:
+        """Count a message, its files and its turn. The block may set the turn's `ended`."""
         tally, now = self._tally(customer), trio.current_time()
         if tally.messages and (wait_seconds := tally.messages.wait_for(1, now)) > 0.001:
             raise quota.too_fast(wait_seconds)
         if len(tally.busy_sessions() - {key}) >= customer.quota.turns_at_once > 0:
             raise quota.too_many_at_once("turnsAtOnce", "conversations going")
+        if megabytes and tally.files:
+            if wait_seconds := tally.files.wait_for(megabytes, now):
+                raise quota.too_many_files(wait_seconds)
+            tally.files.take(megabytes, now)
         if tally.messages:
             tally.messages.take(1, now)
         tally.tickets.append(ticket := Ticket(key))
@@ -109,5 +117,5 @@ class Quotas:
                 now = trio.current_time()
                 self._tallies = {n: it for n, it in self._tallies.items() if not it.is_idle(now)}
                 self._sweep_at = max(2 * len(self._tallies), _FIRST_SWEEP)
-            tally = self._tallies[name] = _Tally(customer.quota.messages_per_minute)
+            tally = self._tallies[name] = _Tally(customer.quota)
         return tally
