@@ -150,7 +150,8 @@ async def _watch(run: Run, screen: Screen) -> None:
             await _stream(run, screen)
         if ctrl_c.is_set():
             await run.abort()
-            screen.write((await run.reply()).text + "\n")  # It ended just before the abort.
+            screen.write((await run.reply()).text)  # It ended just before the abort.
+            screen.end_line()
     except RunAbortedError:
         screen.remark("Aborted.")
     except TurnkeeperError as error:

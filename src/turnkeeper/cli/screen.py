@@ -4,11 +4,15 @@ import readline
 import sys
 import termios
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import click
 import trio
 
 from turnkeeper.cli.terminal import plain, remark
+
+if TYPE_CHECKING:
+    from turnkeeper.cli.markdown import MarkdownStream
 
 PROMPT = "> "
 _ERASE_LINE = "\r\x1b[K"
@@ -17,18 +21,23 @@ _END_PASTE_MODE = "\x1b[?2004l"
 
 class Screen:
     def __init__(self) -> None:
-        self._mid_line = False
+        self._reply: MarkdownStream | None = None
+        """The reply that is being written. The cursor is at the end of its last line."""
         self._prompting = False
         self._held: list[str] = []
 
     def write(self, piece: str) -> None:
+        """Add to the reply, which is Markdown."""
+        from turnkeeper.cli.markdown import MarkdownStream
+
         if piece := plain(piece):
-            click.echo(piece, nl=False)
-            self._mid_line = not piece.endswith("\n")
+            self._reply = self._reply or MarkdownStream()
+            click.echo(self._reply.add(piece), nl=False)
 
     def end_line(self) -> None:
-        if self._mid_line:
-            self.write("\n")
+        if self._reply:
+            click.echo()
+            self._reply = None
 
     def remark(self, text: str) -> None:
         if not self._prompting:
