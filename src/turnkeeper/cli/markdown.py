@@ -1,8 +1,8 @@
 """Markdown in a terminal, drawn while it streams."""
 
 import io
-import os
 import shutil
+from itertools import takewhile
 
 from rich.console import Console
 from rich.markdown import Markdown
@@ -61,6 +61,7 @@ def _change(old: list[str], new: list[str]) -> str:
     before, after = "\n".join(old), "\n".join(new)
     if after.startswith(before):
         return after[len(before) :]
-    same = os.path.commonprefix([before, after]).count("\n")
+    pairs = zip(old[:-1], new[:-1], strict=False)
+    same = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
     first = max(same, len(old) - shutil.get_terminal_size().lines)
     return _UP * (len(old) - 1 - first) + _ERASE_DOWN + "\n".join(new[first:])

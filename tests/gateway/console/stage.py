@@ -107,7 +107,7 @@ class Stage:
         headers = {"Authorization": f"Bearer {TOKEN}", "Content-Type": "application/json"}
         request = Request(f"{self.url}rpc/{method}", json.dumps(params).encode(), headers)
         with build_opener(ProxyHandler({})).open(request, timeout=20) as response:
-            return json.load(response)
+            return json.load(response)["payload"]
 
     def end_user(self, name):
         """The secret and the id of a token for the sessions `web:<name>:*`."""
