@@ -126,6 +126,19 @@ def test_erase_needs_consent_and_then_leaves_no_trace(either):
     assert "no trace" in either("sessions", "erase", "gone", "--force", code=2).stderr
 
 
+def test_export_and_erase_take_a_pattern(either):
+    for key, text in (("web:u17:a", "planted-string"), ("web:u170:a", "someone else")):
+        either("chat", "--session", key, "-m", text)
+    (session,) = json.loads(either("export", "web:u17:*").stdout)["sessions"]
+    assert "planted-string" in json.dumps(session["transcripts"])
+    assert "    planted-string" in either("export", "web:u17:*", "--format", "markdown").stdout
+    assert "--force" in either("erase", "web:u17:*", code=2).stderr
+    assert "Erased 1 session," in either("erase", "web:u17:*", "--force").stdout
+    assert either.keys() == ["agent:main:web:u170:a"]
+    assert [path for path, data in either.files().items() if b"planted-string" in data] == []
+    assert "no trace" in either("export", "web:u17:*", code=2).stderr
+
+
 def test_deleting_an_agent_needs_consent_and_spares_main(either):
     either("chat", "--agent", "ops", "-m", "hi")
     either("agents", "delete", "ops", code=2)

@@ -8,12 +8,13 @@ import pytest
 import trio
 
 import turnkeeper
+import turnkeeper.disk
 from tests.gateway.peers import serving
 from tests.world import MAIN, defaults, row_of, say
 from turnkeeper.storage.files import scrubber
 from turnkeeper.storage.format import reader
 from turnkeeper.storage.format.attachments import without_attachments
-from turnkeeper.testing import ScriptedModel
+from turnkeeper.testing import ScriptedModel, simulate
 
 PHOTO = turnkeeper.Image(base64.b64encode(b"\xff\xd8\xff\xe0" * 450_000).decode(), "image/jpeg")
 
@@ -151,3 +152,16 @@ async def test_erasing_in_a_large_journal_leaves_no_byte_and_rewrites_nothing(wo
         ]
     assert journal.read_bytes().count(b"PINEAPPLE") == 0
     assert b"MANGO" in journal.read_bytes()
+
+
+def test_a_large_simulated_journal_can_be_erased_from_too(monkeypatch):
+    monkeypatch.setattr(scrubber, "STEP_BYTES", 4096)
+    monkeypatch.delattr(turnkeeper.disk.Disk, "write_at")  # It would reach a real descriptor.
+
+    async def case(simulation):
+        async with simulation.open_runtime(models=[ScriptedModel()]) as runtime:
+            for number in range(40):
+                await say(runtime.session(f"u{number}"), words(20 * number + 1))
+            return await runtime.session("u7").erase()
+
+    assert simulate(case).had_row

@@ -38,7 +38,8 @@ class Scrubber:
         """
         (page_bytes,) = database.execute("PRAGMA page_size").fetchone()
         (pages,) = database.execute("PRAGMA page_count").fetchone()
-        if rebuilds := pages * page_bytes <= STEP_BYTES or pages >= _MAX_PAGES:
+        (mode,) = database.execute("PRAGMA journal_mode").fetchone()  # A simulated one has no log.
+        if rebuilds := pages * page_bytes <= STEP_BYTES or pages >= _MAX_PAGES or mode != "wal":
             database.execute("VACUUM")
         if database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
             raise UnavailableError(f"Another program is reading {self._path}. Erase again.")
