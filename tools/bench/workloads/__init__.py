@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from tools.bench.trial import Trial
-from tools.bench.workloads import floods, growth, neighbours, stored, talking, transports
+from tools.bench.workloads import floods, growth, neighbours, stored, talking, transports, waits
 
 OURS = ("turnkeeper",)
 OPENCLAWS = ("openclaw-7", "openclaw-9")
@@ -24,6 +24,7 @@ WORKLOADS: dict[str, tuple[Callable[[Trial], Awaitable[None]], tuple[str, ...]]]
     "neighbours": (neighbours.neighbours, OURS),
     "flood": (floods.flood, OURS),
     "summary": (neighbours.summary, OURS),
+    "waits": (waits.waits, OURS),
     "marathon": (growth.marathon, OURS),
     "scaling": (growth.scaling, OURS),
 }

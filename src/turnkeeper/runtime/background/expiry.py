@@ -30,7 +30,7 @@ JUMP_SECONDS = 10
 RETRY_SECONDS = 5
 FOLLOW_UPS_AT_ONCE = 32
 """One that takes longer than `LOOK_SECONDS`, as in a busy session, makes room for the next."""
-_PAGE = 250
+_PAGE = 1000
 
 
 class Expiry:

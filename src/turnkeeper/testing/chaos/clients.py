@@ -200,6 +200,11 @@ class Clients:
         category = f"c{len(self._ledger.trace)}"
         await self._do("patch", session, category, self._session(session).patch(category=category))
 
+    async def pause(self, session: str, *, paused: bool) -> None:
+        """A person takes the chat over, or hands it back."""
+        patching = self._session(session).patch(paused=paused)
+        await self._do("pause" if paused else "hand-back", session, None, patching)
+
     async def choose_mode(self, session: str, mode: str) -> None:
         await self._do("queue mode", session, mode, self._session(session).patch(queue_mode=mode))
 

@@ -93,6 +93,7 @@ class Moves:
         always = {self._send: 30.0, self._resend: 4, each(Clients.patch): 4, each(Clients.read): 3}
         if self._trial.settings.wait_seconds:
             always |= {self._send: 20, self._order: 12, self._decide: 10, self._read_wait: 3}
+            always[self._pause] = self._pick((0, 0, 3))
         optional = self.optional().items()
         return always | {move: n for move, n in optional if self._random.random() < 0.5}
 
@@ -175,6 +176,10 @@ class Moves:
             for _ in range(self._pick((1, 1, 2))):
                 verdict = self._pick(verdicts_for(wait))
                 self._ask(partial(Clients.decide, session=wait.session, wait=wait, verdict=verdict))
+
+    def _pause(self) -> None:
+        paused = self._pick((True, False))
+        self._ask(partial(Clients.pause, session=self._session(), paused=paused))
 
     def _read_wait(self) -> None:
         if waits := list(self._ledger.waits.values()):

@@ -224,6 +224,8 @@ class Trial(Stage):
         ledger = self.ledger
         for fork in [call for call in ledger.calls if call.kind == "fork" and call.told == NEVER]:
             await self.do(partial(Clients.fork, session=fork.session, parent=str(fork.value)))
+        for session in dict.fromkeys(call.session for call in ledger.calls if call.kind == "pause"):
+            await self.do(partial(Clients.pause, session=session, paused=False))
         for wait in list(ledger.waits.values()):  # A job's wait comes after that of its approval.
             await self.do(partial(Clients.close_wait, session=wait.session, wait=wait))
             await self.rest()

@@ -356,6 +356,15 @@ class Ledger:
             self.messages[session, key] = message
         return self.messages[session, key]
 
+    def may_be_paused(self, message: Message) -> bool:
+        """Whether a person may have had the session at some time while the run lived."""
+        hand_backs = self.find(message.session, "hand-back")
+        return any(
+            pause.asked < message.ending_told
+            and not any(pause.over < c.asked and c.told < message.earliest for c in hand_backs)
+            for pause in self.find(message.session, "pause")
+        )
+
     def decisions(self, wait: Pending) -> list[Call]:
         return [call for call in self.find(wait.session, *DECISIONS) if call.value == wait.id]
 

@@ -11,7 +11,7 @@ from turnkeeper.testing.chaos.checker.ledger import (
 from turnkeeper.testing.chaos.checker.verdict import Promise, Verdict
 
 _MOVES_ON = (*CLEARS, *REWINDS, SUMMARISED_NAVIGATION, "compact", "append", "row deleted")
-_HIDES_THE_MESSAGE = ("day", "month", "lock holder", "damaged line")
+_HIDES_THE_MESSAGE = ("day", "month", "lock holder", "damaged line", "pause")
 
 
 def check_retries(ledger: Ledger, verdict: Verdict) -> None:

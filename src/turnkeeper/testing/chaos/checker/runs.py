@@ -94,7 +94,7 @@ def _check_ending(ledger: Ledger, verdict: Verdict, message: Message, ending: En
     elif not message.respond:
         is_quiet = ending.status == "silence" and not calls
         require(Promise.ONCE_IN_ORDER, is_quiet, f"{tag} was only to be stored, and was answered")
-    elif not message.is_command:
+    elif not (message.is_command or (ending.status == "silence" and ledger.may_be_paused(message))):
         earlier = (*_inherited(ledger, message), *_retried(ledger, message))
         answered = [c for c in dict.fromkeys((*calls, *earlier)) if c.answer is not None]
         if ending.answered_by:
@@ -167,6 +167,8 @@ def _retried(ledger: Ledger, message: Message) -> list[Work]:
 
 def _had_cause(ledger: Ledger, message: Message, error_kind: str) -> bool:
     if error_kind == "timeout":
+        if leader := message.ending and message.ending.answered_by:  # They share one time limit.
+            return _had_cause(ledger, ledger.messages[message.session, leader], error_kind)
         lived_seconds = message.ending_seconds - message.first_send.asked_seconds
         if lived_seconds < TURN_SECONDS - 1e-6:  # The subtraction rounds.
             return False
@@ -189,6 +191,7 @@ def _check_delivery(ledger: Ledger, verdict: Verdict, message: Message, ending: 
         return
     too_old = any(jump.asked > message.earliest for jump in ledger.find(session, "month"))
     is_gone = too_old or ledger.may_be_erased(session, message.earliest)
+    is_gone = is_gone or (ending.status == "error" and ledger.may_be_paused(message))
     require(Promise.DURABLE, found or is_gone, f"the outcome of {tag} was never delivered")
     confirmations = (call.told for call in ledger.find(session, "confirm") if call.value == tag)
     confirmed = min(confirmations, default=NEVER)

@@ -244,5 +244,6 @@ def _check_remembered(
     for work in ledger.work:
         is_turn = (work.kind, work.session) == ("turn", wait.session)
         if is_turn and opener.ending_told < work.began < open_until:
-            is_named = any(wait.id in said.text for said in work.request)
+            names = (f"result for {wait.id}", f"\n- {wait.id}: ")
+            is_named = any(name in said.text for said in work.request for name in names)
             verdict.require(Promise.WAITS, is_named, f"the request at {work.began} lacks {wait}")
