@@ -129,10 +129,16 @@ def may_be_cancelled(ledger: Ledger, wait: Pending, by: float) -> bool:
         return True
     causes = ledger.find(wait.session, *_ENDINGS, *REWINDS, SUMMARISED_NAVIGATION, "row deleted")
     return any(
-        call.asked < by and call.over > wait.since.asked and not call.was_needless
+        call.asked < by and _may_follow(call, wait) and not call.was_needless
         for call in causes
         if call.kind != "trim" and _withdraws(ledger, call, wait) is not False
     )
+
+
+def _may_follow(call: Call, wait: Pending) -> bool:
+    """A navigation is a run, so it resumes after a restart that its caller did not outlive."""
+    is_run = call.kind in ("navigate", SUMMARISED_NAVIGATION)
+    return (call.told if is_run else call.over) > wait.since.asked
 
 
 def _withdraws(ledger: Ledger, call: Call, wait: Pending) -> bool | None:
@@ -237,7 +243,7 @@ def _check_remembered(
         return
     open_until = max((call.since for call in seen if call.result == "open"), default=0)
     for call in ledger.find(wait.session, *_HIDES_A_CALL, *CLEARS, *_DAMAGE):
-        if call.over > wait.since.asked:
+        if _may_follow(call, wait):
             open_until = min(open_until, call.asked)
     if ledger.faults_during(opener, "kill", "power cut", "cancel", "clean stop", *_CRASHES):
         return  # The call's result may be of unknown outcome.
