@@ -21,7 +21,7 @@ NAMES = {
         Runtime Session Run Gateway Deliveries Delivery Inbound Sender ToolContext
         Request Reply Outcome Query QuotaError SessionInfo Row Entry
         UserMessage AssistantMessage ToolResultMessage Text Image ToolCall Usage
-        Spend UsageReport
+        Spend UsageReport SearchResults SessionHit Past
         Model ModelInfo ModelRequest Completion
         Plugins CompactionRequest CompactionResult CancelCompaction Summary
         ModelCall ModelCallResult RefuseCall

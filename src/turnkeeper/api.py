@@ -39,7 +39,7 @@ from turnkeeper.runs.settings import Settings
 from turnkeeper.runs.usage import Spend, UsageReport
 from turnkeeper.runs.waits import Wait
 from turnkeeper.runtime.handles.deliveries import Deliveries
-from turnkeeper.runtime.handles.info import SessionInfo
+from turnkeeper.runtime.handles.info import SearchResults, SessionHit, SessionInfo
 from turnkeeper.runtime.handles.run import Reply, Run
 from turnkeeper.runtime.handles.session import Session
 from turnkeeper.runtime.handles.waits import Waits
@@ -53,6 +53,7 @@ from turnkeeper.tools.function import tool
 from turnkeeper.tools.subagent import subagent
 from turnkeeper.tools.tool import Tool
 from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.history import Past
 from turnkeeper.transcript.messages import (
     AssistantMessage,
     Document,
@@ -103,6 +104,7 @@ __all__ = [
     "ModelInfo",
     "ModelRequest",
     "Outcome",
+    "Past",
     "Plugins",
     "Query",
     "QuotaError",
@@ -114,9 +116,11 @@ __all__ = [
     "RunAbortedError",
     "RunFailedError",
     "Runtime",
+    "SearchResults",
     "Sender",
     "Session",
     "SessionBusyError",
+    "SessionHit",
     "SessionInfo",
     "Settings",
     "Spend",

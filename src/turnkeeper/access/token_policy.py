@@ -42,7 +42,7 @@ END_USER_PARAMS = {
     "sessions.patch": _OF_SESSION | {"title", "pinned", "create"},
     "sessions.delete": _OF_SESSION,
     "sessions.get": _OF_SESSION | {"limit"},
-    "sessions.search": _OF_SESSION | {"query", "around"},
+    "sessions.search": _OF_SESSION | {"query", "around", "limit"},
     "sessions.messages.subscribe": _OF_SESSION | {"after"},
     "sessions.messages.unsubscribe": _OF_SESSION,
     "waits.list": {"session_key", "after", "limit"},

@@ -56,7 +56,7 @@ class Handle(ABC):
         return wraps(member)(self._passed_over(call) if is_async else plain)
 
     def _held(self, value: Any) -> Any:
-        if isinstance(value, list):
+        if type(value) is list:
             return [self._held(each) for each in value]
         if isinstance(value, AbstractContextManager):
             return self._within(Block(self._loop, _as_async(value)))

@@ -20,7 +20,7 @@ from turnkeeper.protocol.rows import entry_of
 from turnkeeper.runs.quota import check_size
 from turnkeeper.runs.record import Request
 from turnkeeper.runs.waits import Wait
-from turnkeeper.runtime.handles.info import SessionInfo, SessionPage
+from turnkeeper.runtime.handles.info import SearchResults, SessionInfo, SessionPage
 from turnkeeper.runtime.handles.run import Run
 from turnkeeper.runtime.handles.session import Session
 from turnkeeper.sessions.listing import Query
@@ -117,16 +117,30 @@ class Call:
     def shows(self, entry: Entry) -> bool:
         return is_shown(entry) and self.caller.grant.view.shows(entry)
 
-    async def history(self, session: Session, limit: int, offset: int | None = None) -> History:
-        """As `Session.history` without attachments. It counts only what the caller may see."""
+    async def history(
+        self, session: Session, limit: int, offset: int | None = None, past_id: str | None = None
+    ) -> History:
+        """As `Session.history` without attachments. It counts only what the caller may see.
+
+        An end user may not set `past_id`.
+        """
         view = self.caller.grant.view
         if view.hides_entries:
             return await visible_page(session, view, limit, offset or 0)
-        return await session.history(limit, offset, attachments=False)
+        return await session.history(limit, offset, attachments=False, past_id=past_id)
 
     async def search(self, session: Session, query: str, around: str | None) -> list[Hit]:
         hits = await session.search(query, around=around)
         return list(filter(self.caller.grant.view.shows_hit, hits))
+
+    async def search_all(self, query: str, agent_id: str | None, limit: int) -> SearchResults:
+        """Search the sessions that the caller may list, without waiting for the index."""
+        grant = self.caller.grant
+        pattern = self.hub.gate.narrowed(grant, Query()).key_pattern
+        notes = not grant.view.hides_entries
+        return await self.runtime.search(
+            query, limit=limit, agent_id=agent_id, sessions=pattern, notes=notes, wait=False
+        )
 
     # Responses and events
 

@@ -3,8 +3,10 @@
 from functools import partial
 
 from msgspec import to_builtins
+from msgspec.structs import replace
 
 from turnkeeper import jsontext
+from turnkeeper.errors import InvalidRequestError
 from turnkeeper.methods.agents import agents_list, commands_list, models_list
 from turnkeeper.methods.call import Call
 from turnkeeper.methods.submission import aborted, acknowledgement, model_ref, start_run, submit
@@ -29,6 +31,7 @@ from turnkeeper.protocol.rows import defaults_of, in_flight, parked_of, row_of
 from turnkeeper.runs.record import Request
 from turnkeeper.runtime.actor.edits import Change
 from turnkeeper.runtime.handles.run import Run
+from turnkeeper.runtime.handles.session import Session
 from turnkeeper.transcript.messages import Sender
 
 _ENVELOPE_BYTES = 8192
@@ -126,12 +129,15 @@ async def chat_retry(call: Call, params: ChatRetry) -> Json:
 
 
 async def chat_history(call: Call, params: ChatHistory) -> Json:
-    """Read a page of messages, oldest first.
+    """Read a page of messages, oldest first: of a past with `pastId`, or the page that has the
+    message `around` in its middle. The answer has the `offset` and any `pastId` that were read.
 
     Gives `{messages, hasMore, nextOffset?, totalMessages?, sessionInfo, defaults, inFlightRun?}`.
     """
     session = call.session(*params.target)
-    history = await call.history(session, params.limit, params.offset)
+    if params.around:
+        params = await _centred(session, params, params.around)
+    history = await call.history(session, params.limit, params.offset, params.past_id)
     offset = params.offset or 0
     messages = page_of(history.entries, params.max_chars, history.total and history.total - offset)
     has_more = history.has_more or len(messages) < len(history.entries)
@@ -139,6 +145,7 @@ async def chat_history(call: Call, params: ChatHistory) -> Json:
     page: Json = {
         "sessionKey": session.key,
         "messages": messages,
+        "pastId": params.past_id,
         "offset": offset,
         "nextOffset": offset + len(messages) if has_more else None,
         "hasMore": has_more,
@@ -191,7 +198,7 @@ async def chat_message_get(call: Call, params: MessageGet) -> Json:
 
     Gives `{ok, message}`, or `{ok: false, unavailableReason}`.
     """
-    entry = await call.session(*params.target).entry(params.message_id)
+    entry = await call.session(*params.target).entry(params.message_id, past_id=params.past_id)
     if entry is None or not call.shows(entry):
         return {"ok": False, "unavailableReason": "not_visible" if entry else "not_found"}
     message = message_of(entry, params.max_chars)
@@ -207,3 +214,18 @@ async def chat_inject(call: Call, params: ChatInject) -> Json:
     fields = {"message": entry.message, "messageId": entry.id}
     call.hub.run_events.aside(session.key, f"inject-{entry.id}", fields, entry)
     return {"ok": True, "messageId": entry.id}
+
+
+async def _centred(session: Session, params: ChatHistory, message_id: str) -> ChatHistory:
+    """`params` for the page that has the message in its middle."""
+    if not (found := await session.locate(message_id)):
+        raise InvalidRequestError(f"message not found: {message_id}")
+    # A page has a limit in bytes too, and loses its oldest first. So long messages that follow
+    # this one must not push it off.
+    later = min(params.limit // 2, found.offset)
+    page = await session.history(
+        later + 1, found.offset - later, attachments=False, past_id=found.past_id
+    )
+    if len(page_of(page.entries, params.max_chars, page.total)) < len(page.entries):
+        later = 0
+    return replace(params, offset=found.offset - later, past_id=found.past_id)

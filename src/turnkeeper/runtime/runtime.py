@@ -1,8 +1,8 @@
 """The public handle on a running state directory."""
 
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from functools import partial
-from typing import TypeVar, Unpack, cast
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, TypeVar, Unpack, cast
 
 import trio
 
@@ -21,7 +21,7 @@ from turnkeeper.runtime.background.heartbeat import Heartbeats
 from turnkeeper.runtime.background.maintenance.service import Maintenance
 from turnkeeper.runtime.handles.customers import Customers
 from turnkeeper.runtime.handles.deliveries import Deliveries
-from turnkeeper.runtime.handles.info import SessionPage, describe
+from turnkeeper.runtime.handles.info import SearchResults, SessionPage, describe
 from turnkeeper.runtime.handles.inspection import Activity, activity
 from turnkeeper.runtime.handles.one_off import OneOff
 from turnkeeper.runtime.handles.run import Run
@@ -32,6 +32,9 @@ from turnkeeper.runtime.supervision.supervisor import Supervisor
 from turnkeeper.sessions.keys import canonical_key
 from turnkeeper.sessions.listing import Query
 from turnkeeper.sessions.routing import Inbound, route_key
+
+if TYPE_CHECKING:
+    from turnkeeper.runtime.background.search import Searcher
 
 T = TypeVar("T")
 
@@ -104,6 +107,41 @@ class Runtime:
         await self._supervisor.watch([listed.key for listed in listing.sessions])
         infos = [describe(self._supervisor, listed) for listed in listing.sessions]
         return SessionPage(infos, listing.total)
+
+    async def search(
+        self,
+        query: str,
+        *,
+        limit: int = 20,
+        agent_id: str | None = None,
+        sessions: str | None = None,
+        notes: bool = True,
+        wait: bool = True,
+    ) -> SearchResults:
+        """Find the sessions in which all of some words were said, in any order.
+
+        It covers messages, replies and staff notes, in archived sessions and before resets too.
+        The first search starts to build the index, which is then kept.
+
+        Args:
+            query: The words. Case, accents and English endings do not count, and nothing is syntax.
+            limit: The most hits, from 1 to 100.
+            agent_id: Search only this agent's sessions.
+            sessions: Search only the keys that match this pattern, in which `*` is any text. It is
+                meant for one user's sessions: only they are read, and the search always waits.
+            notes: With `False`, staff notes are not searched.
+            wait: With `False`, do not wait for the index. The result's `indexing` then says how far
+                it has come, and the hits are those of the sessions that it has read.
+
+        Returns:
+            One hit for each session, best first. `Session.locate` says where its message is.
+
+        Raises:
+            InvalidRequestError: The query is not text, or the limit is out of range.
+        """
+        if sessions and not sessions.startswith("agent:"):
+            sessions = canonical_key(sessions, self.config, agent_id)
+        return await self._searcher.search(query, limit, agent_id, sessions, notes, wait)
 
     async def find_run(self, run_id: str, key: str | None = None) -> Run | None:
         """Return a run that has not ended, or did so in the last 24 hours; or else `None`.
@@ -198,6 +236,12 @@ class Runtime:
             seconds: The longest to wait.
         """
         await self._supervisor.drain(seconds)
+
+    @cached_property
+    def _searcher(self) -> "Searcher":
+        from turnkeeper.runtime.background.search import Searcher
+
+        return Searcher(self.storage, self._background)
 
     def _one_off(self, key: str, run_id: str, *, with_tools: bool) -> OneOff:
         """A turn that stores nothing. Its tools and hooks are told `key` as its session's."""

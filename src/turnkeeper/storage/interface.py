@@ -8,7 +8,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Config
@@ -30,9 +30,12 @@ from turnkeeper.storage.sql.waits import WaitTable
 from turnkeeper.storage.steady_clock import SteadyClock
 from turnkeeper.transcript.context import Context
 from turnkeeper.transcript.entries import Entry, Header
-from turnkeeper.transcript.history import History
+from turnkeeper.transcript.history import History, Location, Past
 from turnkeeper.transcript.recall import Hit
 from turnkeeper.transcript.tree import Branch
+
+if TYPE_CHECKING:
+    from turnkeeper.storage.search import SearchIndex
 
 T = TypeVar("T")
 
@@ -147,6 +150,9 @@ class Rows(Protocol):
     def table(self, agent_id: str) -> RowTable:
         """An agent's rows, only to be read."""
 
+    def tables(self) -> Mapping[str, RowTable]:
+        """Every agent's rows, only to be read."""
+
     def row_json(self, key: str) -> bytes | None:
         """The row as it is stored, including the fields that Turnkeeper does not know."""
 
@@ -245,6 +251,32 @@ class Transcripts(Protocol):
     async def prepare_search(self, key: str, row: Row) -> None:
         """Do now the indexing that the next search would have to wait for."""
 
+    async def use_search_index(self, job: "Callable[[SearchIndex], T]", *, writes: bool) -> T:
+        """Run `job` off the loop, in a transaction on the index of all sessions.
+
+        Raises `OutdatedError` if the index was damaged, and has been removed.
+        """
+
+
+class Pasts(Protocol):
+    """Reading the conversations that a session has left. An unknown `past_id` is refused."""
+
+    async def pasts(self, key: str, row: Row) -> Sequence[Past]:
+        """Newest first."""
+
+    async def past_history(
+        self, key: str, row: Row, past_id: str, limit: int, offset: int, *, attachments: bool = True
+    ) -> History:
+        """As `Transcripts.history`."""
+
+    async def past_tail(
+        self, key: str, row: Row, past_id: str, enough: Enough, entry_id: str | None = None
+    ) -> tuple[Branch, str]:
+        """As `Transcripts.tail`, from the past's end or `entry_id`; and its transcript's name."""
+
+    async def locate(self, key: str, row: Row, message_id: str) -> Location | None:
+        """Where a shown message is: in the current conversation, or else in the newest past."""
+
 
 class Workspaces(Protocol):
     """What a turn reads besides its transcript: memory notes and prompt files."""
@@ -296,7 +328,7 @@ class Addresses(Protocol):
         """Remember that a model at `address` has answered. A repeat costs no write."""
 
 
-class Storage(Rows, Runs, Transcripts, Workspaces, Upkeep, Holdings, Addresses, Protocol):
+class Storage(Rows, Runs, Transcripts, Pasts, Workspaces, Upkeep, Holdings, Addresses, Protocol):
     """Every role, on the one object that a runtime holds."""
 
     config: Config

@@ -6,6 +6,7 @@
 - A message that a rotation copied is indexed once. Places number the passages in order.
 """
 
+import hashlib
 import re
 import zlib
 from abc import ABC, abstractmethod
@@ -46,11 +47,68 @@ class Progress(NamedTuple):
     checksum: int = 0
 
 
-class PassageIndex(ABC):
-    """What is indexed and what is found, wherever the index is kept."""
+class PassageReader(ABC):
+    """Reads what is new in a session's transcripts, and hands the passages to an index."""
 
     def __init__(self, disk: FileReader) -> None:
         self._disk = disk
+        self._reading = ""
+        """The `unarchived_name` of the transcript that is being read."""
+        self.bytes_read = 0
+
+    @abstractmethod
+    def _add(self, hits: list[Hit]) -> None:
+        """Index one message's passages, unless a message with the same id and time is there."""
+
+    @abstractmethod
+    def _withdraw(self, message_id: str) -> None:
+        """Take that message's passages, and all later ones, out of the search."""
+
+    def _advance(self, known: dict[str, Progress], paths: Sequence[str]) -> bool:
+        """Index one slice, and bring `known` up to it. Returns whether that was all."""
+        named = {unarchived_name(path): path for path in paths}
+        if known.keys() - named.keys():
+            raise OutdatedError
+        for name, path in named.items():
+            progress = known.get(name, Progress())
+            if (stamp := self._disk.stamp(path)) and _as_text(stamp) != progress.stamp:
+                self._reading = name
+                with suppress(FileNotFoundError), self._disk.opened(path, "read") as fd:
+                    progress = self._read_slice(fd, stamp, progress)
+                known[name] = progress
+                if progress.stamp != _as_text(stamp):
+                    return False
+        return True
+
+    def _read_slice(self, fd: int, stamp: Stamp, progress: Progress) -> Progress:
+        start = position = progress.position
+        if start and (
+            not progress.stamp.startswith(f"{stamp.inode} ")
+            or progress.stamp.startswith(f"{stamp.inode} {stamp.size} ")
+            or progress.checksum != self._checksum(fd, start)
+        ):
+            raise OutdatedError  # It was not only appended to.
+        entries, reached = progress.entries, _as_text(stamp)
+        for offset, length, entry in scan(self._disk, fd, start, stamp.size):
+            if entry.replaces:
+                self._withdraw(entry.replaces)
+            # Version 1 has no ids: an entry is named by its position, as `numbered` does it.
+            if hits := [*passages(entry if entry.id else replace(entry, id=f"{entries:08x}"))]:
+                self._add(hits)
+            position, entries = offset + length, entries + 1
+            if position - start >= SLICE_BYTES:
+                reached = f"{stamp.inode} in part"
+                break
+        self.bytes_read += position - start
+        return Progress(reached, position, entries, self._checksum(fd, position))
+
+    def _checksum(self, fd: int, end: int) -> int:
+        start = max(end - _CHECKED_BYTES, 0)
+        return zlib.crc32(self._disk.read_at(fd, start, end - start))
+
+
+class PassageIndex(PassageReader):
+    """One session's index, wherever it is kept. A withdrawn passage keeps its place."""
 
     def search(self, query: str) -> list[Hit]:
         terms = terms_of(query)
@@ -81,56 +139,14 @@ class PassageIndex(ABC):
     @abstractmethod
     def _hits(self, places: Collection[int]) -> list[Hit]: ...
 
-    @abstractmethod
-    def _add(self, hits: list[Hit]) -> None:
-        """Index one message's passages, unless a message with the same id and time is there."""
-
-    @abstractmethod
-    def _withdraw(self, message_id: str) -> None:
-        """Make that message's passages, and all later ones, `WITHDRAWN`. They keep their places."""
-
     def _standing(self, places: Collection[int]) -> list[Hit]:
         return [hit for hit in self._hits(places) if hit.text]
-
-    def _advance(self, known: dict[str, Progress], paths: Sequence[str]) -> bool:
-        """Index one slice, and bring `known` up to it. Returns whether that was all."""
-        named = {unarchived_name(path): path for path in paths}
-        if known.keys() - named.keys():
-            raise OutdatedError
-        for name, path in named.items():
-            progress = known.get(name, Progress())
-            if (stamp := self._disk.stamp(path)) and _as_text(stamp) != progress.stamp:
-                with suppress(FileNotFoundError), self._disk.opened(path, "read") as fd:
-                    progress = self._read_slice(fd, stamp, progress)
-                known[name] = progress
-                if progress.stamp != _as_text(stamp):
-                    return False
-        return True
-
-    def _read_slice(self, fd: int, stamp: Stamp, progress: Progress) -> Progress:
-        start = position = progress.position
-        if start and (
-            not progress.stamp.startswith(f"{stamp.inode} ")
-            or progress.checksum != self._checksum(fd, start)
-        ):
-            raise OutdatedError  # It was not only appended to.
-        entries, reached = progress.entries, _as_text(stamp)
-        for offset, length, entry in scan(self._disk, fd, start, stamp.size):
-            if entry.replaces:
-                self._withdraw(entry.replaces)
-            # Version 1 has no ids: an entry is named by its position, as `numbered` does it.
-            if hits := [*passages(entry if entry.id else replace(entry, id=f"{entries:08x}"))]:
-                self._add(hits)
-            position, entries = offset + length, entries + 1
-            if position - start >= SLICE_BYTES:
-                reached = f"{stamp.inode} in part"
-                break
-        return Progress(reached, position, entries, self._checksum(fd, position))
-
-    def _checksum(self, fd: int, end: int) -> int:
-        start = max(end - _CHECKED_BYTES, 0)
-        return zlib.crc32(self._disk.read_at(fd, start, end - start))
 
 
 def _as_text(stamp: Stamp) -> str:
     return " ".join(map(str, stamp))
+
+
+def hashed(text: str) -> int:
+    """A `BIGINT` that stands for `text`, which may be of any length."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)

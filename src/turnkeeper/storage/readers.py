@@ -1,4 +1,4 @@
-"""The methods of `Transcripts` that only read. Every backend inherits them."""
+"""The methods of `Transcripts` that only read, and `Pasts`. Every backend inherits them."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,6 +13,8 @@ from turnkeeper.storage.erasure import find_traces
 from turnkeeper.storage.format.history import entries_after
 from turnkeeper.storage.format.index import TranscriptIndex
 from turnkeeper.storage.format.layout import Layout
+from turnkeeper.storage.format.lineage import unarchived_name
+from turnkeeper.storage.format.past import find_in_pasts, find_past, list_pasts, no_such_past
 from turnkeeper.storage.format.reader import (
     Enough,
     read_header,
@@ -21,7 +23,7 @@ from turnkeeper.storage.format.reader import (
     read_tail_of,
 )
 from turnkeeper.transcript.entries import Entry, Header
-from turnkeeper.transcript.history import History
+from turnkeeper.transcript.history import History, Location, Past
 from turnkeeper.transcript.tree import Branch
 
 T = TypeVar("T")
@@ -85,3 +87,36 @@ class TranscriptReaders:
     async def _read_off_loop(self, job: Callable[[], T]) -> T:
         async with self._threads:
             return await self._reader.run(job)
+
+    async def pasts(self, key: str, row: Row) -> Sequence[Past]:
+        return await self._reader.run(partial(list_pasts, self._reader, self.layout, key, row))
+
+    async def past_history(
+        self, key: str, row: Row, past_id: str, limit: int, offset: int, *, attachments: bool = True
+    ) -> History:
+        path, leaf_id = await self._find_past(key, row, past_id)
+        page = await self._index.page(path, limit, offset, attachments, leaf_id)
+        if not page.total:
+            raise no_such_past(key, past_id)
+        return page
+
+    async def past_tail(
+        self, key: str, row: Row, past_id: str, enough: Enough, entry_id: str | None = None
+    ) -> tuple[Branch, str]:
+        path, leaf_id = await self._find_past(key, row, past_id)
+        read = partial(read_tail_of, self._reader, path, enough, entry_id or leaf_id, not entry_id)
+        branch = await self._reader.run(read)
+        if not (branch.entries or entry_id):
+            raise no_such_past(key, past_id)
+        return branch, unarchived_name(path)
+
+    async def locate(self, key: str, row: Row, message_id: str) -> Location | None:
+        offset = await self._index.offset_of(self.layout.transcript(key, row), message_id)
+        if offset is not None:
+            return Location(None, offset)
+        find = partial(find_in_pasts, self._reader, self.layout, key, row, message_id)
+        return await self._reader.run(find)
+
+    async def _find_past(self, key: str, row: Row, past_id: str) -> tuple[str, str]:
+        find = partial(find_past, self._reader, self.layout, key, row, past_id)
+        return await self._reader.run(find)

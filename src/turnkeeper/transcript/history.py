@@ -1,6 +1,7 @@
 """What people are shown of a branch."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import msgspec
 
@@ -23,6 +24,32 @@ class History(msgspec.Struct, frozen=True):
         """The entries' messages, without the markup that a model may have written."""
         stored = [entry.message for entry in self.entries if entry.message]
         return [as_said(each) if isinstance(each, AssistantMessage) else each for each in stored]
+
+
+PastReason = Literal["reset", "restore", "navigate", "compact"]
+
+
+class Past(msgspec.Struct, frozen=True, rename="camel"):
+    """A conversation that a session has left, or the part of one that its history no longer has."""
+
+    id: str
+    reason: PastReason
+    """Why it was left. `restore` is any return to an earlier transcript or checkpoint, and
+    `compact` is a rotation or a trim."""
+    ended_at: int
+    """The time of its last message, in epoch milliseconds."""
+    messages: int
+    preview: str
+    """The start of its first message that nothing newer has."""
+
+
+class Location(msgspec.Struct, frozen=True):
+    """Where a message is, as `Session.history` takes it."""
+
+    past_id: str | None
+    """`None` for the current conversation."""
+    offset: int
+    """How many messages come after it there."""
 
 
 def is_note(entry: Entry) -> bool:

@@ -2,8 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC
+from itertools import filterfalse, pairwise
 
 import msgspec
 
@@ -22,6 +23,7 @@ _WORD = re.compile(r"[^\W_]+")
 _CHUNK = re.compile(r"[^\W_](?:\S*[^\W_])?")
 _CONTRACTION = re.compile(r"['’](?:s|t|d|m|re|ve|ll)\b")
 _OPAQUE = re.compile(r"\d|[_/.:@\\]")
+_JOINER = "\ue000"  # A private-use character, which the index takes for a letter.
 _MONTHS = "january february march april may june july august september october november december"
 _STOP_WORDS = frozenset(
     _WORD.findall(
@@ -57,7 +59,7 @@ def indexed_words(hit: Hit) -> str:
 
 
 def terms_of(query: str) -> Terms:
-    query = folded(jsontext.well_formed(query[:MAX_QUERY_CHARS])).replace("\0", " ")
+    query = _cleaned(query)
     runs = _UNSPACED_RUN.findall(query)
     chunks = _CHUNK.findall(_CONTRACTION.sub("", _UNSPACED_RUN.sub(" ", query)))
     words = [word for chunk in chunks for word in _WORD.findall(chunk)]
@@ -74,6 +76,36 @@ def terms_of(query: str) -> Terms:
     ]
     prefixes = [it[:PREFIX_CHARS] for it in telling if it.isalpha() and len(it) >= PREFIX_CHARS]
     return Terms(_few(_spaced(it).strip() for it in phrases), _few(prefixes), _few(literals))
+
+
+def searchable_words(text: str) -> str:
+    """What the index of all sessions is given. It does not know where in a passage a word is, so
+    the neighbouring parts of an identifier, or of unspaced writing, are also given as one word.
+    """
+    text = folded(text)
+    return " ".join([_spaced(text), *_pairs(text)])
+
+
+def required_words(query: str) -> str:
+    """The words of `searchable_words` that a session needs all of, to be found by `query`."""
+    words = filter(_WORD.fullmatch, terms_of(query).phrases)
+    pairs = _pairs(_CONTRACTION.sub("", _cleaned(query)))
+    return " ".join([*words, *_few(pairs)])
+
+
+def _cleaned(query: str) -> str:
+    return folded(jsontext.well_formed(query[:MAX_QUERY_CHARS])).replace("\0", " ")
+
+
+def _pairs(text: str) -> Iterator[str]:
+    sequences: list[Sequence[str]] = []
+    if not text.isascii():
+        sequences += _UNSPACED_RUN.findall(text)
+        text = _UNSPACED_RUN.sub(" ", text)
+    for chunk in _CHUNK.findall(" ".join(filterfalse(str.isalnum, text.split()))):
+        if not chunk.isascii() or _is_identifier(chunk):
+            sequences.append(_WORD.findall(chunk))
+    return (_JOINER.join(pair) for sequence in sequences for pair in pairwise(sequence))
 
 
 def _few(terms: Iterable[str]) -> tuple[str, ...]:

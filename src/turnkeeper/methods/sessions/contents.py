@@ -1,5 +1,7 @@
 """The `sessions.*` methods that read a conversation. None changes anything."""
 
+from msgspec import to_builtins
+
 from turnkeeper import jsontext
 from turnkeeper.compaction.budget import total_tokens
 from turnkeeper.compaction.fullness import fullness_of
@@ -7,8 +9,11 @@ from turnkeeper.errors import InvalidRequestError
 from turnkeeper.methods.call import Call
 from turnkeeper.protocol.messages import Json, page_of, preview_of
 from turnkeeper.protocol.params import sessions
+from turnkeeper.protocol.rows import row_of
 from turnkeeper.runtime.handles.inspection import TokenHistory
 from turnkeeper.transcript.messages import Block, Document, Image, Message, Text, Thinking, ToolCall
+
+_SESSIONS_FOUND = 20
 
 
 async def sessions_get(call: Call, params: sessions.Get) -> Json:
@@ -30,14 +35,26 @@ async def sessions_preview(call: Call, params: sessions.Preview) -> Json:
 
 
 async def sessions_search(call: Call, params: sessions.Search) -> Json:
-    """Search all of a session's past, or read `around` a message id.
+    """Search one session's whole past, or read `around` a message id. With no `key`, find the
+    sessions in which all the words were said.
 
-    Gives `{results: [{messageId, role, text, timestamp}]}`.
+    Gives `{results: [{messageId, role, text, timestamp}]}`. With no `key`, each result has its
+    `sessionKey` and `sessionInfo`, and `indexing: {done, total}` marks a partial answer.
     """
     if not (params.query.strip() or params.around):
         raise InvalidRequestError("invalid sessions.search params: query or around is required")
-    session = call.session(params.key, params.agent_id)
-    return {"key": session.key, "results": await call.search(session, params.query, params.around)}
+    if params.key:
+        session = call.session(params.key, params.agent_id)
+        hits = await call.search(session, params.query, params.around)
+        return {"key": session.key, "results": hits[: params.limit]}
+    if params.around:
+        raise InvalidRequestError("invalid sessions.search params: around needs a key")
+    found = await call.search_all(params.query, params.agent_id, params.limit or _SESSIONS_FOUND)
+    results = [
+        to_builtins(hit) | {"sessionInfo": row_of(call.info(call.session(hit.session_key)))}
+        for hit in found
+    ]
+    return {"results": results} | ({"indexing": found.indexing} if found.indexing else {})
 
 
 async def sessions_context(call: Call, params: sessions.Context) -> Json:

@@ -120,11 +120,14 @@ class InChat(Params, frozen=True, kw_only=True):
 class ChatHistory(InChat, frozen=True, kw_only=True):
     limit: PageSize = 200
     offset: Count | None = None
+    past_id: Name | None = None
+    around: Name | None = None
     max_chars: Annotated[int, Meta(ge=1, le=500_000)] = MAX_TEXT_CHARS
 
 
 class MessageGet(InChat, frozen=True, kw_only=True):
     message_id: Name
+    past_id: Name | None = None
     max_chars: Annotated[int, Meta(ge=1, le=2_000_000)] = 2_000_000
 
 

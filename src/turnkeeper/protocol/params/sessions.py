@@ -166,9 +166,16 @@ class FromCheckpoint(OfCheckpoint, frozen=True, kw_only=True):
     before: bool = False
 
 
-class Search(OfSession, frozen=True, kw_only=True):
+class OfPast(OfSession, frozen=True, kw_only=True):
+    past_id: Name
+
+
+class Search(Params, frozen=True, kw_only=True):
+    key: Name | None = None
+    agent_id: Name | None = None
     query: Annotated[str, Meta(max_length=10_000)] = ""
     around: Name | None = None
+    limit: Annotated[int, Meta(ge=1, le=100)] | None = None
 
 
 class Cleanup(Params, frozen=True):

@@ -1,6 +1,6 @@
-"""A session as lists show it."""
+"""A session as lists and searches show it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
@@ -29,6 +29,34 @@ class SessionPage(msgspec.Struct, frozen=True):
     sessions: Sequence[SessionInfo]
     total: int
     """How many sessions match, on all pages."""
+
+
+class SessionHit(msgspec.Struct, frozen=True, rename="camel"):
+    """The passage of one session that best matches a search."""
+
+    session_key: str
+    message_id: str
+    role: str
+    """`user`, `assistant` or `note`."""
+    text: str
+    """The message, or of a long one the 1,000 characters that match."""
+    timestamp: int
+    """Epoch milliseconds."""
+
+
+class Indexing(msgspec.Struct, frozen=True):
+    """How many sessions the search index has read, and how many there are."""
+
+    done: int
+    total: int
+
+
+class SearchResults(list[SessionHit]):
+    """A list of hits, best first. It may lack some while `indexing` is not `None`."""
+
+    def __init__(self, hits: Iterable[SessionHit], indexing: Indexing | None = None) -> None:
+        super().__init__(hits)
+        self.indexing = indexing
 
 
 def describe(supervisor: Supervisor, listed: Listed) -> SessionInfo:

@@ -49,7 +49,7 @@ from turnkeeper.storage.lock_wait import when_unlocked
 from turnkeeper.tools.outputs import output_type
 from turnkeeper.transcript.context import Context, covers_context
 from turnkeeper.transcript.entries import Entry
-from turnkeeper.transcript.history import History
+from turnkeeper.transcript.history import History, Location, Past
 from turnkeeper.transcript.messages import Document, Image, Sender
 from turnkeeper.transcript.recall import Hit
 
@@ -458,6 +458,43 @@ class Session:
 
         return await self._ask(step)
 
+    async def pasts(self) -> Sequence[Past]:
+        """List what the session has left by a reset, a rotation or going back, newest first.
+
+        `history` reads one, and `restore_past` returns to it. What an edit withdrew is in none.
+        """
+        row = await self._row()
+        return await self._storage.pasts(self.key, row) if row else []
+
+    async def restore_past(self, past_id: str) -> Row:
+        """Abort all runs, and go on from the end of a past. What is left becomes a past itself.
+
+        Args:
+            past_id: The id of one of `pasts()`.
+
+        Returns:
+            The new row.
+
+        Raises:
+            InvalidRequestError: The session has no such past.
+        """
+        past_id = as_text(past_id, "A past's id")
+
+        async def step(state: SessionState) -> Row:
+            row = await self._existing_row()
+            branch, file = await self._storage.past_tail(self.key, row, past_id, covers_context)
+            return await lifecycle.restore(state, (Context.of(branch.entries).entries, file))
+
+        return await self._ask(step)
+
+    async def locate(self, message_id: str) -> Location | None:
+        """Return the `past_id` and `offset` with which `history` ends at the message `message_id`.
+
+        Returns `None` if neither the current conversation nor any past shows it.
+        """
+        row = await self._row()
+        return await self._storage.locate(self.key, row, message_id) if row else None
+
     async def branch(self, checkpoint_id: str, *, before: bool = False) -> "Session":
         """Return a new session that starts from a compaction of this one, which stays as it is.
 
@@ -555,12 +592,18 @@ class Session:
         )
         return await self._add(entry)
 
-    async def entry(self, entry_id: str) -> Entry | None:
-        """Return the current transcript's entry whose id is `entry_id`, or else `None`."""
+    async def entry(self, entry_id: str, *, past_id: str | None = None) -> Entry | None:
+        """Return the entry whose id is `entry_id`, or else `None`.
+
+        It is sought in the current transcript, or in that of the past `past_id`.
+        """
         row = await self._row()
         if row is None:
             return None
-        branch = await self._storage.tail(self.key, row, bool, entry_id, attachments=False)
+        if past_id is None:
+            branch = await self._storage.tail(self.key, row, bool, entry_id, attachments=False)
+        else:
+            branch, _ = await self._storage.past_tail(self.key, row, past_id, bool, entry_id)
         return branch.entries[-1] if branch.entries else None
 
     async def info(self) -> SessionInfo | None:
@@ -570,7 +613,12 @@ class Session:
         return describe(self._supervisor, Listed(self.key, self.agent_id, row)) if row else None
 
     async def history(
-        self, limit: int = 200, offset: int | None = None, *, attachments: bool = True
+        self,
+        limit: int = 200,
+        offset: int | None = None,
+        *,
+        attachments: bool = True,
+        past_id: str | None = None,
     ) -> History:
         """Return a page of the newest messages, compacted ones too, with the oldest first.
 
@@ -579,13 +627,19 @@ class Session:
             offset: How many of the newest to pass over.
             attachments: With `False`, large pictures and documents have empty `data`, which is far
                 quicker.
+            past_id: Read this one of `pasts()`, and not the current conversation.
 
         Raises:
-            InvalidRequestError: The limit is under 1, or the offset under 0.
+            InvalidRequestError: The limit is under 1, the offset under 0, or the past unknown.
         """
         if limit < 1 or (offset or 0) < 0:
             raise InvalidRequestError("A page's limit is at least 1, and its offset at least 0.")
         await self._supervisor.watch([self.key])
+        if past_id is not None:
+            past = (self.key, await self._existing_row(), as_text(past_id, "A past's id"))
+            return await self._storage.past_history(
+                *past, limit, offset or 0, attachments=attachments
+            )
         row = await self._row()
         if row is None:
             return History()

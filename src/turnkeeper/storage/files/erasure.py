@@ -61,6 +61,7 @@ class FileErasure:
             await store.flush()  # The journal keeps a row's patches until the file has them.
         await self._storage.recall.forget(self._key)
         count = await self._disk.run(self._remove_files)
+        await self._storage.unindex(lambda index: index.forget(self._key), scrubs=True)
         await self._storage.journal.erase(self._key)
         mentions = self.traces.mentions(self._key)
         await self._disk.run(partial(clean_logs, self._disk, self._layout, mentions))

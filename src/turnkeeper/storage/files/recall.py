@@ -6,6 +6,7 @@ forgetting is removing a file. FTS5 would keep deleted words until it next merge
 
 import hashlib
 import logging
+import os
 import sqlite3
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -98,8 +99,7 @@ class RecallIndex:
                     passages = Passages(self._disk, database)
                     return ask(passages) if passages.catch_up(paths) else None
             except sqlite3.DatabaseError as error:
-                # An error with no code is Python's own: text that is not UTF-8.
-                if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF in _DAMAGE:
+                if is_damage(error):
                     logger.warning("The recall index of %s is damaged: %s", key, error)
                     raise OutdatedError from error
                 raise
@@ -125,8 +125,18 @@ class RecallIndex:
         return f"{self._folder}/{hashlib.sha256(key.encode()).hexdigest()[:32]}.sqlite"
 
     def _remove(self, key: str) -> None:
-        paths = [self._path(key) + suffix for suffix in ("-wal", "-shm", "-journal", "")]
-        if existing := [path for path in paths if self._disk.stamp(path)]:
-            for path in existing:
-                self._disk.remove(path)
-            self._disk.sync_folder(self._folder)
+        remove_database(self._disk, self._path(key))
+
+
+def is_damage(error: Exception) -> bool:
+    """Whether an error of SQLite's means that an index has to be built again."""
+    # An error with no code is Python's own: text that is not UTF-8.
+    return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF in _DAMAGE
+
+
+def remove_database(disk: Disk, path: str) -> None:
+    paths = [path + suffix for suffix in ("-wal", "-shm", "-journal", "")]
+    if existing := [each for each in paths if disk.stamp(each)]:
+        for each in existing:
+            disk.remove(each)
+        disk.sync_folder(os.path.dirname(path))

@@ -10,11 +10,13 @@
 import logging
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
+import trio
 from msgspec.structs import replace
 
 from turnkeeper.clock import Clock
@@ -42,6 +44,7 @@ from turnkeeper.storage.format.patches import RowPatch
 from turnkeeper.storage.format.table import RowTable, select_rows
 from turnkeeper.storage.interface import Retirement, Transcript
 from turnkeeper.storage.ownership import Ownership, SoleOwner
+from turnkeeper.storage.passages import OutdatedError
 from turnkeeper.storage.readers import TranscriptReaders
 from turnkeeper.storage.sql.connection import Sql
 from turnkeeper.storage.sql.tables import SharedTables
@@ -50,6 +53,9 @@ from turnkeeper.storage.steady_clock import SteadyClock
 from turnkeeper.storage.workspace import read_workspace
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.recall import Hit
+
+if TYPE_CHECKING:
+    from turnkeeper.storage.search import SearchIndex
 
 logger = logging.getLogger(__name__)
 
@@ -75,6 +81,7 @@ class FileStorage(TranscriptReaders, SharedTables):
         self.ownership: Ownership = SoleOwner(self.refresh_row)
         self._locks = LockFactory(disk, clock, config.session.write_lock)
         self.recall = RecallIndex(self.layout, disk)
+        self._at_search_index = trio.Lock()
         self._claimed_labels: dict[tuple[str, str], str] = {}
 
     def add_store(self, agent_id: str) -> Store:
@@ -107,12 +114,15 @@ class FileStorage(TranscriptReaders, SharedTables):
     def table(self, agent_id: str) -> RowTable:
         return self.stores[agent_id].table if agent_id in self.stores else RowTable({})
 
+    def tables(self) -> Mapping[str, RowTable]:
+        return {name: store.table for name, store in self.stores.items()}
+
     def row_json(self, key: str) -> bytes | None:
         store = self.stores.get(agent_of(key))
         return store.table.rows.get(key) if store else None
 
     def select(self, query: Query) -> Listing:
-        return select_rows({name: store.table for name, store in self.stores.items()}, query)
+        return select_rows(self.tables(), query)
 
     def label_owner(self, agent_id: str, label: str) -> str | None:
         claimed = self._claimed_labels.get((agent_id, label))
@@ -180,6 +190,8 @@ class FileStorage(TranscriptReaders, SharedTables):
             await self.retire(retiring, old)
         if row is None:
             await self.recall.forget(key)
+            with suppress(TurnkeeperError):  # It is deleted. The next search removes it too.
+                await self.unindex(lambda index: index.forget(key))
 
     async def retire(self, what: Unretired, held: FileTranscript | None = None) -> None:
         """Close a transcript that its row has left. If this fails, the next start tries again."""
@@ -208,7 +220,28 @@ class FileStorage(TranscriptReaders, SharedTables):
     async def prepare_search(self, key: str, row: Row) -> None:
         await self.recall.update(key, row)
 
+    async def use_search_index(self, job: "Callable[[SearchIndex], T]", *, writes: bool) -> T:
+        from turnkeeper.storage.files.search import use_index
+
+        async with self._at_search_index:
+            return await self.disk.run(partial(use_index, self.disk, self.layout, job))
+
     # Removing
+
+    async def unindex(self, job: "Callable[[SearchIndex], None]", *, scrubs: bool = False) -> None:
+        """Take something out of the index of all sessions, if there is one."""
+
+        def remove() -> None:
+            if self.disk.stamp(self.layout.search_index):
+                from turnkeeper.storage.files.search import scrub_index, use_index
+
+                with suppress(OutdatedError):  # The whole index is gone.
+                    use_index(self.disk, self.layout, job)
+                    if scrubs:
+                        scrub_index(self.disk, self.layout)
+
+        async with self._at_search_index:
+            await self.disk.run(remove)
 
     def survey(self, agent_id: str) -> FileSurvey:
         return FileSurvey.of(self, agent_id)

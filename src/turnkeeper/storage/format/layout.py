@@ -21,6 +21,7 @@ class Layout:
         self.own = f"{state_dir}/turnkeeper"
         """What OpenClaw knows nothing of."""
         self.journal = f"{self.own}/journal.sqlite"
+        self.search_index = f"{self.own}/recall/all.sqlite"
         self.runtime_lock = f"{self.own}/runtime.lock"
 
     def sessions(self, agent_id: str) -> str:

@@ -8,7 +8,8 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -17,6 +18,7 @@ from turnkeeper import jsontext
 from turnkeeper.disk import FileReader
 from turnkeeper.sessions import keys
 from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.format.kinds import last_part
 from turnkeeper.storage.format.layout import Layout, transcript_name
 from turnkeeper.storage.format.lines import OWNER, Owner
 from turnkeeper.transcript.parse import parse_entry, parse_header
@@ -54,20 +56,55 @@ class FolderCache:
             return [path]
 
         def existing() -> list[str]:
-            names = _names_of(named["id"], self._names.get(folder, ""))
+            names = self._recalled(folder, named["id"])
             return [found for each in names if disk.stamp(found := f"{folder}/{each}")]
 
         if (paths := existing()) or path in self._absent:
             return paths
         if folder not in listed:
             timed = (each for each in disk.names(folder) if ".reset." in each or "Z_" in each)
-            self._names[folder] = "/".join(["", *timed, ""])
+            self._remember(folder, timed)
             listed.add(folder)
         if not (paths := existing()):
             if len(self._absent) >= _REMEMBERED_ABSENCES:
                 self._absent.clear()
             self._absent.add(path)
         return paths
+
+    def _remember(self, folder: str, names: Iterable[str]) -> None:
+        self._names[folder] = "/".join(["", *names, ""])
+
+    def _recalled(self, folder: str, session_id: str) -> Iterable[str]:
+        return _names_of(session_id, self._names.get(folder, ""))
+
+
+class FolderListing(FolderCache):
+    """For finding the files of very many sessions. It takes more memory, looks a name up at once,
+    and lists a folder again only after `expire`.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._listed: set[str] = set()
+        self._known = defaultdict[str, set[str]](set)
+        self._by_id = defaultdict[tuple[str, str], list[str]](list)
+
+    def expire(self) -> None:
+        """Files may have been archived since the last listing."""
+        self._listed = set()
+
+    def find(self, disk: FileReader, folder: str, name: str, listed: set[str]) -> list[str]:
+        return super().find(disk, folder, name, self._listed)
+
+    def _remember(self, folder: str, names: Iterable[str]) -> None:
+        new = [name for name in names if name not in self._known[folder]]
+        self._known[folder].update(new)
+        for name in new:
+            if session_id := _timed_id(name):
+                self._by_id[folder, session_id].append(name)
+
+    def _recalled(self, folder: str, session_id: str) -> Iterable[str]:
+        return self._by_id.get((folder, session_id), ())
 
 
 def family_files(
@@ -114,6 +151,19 @@ def family_files(
     return list(family)
 
 
+def conversations(disk: FileReader, family: Sequence[str]) -> dict[str, str]:
+    """For each of a session's transcripts, the one that began its conversation, by their names.
+
+    A reset begins a conversation. A rotation or a return goes on with that of its source.
+    """
+    origins: dict[str, str] = {}
+    for path in family:
+        name, opening = unarchived_name(path), read_opening(disk, path)
+        parent = unarchived_name(last_part(opening.parent)) if opening and opening.parent else name
+        origins[name] = origins.get(parent, parent)
+    return origins
+
+
 def unarchived_name(path: str) -> str:
     """A transcript's name, which stays the same when a reset archives it."""
     name = os.path.basename(path)
@@ -125,9 +175,14 @@ def _names_of(session_id: str, names: str) -> Iterator[str]:
     end = 0
     while (at := names.find(session_id, end)) >= 0:
         end = names.index("/", at + 1)
-        named = _NAME.fullmatch(name := names[names.rindex("/", 0, at + 1) + 1 : end])
-        if named and named["id"] == session_id and (named["made"] or named["archived"]):
+        if _timed_id(name := names[names.rindex("/", 0, at + 1) + 1 : end]) == session_id:
             yield name
+
+
+def _timed_id(name: str) -> str | None:
+    """The session id in the name of an archived or time-prefixed transcript."""
+    named = _NAME.fullmatch(name)
+    return named["id"] if named and (named["made"] or named["archived"]) else None
 
 
 def read_opening(disk: FileReader, path: str) -> FirstLines | None:

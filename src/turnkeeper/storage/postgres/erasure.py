@@ -77,6 +77,7 @@ class DatabaseErasure:
 
     def _remove(self, names: dict[str, list[str]], sql: Sql) -> int:
         forget_index(self._key, sql)
+        self._storage.search_index(sql, writes=True).forget(self._key)
         for folder, own in names.items():
             chunks.remove(sql, self._reader.stored_as(folder), own)
         digest = os.path.basename(self._layout.private_notes(self._key))

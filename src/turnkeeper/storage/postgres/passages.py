@@ -9,10 +9,10 @@ import msgspec
 from msgspec.structs import replace
 
 from turnkeeper import jsontext
-from turnkeeper.storage.passages import WITHDRAWN, OutdatedError, PassageIndex, Progress
+from turnkeeper.storage.passages import WITHDRAWN, OutdatedError, PassageIndex, Progress, hashed
 from turnkeeper.storage.postgres.reader import ChunkReader
-from turnkeeper.storage.postgres.words import SPOTS_A_PLACE, spots_by_word, words_of
 from turnkeeper.storage.sql.connection import Sql
+from turnkeeper.storage.words import SPOTS_A_PLACE, spots_by_word, words_of
 from turnkeeper.transcript.ranking import MAX_PLACES
 from turnkeeper.transcript.recall import Hit
 from turnkeeper.transcript.terms import Terms, indexed_words
@@ -89,7 +89,7 @@ class DatabasePassages(PassageIndex):
             (
                 self._id,
                 places,
-                [_hashed(hit.message_id) for hit in hits],
+                [hashed(hit.message_id) for hit in hits],
                 [jsontext.encode(replace(hit, place=first + n)) for n, hit in enumerate(hits)],
             ),
         )
@@ -125,7 +125,7 @@ class DatabasePassages(PassageIndex):
         return self._select("place", list(places))
 
     def _of_messages(self, ids: Iterable[str]) -> list[Hit]:
-        return self._select("message", list(map(_hashed, ids)))
+        return self._select("message", list(map(hashed, ids)))
 
     def _select(self, column: str, values: list[int]) -> list[Hit]:
         statement = f"""SELECT hit FROM recall_passages
@@ -135,7 +135,7 @@ class DatabasePassages(PassageIndex):
 
 
 def lock_index(key: str, sql: Sql) -> None:
-    sql.execute("SELECT pg_advisory_xact_lock(?)", (_hashed(key),))
+    sql.execute("SELECT pg_advisory_xact_lock(?)", (hashed(key),))
 
 
 def forget_index(key: str, sql: Sql) -> None:
@@ -149,10 +149,6 @@ def _places(in_a_row: Sequence[set[int]]) -> list[int]:
     for distance, spots in enumerate(in_a_row[1:], 1):
         starts = {start for start in starts if start + distance in spots}
     return heapq.nlargest(MAX_PLACES, {start // SPOTS_A_PLACE for start in starts})
-
-
-def _hashed(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
 
 
 def _short(word: bytes) -> bytes:

@@ -86,7 +86,8 @@ class ChunkReader:
     def read_ahead(self, folder: str, names: Sequence[str], count: int) -> None:
         """Fetch how these transcripts begin in two statements, and not in two for each."""
         ids = self._find(folder, "= ANY(?)", list(names))
-        self._job.openings = dict(self.sql.execute(_OPENINGS, (count, ids, count)).fetchall())
+        if count:
+            self._job.openings |= self.sql.execute(_OPENINGS, (count, ids, count)).fetchall()
 
     def _find(self, folder: str, test: str, wanted: object) -> list[int]:
         found = self.sql.execute(_FIND + test, (self.stored_as(folder), wanted)).fetchall()

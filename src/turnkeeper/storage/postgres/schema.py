@@ -4,7 +4,7 @@ from turnkeeper.errors import StateDirInUseError, StorageError
 from turnkeeper.storage.sql import migrations
 from turnkeeper.storage.sql.connection import Sql
 
-MIGRATING, DELIVERING, LABELLING, VACUUMING = (0x7475726E6B00 + number for number in range(4))
+MIGRATING, DELIVERING, LABELLING, VACUUMING, INDEXING = range(0x7475726E6B00, 0x7475726E6B05)
 """Advisory locks."""
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
 
@@ -42,6 +43,11 @@ from turnkeeper.storage.workspace import read_workspace
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.recall import Hit
 
+if TYPE_CHECKING:
+    from turnkeeper.storage.search import SearchIndex
+
+T = TypeVar("T")
+
 
 class DatabaseStorage(TranscriptReaders, SharedTables):
     """See `Storage`. Only the config and the workspace's prompts come from this node's disk."""
@@ -75,6 +81,9 @@ class DatabaseStorage(TranscriptReaders, SharedTables):
 
     def table(self, agent_id: str) -> RowTable:
         return self.rows.tables.get(agent_id) or RowTable({})
+
+    def tables(self) -> Mapping[str, RowTable]:
+        return dict(self.rows.tables)
 
     def row_json(self, key: str) -> bytes | None:
         return self.rows.data(key)
@@ -155,6 +164,7 @@ class DatabaseStorage(TranscriptReaders, SharedTables):
         if row is None:
             with suppress(UnavailableError):  # It is deleted. An erasure removes the index too.
                 await self.recall.forget(key)
+                await self.use_search_index(lambda index: index.forget(key), writes=True)
 
     async def search(
         self, key: str, row: Row, query: str, around: str | None = None
@@ -163,6 +173,17 @@ class DatabaseStorage(TranscriptReaders, SharedTables):
 
     async def prepare_search(self, key: str, row: Row) -> None:
         await self.recall.update(key)
+
+    async def use_search_index(self, job: "Callable[[SearchIndex], T]", *, writes: bool) -> T:
+        return await self.reader.transact(
+            lambda: job(self.search_index(self.reader.sql, writes=writes))
+        )
+
+    def search_index(self, sql: Sql, *, writes: bool) -> "SearchIndex":
+        """The index of all sessions, for the transaction `sql`. Blocks."""
+        from turnkeeper.storage.postgres.search import DatabaseSearchIndex
+
+        return DatabaseSearchIndex(sql, self.reader, self.layout, writes=writes)
 
     # Removing
 

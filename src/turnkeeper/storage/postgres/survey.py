@@ -38,6 +38,7 @@ class DatabaseSurvey(FolderSurvey):
             [_Rows(layout.store(name), rows) for name, rows in tables.items() if name != agent_id],
         )
         self._storage, self.location = storage, storage.location(agent_id)
+        self._agent_id = agent_id
         self._stored_folder = storage.reader.stored_as(self.folder)
 
     async def off_loop(self, job: Callable[[], T]) -> T:
@@ -67,6 +68,9 @@ class DatabaseSurvey(FolderSurvey):
             some = names[start : start + _SLICE]
             remove = partial(chunks.remove, folder=self._stored_folder, names=some)
             await self._storage.database.run(remove)
+        await self._storage.use_search_index(
+            lambda index: index.forget_files(self._agent_id, names), writes=True
+        )
 
 
 async def describe_folder(reader: ChunkReader, folder: str) -> list[StoredFile]:

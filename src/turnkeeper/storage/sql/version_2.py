@@ -74,7 +74,31 @@ CREATE INDEX waits_owed ON waits (number) WHERE stage IN ('expired', 'untold');
 CREATE INDEX waits_unconfirmed ON waits (number) WHERE stage = 'open' AND confirmed = 0;
 """
 
-POSTGRES = """
+SEARCH_TABLES = """
+CREATE TABLE search_sessions (
+    id SERIAL_KEY,
+    session_key TEXT NOT NULL UNIQUE,
+    agent_id TEXT NOT NULL,
+    source BYTEA  -- How far its files have been read. NULL if they all have to be read again.
+);
+CREATE INDEX search_sessions_cleared ON search_sessions (id) WHERE source IS NULL;
+CREATE TABLE search_passages (
+    id SERIAL_KEY,
+    session BIGINT NOT NULL,
+    identity BIGINT NOT NULL,  -- a hash of its message's id and time
+    file BIGINT NOT NULL,      -- a hash of its transcript's name
+    message BIGINT NOT NULL,   -- a hash of its message's id
+    role TEXT NOT NULL,
+    words TEXT NOT NULL,       -- its stems, with a space before and after each
+    hit BYTEA NOT NULL
+);
+CREATE INDEX search_passages_by_session ON search_passages (session, identity);
+"""
+"""The index of all sessions. It is a cache, so a state directory keeps it out of the journal."""
+
+POSTGRES = f"""{SEARCH_TABLES}
+CREATE INDEX search_words ON search_passages USING gin (string_to_array(btrim(words), ' '));
+
 -- A node of version 1 gives no version. So one that was frozen, or was just starting, during the
 -- migration can never renew its lease, and accepts nothing.
 ALTER TABLE nodes ADD COLUMN version INTEGER NOT NULL DEFAULT 1;

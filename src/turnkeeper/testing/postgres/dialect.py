@@ -58,6 +58,7 @@ _RULES = (
         "(SELECT item(a.value), item(b.value), item(c.value) FROM json_each(?) AS a"
         " JOIN json_each(?) AS b USING (key) JOIN json_each(?) AS c USING (key))",
     ),
+    (r"string_to_array\(btrim\(words\), ' '\) @> string_to_array\(\?, ' '\)", "has_all(words, ?)"),
     # Statements that change several tables. `_CASCADES` does all but the first change.
     (r"^WITH gone AS \((DELETE .*?) RETURNING id\).*", r"\1"),
     (r"^WITH spare AS \((.*)\), gone AS .*", r"DELETE FROM sessions WHERE session_key IN (\1)"),
@@ -69,6 +70,7 @@ _SCHEMA_RULES = (
     (r"SERIAL_KEY", "INTEGER PRIMARY KEY AUTOINCREMENT"),
     (r"DEFAULT (\w+\(\))", r"DEFAULT (\1)"),
     (r" WITH \(fillfactor = \d+\)|UNLOGGED ", ""),
+    (r"CREATE INDEX \w+ ON \w+ USING gin [^;]*;", ""),
     (r"ALTER TABLE \w+ (SET \(|ALTER COLUMN)[^;]*;", ""),
 )
 _CASCADES = """

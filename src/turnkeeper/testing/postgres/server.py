@@ -140,6 +140,7 @@ class SimulatedServer:
             "current_setting": lambda name: "on",
             "item": self._items.__getitem__,
             "starts_with": str.startswith,
+            "has_all": lambda words, wanted: {*wanted.split()} <= {*words.split()},
             "pg_notify": lambda channel, text: self._notifications.append(text),
             "pg_postmaster_start_time": lambda: f"start {self.restarts}",
             "pg_current_xact_id": lambda: self._commits,

@@ -1,0 +1,262 @@
+"""Searching all sessions, and keeping their index up to date. The first search imports this.
+
+- A turn tells the index nothing. Each search finds what has changed since the last: the rows that
+  differ from those it has seen, and the files of the most recent sessions.
+- A search indexes a small change itself. A large one goes to the backlog, which one background task
+  works through, and until then the results are partial.
+- A hit is returned only once its session's files have been checked, so no text is found that an
+  edit has withdrawn or that is gone.
+- A file that another program changes, in a session that is not recent, is found by an audit of all
+  sessions. A search starts one in the background if the last is old.
+"""
+
+import logging
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+
+import trio
+
+from turnkeeper.errors import InvalidRequestError, StorageError, TurnkeeperError, UnavailableError
+from turnkeeper.runtime.handles.info import Indexing, SearchResults, SessionHit
+from turnkeeper.runtime.handles.validate import as_text
+from turnkeeper.sessions.keys import agent_of
+from turnkeeper.sessions.listing import Query
+from turnkeeper.storage.format.lineage import FolderListing
+from turnkeeper.storage.format.table import RowTable
+from turnkeeper.storage.interface import Storage
+from turnkeeper.storage.passages import OutdatedError
+from turnkeeper.storage.search import Due, Scope, SearchIndex
+from turnkeeper.tasks import Answer
+
+logger = logging.getLogger(__name__)
+
+MAX_HITS = 100
+SLICE_SESSIONS = 256
+RECENT_SESSIONS = 256
+"""Of each agent. Every search checks their files."""
+SMALL_CHANGE_SESSIONS = 1000
+PATIENCE_SECONDS = 3
+"""How long a search that does not wait spends on a small change."""
+AUDIT_SECONDS = 300
+
+_Rows = dict[str, bytes | None]
+"""Rows as stored, by key. `None` is a session that is gone."""
+_UNSEEN = b""
+
+
+class Searcher:
+    def __init__(self, storage: Storage, nursery: trio.Nursery) -> None:
+        self._storage, self._nursery = storage, nursery
+        self._listing = FolderListing()
+        self._seen: dict[str, bytes] | None = None
+        """The row that each session had when it was last indexed. `None` until the first search."""
+        self._backlog: _Rows = {}
+        self._built: Answer[None] | None = None
+        """Set while the task that works through the backlog is running."""
+        self._audit_at = trio.current_time() + AUDIT_SECONDS
+
+    async def search(
+        self,
+        query: str,
+        limit: int,
+        agent_id: str | None,
+        pattern: str | None,
+        notes: bool,
+        wait: bool,
+    ) -> SearchResults:
+        """See `Runtime.search`."""
+        if not (isinstance(limit, int) and 1 <= limit <= MAX_HITS):
+            raise InvalidRequestError(f"A search's limit is from 1 to {MAX_HITS}.")
+        if self._nursery.cancel_scope.cancel_called:
+            raise UnavailableError("The runtime has stopped.")
+        query = as_text(query, "A query")
+        agent_id = (
+            as_text(agent_id, "An agent's id").lower().replace("\0", " ") if agent_id else None
+        )
+        scope = Scope(agent_id, with_notes=notes)
+        search = partial(self._search, query, scope, pattern, limit, wait)
+        with suppress(OutdatedError):
+            return await search()
+        try:
+            return await search()  # The damaged index is gone.
+        except OutdatedError as error:
+            raise StorageError("The search index could not be built again.") from error
+
+    async def _search(
+        self, query: str, scope: Scope, pattern: str | None, limit: int, wait: bool
+    ) -> SearchResults:
+        await self._storage.refresh()
+        self._listing.expire()
+        deadline = (
+            math.inf if wait or pattern is not None else trio.current_time() + PATIENCE_SECONDS
+        )
+        if pattern is not None:
+            tables = self._storage.tables().values()
+            own = self._rows(key for table in tables for key in table.keys_matching(pattern))
+            scope = scope._replace(keys=[*own])
+            await self._update(own)
+        else:
+            await self._catch_up(deadline)
+            if wait and self._built:
+                await self._built.wait()
+        left = len(self._backlog)  # The backlog may empty just after the index has been asked.
+        hits = await self._checked_hits(query, scope, limit, deadline)
+        if pattern is not None or not (left := left or len(self._backlog)):
+            return SearchResults(hits)
+        total = sum(len(table.rows) for table in self._storage.tables().values())
+        return SearchResults(hits, Indexing(max(total - left, 0), total))
+
+    async def _checked_hits(
+        self, query: str, scope: Scope, limit: int, deadline: float
+    ) -> list[SessionHit]:
+        storage, checked, unfinished = self._storage, set[str](), set[str]()
+        while True:
+            found = await storage.use_search_index(
+                lambda index: index.search(query, scope, limit), writes=False
+            )
+            unchecked = self._rows(key for key, _ in found if key not in checked)
+            checked.update(unchecked)
+            has_changed = await self._update(unchecked, deadline)
+            unfinished.update(unchecked)
+            self._postpone(unchecked)
+            if not has_changed:
+                return [
+                    SessionHit(key, hit.message_id, hit.role, hit.text, hit.timestamp)
+                    for key, hit in found
+                    if key not in unfinished and storage.row_json(key)
+                ]
+
+    async def _catch_up(self, deadline: float) -> None:
+        """Index what has changed, or put it in the backlog."""
+        storage = self._storage
+        cleared = await storage.use_search_index(SearchIndex.cleared_keys, writes=False)
+        if self._seen is None or (cleared is None and not self._built):
+            keys = await storage.use_search_index(SearchIndex.session_keys, writes=False)
+            self._seen = dict.fromkeys(keys, _UNSEEN)
+        self._seen.update(dict.fromkeys(cleared or (), _UNSEEN))
+        tables = storage.tables()
+        compare = partial(_changed, _snapshot(tables), self._seen.copy(), self._backlog.copy())
+        changed = await storage.disk.run(compare)
+        if len(changed) > SMALL_CHANGE_SESSIONS:
+            # The least recent go first, so that the most recent get the highest places.
+            due = await storage.disk.run(partial(_oldest_first, changed, tables))
+            await self._update_slice(due)  # So that a fault which stops the task reaches a caller.
+            self._postpone(due)
+            return
+        recent = self._rows(key for key in _recent(tables) if key not in self._backlog)
+        due = _oldest_first(recent | changed, tables)
+        await self._update(due, deadline)
+        self._postpone(due)
+        if trio.current_time() >= self._audit_at and not self._built:
+            self._audit_at = math.inf
+            self._nursery.start_soon(self._audit)
+
+    async def _update(self, rows: _Rows, deadline: float = math.inf) -> bool:
+        """Index these sessions, and take each out of `rows` once it is up to date.
+
+        One slice is done however late it is. Returns whether anything changed.
+        """
+        has_changed = False
+        while rows:
+            has_changed |= await self._update_slice(rows)
+            if trio.current_time() >= deadline:
+                break
+        return has_changed
+
+    async def _update_slice(self, rows: _Rows, *, is_audit: bool = False) -> bool:
+        await trio.lowlevel.checkpoint()
+        seen = {} if self._seen is None else self._seen
+        sessions = [
+            Due(key, data, seeks_archives=is_audit or seen.get(key) != data)
+            for key, data in islice(rows.items(), SLICE_SESSIONS)
+        ]
+        count, has_changed = await self._storage.use_search_index(
+            lambda index: index.update(sessions, self._listing), writes=True
+        )
+        for key, data, _ in sessions[:count]:
+            if data:
+                seen[key] = data
+            else:
+                seen.pop(key, None)
+            for waiting in (rows, self._backlog):
+                if waiting.get(key, _UNSEEN) == data:
+                    del waiting[key]
+        return has_changed
+
+    def _postpone(self, rows: _Rows) -> None:
+        self._backlog |= rows
+        if self._backlog and not self._built:
+            self._built = Answer()
+            self._nursery.start_soon(self._build, self._built)
+
+    async def _build(self, built: Answer[None]) -> None:
+        try:
+            await self._update(self._backlog)
+            built.give(None)
+        except Exception as error:
+            _report(error)
+            built.fail(error)
+        finally:
+            built.fail(UnavailableError("The runtime stopped before the search index was built."))
+            self._built, self._backlog = None, {}  # The next search finds again what is left.
+
+    async def _audit(self) -> None:
+        self._listing = FolderListing()  # It remembers which archives were missing.
+        keys = list(self._seen or ())
+        try:
+            for start in range(0, len(keys), SLICE_SESSIONS):
+                rows = self._rows(keys[start : start + SLICE_SESSIONS])
+                while rows:
+                    await self._update_slice(rows, is_audit=True)
+        except Exception as error:
+            _report(error)
+        self._audit_at = trio.current_time() + AUDIT_SECONDS
+
+    def _rows(self, keys: Iterable[str]) -> _Rows:
+        return {key: self._storage.row_json(key) for key in keys if _is_reachable(key)}
+
+
+def _is_reachable(key: str) -> bool:
+    """Old stores have keys, such as `global`, that name no agent. No session answers to them."""
+    return key.startswith("agent:")
+
+
+def _snapshot(tables: Mapping[str, RowTable]) -> dict[str, dict[str, bytes]]:
+    return {agent_id: table.rows.copy() for agent_id, table in tables.items()}
+
+
+def _changed(
+    tables: Mapping[str, Mapping[str, bytes]], seen: dict[str, bytes], backlog: _Rows
+) -> _Rows:
+    """The rows that are neither indexed nor in the backlog as they are now. Empties `seen`."""
+    changed: _Rows = {
+        key: data
+        for agent_id, rows in tables.items()
+        for key, data in rows.items()
+        if seen.pop(key, None) != data and backlog.get(key) != data
+        if _is_reachable(key) and agent_of(key) == agent_id
+    }
+    return changed | {key: None for key in seen if backlog.get(key, _UNSEEN) is not None}
+
+
+def _recent(tables: Mapping[str, RowTable]) -> Sequence[str]:
+    query = Query(limit=RECENT_SESSIONS)
+    return [key for table in tables.values() for _, _, key in table.matching(query)[0]]
+
+
+def _oldest_first(rows: _Rows, tables: Mapping[str, RowTable]) -> _Rows:
+    """It only looks keys up, so it may run beside the loop."""
+
+    def updated_at(key: str) -> int:
+        facts = table.facts.get(key) if (table := tables.get(agent_of(key))) else None
+        return (facts and facts.updated_at) or 0
+
+    return {key: rows[key] for key in sorted(rows, key=updated_at)}
+
+
+def _report(error: Exception) -> None:
+    unexpected = not isinstance(error, TurnkeeperError | OutdatedError)
+    logger.warning("Indexing stops until the next search. %s", error, exc_info=unexpected)
