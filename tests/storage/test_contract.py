@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from tests.world import MAIN, exchange, say
 from turnkeeper import Entry, Inbound, InvalidRequestError, Outcome, Query, Request, Row
 from turnkeeper.runs.record import ReplyTo, RunRecord
+from turnkeeper.runs.work import Compact
 from turnkeeper.transcript.messages import UserMessage
 
 pytestmark = pytest.mark.parametrize(
@@ -74,7 +75,7 @@ async def test_what_was_accepted_survives_a_kill_in_order_with_its_row(world):
 async def test_a_known_id_changes_nothing_until_a_day_after_its_run(world):
     async with owning(world) as storage:
         await storage.accept(first := run_of(world, "k"), ROW)
-        assert await storage.accept(run_of(world, "k", kind="compact"), Row("second")) == first
+        assert await storage.accept(run_of(world, "k", work=Compact()), Row("second")) == first
         assert await storage.accept(run_of(world, "k", OTHER)) is None
         await storage.commit(MAIN, [done := ended(world, first)])
         assert (storage.row(MAIN).session_id, await storage.find_run(MAIN, "k")) == ("first", done)
