@@ -3,7 +3,16 @@
 from collections.abc import Awaitable, Callable
 
 from tools.bench.trial import Trial
-from tools.bench.workloads import floods, growth, neighbours, stored, talking, transports, waits
+from tools.bench.workloads import (
+    floods,
+    growth,
+    neighbours,
+    search,
+    stored,
+    talking,
+    transports,
+    waits,
+)
 
 OURS = ("turnkeeper",)
 OPENCLAWS = ("openclaw-7", "openclaw-9")
@@ -21,6 +30,7 @@ WORKLOADS: dict[str, tuple[Callable[[Trial], Awaitable[None]], tuple[str, ...]]]
     "store": (stored.store, GATEWAYS),
     "history": (stored.history, GATEWAYS),
     "tenfold": (stored.tenfold, OURS),
+    "search": (search.search, OURS),
     "neighbours": (neighbours.neighbours, OURS),
     "flood": (floods.flood, OURS),
     "summary": (neighbours.summary, OURS),
