@@ -117,6 +117,18 @@ def test_search_finds_what_was_said_before_a_reset(either):
     assert either.json("sessions", "search", "main", "zebra", code=1)["results"] == []
 
 
+def test_search_with_no_key_covers_every_session(either):
+    either("chat", "-m", "The locker is red.")
+    either("chat", "--session", "trip", "-m", "A red locker on Main Street.")
+
+    def keys(*words):
+        return [hit["sessionKey"] for hit in either.json("sessions", "search", *words)["results"]]
+
+    assert keys("red", "lockers") == ["agent:main:trip", "agent:main:main"]
+    assert keys("--all", "main", "street") == ["agent:main:trip"]
+    assert "agent:main:trip" in either("sessions", "search", "street").stdout
+
+
 def test_erase_needs_consent_and_then_leaves_no_trace(either):
     either("chat", "--session", "gone", "-m", "planted-string")
     assert "--force" in either("sessions", "erase", "gone", code=2).stderr

@@ -258,7 +258,9 @@ async def test_a_kill_in_a_deferred_function_leaves_its_wait_open(world, shop):
     assert len(shop.ran) == 1
 
 
-@pytest.mark.parametrize("how", ["reset", "/new", "delete", "erase", "navigate", "edit", "restore"])
+@pytest.mark.parametrize(
+    "how", ["reset", "/new", "delete", "erase", "navigate", "edit", "restore", "past"]
+)
 async def test_going_back_or_starting_afresh_cancels_a_wait(world, shop, how):
     async with world.open(tools=[shop.tool(approval=True)]) as runtime:
         session = runtime.session("ada")
@@ -267,8 +269,12 @@ async def test_going_back_or_starting_afresh_cancels_a_wait(world, shop, how):
         if how == "restore":
             world.model.script.append("They talked.")
             assert earlier in (await session.compact()).text
+        elif how == "past":
+            assert await session.trim(4)
         wait_id = await ask(world, session)
-        if how == "navigate":
+        if how == "past":
+            await session.restore_past((await session.pasts())[0].id)
+        elif how == "navigate":
             await session.navigate(first.message_id)
         elif how == "edit":
             await (await session.regenerate()).reply()
@@ -279,7 +285,7 @@ async def test_going_back_or_starting_afresh_cancels_a_wait(world, shop, how):
             await (say(session, how) if how == "/new" else getattr(session, how)())
         with pytest.raises(InvalidRequestError, match=r"cancelled|no wait"):
             await runtime.waits.approve(wait_id)
-        kept = [earlier] if how in ("navigate", "edit", "restore") else []
+        kept = [earlier] if how in ("navigate", "edit", "restore", "past") else []
         assert [wait.id for wait in await runtime.waits.list()] == kept
     assert shop.ran == []
 

@@ -1,8 +1,9 @@
 """Calling the gateway's methods: on a gateway if one is running, and else in this process."""
 
 import math
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from turnkeeper.cli.attaching import attach, connect_to
@@ -13,6 +14,9 @@ from turnkeeper.errors import InvalidRequestError, UnavailableError
 from turnkeeper.protocol.discovery import Address, Credential
 
 CALL_SECONDS = 30
+
+Ask = Callable[[str, Mapping[str, object]], Awaitable[Any]]
+"""Calls a method by its name."""
 
 
 @asynccontextmanager
@@ -40,17 +44,25 @@ async def reach_or_fail(target: Target) -> AsyncIterator[Client]:
         yield client
 
 
-async def call(
-    target: Target, method: str, params: Mapping[str, object], *, slow: bool = False
-) -> Any:
-    """A `slow` method has no deadline but the user's: the gateway bounds it."""
+@asynccontextmanager
+async def calling(target: Target, *, slow: bool = False) -> AsyncIterator[Ask]:
+    """For several calls. A `slow` method has no deadline but the user's: the gateway bounds it."""
     seconds = seconds_of(target, math.inf if slow else CALL_SECONDS)
     async with reach(target) as client:
         if client:
-            return await client.request(method, params, timeout_seconds=seconds)
-    from turnkeeper.cli.standalone import answer
+            yield partial(client.request, timeout_seconds=seconds)
+            return
+    from turnkeeper.cli.standalone import answering
 
-    return await answer(load_settings(target.state_dir), method, params, seconds)
+    async with answering(load_settings(target.state_dir), seconds) as answer:
+        yield answer
+
+
+async def call(
+    target: Target, method: str, params: Mapping[str, object], *, slow: bool = False
+) -> Any:
+    async with calling(target, slow=slow) as ask:
+        return await ask(method, params)
 
 
 def seconds_of(target: Target, otherwise: float = CALL_SECONDS) -> float:

@@ -1,12 +1,13 @@
-"""The subcommands of `turnkeeper sessions` that act on one session."""
+"""The subcommands of `turnkeeper sessions` that act on one session, or search them."""
 
 import json
 import sys
 import textwrap
 
 import click
+import trio
 
-from turnkeeper.cli.calling import call, given
+from turnkeeper.cli.calling import Ask, call, calling, given
 from turnkeeper.cli.customers import say_others
 from turnkeeper.cli.exits import FAILED
 from turnkeeper.cli.options import (
@@ -34,6 +35,9 @@ from turnkeeper.transcript.messages import (
     ToolCall,
     UserMessage,
 )
+
+_PROGRESS_SECONDS = 1
+_LONGEST_KEY = 512
 
 
 @click.command("show")
@@ -80,27 +84,41 @@ async def show(
 
 
 @click.command("search")
-@click.argument("key")
-@click.argument("query", nargs=-1, required=True)
+@click.argument("words", nargs=-1, required=True, metavar="[KEY] WORDS...")
+@click.option("--all", "everywhere", is_flag=True, help="Never take the first word as a key.")
+@click.option("--limit", type=click.IntRange(1, 100), help="The most hits.")
 @agent_option
 @json_option
 @target_options
 @in_trio
 async def search(
-    key: str, query: tuple[str, ...], agent: str | None, as_json: bool, target: Target
+    words: tuple[str, ...],
+    everywhere: bool,
+    limit: int | None,
+    agent: str | None,
+    as_json: bool,
+    target: Target,
 ) -> None:
-    """Search all that a session has ever said, compacted and reset or not. Exits with 1 if
-    nothing is found.
+    """Find the sessions in which all the words were said, before a reset too. If the first of
+    several words is a session's key, search only that session. Exits with 1 if nothing is found.
     """
-    params = given(key=key, agentId=agent, query=" ".join(query))
-    found = await call(target, "sessions.search", params, slow=True)
+    async with calling(target, slow=True) as ask:
+        has_key = len(words) > 1 and not everywhere and await _is_key(ask, words[0], agent)
+        key, query = (words[0], words[1:]) if has_key else (None, words)
+        params = given(key=key, agentId=agent, query=" ".join(query), limit=limit)
+        found = await ask("sessions.search", params)
+        while progress := found.get("indexing"):
+            remark(f"Indexing: {progress['done']:,} of {counted(progress['total'], 'session')}.")
+            await trio.sleep(_PROGRESS_SECONDS)
+            found = await ask("sessions.search", params)
     if as_json:
         print_json(found)
     elif not found["results"]:
-        remark("Nothing was found.")
+        remark(f"Nothing was found in {found['key']}." if key else "Nothing was found.")
     else:
         for hit in found["results"]:
-            _print_message(hit["role"], hit["timestamp"], hit["text"])
+            speaker = hit["role"] if key else f"{hit['sessionKey']} {hit['role']}"
+            _print_message(speaker, hit["timestamp"], hit["text"])
     if not found["results"]:
         sys.exit(FAILED)
 
@@ -154,6 +172,14 @@ async def erase(key: str, agent: str | None, force: bool, as_json: bool, target:
         return
     say(f"Erased {erased['key']}: {counted(erased['removedFiles'], 'file')} removed.")
     say_others(erased)
+
+
+async def _is_key(ask: Ask, word: str, agent: str | None) -> bool:
+    if word.startswith("agent:"):
+        return True
+    if word.split() != [word] or len(word) > _LONGEST_KEY:
+        return False
+    return bool((await ask("sessions.describe", given(key=word, agentId=agent)))["session"])
 
 
 def _print_message(speaker: str, at_ms: int | None, text: str) -> None:
