@@ -13,7 +13,8 @@ from turnkeeper.protocol.params import Params
 
 MAX_CHARS = 200_000
 
-_THREAD = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("markdown", None)
+_OPERATORS_THREAD = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("markdown", None)
+_END_USERS_THREAD = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("markdown", None)
 
 
 class Parse(Params, frozen=True):
@@ -28,8 +29,9 @@ async def markdown_parse(call: Call, params: Parse) -> Json:
     """
     if sum(map(len, params.texts)) > MAX_CHARS:
         raise InvalidRequestError(f"At most {MAX_CHARS:,} characters are parsed at once.")
-    # One thread does all parsing, so that it cannot take those that storage needs.
-    if not (limiter := _THREAD.get()):
-        _THREAD.set(limiter := trio.CapacityLimiter(1))
+    # Parsing cannot take the threads that storage needs, nor end users the operators' one.
+    thread = _END_USERS_THREAD if call.caller.grant.token else _OPERATORS_THREAD
+    if not (limiter := thread.get()):
+        thread.set(limiter := trio.CapacityLimiter(1))
     trees = await trio.to_thread.run_sync(list, map(tree_of, params.texts), limiter=limiter)
     return {"trees": trees}

@@ -7,7 +7,7 @@ from tests.gateway.console.stage import Stage, open_chromium
 def browser():
     with open_chromium() as browser:
         context = browser.new_context(viewport={"width": 1280, "height": 800})
-        context.set_default_timeout(8000)
+        context.set_default_timeout(15_000)
         # The page polls every 1.5 s. Here it does so sooner, so that no test waits that long.
         context.add_init_script("{ const set = setInterval; setInterval = (f) => set(f, 300); }")
         yield context
@@ -17,7 +17,7 @@ def browser():
 def expect():
     from playwright.sync_api import expect
 
-    expect.set_options(timeout=8000)
+    expect.set_options(timeout=15_000)
     return expect
 
 

@@ -142,20 +142,20 @@ def test_approvals_are_decided_in_the_inbox_and_kept_in_its_history(page, tmp_pa
     refunded = []
 
     @turnkeeper.tool(approval=True)
-    async def refund(order: str) -> str:
+    async def refund(order: int) -> str:
         """Refund an order."""
         refunded.append(order)
         return "Done."
 
     with Stage(tmp_path / "shop", tools=[refund]) as stage:
-        for order in ("1042", "2077"):
+        for order in (2**53 + 1, 2077):
             stage.model.script.append(call("refund", order=order))
             stage.say(f"web:{order}", f"Please refund {order}")
         page.goto(stage.link)
         expect(page.locator("#to-inbox .number")).to_have_text("2")
         page.click("#to-inbox")
         first = page.locator(".wait").first
-        expect(first).to_contain_text(re.compile('"order": "1042".*Please refund 1042', re.DOTALL))
+        expect(first).to_contain_text(re.compile(f'"order": {2**53 + 1}.*Please refund', re.DOTALL))
         first.get_by_text("Approve").dblclick(delay=100)
         expect(page.locator(".wait")).to_have_count(1)
         press(page, "Deny")
@@ -164,7 +164,7 @@ def test_approvals_are_decided_in_the_inbox_and_kept_in_its_history(page, tmp_pa
         expect(page.locator("#settled")).to_contain_text(
             re.compile("Too late.*The tool ran", re.DOTALL)
         )
-        assert refunded == ["1042"]
+        assert refunded == [2**53 + 1]
 
 
 def test_a_chat_is_taken_over_answered_handed_back_edited_and_regenerated(page, stage, expect):

@@ -80,6 +80,7 @@ function updateText(node, text) {
 /** @param {HTMLElement} element @param {ElementShape} shape */
 function updateElement(element, shape) {
   const before = drawnFrom.get(element);
+  if (before === shape) return;
   drawnFrom.set(element, shape);
   const { key: _key, onmount, value, style, ...props } = shape.props;
   for (const name of Object.keys({ ...before?.props, ...props })) {

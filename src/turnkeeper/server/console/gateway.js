@@ -24,6 +24,14 @@ export class Refusal extends Error {
  * @property {(event: SessionEvent) => void} event
  */
 
+/** An approval must show its arguments exactly, so an integer too large for a number keeps its digits.
+ * @param {string} text */
+function parseFrame(text) {
+  const keepDigits = (/** @type {string} */ _name, /** @type {unknown} */ value, { source = "" } = {}) =>
+    /^-?\d{16,}$/.test(source) && !Number.isSafeInteger(value) ? Reflect.get(JSON, "rawJSON")(source) : value;
+  return JSON.parse(text, /\d{16}/.test(text) ? keepDigits : undefined);
+}
+
 export class Gateway {
   isUp = false;
   #secret;
@@ -72,7 +80,7 @@ export class Gateway {
     url.protocol = url.protocol.replace("http", "ws");
     this.#socket = new WebSocket(url);
     this.#socket.onclose = () => this.#reconnect();
-    this.#socket.onmessage = ({ data }) => this.#receive(JSON.parse(data));
+    this.#socket.onmessage = ({ data }) => this.#receive(parseFrame(data));
     this.#patienceMs = HANDSHAKE_MS;
     this.#expectMore();
   }

@@ -1,4 +1,4 @@
-// All that the page knows. Files in actions/ change it and call `changed`; files in views/ only read.
+// All that the page knows. Files in actions/ change it and call `changed`; files in views/ draw it.
 //
 //     page ──▶ Account ──▶ Chat
 //
@@ -96,6 +96,14 @@ export class Chat {
   /** @type {Message[]} Oldest first. */
   messages = [];
   hasEarlier = false;
+  /**
+   * Set while `messages` stop short of the conversation's end, or are of an earlier conversation.
+   * `later` is how many follow them. New messages are then not added.
+   * @type {{pastId?: string, later: number} | undefined}
+   */
+  excerpt;
+  /** @type {Past[]} Newest first. */
+  pasts = [];
   /** @type {Aside[]} */
   asides = [];
   /** @type {{runId: string, text: string, tree?: MarkdownNode[]} | undefined} The reply so far. */
@@ -126,8 +134,8 @@ export class Chat {
   tokens;
   /** @type {number | undefined} The point of the chart under the pointer. */
   pointed;
-  /** @type {string | undefined} Where to scroll at the next draw: a message's id, or `end`. */
-  scrollTo = "end";
+  /** Whether the reader is at the conversation's end. Only views/scrolling.js sets it. */
+  isFollowed = true;
   /** The row's times when it was last marked as read, so that each change is marked once. */
   seenNews = "";
   /** @type {Set<string>} The names of the actions under way. */
@@ -137,8 +145,12 @@ export class Chat {
    * @param {Account} account
    * @param {string} name The session as the address bar names it, which may be short for its key.
    * @param {boolean} wasChosen False after a reload, which must not undo "Mark as unread".
+   * @param {{message: string, past: string}} place Where to open it, if not at its end.
    */
-  constructor(account, name, wasChosen) {
+  constructor(account, name, wasChosen, place = { message: "", past: "" }) {
+    this.place = place;
+    /** @type {string | undefined} Where to scroll at the next draw: a message's id, or `end`. */
+    this.scrollTo = place.message || "end";
     this.account = account;
     this.gateway = account.gateway;
     this.name = name;
@@ -166,6 +178,8 @@ export class SessionList {
   page;
   /** @type {Map<string, Row>} By key, rows with their first and last words, which are slow to get. */
   described = new Map();
+  /** @type {Hits | undefined} Where `search` was said. */
+  hits;
 }
 
 export class Inbox {

@@ -184,9 +184,15 @@ interface Preview { role: string; text: string }
 interface HistoryPage {
   messages: Message[];
   hasMore: boolean;
+  offset: number;
+  pastId?: string;
   sessionInfo: Row;
   inFlightRun?: { runId: string; text: string };
 }
+
+interface Past { id: string; reason: string; endedAt: number; messages: number; preview: string }
+interface Hit { sessionKey: string; sessionInfo: Row; messageId: string; text: string; timestamp: number }
+interface Hits { results: Hit[]; indexing?: { done: number; total: number } }
 
 interface Acknowledgement { runId: string; status: string }
 
@@ -203,6 +209,7 @@ interface Results {
   "chat.retry": Acknowledgement;
   "chat.say": Acknowledgement;
   "chat.send": Acknowledgement;
+  "customers.export": { text: string; cursor?: string };
   "markdown.parse": { trees: MarkdownNode[][] };
   "runtime.activity": Activity;
   "sessions.compact": { compacted: boolean; reason: string };
@@ -215,8 +222,11 @@ interface Results {
   "sessions.list": SessionPage;
   "sessions.messages.subscribe": { key: string };
   "sessions.messages.unsubscribe": object;
+  "sessions.past.list": { past: Past[] };
+  "sessions.past.restore": object;
   "sessions.patch": object;
   "sessions.preview": { previews: { key: string; items: Preview[] }[] };
+  "sessions.search": Hits;
   "sessions.tokens": TokenHistory;
   "sessions.usage": UsageReport;
   "waits.approve": object;

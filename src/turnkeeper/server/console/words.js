@@ -50,6 +50,9 @@ export function link(fields) {
 
 const GENERATED = /:(?:dashboard:)?([0-9a-f]{8})[0-9a-f-]{8,}$/;
 
+/** @param {Row} row */
+export const hasRandomKey = ({ key }) => GENERATED.test(key);
+
 /** The session's name. One without a name goes by its key, or by its first words if that is random.
  * @param {Row} row */
 export function titleOf(row) {
@@ -79,3 +82,8 @@ export function unanswered(messages) {
   const turns = messages.filter(({ role, stopReason }) => role === "user" || (role === "assistant" && stopReason !== "toolUse"));
   return new Set(turns.filter(({ role }, at) => role === "user" && turns[at + 1]?.role !== "assistant"));
 }
+
+/** JSON to read. Characters that are unseen, or that turn text round, are spelled out. @param {unknown} value */
+export const json = (value) =>
+  JSON.stringify(value, null, 2).replace(/\p{Cf}/gu, (found) =>
+    found.split("").map((unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`).join(""));

@@ -7,9 +7,11 @@ import { closeChat, loadChat, openChat, receive, refreshPending } from "./chat.j
 import { newId } from "./effort.js";
 import { refreshInbox } from "./inbox.js";
 import { refreshActivity, refreshInspector } from "./inspector.js";
-import { refreshList } from "./list.js";
+import { refreshHits, refreshList } from "./list.js";
 import { flushOutbox } from "./sending.js";
 import { refreshUsage } from "./usage.js";
+
+/** @import { Refresh } from "./effort.js" */
 
 /** @param {string} secret */
 export function signIn(secret) {
@@ -82,9 +84,13 @@ export function followAddress(wasChosen) {
   changed();
   if (!account) return;
   const name = page.route.session || account.chat?.name || firstSession(account);
+  if (name && !page.route.session && account.hello?.auth.sessions) {
+    // An end user's first chat has a new key, which a reload must find again with its draft.
+    history.replaceState(null, "", link({ session: name, view: page.route.view }));
+    page.route = readRoute();
+  }
   if (name) openChat(account, name, wasChosen && page.route.view === "chat");
-  if (account.chat) refreshInspector(account.chat);
-  poll();
+  if (account.gateway.isUp) refreshAll(account, (refresh, owner) => refresh(owner));
 }
 
 /** @param {Account} account */
@@ -105,15 +111,24 @@ export function startChat({ hello }) {
   if (hello) location.hash = link({ session: newKey(hello) });
 }
 
-/** Refresh what no event tells of. */
+/** Refresh what no event tells of. A hidden tab needs only the list, for the count in its title. */
 export function poll() {
-  const { account, route } = page;
-  if (!account?.gateway.isUp || document.hidden) return;
-  refreshList(account);
-  if (account.chat) refreshPending(account.chat);
+  const { account } = page;
+  if (!account?.gateway.isUp) return;
+  if (document.hidden) refreshList.ifRested(account);
+  else refreshAll(account, (refresh, owner) => refresh.ifRested(owner));
+  changed();
+}
+
+/** @param {Account} account @param {<T>(refresh: Refresh<T>, owner: T) => void} run */
+function refreshAll(account, run) {
+  const { chat, tab } = account;
+  run(refreshList, account);
+  run(refreshHits, account);
+  if (chat) run(refreshPending, chat);
   if (!account.isOperator) return;
-  refreshActivity(account);
-  refreshInbox(account);
-  if (route.view === "usage") refreshUsage(account);
-  if (account.chat && account.tab === "request") refreshInspector(account.chat);
+  run(refreshActivity, account);
+  run(refreshInbox, account);
+  if (page.route.view === "usage") run(refreshUsage, account);
+  if (chat && tab === "request") run(refreshInspector, chat);
 }

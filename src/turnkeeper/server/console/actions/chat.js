@@ -2,28 +2,30 @@
 
 import { Refusal } from "../gateway.js";
 import { Chat, changed, keep, page, readRoute } from "../state.js";
-import { idOf, link, textOf } from "../words.js";
-import { parseLive, parseMessages, refreshContents } from "./contents.js";
-import { attempt, refresher, tell } from "./effort.js";
+import { blocksOf, idOf, link, textOf } from "../words.js";
+import { MAX_CHARS, PAGE, parseLive, parseMessages, refreshContents } from "./contents.js";
+import { refresher, tell } from "./effort.js";
 import { refreshInspector } from "./inspector.js";
 import { refreshList } from "./list.js";
 
 /** @import { Account, Aside } from "../state.js" */
 
-const PAGE = 60;
-const MAX_CHARS = 100_000;
+/** A chat that is watched all day keeps only this many messages. */
+const MAX_FOLLOWED = 300;
 
 /** Put the session on screen at once, even while disconnected, so that what is typed goes to it.
  * @param {Account} account @param {string} name @param {boolean} wasChosen */
 export function openChat(account, name, wasChosen) {
   const before = account.chat;
-  if (before && [before.name, before.key].includes(name)) {
+  const { view, message, past } = page.route;
+  const isSamePlace = view !== "chat" || (before?.place.message === message && before.place.past === past);
+  if (before && [before.name, before.key].includes(name) && isSamePlace) {
     before.wasChosen ||= wasChosen;
     return;
   }
   if (before) closeChat(before);
   account.question?.answer(false);
-  const chat = (account.chat = new Chat(account, name, wasChosen));
+  const chat = (account.chat = new Chat(account, name, wasChosen, { message, past }));
   loadChat(chat).then(() => {
     if (chat.phase !== "refused" || !chat.isOnScreen || before?.phase !== "open") return;
     tell(account, chat.refusal);
@@ -47,7 +49,7 @@ export const loadChat = refresher(async (/** @type {Chat} */ chat) => {
   try {
     const [{ key }, newest] = await Promise.all([
       chat.gateway.call("sessions.messages.subscribe", { key: chat.key }),
-      chat.gateway.call("chat.history", { sessionKey: chat.key, limit: PAGE, maxChars: MAX_CHARS }),
+      chat.gateway.call("chat.history", { sessionKey: chat.key, limit: PAGE, maxChars: MAX_CHARS, ...placeOf(chat) }),
     ]);
     await parseMessages(chat, newest.messages);
     adoptKey(chat, key);
@@ -61,7 +63,16 @@ export const loadChat = refresher(async (/** @type {Chat} */ chat) => {
   for (const event of backlog) receive(chat, event);
   refreshPending(chat);
   refreshInspector(chat);
+  if (!chat.account.isOperator || chat.phase !== "open") return;
+  changed();
+  chat.pasts = (await chat.gateway.call("sessions.past.list", { key: chat.key })).past;
 });
+
+/** Only the first read goes to the place that the address names. @param {Chat} chat */
+function placeOf({ phase, place, account }) {
+  if (phase !== "loading" || !account.isOperator) return {};
+  return place.past ? { pastId: place.past } : { around: place.message || undefined };
+}
 
 /** What was typed under a short name, such as `main`, belongs to the full key.
  * @param {Chat} chat @param {string} key */
@@ -77,13 +88,17 @@ function adoptKey(chat, key) {
 }
 
 /** @param {Chat} chat @param {HistoryPage} newest */
-function showNewest(chat, { messages, hasMore, sessionInfo, inFlightRun }) {
+function showNewest(chat, { messages, hasMore, offset, pastId, sessionInfo, inFlightRun }) {
   if (chat.phase === "open" && chat.row.sessionId && !sessionInfo.sessionId) return forget(chat);
+  chat.row = sessionInfo;
+  if (chat.excerpt) return;
+  if (chat.phase === "loading" && (offset || pastId || chat.place.past)) {
+    chat.excerpt = { pastId: pastId || chat.place.past || undefined, later: offset };
+  }
   const joinsAt = hasMore ? chat.messages.findIndex((each) => idOf(each) === idOf(messages[0])) : -1;
   chat.messages = [...chat.messages.slice(0, Math.max(joinsAt, 0)), ...messages];
   if (joinsAt < 0) chat.hasEarlier = hasMore;
   if (chat.phase !== "gone" || sessionInfo.sessionId) chat.phase = "open";
-  chat.row = sessionInfo;
   chat.live = inFlightRun && { ...(chat.live?.runId === inFlightRun.runId && chat.live), ...inFlightRun };
   parseLive(chat);
 }
@@ -102,28 +117,13 @@ function forget(chat) {
   refreshList(account);
 }
 
-/** @param {Chat} chat */
-export const showEarlier = (chat) => attempt(chat, "read earlier messages", () => readEarlier(chat, PAGE));
-
-/** @param {Chat} chat @param {number} limit */
-export async function readEarlier(chat, limit) {
-  const [first] = chat.messages;
-  const params = { sessionKey: chat.key, limit, offset: chat.messages.length, maxChars: MAX_CHARS };
-  const earlier = await chat.gateway.call("chat.history", params);
-  await parseMessages(chat, earlier.messages);
-  if (chat.messages[0] !== first) return; // The conversation was replaced meanwhile.
-  const known = new Set(chat.messages.map(idOf));
-  chat.messages.unshift(...earlier.messages.filter((each) => !known.has(idOf(each))));
-  chat.hasEarlier = earlier.hasMore;
-  refreshContents(chat);
-}
-
 /** Read the queue, the state of the run in progress, and the session's open waits. */
 export const refreshPending = refresher(async (/** @type {Chat} */ chat) => {
   if (!chat.isOnScreen || chat.backlog || chat.phase === "loading" || chat.phase === "refused") return;
   const { session, ...pending } = await chat.gateway.call("chat.pending", { sessionKey: chat.key });
   if (chat.backlog) return;
   chat.pending = pending;
+  for (const runId of chat.sent.keys()) if (!session.activeRunIds?.includes(runId)) chat.sent.delete(runId);
   takeRow(chat, session);
   refreshContents(chat);
   chat.waits = (await chat.gateway.call("waits.list", { sessionKey: chat.key })).waits;
@@ -154,6 +154,7 @@ export function receive(chat, event) {
   if (event.name === "session.message" && event.message) addMessage(chat, event.message);
   if (event.name === "sessions.changed" && event.session) {
     takeRow(chat, event.session);
+    if (event.reason?.endsWith("restore")) loadChat(chat);
     refreshList(chat.account);
   }
   refreshPending(chat);
@@ -162,9 +163,10 @@ export function receive(chat, event) {
 /** @param {Chat} chat @param {Message} message */
 function addMessage(chat, message) {
   const { id, runId, replaces } = message.__openclaw;
-  if (chat.messages.some((each) => idOf(each) === id)) return;
+  if (chat.excerpt || chat.messages.some((each) => idOf(each) === id)) return;
   if (replaces) return void loadChat(chat);
   chat.messages.push(message);
+  if (chat.isFollowed && chat.messages.length > MAX_FOLLOWED) dropEarliest(chat);
   chat.sent.delete(runId ?? "");
   // The event's text may be cut short, where the reply on screen is whole.
   const { live } = chat;
@@ -175,6 +177,21 @@ function addMessage(chat, message) {
   }
   parseLive(chat);
   refreshContents(chat);
+}
+
+/** @param {Chat} chat */
+function dropEarliest(chat) {
+  for (const dropped of chat.messages.slice(0, PAGE)) {
+    const message = chat.whole.get(idOf(dropped)) ?? dropped;
+    for (const block of blocksOf(message)) {
+      URL.revokeObjectURL(chat.files.get(block) ?? "");
+      chat.files.delete(block);
+    }
+    chat.trees.delete(textOf(message));
+    chat.whole.delete(idOf(message));
+    chat.standIns.delete(idOf(message));
+  }
+  Object.assign(chat, { messages: chat.messages.slice(PAGE), hasEarlier: true });
 }
 
 /** @param {Chat} chat @param {SessionEvent} event */

@@ -7,6 +7,9 @@ import { attempt, refresher } from "./effort.js";
 
 /** @import { Chat } from "../state.js" */
 
+export const PAGE = 60;
+/** How much of each text a page of history has. The rest is read one message at a time. */
+export const MAX_CHARS = 100_000;
 /** The limit of `markdown.parse`. A longer text is shown as it was written. */
 const MAX_PARSED_CHARS = 200_000;
 const PICTURES = ["image/png", "image/jpeg", "image/gif", "image/webp"];
@@ -19,10 +22,12 @@ export const refreshContents = refresher(async (/** @type {Chat} */ chat) => {
     if (chat.isOnScreen && isWantedWhole(message) && !chat.whole.has(idOf(message))) await readWhole(chat, message);
   }
   await parseMessages(chat, chat.messages);
-  await Promise.all(unansweredRuns(chat).map(async (runId) => {
+  for (const runId of unansweredRuns(chat).toReversed()) {
+    if (!chat.isOnScreen) return;
     const ending = await chat.gateway.call("agent.wait", { sessionKey: chat.key, runId, timeoutMs: 0 });
     if (!chat.row.activeRunIds?.includes(runId)) chat.endings.set(runId, ending);
-  }));
+    changed();
+  }
 });
 
 /** A tool's long result is read only when someone asks. @param {Message} message */
@@ -36,7 +41,7 @@ export const showWhole = (chat, message) => attempt(chat, "read the message", ()
 
 /** @param {Chat} chat @param {Message} cut */
 async function readWhole(chat, cut) {
-  const params = { sessionKey: chat.key, messageId: idOf(cut) };
+  const params = { sessionKey: chat.key, messageId: idOf(cut), pastId: chat.excerpt?.pastId };
   const { message = cut } = await chat.gateway.call("chat.message.get", params);
   await parseMessages(chat, [message]);
   if (!chat.isOnScreen) return;

@@ -7,6 +7,13 @@ import { changed } from "../state.js";
 
 const TOAST_MS = 8000;
 const PAUSE_MS = 100;
+/** A poll rests this many times as long as it took, so a slow read cannot keep a gateway busy. */
+const REST_FACTOR = 8;
+
+/**
+ * @template T
+ * @typedef {((owner: T) => Promise<void>) & {ifRested: (owner: T) => void}} Refresh
+ */
 
 /** @param {Account} account @param {string} text */
 export function tell(account, text) {
@@ -47,26 +54,34 @@ export async function attempt(owner, name, work) {
  * meanwhile share one more run. A lost connection ends it quietly, since reconnecting refreshes all.
  * @template {Account | Chat} T
  * @param {(owner: T) => Promise<unknown>} read
- * @returns {(owner: T) => Promise<void>}
+ * @returns {Refresh<T>}
  */
 export function refresher(read) {
   /** @type {WeakMap<T, "running" | "wanted again">} */
   const phases = new WeakMap();
-  return async (owner) => {
+  /** @type {WeakMap<T, number>} */
+  const restsUntil = new WeakMap();
+  const refresh = async (/** @type {T} */ owner) => {
     if (phases.has(owner)) return void phases.set(owner, "wanted again");
     do {
       phases.set(owner, "running");
+      const startedAt = performance.now();
       try {
         await read(owner);
       } catch (error) {
         if (error instanceof Refusal) tell("account" in owner ? owner.account : owner, error.message);
         else if (!(error instanceof Offline)) reportError(error);
       }
+      restsUntil.set(owner, performance.now() + REST_FACTOR * (performance.now() - startedAt));
       changed();
       if (phases.get(owner) !== "running") await new Promise((wake) => setTimeout(wake, PAUSE_MS));
     } while (phases.get(owner) !== "running");
     phases.delete(owner);
   };
+  const ifRested = (/** @type {T} */ owner) => {
+    if (!phases.has(owner) && performance.now() >= (restsUntil.get(owner) ?? 0)) refresh(owner);
+  };
+  return Object.assign(refresh, { ifRested });
 }
 
 /**

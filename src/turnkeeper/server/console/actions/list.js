@@ -6,13 +6,24 @@ import { refresher } from "./effort.js";
 /** @import { Account, SessionList } from "../state.js" */
 
 export const PAGE = 50;
+const MIN_QUERY_CHARS = 2;
+/** An end user may have 64 requests in flight. */
+const DESCRIBED_AT_ONCE = 25;
 
 /** @param {Account} account @param {Partial<SessionList>} fields */
 export function changeList(account, fields) {
   Object.assign(account.list, { offset: 0 }, fields);
   changed();
   refreshList(account);
+  refreshHits(account);
 }
+
+export const refreshHits = refresher(async (/** @type {Account} */ { gateway, list }) => {
+  const query = list.search;
+  if (query.trim().length < MIN_QUERY_CHARS) return void (list.hits = undefined);
+  const hits = await gateway.call("sessions.search", { query, limit: PAGE });
+  if (query === list.search) list.hits = hits;
+});
 
 export const refreshList = refresher(async (/** @type {Account} */ account) => {
   const { gateway, list } = account;
@@ -35,12 +46,18 @@ export const refreshList = refresher(async (/** @type {Account} */ account) => {
 /** A row's first and last words come from its transcript, so only changed rows are asked for.
  * @param {Account} account @param {Row[]} rows */
 async function describe({ gateway, list }, rows) {
-  const described = await Promise.all(rows.map(async (row) => {
-    const known = list.described.get(row.key);
-    if (known && known.updatedAt === row.updatedAt && known.hasActiveRun === row.hasActiveRun) return known;
-    const params = { key: row.key, includeDerivedTitles: true, includeLastMessage: true };
+  const { described } = list;
+  for (const key of described.keys()) if (!rows.some((row) => row.key === key)) described.delete(key);
+  const stale = rows.filter(({ key, updatedAt, hasActiveRun }) => {
+    const known = described.get(key);
+    return !known || known.updatedAt !== updatedAt || known.hasActiveRun !== hasActiveRun;
+  });
+  while (stale.length) {
     // One transcript that cannot be read must not hide the others.
-    return (await gateway.call("sessions.describe", params).catch(() => undefined))?.session ?? row;
-  }));
-  list.described = new Map(described.map((row) => [row.key, row]));
+    await Promise.allSettled(stale.splice(0, DESCRIBED_AT_ONCE).map(async ({ key }) => {
+      const { session } = await gateway.call("sessions.describe", { key, includeDerivedTitles: true, includeLastMessage: true });
+      if (session) described.set(key, session);
+    }));
+    changed();
+  }
 }

@@ -46,7 +46,7 @@ export const flushOutbox = refresher(async (/** @type {Account} */ account) => {
     } catch (error) {
       if (!(error instanceof Refusal)) throw error;
       tell(account, `Could not send: ${error.message}`);
-      setDraft(account, unsent.key, [text, account.drafts.get(unsent.key)].filter(Boolean).join("\n"));
+      setDraft(account, unsent.key, [account.drafts.get(unsent.key), text].filter(Boolean).join("\n"));
     }
     account.outbox = account.outbox.filter((each) => each !== unsent);
     keep();

@@ -1,6 +1,5 @@
 // Changes to the open session as a whole. None of them can bring back one that has been removed.
 
-import { page } from "../state.js";
 import { isUnread, link, several, titleOf } from "../words.js";
 import { refreshPending } from "./chat.js";
 import { ask, attempt, refresher, tell } from "./effort.js";
@@ -23,7 +22,7 @@ export function markUnread(chat) {
 export function markSeen(chat) {
   const { row } = chat;
   const isVisible = !document.hidden && document.getElementById("scroller")?.checkVisibility();
-  if (!isVisible || page.route.past || chat.phase !== "open" || !chat.gateway.isUp) return;
+  if (!isVisible || chat.excerpt || chat.phase !== "open" || !chat.gateway.isUp) return;
   const isHeld = row.markedUnreadAt && !chat.wasChosen;
   chat.wasChosen = false;
   const news = [row.lastInteractionAt, row.lastActivityAt, row.markedUnreadAt].join();
@@ -58,6 +57,23 @@ export const remove = (chat) => attempt(chat, "delete", async () => {
   });
   if (answer) await chat.gateway.call(answer.isChecked ? "sessions.erase" : "sessions.delete", { key: chat.key });
   refreshPending(chat);
+});
+
+/** Save all that is stored of the session as a file. @param {Chat} chat @param {"markdown" | "json"} format */
+export const exportChat = (chat, format) => attempt(chat, "export", async () => {
+  const parts = [];
+  /** @type {string | undefined} */
+  let cursor;
+  do {
+    /** @type {Results["customers.export"]} */
+    const part = await chat.gateway.call("customers.export", { what: chat.key, format, cursor });
+    parts.push(part.text);
+    cursor = part.cursor;
+  } while (cursor);
+  const href = URL.createObjectURL(new Blob(parts, { type: "application/octet-stream" }));
+  const download = `${chat.key.replace(/[^\w-]+/g, "-")}.${format === "json" ? "json" : "md"}`;
+  Object.assign(document.createElement("a"), { href, download }).click();
+  URL.revokeObjectURL(href);
 });
 
 /** @param {Chat} chat */

@@ -22,7 +22,7 @@ export function app({ account, route, refusal }) {
   return [
     h("div", { id: "app", key: account.secret, "data-view": view, class: isInspected && "inspected" },
       sidebar(account, route),
-      wholePane ? wholePane(account, route) : chat && chatPane(chat, route),
+      wholePane ? wholePane(account, route) : chat && chatPane(chat),
       isInspected && inspectorPane(chat),
       h("div", { id: "floating" },
         account.hasLostConnection && h("p", { id: "offline", role: "status" }, "Connection lost. Reconnecting…"),

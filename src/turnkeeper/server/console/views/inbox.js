@@ -2,7 +2,7 @@
 
 import { approve, deny } from "../actions/inbox.js";
 import { h } from "../dom.js";
-import { dotted, duration, link, moment, titleOf } from "../words.js";
+import { dotted, duration, json, link, moment, titleOf } from "../words.js";
 import { button, folded, iconButton, nothing, verbatim } from "./controls.js";
 
 /** @import { Account, Route } from "../state.js" */
@@ -33,7 +33,7 @@ export function waitCard(account, wait, said) {
   return h("section", { class: "wait", key: id, "aria-label": tool },
     h("div", { class: "line" }, h("b", { class: "grow" }, tool), said && chatLink(account, wait)),
     h("small", {}, dotted(sender && `For ${sender.name ?? sender.id}`, moment(createdAt), `expires in ${duration(expiresAt - Date.now())}`)),
-    verbatim(JSON.stringify(wait.arguments, null, 2)),
+    verbatim(json(wait.arguments)),
     spoken?.length && h("ul", { class: "said" }, spoken.map(({ role, text }) =>
       h("li", { dir: "auto" }, h("b", {}, role === "user" ? "Person " : "Assistant "), text))),
     h("div", { class: "actions" }, isOurs
@@ -46,6 +46,6 @@ function settledWait(account, wait) {
   const { id, tool, status, decidedBy, decidedAt, createdAt, reason, ran } = wait;
   const label = [h("em", { class: `tag ${["approved", "resolved"].includes(status) ? "good" : ""}` }, status), " ", h("b", {}, tool)];
   return folded(id, label, dotted(decidedBy && `by ${decidedBy}`, moment(decidedAt ?? createdAt)),
-    verbatim(JSON.stringify(wait.arguments, null, 2)),
+    verbatim(json(wait.arguments)),
     h("p", { class: "ways" }, chatLink(account, wait), h("small", {}, dotted(wait.kind === "approval" && (ran ? "The tool ran" : "The tool did not run"), reason))));
 }

@@ -3,7 +3,7 @@
 import { showMoreOfRequest, showTab } from "../actions/inspector.js";
 import { branch, compact, goBack } from "../actions/session.js";
 import { h } from "../dom.js";
-import { count, dotted, duration, link, moment, several, short, titleOf } from "../words.js";
+import { count, dotted, duration, json, link, moment, several, short, titleOf } from "../words.js";
 import { chart } from "./chart.js";
 import { button, folded, iconButton, nothing, tiles, verbatim } from "./controls.js";
 
@@ -16,6 +16,8 @@ const PARTS = { system: "System prompt", tools: "Tools", summary: "Summary", mes
 const REASONS = { manual: "by hand", "overflow-retry": "overflow", "auto-threshold": "automatic" };
 /** @type {Record<string, string>} */
 const ROLES = { user: "User", assistant: "Assistant", toolResult: "Tool result" };
+/** @type {Record<string, string>} */
+const ENDINGS = { reset: "Reset", restore: "Left by going back", navigate: "Left by going back", compact: "Compacted" };
 const WHOLE_CHARS = 25_000_000;
 
 /** @param {Chat} chat */
@@ -58,8 +60,15 @@ function context(chat) {
     h("div", { id: "compactions" },
       tokens?.compactions.map((each, at) => compaction(chat, each, at)).toReversed(),
       tokens?.compactions.length === 0 && nothing("None so far.")),
+    chat.pasts.length > 0 && [heading("Earlier conversations"), h("div", { id: "pasts" }, chat.pasts.map((each) => past(chat, each)))],
   ];
 }
+
+/** @param {Chat} chat @param {Past} past */
+const past = (chat, { id, reason, endedAt, messages, preview }) =>
+  h("a", { class: "actor", key: id, href: link({ session: chat.name, past: id }), "aria-current": chat.excerpt?.pastId === id },
+    h("span", { class: "line" }, h("b", { class: "grow", dir: "auto" }, preview)),
+    h("small", {}, dotted(ENDINGS[reason], moment(endedAt), several(messages, "message"))));
 
 /** @param {NextRequest} request */
 function meter({ used: { tokens, isCounted, windowTokens, triggerTokens, model }, estimates }) {
@@ -106,7 +115,7 @@ function nextRequest(chat) {
     summary && folded("summary", "Summary", about(estimates.summary), verbatim(summary)),
     heading("Tools", about(estimates.tools)),
     tools.map(({ name, description, parameters }) =>
-      folded(`tool-${name}`, name, "", verbatim(`${description}\n\n${JSON.stringify(parameters, null, 2)}`))),
+      folded(`tool-${name}`, name, "", verbatim(`${description}\n\n${json(parameters)}`))),
     heading("Messages", about(estimates.messages)),
     omittedMessages && button(`Show ${several(omittedMessages, "earlier message")}`, () => showMoreOfRequest(chat, { limit: Infinity })),
     messages.map(message),

@@ -7,8 +7,14 @@ import { h } from "../dom.js";
 const SIMPLE = new Set(["p", "blockquote", "ul", "li", "thead", "tbody", "tr", "strong", "em", "s", "code", "br", "hr"]);
 const LINKABLE = /^(https?:\/\/|mailto:)/i;
 
+/** @type {WeakMap<MarkdownNode[], Content>} A draw skips a shape that it has drawn before. */
+const shapes = new WeakMap();
+
 /** @param {MarkdownNode[]} tree */
-export const markdown = (tree) => h("div", { class: "text markdown", dir: "auto" }, tree.map(element));
+export function markdown(tree) {
+  if (!shapes.has(tree)) shapes.set(tree, h("div", { class: "text markdown", dir: "auto" }, tree.map(element)));
+  return shapes.get(tree);
+}
 
 /** @param {MarkdownNode} node @returns {Content} */
 function element(node) {

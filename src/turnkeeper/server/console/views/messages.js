@@ -3,7 +3,7 @@
 import { isPicture, showWhole } from "../actions/contents.js";
 import { edit, regenerate, retry, stop } from "../actions/sending.js";
 import { h } from "../dom.js";
-import { blocksOf, dotted, idOf, moment, textOf } from "../words.js";
+import { blocksOf, dotted, idOf, json, moment, textOf } from "../words.js";
 import { button, folded, icon, verbatim } from "./controls.js";
 import { markdown } from "./markdown.js";
 
@@ -48,7 +48,7 @@ function said(chat, message, isUnanswered) {
   const text = failure && role !== "user" && textOf(message).includes(failure) ? "" : textOf(message);
   const tree = role === "assistant" && (chat.trees.get(text) ?? chat.standIns.get(id));
   const author = sender?.name ?? sender?.id ?? (failure ? "" : (AUTHORS[model] ?? model));
-  const mayAct = !chat.isRunning && !chat.row.archived;
+  const mayAct = !(chat.isRunning || chat.excerpt || chat.row.archived || chat.row.paused);
   const last = chat.messages.at(-1)?.__openclaw;
   const blocks = blocksOf(message);
   return [
@@ -68,7 +68,7 @@ function said(chat, message, isUnanswered) {
 /** @param {Chat} chat @param {Block} block @returns {Content} */
 function attachment(chat, block) {
   if (block.type === "toolCall") {
-    return folded(block.id ?? "", `Called ${block.name}`, "", block.arguments !== undefined && verbatim(JSON.stringify(block.arguments, null, 2)));
+    return folded(block.id ?? "", `Called ${block.name}`, "", block.arguments !== undefined && verbatim(json(block.arguments)));
   }
   if (block.type !== "image" && block.type !== "document") return undefined;
   const address = chat.files.get(block);

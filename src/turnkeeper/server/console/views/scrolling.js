@@ -46,5 +46,6 @@ export function keepingPlace(chat, redraw) {
     target.scrollIntoView({ block: "center" });
   }
   if (target || chat.scrollTo === "end") chat.scrollTo = undefined;
+  chat.isFollowed = !leftBehind.has(scroller);
   follow(scroller);
 }

@@ -33,7 +33,8 @@ export function sidebar(account, route) {
     h("div", { id: "found", key: `${list.filter} ${list.offset}` },
       h("ul", { id: "sessions" },
         rows?.map((row, at) => item(account, route, row, at)),
-        rows?.length === 0 && h("li", { class: "none" }, list.search ? "No name matches." : "No sessions here."))),
+        rows?.length === 0 && h("li", { class: "none" }, list.search ? "No name matches." : "No sessions here.")),
+      list.hits && hits(list.hits, list.search)),
     pager(account),
     isOperator && pulse(account, route));
 }
@@ -75,6 +76,32 @@ function item(account, route, row, at) {
         ["failed", "timeout"].includes(row.status ?? "") && tag("failed", "bad"),
         row.hasActiveRun && !row.parked && dot("running"),
         account.isOperator && isUnread(row) && dot("unread"))));
+}
+
+/** @param {Hits} found @param {string} search */
+function hits({ results, indexing }, search) {
+  return [
+    h("h2", {}, "In messages"),
+    indexing && h("p", { id: "indexing", class: "none", role: "status" },
+      `Indexed ${count(indexing.done)} of ${count(indexing.total)} sessions so far`,
+      h("progress", { value: indexing.done, max: indexing.total })),
+    h("ul", { id: "hits" }, results.map(({ sessionKey, sessionInfo, messageId, text, timestamp }) =>
+      h("li", { key: sessionKey },
+        h("a", { href: link({ session: sessionKey, message: messageId }), title: sessionKey },
+          h("span", { class: "line" }, h("b", { dir: "auto" }, titleOf(sessionInfo)), h("time", {}, age(timestamp))),
+          h("small", { dir: "auto" }, passage(text, search)))))),
+    !results.length && !indexing && h("p", { class: "none" }, "No message matches."),
+  ];
+}
+
+/** The part of `text` around the first word of the search, with every such word marked.
+ * @param {string} text @param {string} search */
+function passage(text, search) {
+  const words = search.match(/[\p{L}\p{N}]+/gu) ?? [];
+  const pattern = new RegExp(`(${words.join("|") || "$^"})`, "iu");
+  const start = Math.max(text.search(pattern) - 30, 0);
+  const part = `${start ? "…" : ""}${text.slice(start, start + 160)}`;
+  return part.split(pattern).map((piece, at) => (at % 2 ? h("mark", {}, piece) : piece));
 }
 
 /** @param {Account} account */
