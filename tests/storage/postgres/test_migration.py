@@ -55,7 +55,9 @@ def used(tmp_path):
         put_rows(world.folder, {"global": {"sessionId": "legacy", "odd": 1.0}})
         async with world.open_and_kill() as runtime:
             storage, routed = runtime.storage, runtime.route(Inbound("sms", "1"))
-            await say(routed, "x" * 1_500_000, idempotency_key="big", respond=False)
+            await say(
+                runtime.session(routed.key), "x" * 1_500_000, idempotency_key="big", respond=False
+            )
             await routed.reset()
             await say(routed, "routed")
             await say(runtime.session(), "one", idempotency_key="one")
