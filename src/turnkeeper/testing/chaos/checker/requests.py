@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from turnkeeper.testing.chaos.checker.ledger import (
     NEVER,
+    OUT_OF_TOUCH,
     REASONING,
     REWINDS,
     SUMMARISED_NAVIGATION,
@@ -163,6 +164,7 @@ def _first_of_the_day(ledger: Ledger, session: str, jump: int, now: float) -> fl
             message = ledger.messages[session, work.key]
             arrived = message.earliest
             is_resumed = message.retries or any(arrived < at < work.began for at in crashes)
-            if arrived > jump and not (is_resumed or message.follows):
+            may_be_taken_over = ledger.faults_during(message, *OUT_OF_TOUCH)
+            if arrived > jump and not (is_resumed or may_be_taken_over or message.follows):
                 return message.latest
     return NEVER
