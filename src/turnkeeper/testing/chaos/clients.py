@@ -38,6 +38,7 @@ from turnkeeper.testing.chaos.checker.rewinds import (
     check_restore,
     check_trim,
 )
+from turnkeeper.testing.chaos.checker.search import check_search
 from turnkeeper.testing.chaos.checker.verdict import Promise
 from turnkeeper.testing.chaos.checker.waits import GONE
 from turnkeeper.testing.chaos.stage import InjectedError, Node, Stage, current_node
@@ -268,6 +269,16 @@ class Clients:
         if not self._ledger.may_be_erased(session, call.asked):
             transcripts = stage.witness.transcripts()
             check_restore(stage.verdict, transcripts, call, row.session_id, before=before)
+
+    async def search_all(self, session: str) -> None:
+        """Search all sessions for one of this session's messages."""
+        ledger = self._ledger
+        messages = [each for each in ledger.messages_of(session) if each.has_text]
+        if messages := [each for each in messages if not each.is_command]:
+            message = self._random.choice(messages)
+            searching = self._runtime.search(message.tag)
+            call, hits = await self._call("search of all", session, message.tag, searching)
+            check_search(ledger, self._stage.verdict, call, message, hits)
 
     async def fork(self, session: str, parent: str) -> None:
         self._ledger.parents[session] = parent

@@ -63,6 +63,7 @@ def settings_of(seed: int) -> Settings:
         model_seconds=chance.choice((0.01, 0.2, 0.8)),
         rates={fault: rate for fault, rate in _CALL_FAULTS.items() if chance.random() < 0.4},
         wait_seconds=chance.choice((0, 0, 0, 4, 20, _WEEK_SECONDS, _WEEK_SECONDS)),
+        searches=chance.random() < 0.15,
     )
 
 
@@ -94,6 +95,8 @@ class Moves:
         if self._trial.settings.wait_seconds:
             always |= {self._send: 20, self._order: 12, self._decide: 10, self._read_wait: 3}
             always[self._pause] = self._pick((0, 0, 3))
+        if self._trial.settings.searches:
+            always[each(Clients.search_all)] = 8
         optional = self.optional().items()
         return always | {move: n for move, n in optional if self._random.random() < 0.5}
 

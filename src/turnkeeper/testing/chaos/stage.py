@@ -40,6 +40,8 @@ class Settings:
     outage_seconds: int = 1800
     wait_seconds: int = 0
     """After how long a wait expires. With 0 there are no tools that wait."""
+    searches: bool = False
+    """Whether clients search all sessions, so that there is an index."""
     order: tuple[str, str | None] | None = None
     """The tool and the approver of every call that may wait, if they are not left to chance."""
     rotates: bool = False
