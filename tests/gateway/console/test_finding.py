@@ -45,6 +45,20 @@ def test_a_hit_far_back_opens_in_its_place_and_leads_both_ways(page, tmp_path, e
         expect(page.locator(SAID).last).to_have_text("re: meanwhile")
 
 
+def test_an_end_user_finds_only_their_own_words_and_jumps_to_them(page, tmp_path, expect):
+    async def seed():
+        World(tmp_path / "long").seed(exchange(150), "agent:main:web:bob:1")
+
+    trio.run(seed)
+    with Stage(tmp_path / "long") as stage:
+        stage.say("web:ann:1", "m20")
+        enter(page, stage.link_for(stage.end_user("bob")[0]))
+        page.fill("#search", "m20")
+        expect(page.locator("#hits b")).to_have_text(["web:bob:1"])
+        page.click("#hits a")
+        expect(page.locator(".hit")).to_be_in_viewport()
+
+
 def test_the_conversation_before_a_reset_is_read_and_returned_to(page, stage, expect):
     stage.say("main", "before")
     enter(page, stage.link)

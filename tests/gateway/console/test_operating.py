@@ -178,6 +178,9 @@ def test_a_chat_is_taken_over_answered_handed_back_edited_and_regenerated(page, 
     send(page, "Yes, a person.")
     expect(page.locator(".assistant").last).to_contain_text(re.compile("Yes, a person.*Staff"))
     assert len(stage.model.requests) == 2
+    send(page, "/status")
+    expect(page.locator(".note")).to_contain_text("Session: agent:main:main")
+    expect(page.locator(".assistant").last).to_contain_text("Yes, a person")
     press(page, "Hand back")
     expect(page.get_by_text("Take over")).to_be_visible()
     page.locator(".user").first.get_by_text("Edit").click()

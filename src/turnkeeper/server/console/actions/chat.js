@@ -7,6 +7,7 @@ import { MAX_CHARS, PAGE, parseLive, parseMessages, refreshContents } from "./co
 import { refresher, tell } from "./effort.js";
 import { refreshInspector } from "./inspector.js";
 import { refreshList } from "./list.js";
+import { pageBackToHit } from "./past.js";
 
 /** @import { Account, Aside } from "../state.js" */
 
@@ -63,8 +64,9 @@ export const loadChat = refresher(async (/** @type {Chat} */ chat) => {
   for (const event of backlog) receive(chat, event);
   refreshPending(chat);
   refreshInspector(chat);
-  if (!chat.account.isOperator || chat.phase !== "open") return;
+  if (chat.phase !== "open") return;
   changed();
+  if (!chat.account.isOperator) return pageBackToHit(chat);
   chat.pasts = (await chat.gateway.call("sessions.past.list", { key: chat.key })).past;
 });
 

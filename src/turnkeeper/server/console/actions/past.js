@@ -25,6 +25,15 @@ export const showMore = (chat, side) => attempt(chat, `read ${side} messages`, a
   refreshContents(chat);
 });
 
+/** An end user may not read `around` a message, so their page reads back to it. @param {Chat} chat */
+export async function pageBackToHit(chat) {
+  const isMissing = () => chat.scrollTo && chat.place.message && !chat.messages.map(idOf).includes(chat.place.message);
+  for (let known = 0; known < chat.messages.length && chat.hasEarlier && chat.isOnScreen && isMissing();) {
+    known = chat.messages.length;
+    await showMore(chat, "earlier");
+  }
+}
+
 /** @param {Chat} chat @param {"earlier" | "later"} side */
 function pageTo({ messages, excerpt }, side) {
   if (!excerpt) return { offset: messages.length, limit: PAGE };

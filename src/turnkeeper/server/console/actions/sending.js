@@ -24,7 +24,8 @@ export function send(chat) {
   const { account, key } = chat;
   const text = account.drafts.get(key) ?? "";
   if (!text.trim()) return;
-  const method = speaksAsAssistant(chat) ? "chat.say" : "chat.send";
+  const isCommand = /^\s*\/[a-z]+(\s|$)/i.test(text); // It is for the gateway, and not the customer.
+  const method = speaksAsAssistant(chat) && !isCommand ? "chat.say" : "chat.send";
   account.outbox.push({ runId: `console-${newId()}`, key, text, method });
   chat.scrollTo = "end";
   setDraft(account, key, "");
