@@ -44,6 +44,14 @@ def holders(world, text):
     return [name for name in holding(world.state, text) if "all.sqlite" in name]
 
 
+def has_text(world, text):
+    """Whether a passage of the index has `text`, without searching and so catching up."""
+    if hasattr(world, "url"):
+        return "search_passages" in holders(world, text)
+    with closing(sqlite3.connect(index_file(world))) as database:
+        return text in repr(database.execute("SELECT * FROM search_passages").fetchall())
+
+
 @pytest.fixture
 def small_slices(monkeypatch):
     monkeypatch.setattr(search, "SLICE_SESSIONS", 4)
@@ -135,8 +143,9 @@ async def test_it_follows_resets_rotations_archiving_edits_and_deletes(world):
         await session.patch(archived=True)
         for word, keys in [("apple elder", ["a"]), ("banana", []), ("damson", [])]:
             assert await found(runtime, word) == keys
+        assert has_text(world, "elder")
         await session.delete()
-        assert not holders(world, "agent:main:a") or not hasattr(world, "url")
+        assert not has_text(world, "elder")
         await say(session, "fig")
         assert (await found(runtime, "apple"), await found(runtime, "fig")) == ([], ["a"])
 
@@ -213,7 +222,7 @@ async def test_clean_up_takes_what_it_removes_out_of_the_index(world, small_slic
     async with world.open(config) as runtime:
         assert await found(runtime, "apple") == ["a"]
         await runtime.cleanup(enforce=True)
-        assert not holders(world, "apple") or not hasattr(world, "url")
+        assert not has_text(world, "apple")
         assert (await found(runtime, "banana"), await found(runtime, "apple")) == (["a"], [])
 
 
