@@ -89,11 +89,6 @@ _HIT = msgspec.json.Decoder(Hit)
 class SearchIndex(PassageReader):
     """For one transaction."""
 
-    newest_with_words: str
-    """A statement that selects `p.id, p.session` from the passages `p` that have all the words of
-    its first parameter and an id below its second, newest first. `{}` stands for more conditions.
-    """
-
     def __init__(self, sql: Sql, disk: FileReader, layout: Layout) -> None:
         super().__init__(disk)
         self._sql, self._layout = sql, layout
@@ -104,8 +99,18 @@ class SearchIndex(PassageReader):
         """By session and `_identity`: a message's file, and its passages."""
 
     @abstractmethod
-    def as_parameter(self, words: Sequence[str]) -> str:
-        """`words` as `newest_with_words` takes them."""
+    def newest_with_words(
+        self,
+        words: Sequence[str],
+        before: int,
+        conditions: str,
+        parameters: Sequence[object],
+        limit: int,
+    ) -> list[tuple[int, int]]:
+        """The id and session of the newest passages `p` that have all `words`.
+
+        Their ids are below `before`. `conditions` are more that they meet, each after an `AND`.
+        """
 
     def _prefetch(self, paths: Sequence[str], *, with_text: bool) -> None:
         """These files are about to be looked at. A backend may fetch them together."""
@@ -287,26 +292,16 @@ class _Finder:
             found = for_each_row(sql, statement, [(key,) for key in scope.keys])
             self._conditions += f" AND p.session IN ({_listed([id_ for (id_,) in found])})"
         if scope.agent_id:
-            self._conditions += (
-                " AND (SELECT agent_id FROM search_sessions AS s WHERE s.id = p.session) = ?"
-            )
+            self._conditions += """ AND EXISTS
+            (SELECT 1 FROM search_sessions AS s WHERE s.id = p.session AND agent_id = ?)"""
             self._parameters.append(scope.agent_id)
 
     def matches(self, words: Sequence[str]) -> Iterator[_Match]:
         """Those that have all of `words`, newest first."""
-        if self._scope.keys is None:
-            statement, sought = self._index.newest_with_words, [self._index.as_parameter(words)]
-        else:
-            # Only these sessions are read, so the others do not even change how long it takes.
-            # `+ 0` keeps the planner from walking all passages in the order of their ids.
-            statement = f"""SELECT p.id, p.session FROM search_passages AS p
-            WHERE {" AND ".join(["p.words LIKE ?"] * len(words))} AND p.id + 0 < ? {{}}
-            ORDER BY p.id + 0 DESC"""
-            sought = [f"% {word} %" for word in words]
-        statement = f"{statement.replace('{}', self._conditions)} LIMIT {_PAGE_PASSAGES}"
+        newest = self._index.newest_with_words if self._scope.keys is None else self._scan
         before = _LAST_PLACE
         while True:
-            page = self._sql.execute(statement, (*sought, before, *self._parameters)).fetchall()
+            page = newest(words, before, self._conditions, self._parameters, _PAGE_PASSAGES)
             yield from map(_Match._make, page)
             if len(page) < _PAGE_PASSAGES:
                 return
@@ -328,6 +323,23 @@ class _Finder:
                 sessions = self._having(word, sessions)
         kept = [session for session in places if session in sessions]
         return {session: places[session] for session in kept[:most]}
+
+    def _scan(
+        self,
+        words: Sequence[str],
+        before: int,
+        conditions: str,
+        parameters: Sequence[object],
+        limit: int,
+    ) -> list[tuple[int, int]]:
+        """As `newest_with_words`. It reads only the scope's sessions, so the others do not even
+        change how long it takes. `+ 0` keeps a planner from walking all passages by their ids.
+        """
+        statement = f"""SELECT p.id, p.session FROM search_passages AS p
+        WHERE {"p.words LIKE ? AND " * len(words)} p.id + 0 < ? {conditions}
+        ORDER BY p.id + 0 DESC LIMIT ?"""
+        patterns = [f"% {word} %" for word in words]
+        return self._sql.execute(statement, (*patterns, before, *parameters, limit)).fetchall()
 
     def _having(self, word: str, sessions: Collection[int]) -> set[int]:
         statement = f"""SELECT id FROM search_sessions AS candidate

@@ -48,12 +48,20 @@ INSERT INTO search_words (search_words) VALUES ('optimize');"""
 
 
 class FileSearchIndex(SearchIndex):
-    newest_with_words = """SELECT p.id, p.session
-    FROM search_words CROSS JOIN search_passages AS p ON p.id = search_words.rowid
-    WHERE search_words MATCH ? AND search_words.rowid < ? {} ORDER BY search_words.rowid DESC"""
-
-    def as_parameter(self, words: Sequence[str]) -> str:
-        return " ".join(f'"{word}"' for word in words)
+    def newest_with_words(
+        self,
+        words: Sequence[str],
+        before: int,
+        conditions: str,
+        parameters: Sequence[object],
+        limit: int,
+    ) -> list[tuple[int, int]]:
+        statement = f"""SELECT p.id, p.session
+        FROM search_words CROSS JOIN search_passages AS p ON p.id = search_words.rowid
+        WHERE search_words MATCH ? AND search_words.rowid < ? {conditions}
+        ORDER BY search_words.rowid DESC LIMIT ?"""
+        expression = " ".join(f'"{word}"' for word in words)
+        return self._sql.execute(statement, (expression, before, *parameters, limit)).fetchall()
 
 
 def use_index(disk: Disk, layout: Layout, job: Callable[[SearchIndex], T]) -> T:
