@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import trio
 
-from tests.world import path_of
+from tests.world import World, path_of
 from turnkeeper import open_runtime
 from turnkeeper.server.server import open_gateway
 from turnkeeper.testing import ScriptedModel
@@ -130,6 +130,15 @@ class Stage:
         self.model.script.append(summary)
         self.on(key, lambda session: session.compact())
         self.say(key, "afterwards")
+
+
+def seed(state, *args, **row):
+    """Write a session before its gateway starts, as `World.seed` does."""
+
+    async def write():
+        World(state).seed(*args, **row)
+
+    trio.run(write)
 
 
 def enter(page, link):

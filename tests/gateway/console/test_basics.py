@@ -1,10 +1,9 @@
 """Signing in, sending, stopping, and the session's menu."""
 
 import pytest
-import trio
 
-from tests.gateway.console.stage import SAID, TOKEN, Stage, choose, enter, item, press, send
-from tests.world import World, exchange, hang, texts
+from tests.gateway.console.stage import SAID, TOKEN, Stage, choose, enter, item, press, seed, send
+from tests.world import exchange, hang, texts
 from turnkeeper.errors import ModelError
 from turnkeeper.testing.model import call
 
@@ -154,10 +153,7 @@ def test_it_reconnects_and_sends_what_was_written_meanwhile_once(page, stage, ex
 
 
 def test_a_long_transcript_is_read_a_page_at_a_time(page, tmp_path, expect):
-    async def seed():
-        World(tmp_path / "long").seed(exchange(1000))
-
-    trio.run(seed)
+    seed(tmp_path / "long", exchange(1000))
     with Stage(tmp_path / "long") as stage:
         enter(page, stage.link)
         expect(page.locator(SAID)).to_have_count(60)

@@ -3,10 +3,9 @@
 from pathlib import Path
 
 import pytest
-import trio
 
-from tests.gateway.console.stage import SAID, Stage, choose, enter, press, send
-from tests.world import World, exchange, texts
+from tests.gateway.console.stage import SAID, Stage, choose, enter, press, seed, send
+from tests.world import exchange, texts
 
 pytestmark = pytest.mark.browser
 
@@ -26,10 +25,7 @@ def test_a_search_finds_words_in_any_order_in_names_and_messages_and_archives(pa
 
 
 def test_a_hit_far_back_opens_in_its_place_and_leads_both_ways(page, tmp_path, expect):
-    async def seed():
-        World(tmp_path / "long").seed(exchange(400))
-
-    trio.run(seed)
+    seed(tmp_path / "long", exchange(400))
     with Stage(tmp_path / "long") as stage:
         enter(page, stage.link)
         page.fill("#search", "m200")
@@ -46,10 +42,7 @@ def test_a_hit_far_back_opens_in_its_place_and_leads_both_ways(page, tmp_path, e
 
 
 def test_an_end_user_finds_only_their_own_words_and_jumps_to_them(page, tmp_path, expect):
-    async def seed():
-        World(tmp_path / "long").seed(exchange(150), "agent:main:web:bob:1")
-
-    trio.run(seed)
+    seed(tmp_path / "long", exchange(150), "agent:main:web:bob:1")
     with Stage(tmp_path / "long") as stage:
         stage.say("web:ann:1", "m20")
         enter(page, stage.link_for(stage.end_user("bob")[0]))

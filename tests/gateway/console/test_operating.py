@@ -3,12 +3,11 @@
 import re
 
 import pytest
-import trio
 from click.testing import CliRunner
 
 import turnkeeper
-from tests.gateway.console.stage import SAID, Stage, enter, item, press, send
-from tests.world import World, defaults, exchange, hang
+from tests.gateway.console.stage import SAID, Stage, enter, item, press, seed, send
+from tests.world import defaults, exchange, hang
 from turnkeeper.cli import main
 from turnkeeper.errors import ModelError
 from turnkeeper.testing import ScriptedModel
@@ -104,10 +103,7 @@ def test_the_meter_status_and_the_cli_give_one_number_on_a_branch_too(page, stag
 
 
 def test_the_next_request_is_whole_and_follows_the_prompt_and_a_reset(page, tmp_path, expect):
-    async def seed():
-        World(tmp_path / "long").seed(exchange(130))
-
-    trio.run(seed)
+    seed(tmp_path / "long", exchange(130))
     prompt = ["Old prompt."]
     with Stage(tmp_path / "long", instructions=lambda context: prompt[0]) as stage:
         stage.say("main", "word " * 2000 + "the end")
@@ -121,10 +117,7 @@ def test_the_next_request_is_whole_and_follows_the_prompt_and_a_reset(page, tmp_
         press(page, "Show all of it")
         expect(page.locator("[data-id=message-130]")).to_contain_text("the end")
 
-    async def seed_old():
-        World(tmp_path / "old").seed(exchange(4), sessionStartedAt=1)
-
-    trio.run(seed_old)
+    seed(tmp_path / "old", exchange(4), sessionStartedAt=1)
     with Stage(tmp_path / "old", config={"session": {"idleMinutes": 5}}) as stage:
         enter(page, stage.link)
         page.get_by_role("tab", name="Next request").click()

@@ -4,10 +4,9 @@ import base64
 from pathlib import Path
 
 import pytest
-import trio
 
-from tests.gateway.console.stage import SAID, Stage, choose, enter, item, send
-from tests.world import World, exchange
+from tests.gateway.console.stage import SAID, Stage, choose, enter, item, seed, send
+from tests.world import exchange
 
 pytestmark = pytest.mark.browser
 
@@ -61,10 +60,7 @@ def test_a_selection_outlasts_a_streaming_reply_which_ends_whole(page, stage, ex
 
 
 def test_a_reconnection_keeps_earlier_pages_and_the_place_in_them(page, tmp_path, expect):
-    async def seed():
-        World(tmp_path / "long").seed(exchange(200))
-
-    trio.run(seed)
+    seed(tmp_path / "long", exchange(200))
     with Stage(tmp_path / "long") as stage:
         enter(page, stage.link)
         page.click("#older")

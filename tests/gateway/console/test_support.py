@@ -2,10 +2,12 @@
 
 import pytest
 
+import turnkeeper
 from tests.gateway.peers import serving
 from tests.world import hang, say, until
 from turnkeeper.errors import InvalidRequestError, ModelError
 from turnkeeper.protocol.markdown import MAX_DEPTH, tree_of
+from turnkeeper.testing.model import call
 
 
 def test_markdown_becomes_a_tree_in_which_html_is_text():
@@ -75,3 +77,22 @@ async def test_compactions_that_were_gone_back_from_stay_so_after_a_new_one(worl
         await session.restore(second.checkpoint_id)
         made = (await session.token_history()).compactions
         assert [each.abandoned for each in made] == [False, False, True]
+
+
+async def test_waiting_sessions_and_settled_waits_are_listed(world):
+    @turnkeeper.tool(approval=True)
+    async def refund() -> str:
+        """Refund the order."""
+        return "Done."
+
+    async with serving(world, tools=[refund]) as site:
+        peer = await site.connect()
+        for key in ("a", "b"):
+            world.model.script.append(call("refund"))
+            await say(site.runtime.session(key), "refund it")
+        first, _ = await site.runtime.waits.list()
+        await (await site.runtime.waits.deny(first)).reply()
+        waiting = (await peer.call("sessions.list", state="waiting"))["sessions"]
+        settled = (await peer.call("waits.list", settled=True))["waits"]
+    assert [row["key"] for row in waiting] == ["agent:main:b"]
+    assert [(wait["id"], wait["status"]) for wait in settled] == [(first.id, "denied")]
