@@ -11,15 +11,10 @@ import anyio
 import psutil
 
 from tools.bench.load import Load, Turn, converse
-from tools.bench.script import Script, expect
+from tools.bench.script import Script, expect, look_up
 
 Ask = Callable[[str, str], Awaitable[str]]
 Record = Callable[[str, float, str], None]
-
-
-async def look_up(query: str) -> str:
-    """Look something up."""
-    return f"Nothing is known of {query}."
 
 
 @asynccontextmanager

@@ -19,6 +19,11 @@ class WrongAnswerError(Exception):
     """A target answered, but not as it should have. Its timing is worth nothing."""
 
 
+async def look_up(query: str) -> str:
+    """Look something up."""
+    return f"Nothing is known of {query}."
+
+
 def expect(what: str, found: object, wanted: object) -> None:
     if found != wanted:
         raise WrongAnswerError(f"{what}: wanted {wanted!r:.200}, found {found!r:.200}")

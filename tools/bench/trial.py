@@ -54,7 +54,8 @@ class Trial:
     bench: Bench
     target: str
     folder: Path
-    gateway_options: Sequence[str] = ()
+    has_tool: bool = False
+    """Whether Turnkeeper's gateway loads a tool. OpenClaw has its own."""
     figures: list[tuple[str, str, float]] = field(default_factory=list)
     start_seconds: float = 0
     """From the last gateway's launch to its `hello-ok`."""
@@ -108,7 +109,9 @@ class Trial:
         with socket.create_server(("127.0.0.1", 0)) as unused:
             self.port = unused.getsockname()[1]
         began, refusal = time.monotonic(), None
-        options = ["--port", str(self.port), *self.gateway_options]
+        options = ["--port", str(self.port)]
+        if self.has_tool and self.target == "turnkeeper":
+            options += ["--app", "tools.bench.app:app"]
         process = self._spawn([*(command or self.command), "gateway", *options])
         self.gateway_pid = process.pid
         while process.poll() is None and time.monotonic() - began < 180:

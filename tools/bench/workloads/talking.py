@@ -24,6 +24,7 @@ async def turns(trial: Trial) -> None:
         for line in output.splitlines():
             trial.record(*json.loads(line))
         return
+    trial.has_tool = True
     client = await trial.start_warm()
     await record_idle_turns(client.turn, seconds, trial.record)
     probe, health, cpu = await trial.connect(), list[float](), trial.cpu_seconds()

@@ -278,7 +278,8 @@ class Clients:
             message = self._random.choice(messages)
             searching = self._runtime.search(message.tag)
             call, hits = await self._call("search of all", session, message.tag, searching)
-            check_search(ledger, self._stage.verdict, call, message, hits)
+            keys = [hit.session_key for hit in hits]
+            check_search(ledger, self._stage.verdict, call, message, keys)
 
     async def fork(self, session: str, parent: str) -> None:
         self._ledger.parents[session] = parent

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from turnkeeper.runtime.handles.info import SessionHit
 from turnkeeper.testing.chaos.checker.ledger import Call, Ledger, Message
 from turnkeeper.testing.chaos.checker.verdict import Promise, Verdict
 
@@ -10,10 +9,10 @@ _REMOVALS = ("delete", "erase", "edit", "row deleted", "damaged line", "stale sa
 
 
 def check_search(
-    ledger: Ledger, verdict: Verdict, call: Call, message: Message, hits: Sequence[SessionHit]
+    ledger: Ledger, verdict: Verdict, call: Call, message: Message, keys: Sequence[str]
 ) -> None:
-    """`call` sought the tag of `message`."""
-    session, keys = message.session, [hit.session_key for hit in hits]
+    """`call` sought the tag of `message`, and found it in the sessions `keys`."""
+    session = message.session
     strangers = [key for key in keys if session not in ledger.lineage(key)]
     verdict.require(Promise.NO_LOSS_OR_LEAK, not strangers, f"{call} found it in {strangers}")
     for erase in ledger.find(session, "erase"):
