@@ -160,3 +160,15 @@ async def test_a_second_edit_of_a_message_is_refused_before_it_can_abort_the_fir
         with pytest.raises(InvalidRequestError, match="no message"):
             await session.edit(old, "second")
         assert (await first.reply()).text == "re: first"
+
+
+async def test_a_trim_aborts_no_edit_that_leaves_it_nothing_to_cut(world):
+    async with world.open(defaults(maxConcurrent=1)) as runtime:
+        session = runtime.session()
+        for text in ("one", "two", "three", "four"):
+            await say(session, text)
+        world.model.seconds = 10
+        await runtime.session("other").send("takes the only slot")
+        edit = await session.edit(await entry_of(session, "two"), "new")
+        assert await session.trim(6) is None
+        assert (await edit.reply()).text == "re: new"

@@ -8,7 +8,7 @@ import trio
 from msgspec.structs import replace
 
 from turnkeeper.errors import InvalidRequestError, UnavailableError
-from turnkeeper.runtime.actor import transcripts, waits
+from turnkeeper.runtime.actor import edits, transcripts, waits
 from turnkeeper.runtime.actor.patches import patched_row
 from turnkeeper.runtime.actor.state import SessionState
 from turnkeeper.runtime.actor.sync import become_owner
@@ -138,10 +138,12 @@ async def trim(state: SessionState, max_lines: int) -> int | None:
     """Keep the last entries, with no summary. Returns how many lines, or `None` if it had fewer."""
     kept = max(max_lines - 2, 1)  # The header and the entry that names the session are lines too.
 
-    async def what_stays() -> Source | None:
+    async def what_stays(leaf_id: str | None = None) -> Source | None:
         if (row := state.row) is None:
             return None
-        branch = await state.storage.tail(state.key, row, lambda tail: len(tail) > kept + 1)
+        branch = await state.storage.tail(
+            state.key, row, lambda tail: len(tail) > kept + 1, leaf_id
+        )
         file = state.storage.located(state.key, row).session_file
         return (branch.entries[-kept:], file) if len(branch.entries) > kept + 1 else None
 
@@ -158,7 +160,7 @@ async def trim(state: SessionState, max_lines: int) -> int | None:
         finally:
             await state.writer.release()
 
-    if not await what_stays():
+    if not await what_stays(edits.going_back_to(state)):
         return None
     await transcripts.clear(state)
     return await state.when_unlocked(cut)
