@@ -126,3 +126,22 @@ def resent_tokens(reply: Message) -> int:
     """What a reply adds to later prompts. Hidden reasoning counts as output, and is not resent."""
     counted = reply.usage.output if isinstance(reply, AssistantMessage) and reply.usage else 0
     return min(counted or reply.tokens, 2 * reply.tokens)
+
+
+def has_unanswered_calls(branch: Sequence[Entry]) -> bool:
+    """Whether the branch's context has a tool call with no result."""
+    return bool(Replay().extended(Context.of(branch).entries).unanswered)
+
+
+def with_doubt_of_open_calls(start: Sequence[Entry]) -> Sequence[Entry]:
+    """The start of a branch, to go on from. A call with no result in it may have run since.
+
+    An empty `branch_summary` tells later requests so, as it does after a navigation.
+    """
+    if not has_unanswered_calls(start):
+        return start
+    last = start[-1]
+    mark = Entry(
+        "branch_summary", f"{last.id}-cut", last.id, last.timestamp, summary="", from_id=last.id
+    )
+    return (*start, mark)

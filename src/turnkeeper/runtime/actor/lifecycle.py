@@ -17,7 +17,7 @@ from turnkeeper.sessions.patch import Changes
 from turnkeeper.sessions.reset import gone_back, succeeded
 from turnkeeper.sessions.rows import Row, inheriting
 from turnkeeper.storage.interface import Storage
-from turnkeeper.transcript.context import Context, covers_context
+from turnkeeper.transcript.context import Context, covers_context, with_doubt_of_open_calls
 from turnkeeper.transcript.entries import Entry
 
 Source = tuple[Sequence[Entry], str | None]
@@ -185,7 +185,8 @@ async def checkpoint_source(storage: Storage, key: str, checkpoint_id: str, befo
     branch = await storage.tail(key, file, covers_context, place.entry_id or place.leaf_id)
     if not branch.entries:
         raise InvalidRequestError(f"The transcript of checkpoint {checkpoint_id!r} is gone.")
-    return Context.of(branch.entries).entries, storage.located(key, file).session_file
+    entries = with_doubt_of_open_calls(Context.of(branch.entries).entries)
+    return entries, storage.located(key, file).session_file
 
 
 async def add_entry(state: SessionState, entry: Entry) -> Entry:

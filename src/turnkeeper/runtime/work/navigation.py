@@ -14,10 +14,9 @@ from turnkeeper.runtime.actor.ports import TurnPort
 from turnkeeper.runtime.actor.view import SessionView
 from turnkeeper.runtime.work.setup import callable_models
 from turnkeeper.tools.context import ToolContext
-from turnkeeper.transcript.context import Context, covers_context
+from turnkeeper.transcript.context import Context, covers_context, has_unanswered_calls
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import UserMessage
-from turnkeeper.transcript.replay import Replay
 
 QUOTED_TOKENS = 1000
 """A branch this short is its own best summary."""
@@ -49,14 +48,10 @@ async def _entry_that_moves(session: SessionView, entry_id: str, work: Navigate)
     current = Context.of((await storage.tail(key, row, covers_context)).entries)
     if summary is True:
         summary = await _summarise(session, _left_behind(current, target))
-    if not (summary or _has_unanswered_calls(target)):
+    if not (summary or has_unanswered_calls(target)):
         return Entry("leaf", entry_id, target_id=target_id)
     from_id = current.leaf_id or target_id
     return Entry("branch_summary", entry_id, target_id, summary=summary or "", from_id=from_id)
-
-
-def _has_unanswered_calls(branch: Sequence[Entry]) -> bool:
-    return bool(Replay().extended(Context.of(branch).entries).unanswered)
 
 
 def _left_behind(current: Context, target: Sequence[Entry]) -> Context:
