@@ -299,3 +299,17 @@ async def test_a_model_still_searches_only_its_own_session(world):
         await tell(runtime, "own", "parcel")
         assert isinstance((await runtime.search("zebrafinch"))[0], turnkeeper.SessionHit)
         assert not await runtime.session("own").search("zebrafinch")
+
+
+async def test_a_reset_in_the_middle_of_a_search_hides_nothing(world, monkeypatch):
+    async with world.open() as runtime:
+        await tell(runtime, "ann", "a teapot")
+        update, resets = search.Searcher._update_slice, [runtime.session("ann").reset]
+
+        async def after_a_reset(*arguments, **options):
+            if resets:
+                await resets.pop()()
+            return await update(*arguments, **options)
+
+        monkeypatch.setattr(search.Searcher, "_update_slice", after_a_reset)
+        assert await found(runtime, "teapot") == ["ann"]

@@ -25,6 +25,7 @@ from turnkeeper.runtime.handles.validate import as_text
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.sessions.listing import Query
 from turnkeeper.storage.format.lineage import FolderListing
+from turnkeeper.storage.format.patches import session_row
 from turnkeeper.storage.format.table import RowTable
 from turnkeeper.storage.interface import Storage
 from turnkeeper.storage.passages import OutdatedError
@@ -177,6 +178,9 @@ class Searcher:
             lambda index: index.update(sessions, self._listing), writes=True
         )
         for key, data, _ in sessions[:count]:
+            if _has_moved(data, now := self._storage.row_json(key)):
+                rows[key] = now  # The file that was to be read may have been renamed meanwhile.
+                continue
             if data:
                 seen[key] = data
             else:
@@ -222,6 +226,13 @@ class Searcher:
 def _is_reachable(key: str) -> bool:
     """Old stores have keys, such as `global`, that name no agent. No session answers to them."""
     return key.startswith("agent:")
+
+
+def _has_moved(before: bytes | None, now: bytes | None) -> bool:
+    """Whether the session has gone on to another transcript, as after a reset."""
+    if before == now or not ((old := session_row(before)) and (new := session_row(now))):
+        return False
+    return old.session_id != new.session_id
 
 
 def _snapshot(tables: Mapping[str, RowTable]) -> dict[str, dict[str, bytes]]:
