@@ -25,6 +25,7 @@ async def test_a_reply_comes_with_its_route_until_it_is_confirmed(world):
     async with world.open() as runtime:
         assert [each.text for each in await waiting(runtime.deliveries())] == ["re: two"]
         world.clock.jump(7 * 86_400)
+        assert len(await waiting(runtime.deliveries())) == 1
         await trio.sleep(3610)  # Until the jump is believed.
         assert await waiting(runtime.deliveries()) == []
 
