@@ -313,3 +313,18 @@ async def test_a_reset_in_the_middle_of_a_search_hides_nothing(world, monkeypatc
 
         monkeypatch.setattr(search.Searcher, "_update_slice", after_a_reset)
         assert await found(runtime, "teapot") == ["ann"]
+
+
+async def test_a_passing_error_of_the_disk_hides_nothing(world, monkeypatch):
+    async with world.open() as runtime:
+        await tell(runtime, "ann", "a teapot")
+        assert await found(runtime, "teapot") == ["ann"]
+        files, errors = index.SearchIndex._files, [OSError("Input/output error")]
+
+        def failing_once(*arguments):
+            if errors:
+                raise errors.pop()
+            return files(*arguments)
+
+        monkeypatch.setattr(index.SearchIndex, "_files", failing_once)
+        assert (await found(runtime, "teapot"), errors) == (["ann"], [])

@@ -147,12 +147,7 @@ class SearchIndex(PassageReader):
         done, has_changed = 0, False
         for due in sessions:
             key, row, before = due.key, rows[due.key], sources.get(due.key)
-            try:
-                paths = self._files(due, row, before, listing) if row else []
-                after, is_done = self._read(key, ids, before, paths) if paths else (None, True)
-            except OSError as error:
-                logger.warning("%s is left out of searches. %s", key, error)
-                after, is_done = None, True
+            after, is_done = self._read_session(due, row, before, ids, listing)
             if after is None and key in ids:
                 self.forget(key)
             elif after != before:
@@ -178,6 +173,26 @@ class SearchIndex(PassageReader):
                 self._clear(session)
                 statement = "UPDATE search_sessions SET source = NULL WHERE id = ?"
                 self._sql.execute(statement, (session,))
+
+    def _read_session(
+        self,
+        due: Due,
+        row: Row | None,
+        before: Source | None,
+        ids: dict[str, int],
+        listing: FolderListing,
+    ) -> tuple[Source | None, bool]:
+        """As `_read`, with no source if there is nothing to read. A disk's error gets one retry."""
+        for known in (before, None):
+            try:
+                paths = self._files(due, row, known, listing) if row else []
+                return self._read(due.key, ids, known, paths) if paths else (None, True)
+            except OSError as error:
+                failure = error
+                if due.key in ids:
+                    self._clear(ids[due.key])
+        logger.warning("%s is left out of searches. %s", due.key, failure)
+        return None, True
 
     def _paths_of(self, key: str, source: Source) -> list[str]:
         folder = self._layout.sessions(agent_of(key))
