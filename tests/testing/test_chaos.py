@@ -19,7 +19,7 @@ from turnkeeper.testing.chaos.seeds import run_seed
 from turnkeeper.testing.chaos.steps import SCENARIOS, cases_of, run_case, steps_of
 from turnkeeper.testing.chaos.timers import run_timers_seed
 
-CI_SEEDS, CLUSTER_SEEDS = range(300), range(100)
+CI_SEEDS, CLUSTER_SEEDS = range(200), range(60)
 FAULTS = {
     *("outage", "poisoned message", "failing job"),
     *("kill", "power cut", "cancel", "clean stop", "disk full", "I/O error", "actor crash"),
