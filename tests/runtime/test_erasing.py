@@ -180,3 +180,18 @@ async def test_an_archive_that_names_its_session_in_its_last_line_is_erased(worl
     async with world.open() as runtime:
         await runtime.session(KEY).erase()
     assert holding(world.state, SECRET) == []
+
+
+@pytest.mark.files
+async def test_an_erasure_takes_no_lock_of_an_earlier_transcript_from_its_holder(world):
+    async with world.open() as runtime:
+        await say(session := runtime.session(KEY), SECRET)
+        earlier = await path_of(session)
+        await say(session, "two")
+        await session.trim(3)
+        assert await path_of(session) != earlier
+        async with turnkeeper.lock_transcript(earlier, clock=world.clock, disk=InlineDisk()):
+            with pytest.raises(turnkeeper.SessionBusyError):
+                await session.erase()
+        await session.erase()
+    assert holding(world.state, SECRET) == []

@@ -105,6 +105,9 @@ class FileErasure:
             paths += [f"{home}/{notes}/{name}" for name in disk.names(f"{home}/{notes}")]
         paths += self._journal_backups()
         for path in paths:
+            if path.endswith(".lock"):  # Another process may be writing to an earlier transcript.
+                self._storage.locks.refuse_if_held(path)
+        for path in paths:
             disk.remove(path)
         for folder in {os.path.dirname(path) for path in paths}:
             disk.sync_folder(folder)

@@ -79,7 +79,7 @@ class FileStorage(TranscriptReaders, SharedTables):
         self.stores: dict[str, Store] = {}
         self.on_edited: Callable[[Collection[str]], None] = lambda keys: None
         self.ownership: Ownership = SoleOwner(self.refresh_row)
-        self._locks = LockFactory(disk, clock, config.session.write_lock)
+        self.locks = LockFactory(disk, clock, config.session.write_lock)
         self.recall = RecallIndex(self.layout, disk)
         self._at_search_index = trio.Lock()
         self._claimed_labels: dict[tuple[str, str], str] = {}
@@ -134,7 +134,7 @@ class FileStorage(TranscriptReaders, SharedTables):
 
     async def foreign_locks(self, keys: Sequence[str]) -> dict[str, int]:
         paths = {key: self.layout.transcript(key, row) for key in keys if (row := self.row(key))}
-        return await self.disk.run(partial(self._locks.other_holders, paths)) if paths else {}
+        return await self.disk.run(partial(self.locks.other_holders, paths)) if paths else {}
 
     def location(self, agent_id: str) -> str:
         return self.layout.store(agent_id)
@@ -159,7 +159,7 @@ class FileStorage(TranscriptReaders, SharedTables):
 
     def transcript(self, key: str, row: Row) -> Transcript:
         opening = partial(new_transcript, self.config, self.clock, key, row)
-        return FileTranscript(self.layout.transcript(key, row), self.lanes, self._locks, opening)
+        return FileTranscript(self.layout.transcript(key, row), self.lanes, self.locks, opening)
 
     async def move(
         self,
@@ -197,7 +197,7 @@ class FileStorage(TranscriptReaders, SharedTables):
         """Close a transcript that its row has left. If this fails, the next start tries again."""
         agent_id, name, reason = what
         path = f"{self.layout.sessions(agent_id)}/{name}"
-        old = held or FileTranscript(path, self.lanes, self._locks, None)
+        old = held or FileTranscript(path, self.lanes, self.locks, None)
         try:
             try:
                 if reason == "rotated":
