@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from contextlib import suppress
 
@@ -11,6 +12,7 @@ from tests.world import hang, path_of, say, texts, until
 from turnkeeper.errors import StorageError
 from turnkeeper.storage.sql import cron
 from turnkeeper.testing import InlineDisk
+from turnkeeper.transcript.entries import iso_time
 
 SECRET = "zebrafinch"
 KEY = "agent:main:sms:direct:1"
@@ -187,11 +189,11 @@ async def test_an_erasure_takes_no_lock_of_an_earlier_transcript_from_its_holder
     async with world.open() as runtime:
         await say(session := runtime.session(KEY), SECRET)
         earlier = await path_of(session)
-        await say(session, "two")
-        await session.trim(3)
-        assert await path_of(session) != earlier
-        async with turnkeeper.lock_transcript(earlier, clock=world.clock, disk=InlineDisk()):
-            with pytest.raises(turnkeeper.SessionBusyError):
-                await session.erase()
+        await session.delete(keep_transcript=True)
+        claim = {"pid": os.getppid(), "createdAt": iso_time(world.clock.now_ms())}
+        (lock := earlier.with_suffix(".jsonl.lock")).write_text(json.dumps(claim))
+        with pytest.raises(turnkeeper.SessionBusyError):
+            await session.erase()
+        lock.unlink()
         await session.erase()
     assert holding(world.state, SECRET) == []

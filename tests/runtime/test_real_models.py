@@ -66,7 +66,11 @@ async def test_a_real_overflow_is_recovered_and_the_conversation_goes_on(tmp_pat
 
 @pytest.mark.parametrize(
     ("server", "api"),
-    [(llama_server, "openai-responses"), (llama_server, "anthropic-messages"), (ollama, "ollama")],
+    [
+        (llama_server, "openai-responses"),
+        pytest.param(llama_server, "anthropic-messages", marks=pytest.mark.long),
+        pytest.param(ollama, "ollama", marks=pytest.mark.long),
+    ],
 )
 async def test_several_windows_pass_with_nothing_truncated(tmp_path, server, api, caplog):
     with server(WINDOW) as origin:
