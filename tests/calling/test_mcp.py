@@ -13,7 +13,6 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from tests.world import until
 from turnkeeper import Image, ToolContext, open_runtime
 from turnkeeper.config.load import load_config
 from turnkeeper.testing import ScriptedModel, call
@@ -177,8 +176,7 @@ async def test_dead_and_silent_servers_cost_only_their_own_tools(shop_of, caplog
     async with serving(**entries) as servers:
         names = [tool.name for tool in servers.tools]
         assert "5" in (await use(servers, "my-shop__get-sum", a=2, b=3)).text
-        with trio.fail_after(30):  # The line is logged once the silent process has been stopped.
-            await until(lambda: "silent is down" in caplog.text)
+        await until(lambda: "silent is down" in caplog.text)  # Once its process has been stopped.
     assert names == sorted(names)
     assert all(name.startswith("my-shop__get-") and "env" not in name for name in names)
     for cause in ("did not answer within 0.5 s", "No such module", "FileNotFoundError"):
