@@ -86,6 +86,7 @@ async def test_several_windows_pass_with_nothing_truncated(tmp_path, server, api
     assert "truncat" not in caplog.text
 
 
+@pytest.mark.long
 async def test_one_session_moves_across_all_three_apis_and_its_past_is_cached(tmp_path):
     with llama_server(2048) as llama, ollama(2048) as other:
         config = settings(
