@@ -127,7 +127,7 @@ def test_the_chart_shows_only_what_a_peer_has_too(results, tmp_path):
 
 
 def test_the_command_measures_a_real_gateway(tmp_path):
-    needs("psutil")
+    needs("uvloop")
     probe = "unshare --net --map-root-user true && PATH=$PATH:/usr/sbin:/sbin command -v ip"
     if subprocess.run(probe, shell=True, capture_output=True).returncode:
         pytest.skip("needs Linux network namespaces")
