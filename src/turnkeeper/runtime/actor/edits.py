@@ -20,7 +20,6 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from turnkeeper.errors import InvalidRequestError, UnavailableError
-from turnkeeper.runs.machine import Placement
 from turnkeeper.runs.record import Request, RunRecord, fingerprint_of
 from turnkeeper.runs.work import Edit
 from turnkeeper.runtime.actor import intake, transcripts, waits
@@ -107,15 +106,6 @@ async def find_message(
         if not (earlier and earlier.id in (row.usage_family_session_ids or ())):
             break  # It has been cleaned up, or it is the session that this one was forked from.
     return found
-
-
-def going_back_to(state: SessionState) -> str | None:
-    """The entry at which an accepted edit will cut the branch, when its own message is stored."""
-    for run in state.queue:
-        is_unwritten = run.run_state.placement in (Placement.PENDING, Placement.UNKNOWN)
-        if is_unwritten and isinstance(run.work, Edit):
-            return run.work.parent_id
-    return None
 
 
 async def _old_message(state: SessionState, change: Change) -> Found:
