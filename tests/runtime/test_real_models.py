@@ -53,6 +53,7 @@ async def talk_for_windows(session, windows):
     return prompts
 
 
+@pytest.mark.long
 async def test_a_real_overflow_is_recovered_and_the_conversation_goes_on(tmp_path):
     with llama_server(WINDOW) as origin:
         config = settings(llama=provider("openai-completions", origin, contextWindow=32_000))

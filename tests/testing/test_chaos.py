@@ -26,6 +26,7 @@ FAULTS = {
     *("provider error", "429", "hung model", "overflow", "bad summary", "slow tool"),
     *("failing tool", "lock holder", "frozen runtime", "damaged line", "day", "month"),
     *("field added", "row deleted", "stale save", "broken save", "refused call"),
+    *("markup", "unfinished message", "filter"),
 }
 
 
