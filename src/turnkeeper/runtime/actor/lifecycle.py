@@ -71,9 +71,7 @@ async def create(
             if parent_is_running():
                 raise UnavailableError(f"The parent session {parent_key!r} has an active run.")
     if source[0]:
-        row = replace(
-            row, total_tokens=Context.of(source[0]).size().tokens, total_tokens_fresh=False
-        )
+        row = _sized(row, source[0])
     row = patched_row(state, replace(row, forked_from_parent=bool(source[1]) or None), changes)
     await transcripts.move(state, row, "create", entries=source[0], parent=source[1])
     return state.row or row
@@ -128,12 +126,12 @@ async def restore(state: SessionState, source: Source) -> Row:
 
 def _successor(state: SessionState, source: Source) -> Row:
     row = succeeded(state.row_or_new(), state.clock.new_id(), state.clock.now_ms())
-    return replace(
-        row,
-        total_tokens=Context.of(source[0]).size().tokens,
-        total_tokens_fresh=False,
-        used_tokens=None,
-    )
+    return replace(_sized(row, source[0]), used_tokens=None)
+
+
+def _sized(row: Row, entries: Sequence[Entry]) -> Row:
+    """`row`, with the size of the entries that it starts from. No model has counted them yet."""
+    return replace(row, total_tokens=Context.of(entries).size().tokens, total_tokens_fresh=False)
 
 
 async def trim(state: SessionState, max_lines: int) -> int | None:
