@@ -127,6 +127,14 @@ class Clients:
         await self.resend(message)
         return message
 
+    async def say(self, session: str) -> None:
+        """A colleague replies."""
+        ledger = self._ledger
+        tag, now_ms = ledger.new_tag("m", session), self._runtime.clock.now_ms()
+        said = Message(tag, session, f"said-{tag}", f"[{tag}] Hello", False, now_ms, is_said=True)
+        ledger.messages[session, said.key] = said
+        await self.resend(said)
+
     async def retry(self, message: Message) -> None:
         """Try a failed run again."""
         ledger, session = self._ledger, message.session
@@ -163,7 +171,7 @@ class Clients:
             if kind := "edit" if message.replaces else _COMMANDS.get(message.text.split()[0]):
                 effect = ledger.ask(kind, session)
                 effect.replaced = self._stage.asked_entries[session].get(message.replaces or "")
-            if self._may_interrupt(session):
+            if self._may_interrupt(session) and not message.is_said:
                 ledger.ask("interrupting", session)
         kind = "retry" if message.retries else "new text" if message.replaces else "send"
         message.sends.append(call := ledger.ask(kind, session, message.tag))
@@ -380,6 +388,8 @@ class Clients:
                 return await handle.regenerate(message.replaces, idempotency_key=message.key)
             if message.replaces:
                 return await handle.edit(message.replaces, text, idempotency_key=message.key)
+            if message.is_said:
+                return await handle.say(text, sender="staff", idempotency_key=message.key)
             if failed := message.retries:
                 return await handle.retry(failed.key, idempotency_key=message.key)
             return await handle.send(

@@ -94,7 +94,7 @@ class Moves:
         always = {self._send: 30.0, self._resend: 4, each(Clients.patch): 4, each(Clients.read): 3}
         if self._trial.settings.wait_seconds:
             always |= {self._send: 20, self._order: 12, self._decide: 10, self._read_wait: 3}
-            always[self._pause] = self._pick((0, 0, 3))
+            always[self._pause] = always[each(Clients.say)] = self._pick((0, 3))
         if self._trial.settings.searches:
             always[each(Clients.search_all)] = 8
         optional = self.optional().items()

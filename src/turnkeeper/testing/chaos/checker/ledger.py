@@ -124,6 +124,8 @@ class Message:
     """The message that this one, a regenerate, stores again. It then has no text of its own."""
     follows: "Pending | None" = None
     """The wait whose follow-up this is. It then has no text of its own."""
+    is_said: bool = False
+    """It is a colleague's reply, which nothing stops from being stored and delivered."""
     sends: list[Call] = field(default_factory=list)
     ending: Ending | None = None
     ending_told: float = NEVER
@@ -163,7 +165,9 @@ class Message:
         return min(send.told for send in self.sends)
 
     def is_answered_by(self, tick: float) -> bool:
-        return self.ending_told < tick and self.ending is not None and self.ending.status == "reply"
+        """Whether a model's reply to it had been told."""
+        is_reply = self.ending is not None and self.ending.status == "reply"
+        return self.ending_told < tick and is_reply and not self.is_said
 
     @property
     def is_awaited(self) -> bool:

@@ -81,7 +81,10 @@ def _check_ending(ledger: Ledger, verdict: Verdict, message: Message, ending: En
     tag, session, require = message.tag, message.session, verdict.require
     key = ending.answered_by or message.key
     calls = [w for w in ledger.work if (w.kind, w.session, w.key) == ("turn", session, key)]
-    if ending.status == "aborted":
+    if message.is_said:
+        is_sent = (ending.status, ending.text) == ("reply", message.text) and not calls
+        require(Promise.DURABLE, is_sent, f"the colleague's {tag} ended as {ending}")
+    elif ending.status == "aborted":
         causes = ledger.find(session, "abort", *CLEARS, "row deleted", "interrupting")
         since = message.earliest - _RIVAL_TICKS * message.is_racing
         asked = any(
@@ -157,12 +160,24 @@ def _inherited(ledger: Ledger, message: Message) -> list[Work]:
 
 
 def _retried(ledger: Ledger, message: Message) -> list[Work]:
-    """The calls of the failed runs that a retry goes on from."""
-    if not (failed := message.retries):
+    """The calls that a retry goes on from: of the failed turn, and of its earlier retries."""
+    if not message.retries:
         return []
-    key = (failed.ending and failed.ending.answered_by) or failed.key
-    own = [w for w in ledger.work if (w.kind, w.session, w.key) == ("turn", failed.session, key)]
-    return [*_retried(ledger, failed), *_inherited(ledger, failed), *own]
+    turn = _first_turn(ledger, message)
+    runs = [m for m in ledger.messages_of(message.session) if _first_turn(ledger, m) is turn]
+    keys = {run.key for run in runs}
+    own = [
+        w for w in ledger.work if (w.kind, w.session) == ("turn", turn.session) and w.key in keys
+    ]
+    inherited = [work for run in runs for work in _inherited(ledger, run)]
+    return [work for work in (*inherited, *own) if work.began < message.ending_told]
+
+
+def _first_turn(ledger: Ledger, message: Message) -> Message:
+    """The run that led the first turn for this one's text."""
+    if leader := message.ending and message.ending.answered_by:
+        return _first_turn(ledger, ledger.messages[message.session, leader])
+    return _first_turn(ledger, message.retries) if message.retries else message
 
 
 def _had_cause(ledger: Ledger, message: Message, error_kind: str) -> bool:
@@ -186,7 +201,7 @@ def _check_delivery(ledger: Ledger, verdict: Verdict, message: Message, ending: 
     tag, session, require = message.tag, message.session, verdict.require
     found = [call for call in ledger.find(session, "delivery") if call.value == tag]
     is_due = session in ledger.peers and ending.status in ("reply", "error")
-    if not is_due or ending.answered_by or not message.respond:
+    if not is_due or ending.answered_by or not (message.respond or message.is_said):
         require(Promise.NO_LOSS_OR_LEAK, not found, f"{tag} was delivered, and should not be")
         return
     too_old = any(jump.asked > message.earliest for jump in ledger.find(session, "month"))

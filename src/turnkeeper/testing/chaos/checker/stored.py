@@ -126,7 +126,7 @@ def _check_order(
     replies = {message.key: 0 for message in messages.values() if message.retries}
     for entry in transcript.entries:
         role, key = role_of(entry), entry.get("runId", "")
-        if role == "user" and (message := messages.get(_own_tag(entry, edits) or "")):
+        if message := messages.get(_own_tag(entry, edits) or ""):
             tag, last = message.tag, newest.setdefault(message.session, message)
             require(
                 Promise.ONCE_IN_ORDER,
@@ -135,6 +135,8 @@ def _check_order(
             )
             require(Promise.ONCE_IN_ORDER, key == message.key, f"{tag} is stored under run {key}")
             require(Promise.DURABLE, message.text.endswith(text_of(entry)), f"{tag} was changed")
+            is_own_side = role == ("reply" if message.is_said else "user")
+            require(Promise.DURABLE, is_own_side, f"{tag} is stored as a {role}")
             newest[message.session] = max(last, message, key=lambda each: each.earliest)
             replies[key] = 0
         elif role == "reply" and key in replies:

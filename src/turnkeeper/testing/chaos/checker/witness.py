@@ -43,7 +43,7 @@ class Witness:
             return
         message.ending, message.ending_told = ending, tick
         message.ending_seconds = self._ledger.seconds()
-        if message.is_command or ending.status not in ("reply", "silence"):
+        if message.is_command or message.is_said or ending.status not in ("reply", "silence"):
             return
         if not message.follows:
             self.stored(message.asking_tag)
