@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import partial, wraps
+from inspect import Signature, signature
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,7 @@ from turnkeeper.models.health import PROBE_TEXT, ModelHealth
 from turnkeeper.testing import ScriptedModel, SimulatedDisk, call, simulate
 from turnkeeper.testing.simulation import running
 from turnkeeper.tools.user_code import call_function
+from turnkeeper.transcript.stand_ins import REFUSED_MESSAGE
 
 
 def simulated(test):
@@ -22,6 +24,7 @@ def simulated(test):
             simulate(partial(test, **arguments), seed=seed)
 
     del run.__wrapped__
+    run.__signature__ = Signature(list(signature(test).parameters.values())[1:])
     return run
 
 
@@ -511,3 +514,51 @@ async def test_an_outage_that_ends_just_before_its_probe_fails_nothing(simulatio
     model = ScriptedModel(otherwise=out_until_probed)
     async with simulation.open_runtime(models=[model]) as runtime:
         assert (await (await runtime.session().send("Hello?")).reply()).text == "Back."
+
+
+@pytest.mark.parametrize("outage_seconds", [0, 1800])
+@simulated
+async def test_no_run_fails_on_a_probe_from_before_the_model_came_back(simulation, outage_seconds):
+    is_back = False
+    model = ScriptedModel(
+        otherwise=lambda request: "Back." if is_back else ModelError("unreachable", "Refused.")
+    )
+    config = {"agents": {"defaults": {"outageSeconds": outage_seconds}}}
+    async with simulation.open_runtime(models=[model], config=config) as runtime:
+        for _ in range(5):
+            assert (await (await runtime.session().send("Hello?")).outcome()).status == "error"
+        is_back = True
+        assert (await (await runtime.session().send("Now?")).reply()).text == "Back."
+
+
+@pytest.mark.parametrize(("action", "ending"), [("lock", ".jsonl"), ("remove", ".jsonl.lock")])
+@simulated
+async def test_a_disk_error_after_a_reply_is_synced_does_not_fail_its_run(
+    simulation, action, ending
+):
+    def fail_after_sync(step):
+        when(simulation, action, ending, partial(simulation.strike, "io-error"))
+
+    async with opened(simulation) as runtime:
+        when(simulation, "sync", ".jsonl", fail_after_sync)
+        assert (await (await runtime.session().send("one")).reply()).text == "re: one"
+        assert await texts(runtime.session()) == ["one", "re: one"]
+
+
+@simulated
+async def test_a_refusal_leaves_out_its_own_message_and_not_one_that_came_meanwhile(simulation):
+    async def refuse_after_another_writer(request):
+        await trio.sleep(1)  # The lock is released after `maxHoldMs`.
+        path, disk = (await session.info()).row.session_file, SimulatedDisk(simulation)
+        async with lock_transcript(path, clock=simulation.clock, disk=disk) as writer:
+            await writer.append("From outside.")
+        return ModelError("bad_request", "Flagged.", filtered=True)
+
+    model = ScriptedModel(refuse_after_another_writer)
+    config = {"session": {"writeLock": {"maxHoldMs": 500}}}
+    async with simulation.open_runtime(models=[model], config=config) as runtime:
+        session = runtime.session()
+        assert (await (await session.send("Something foul.")).outcome()).error_kind == "filtered"
+        await (await session.send("Hello")).reply()
+    sent = [message.text for message in model.requests[-1].messages]
+    assert sent == [REFUSED_MESSAGE, "From outside.", "Hello"]

@@ -175,6 +175,14 @@ class ModelHealth:
         finally:
             self._parked_runs -= 1
 
+    async def has_just_come_back(self) -> bool:
+        """Whether a model that was out passes its next probe, if that is due within a second."""
+        due = self._next_probe_at(_SHORTEST_GAP_SECONDS)
+        if self.cause and due <= trio.current_time() + _SHORTEST_GAP_SECONDS:
+            await trio.sleep_until(due)
+            await self._await_probe(_SHORTEST_GAP_SECONDS)
+        return self._trouble is None
+
     async def _wait_in_line(self) -> None:
         """Callers go in order of arrival, and the first of them waits for all."""
         patience_ends = trio.current_time() + PATIENCE_SECONDS
@@ -188,18 +196,18 @@ class ModelHealth:
                 elif pause and not self.cause:
                     await trio.sleep_until(pause.until + random.uniform(0, _SPREAD_SECONDS))
                 elif self._trouble:
-                    await self._wait_for_verdict()
+                    await self._await_probe(self._gap_seconds())
+                    if cause := self.cause:
+                        raise NotAskedError(cause)
                 elif not self._ramp.has_room:
                     await self._ramp.wait_for_room()
                 else:
                     return
 
-    async def _wait_for_verdict(self) -> None:
-        if probe := self._probe_if_due(self._gap_seconds()):
+    async def _await_probe(self, gap_seconds: float) -> None:
+        if probe := self._probe_if_due(gap_seconds):
             with trio.move_on_at(probe.started_at + _VERDICT_SECONDS if self.cause else math.inf):
                 await probe.done.wait()
-        if cause := self.cause:
-            raise NotAskedError(cause)
 
     def _count_failure(self, error: ModelError) -> None:
         if not may_be_outage(error):

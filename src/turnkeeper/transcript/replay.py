@@ -58,19 +58,23 @@ class Replay(NamedTuple):
     start: int = 0
     """Where its message is."""
     tools_called: frozenset[str] = frozenset()
+    own_end: int = 0
+    """Where the messages of runs end. Other programs appended the rest, perhaps in mid-request."""
 
     def extended(self, entries: Iterable[Entry]) -> "Replay":
         messages, ids, unanswered = [*self.messages], [*self.ids], {**self.unanswered}
         opening, start, called = self.opening, self.start, self.tools_called
+        own_end = self.own_end
         for entry in entries:
             message, stored = entry.for_model, entry.message
             if entry.type == "branch_summary":  # Their results may be on the branch that was left.
                 _doubt_all(messages, unanswered)
             elif type(stored) is AssistantMessage:
+                sent = own_end if entry.run_id else len(messages)
                 if EARLIER_MESSAGES in stored.left_out:
-                    messages = without_earlier(messages)
+                    messages[:sent] = without_earlier(messages[:sent])
                 if stored.stop_reason in REFUSALS or stored.error_type == FILTERED:
-                    messages = without_newest(messages)
+                    messages[:sent] = without_newest(messages[:sent])
                 if opening and is_quiet_heartbeat(opening, entry):
                     del messages[start:], ids[start:]
                     opening, unanswered = None, {}
@@ -115,7 +119,9 @@ class Replay(NamedTuple):
             if _is_stopped(entry) and messages and type(messages[-1]) is not AssistantMessage:
                 messages.append(UserMessage(STOPPED))
                 ids.append(entry.id)
-        return Replay(messages, ids, unanswered, opening, start, called)
+            if entry.run_id:
+                own_end = len(messages)
+        return Replay(messages, ids, unanswered, opening, start, called, own_end)
 
 
 def _merged(first: AssistantMessage, second: AssistantMessage) -> AssistantMessage:

@@ -22,13 +22,14 @@ These invariants hold:
 import logging
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
 import trio
 from msgspec.structs import replace
 
-from turnkeeper.errors import TurnkeeperError
+from turnkeeper.errors import StorageError, TurnkeeperError
 from turnkeeper.runs import machine, recovery
 from turnkeeper.runs.machine import Effect, Ended, Ending, MessageEvent, Parked, Placement, Queued
 from turnkeeper.runs.queue_policy import is_for_a_person, next_step, principal_of, waiting_of
@@ -435,8 +436,12 @@ class RunQueue:
         if closing:
             entry_id = outcome.message_id or self._session.clock.new_id()
             entry = Entry("message", entry_id, run_id=turn.leader.id, message=closing)
+        append = partial(self._append_messages, turn.runs[-1], entry, sync=True, release=True)
         try:
-            await self._append_messages(turn.runs[-1], entry, sync=True, release=True)
+            try:
+                await append()
+            except StorageError:  # It may have come after the write, which is not made twice.
+                await append()
         except TurnkeeperError as error:
             if must_store:
                 raise

@@ -86,6 +86,14 @@ class Outages:
             if may_be_outage(failure) and not self._health[ref].cause
         )
 
+    async def has_just_ended(self, error: ChainError) -> bool:
+        """Whether a model that this chain passed over, on an earlier probe's word, answers now."""
+        for ref, failure in error.failures.items():
+            is_unasked = isinstance(failure, NotAskedError) and not asks_for_quiet(failure)
+            if is_unasked and await self._health[ref].has_just_come_back():
+                return True
+        return False
+
     async def wait_for_end(self, outage: Outage, deadline: float) -> bool:
         """Return `True` once any of its models answers, or `False` if none does by the deadline."""
         is_over = False

@@ -45,13 +45,15 @@ async def outlast_outages(
         try:
             return await attempt()
         except TurnkeeperError as error:
-            until_ms = parking_deadline(port.run.record, session.agent.outage_seconds)
-            failed = _chain_error_behind(error)
-            if not (failed and until_ms and session.clock.now_ms() < until_ms):
+            if not (failed := _chain_error_behind(error)):
                 raise
             port.turn.between_calls.set()
-            outage = await outages.explain(failed)
-            if not (outage or outages.was_down(failed, asked_at, is_first=round_number == 0)):
+            until_ms = parking_deadline(port.run.record, session.agent.outage_seconds) or 0
+            outage, was_down = None, False
+            if session.clock.now_ms() < until_ms:
+                outage = await outages.explain(failed)
+                was_down = outages.was_down(failed, asked_at, is_first=round_number == 0)
+            if not (outage or was_down or await outages.has_just_ended(failed)):
                 raise
         # A request that fails whenever it is sent must not keep everyone else paused or slowed.
         rest_seconds = min(2.0 ** min(round_number, 10) - 1, LONGEST_REST_SECONDS)
