@@ -69,8 +69,10 @@ def _installed(openclaw: Path | None) -> dict[str, str]:
     """The title of each target that can run."""
     titles = {
         "turnkeeper": "Turnkeeper",
+        "turnkeeper-http": "Turnkeeper over HTTP",
         "turnkeeper-trio": "Turnkeeper in trio",
         "turnkeeper-asyncio": "Turnkeeper in asyncio",
+        "turnkeeper-threads": "Turnkeeper in threads",
     }
     for target in OPENCLAWS:
         if openclaw and (manifest := openclaw_package(openclaw, target) / "package.json").exists():

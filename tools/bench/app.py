@@ -1,6 +1,7 @@
-"""The program that Turnkeeper runs for the scripts that call a tool."""
+"""The programs that Turnkeeper's gateway runs for the scripts that call a tool."""
 
 import turnkeeper
-from tools.bench.script import look_up
+from tools.bench.shop import INSTRUCTIONS, TEN_TOOLS, look_up
 
-app = turnkeeper.App(tools=[look_up])
+one_tool = turnkeeper.App(tools=[look_up])
+shop = turnkeeper.App(tools=TEN_TOOLS, instructions=INSTRUCTIONS)

@@ -28,6 +28,7 @@ class _Chat(msgspec.Struct, rename="camel"):
     state: str
     message: msgspec.Raw = msgspec.Raw()
     error_message: str | None = None
+    delta_text: str = ""
 
 
 _FRAME, _CHAT = msgspec.json.Decoder(_Frame), msgspec.json.Decoder(_Chat)
@@ -43,6 +44,7 @@ class Client:
         """OpenClaw 2026.7 parks a message that comes just after `final`; waiting is faster."""
         self._socket = socket
         self._awaited: dict[str, asyncio.Future[Any]] = {}  # By request id, or by session key.
+        self._pieces: dict[str, list[str]] = {}  # Of the replies that are awaited, by session key.
         self._requests = 0
         self._reader = asyncio.create_task(self._read())
 
@@ -90,11 +92,16 @@ class Client:
 
     async def turn(self, session: str, script: Script) -> float:
         began, ending = time.monotonic(), self._await(key_of(session))
+        self._pieces[key_of(session)] = []
         run = await self.send(session, script)
         chat = await ending
         seconds = time.monotonic() - began
         expect(f"The end of {script.name} ({chat.error_message})", chat.state, "final")
         expect("The reply", text_of(msgspec.json.decode(chat.message)), script.reply)
+        pieces = self._pieces.pop(key_of(session))
+        if script.is_realistic:  # The final event has whatever the last delta left.
+            streamed = "".join(pieces)
+            script.check([*pieces, script.reply[len(streamed) :]])
         if self.waits_for_runs:
             await self.call("agent.wait", runId=run, timeoutMs=60_000)
         return seconds
@@ -119,6 +126,8 @@ class Client:
                     self._give(frame.id, frame)
                 elif frame.event == "chat":
                     chat = _CHAT.decode(frame.payload)
+                    if chat.state == "delta" and chat.session_key in self._pieces:
+                        self._pieces[chat.session_key].append(chat.delta_text)
                     # OpenClaw ends a queued run with an empty `final`, and replies in another.
                     if chat.state in ("error", "aborted") or (
                         chat.state == "final" and chat.message

@@ -3,51 +3,24 @@
 import json
 import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
-from functools import cache
+from importlib import import_module
 
 import anyio
 import psutil
 
-from tools.bench.load import Load, Turn, converse
-from tools.bench.script import Script, expect, look_up
+from tools.bench.libraries import Setting
+from tools.bench.load import Load, Record, Turn, converse
+from tools.bench.realistic import record_realistic_turns
+from tools.bench.script import Script
+from tools.bench.shop import INSTRUCTIONS, TEN_TOOLS, look_up
 
-Ask = Callable[[str, str], Awaitable[str]]
-Record = Callable[[str, float, str], None]
-
-
-@asynccontextmanager
-async def _turnkeeper(state: str, url: str) -> AsyncIterator[Ask]:
-    import turnkeeper
-
-    async with turnkeeper.open_runtime(state, tools=[look_up]) as runtime:
-
-        async def ask(session: str, text: str) -> str:
-            run = await runtime.session(session).send(text)
-            return "".join([piece async for piece in run.stream()])
-
-        yield ask
-
-
-@asynccontextmanager
-async def _agents_sdk(state: str, url: str) -> AsyncIterator[Ask]:
-    import agents
-    import openai
-
-    agents.set_tracing_disabled(True)
-    client = openai.AsyncOpenAI(base_url=url, api_key="none")
-    model = agents.OpenAIChatCompletionsModel("chat", client)
-    agent = agents.Agent("bench", model=model, tools=[agents.function_tool(look_up)])
-    stored = cache(lambda session: agents.SQLiteSession(session, f"{state}/sessions.sqlite"))
-
-    async def ask(session: str, text: str) -> str:
-        run = agents.Runner.run_streamed(agent, text, session=stored(session))
-        async for _ in run.stream_events():
-            pass
-        return str(run.final_output)
-
-    yield ask
+LIBRARIES = {
+    "turnkeeper-trio": "awaited",
+    "turnkeeper-asyncio": "awaited",
+    "turnkeeper-threads": "threads",
+    "agents-sdk": "agents_sdk",
+}
+"""Each target's module in `libraries/`."""
 
 
 async def record_idle_turns(turn: Turn, seconds: float, record: Record) -> None:
@@ -63,28 +36,42 @@ def record_busy_turns(load: Load, sessions: int, cpu: float, mb: float, record: 
     record(f"Memory, {sessions} busy sessions", mb, "MB")
 
 
-async def _measure(target: str, state: str, url: str, seconds: float, sessions: int) -> None:
-    def record(name: str, value: float, unit: str) -> None:
-        print(json.dumps([name, value, unit]))
+def _record(name: str, value: float, unit: str) -> None:
+    print(json.dumps([name, value, unit]), flush=True)
 
-    async with (_agents_sdk if target == "agents-sdk" else _turnkeeper)(state, url) as ask:
+
+async def _turns(turn: Turn, sessions: int, seconds: float) -> None:
+    await converse(turn, "warm", 0, sessions=3)
+    await record_idle_turns(turn, seconds, _record)
+    cpu = time.process_time()
+    load = await converse(turn, "busy", seconds, sessions)
+    mb = psutil.Process().memory_info().rss / 1e6
+    record_busy_turns(load, sessions, time.process_time() - cpu, mb, _record)
+
+
+async def _measure(work: str, target: str, setting: Setting, sessions: int, seconds: float) -> None:
+    library = import_module(f"tools.bench.libraries.{LIBRARIES[target]}")
+    async with library.open_library(setting) as ask:
 
         async def turn(session: str, script: Script) -> float:
             began = time.monotonic()
-            reply = await ask(session, script.message)
+            pieces = await ask(session, script.message)
             elapsed = time.monotonic() - began
-            expect("The reply", reply, script.reply)
+            script.check(pieces)
             return elapsed
 
-        await converse(turn, "warm", 0, sessions=3)
-        await record_idle_turns(turn, seconds, record)
-        cpu = time.process_time()
-        load = await converse(turn, "busy", seconds, sessions)
-        mb = psutil.Process().memory_info().rss / 1e6
-        record_busy_turns(load, sessions, time.process_time() - cpu, mb, record)
+        if work == "realistic":
+            await record_realistic_turns(turn, sessions, seconds, time.process_time, _record)
+        else:
+            await _turns(turn, sessions, seconds)
+
+
+def main() -> None:
+    work, target, state, url, sessions, seconds = sys.argv[1:]
+    offer = (TEN_TOOLS, INSTRUCTIONS) if work == "realistic" else ([look_up], None)
+    arguments = (work, target, Setting(state, url, *offer), int(sessions), float(seconds))
+    anyio.run(_measure, *arguments, backend="trio" if target.endswith("trio") else "asyncio")
 
 
 if __name__ == "__main__":
-    target, state, url, seconds, sessions = sys.argv[1:]
-    backend = "trio" if target == "turnkeeper-trio" else "asyncio"
-    anyio.run(_measure, target, state, url, float(seconds), int(sessions), backend=backend)
+    main()

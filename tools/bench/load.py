@@ -14,6 +14,8 @@ TURNS_PER_SESSION = 50
 
 Turn = Callable[[str, Script], Awaitable[float]]
 """Takes a session's name, checks the reply, and returns the seconds that it took."""
+Record = Callable[[str, float, str], None]
+"""Takes a figure's name, value and unit."""
 
 
 class Load(NamedTuple):

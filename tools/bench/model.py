@@ -17,11 +17,14 @@ import trustme
 import uvloop
 
 from tools.bench.script import WORDS, Script
+from tools.bench.shop import FOUND, TEN_TOOLS
 
 AUTHORITY = "authority.pem"
 SUMMARY_LOG = "summaries.log"
 """Each line has the monotonic times at which a summary starts and ends."""
 SLOW_SUMMARY_SECONDS = 5
+BYTES_PER_TOKEN = 4
+REALISTIC_TOKENS = 8000
 
 _OK = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 
@@ -75,22 +78,34 @@ def answer(body: bytes) -> tuple[list[bytes], float]:
         script, answered = _last_script(request)
         if len(request.messages) <= 2 * script.earlier:
             raise ValueError(f"The request lacks some of its {script.earlier} earlier turns.")
+        if script.is_realistic:
+            _check_realistic(request, answered)
         pause = script.pace_ms / 1000
         if script.calls_tool and not answered:
             finish, chunks = "tool_calls", [_tool_call(request, script)]
         else:
             chunks = [_delta(role="assistant", content=script.name)]
             chunks += map(_WORD_CHUNKS.__getitem__, script.reply_words)
-    read, written = len(body) // 4, len(chunks)
+    read, written = len(body) // BYTES_PER_TOKEN, len(chunks)
     usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
     end = _delta(finish) + _chunk(choices=[], usage=usage) + _event(b"[DONE]") + b"0\r\n\r\n"
     return [_OK + chunks[0], *chunks[1:], end], pause
 
 
+def _check_realistic(request: _Request, answered: bool) -> None:
+    if sum(map(len, request.messages)) < REALISTIC_TOKENS * BYTES_PER_TOKEN:
+        raise ValueError(f"The request has under {REALISTIC_TOKENS:,} tokens of messages.")
+    if len(request.tools or ()) < len(TEN_TOOLS):
+        raise ValueError("The request offers under ten tools.")
+    if answered and FOUND.encode() not in bytes(request.messages[-1]):
+        raise ValueError("The request does not end with the tool's result.")
+
+
 def _tool_call(request: _Request, script: Script) -> bytes:
     if not request.tools:
         raise ValueError("The request offers no tool.")
-    tool = msgspec.json.decode(request.tools[0])["function"]
+    offered = next((raw for raw in request.tools if b'"look_up"' in bytes(raw)), request.tools[0])
+    tool = msgspec.json.decode(offered)["function"]
     takes_query = "query" in tool["parameters"].get("properties", ())
     arguments = msgspec.json.encode({"query": script.reply_words[0]} if takes_query else {})
     function = {"name": tool["name"], "arguments": arguments.decode()}

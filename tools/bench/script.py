@@ -12,16 +12,11 @@ _VOCABULARY = (
     "спасибо 注文 明天见 ありがとう 안녕 مرحبا धन्यवाद 🙂"
 )
 WORDS = random.Random(0).choices(_VOCABULARY.split(" "), k=1 << 16)
-_OPENING = re.compile(r"\(#([\w.-]+):(\d+):(\d+):(\d+):([01])\)")
+_OPENING = re.compile(r"\(#([\w.-]+):(\d+):(\d+):(\d+):([01])([01])\)")
 
 
 class WrongAnswerError(Exception):
     """A target answered, but not as it should have. Its timing is worth nothing."""
-
-
-async def look_up(query: str) -> str:
-    """Look something up."""
-    return f"Nothing is known of {query}."
 
 
 def expect(what: str, found: object, wanted: object) -> None:
@@ -42,21 +37,26 @@ class Script(NamedTuple):
     """By default 5 to 35, by the name."""
     pace_ms: int = 0
     calls_tool: bool = False
+    is_realistic: bool = False
+    """The mock refuses a request that has less than `realistic.py` describes."""
+    extra_words: int = 0
+    """Added to the message. The reply does not depend on them."""
 
     @classmethod
     def find(cls, text: str) -> Self | None:
         if not (found := _OPENING.findall(text)):
             return None
-        name, earlier, chunks, pace_ms, calls_tool = found[-1]
-        return cls(name, int(earlier), int(chunks), int(pace_ms), calls_tool == "1")
+        name, earlier, chunks, pace_ms, *flags = found[-1]
+        return cls(name, int(earlier), int(chunks), int(pace_ms), *(flag == "1" for flag in flags))
 
     @property
     def message(self) -> str:
         """Most are a line or two; one in sixteen is a pasted page."""
         draw = crc32(self.name.encode())
         count = 3 + draw % 37 if draw % 16 else 250
-        opening = f"(#{self.name}:{self.earlier}:{self.chunks}:{self.pace_ms}:{self.calls_tool:d})"
-        return " ".join([opening, *words(self.name, count)])
+        flags = f"{self.calls_tool:d}{self.is_realistic:d}"
+        opening = f"(#{self.name}:{self.earlier}:{self.chunks}:{self.pace_ms}:{flags})"
+        return " ".join([opening, *words(self.name, count + self.extra_words)])
 
     @property
     def reply_words(self) -> list[str]:
@@ -67,3 +67,9 @@ class Script(NamedTuple):
     @property
     def reply(self) -> str:
         return " ".join([self.name, *self.reply_words])
+
+    def check(self, pieces: list[str]) -> None:
+        """The pieces make the reply, and a reply that took seconds did not come all at once."""
+        expect("The reply", "".join(pieces), self.reply)
+        if self.is_realistic:
+            expect("The reply came in several pieces", len(pieces) > 1, True)

@@ -54,8 +54,8 @@ class Trial:
     bench: Bench
     target: str
     folder: Path
-    has_tool: bool = False
-    """Whether Turnkeeper's gateway loads a tool. OpenClaw has its own."""
+    app: str = ""
+    """The name in `app.py` that Turnkeeper's gateway loads. OpenClaw has its own tools."""
     figures: list[tuple[str, str, float]] = field(default_factory=list)
     start_seconds: float = 0
     """From the last gateway's launch to its `hello-ok`."""
@@ -110,8 +110,8 @@ class Trial:
             self.port = unused.getsockname()[1]
         began, refusal = time.monotonic(), None
         options = ["--port", str(self.port)]
-        if self.has_tool and self.target == "turnkeeper":
-            options += ["--app", "tools.bench.app:app"]
+        if self.app and self.is_ours:
+            options += ["--app", f"tools.bench.app:{self.app}"]
         process = self._spawn([*(command or self.command), "gateway", *options])
         self.gateway_pid = process.pid
         while process.poll() is None and time.monotonic() - began < 180:

@@ -45,7 +45,7 @@ def main() -> None:
         (folder := scratch / "trial").mkdir()
         with mock_model(scratch) as urls:
             bench = Bench(scratch, scratch, *urls, 0, False)
-            trial = Trial(bench, "turnkeeper", folder, has_tool=True)
+            trial = Trial(bench, "turnkeeper", folder, app="one_tool")
 
             async def run() -> None:
                 try:

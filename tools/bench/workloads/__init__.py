@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
+from tools.bench.embedded import LIBRARIES
 from tools.bench.trial import Trial
 from tools.bench.workloads import (
     floods,
@@ -17,10 +18,11 @@ from tools.bench.workloads import (
 OURS = ("turnkeeper",)
 OPENCLAWS = ("openclaw-7", "openclaw-9")
 GATEWAYS = (*OURS, *OPENCLAWS)
-TARGETS = (*OURS, "turnkeeper-trio", "turnkeeper-asyncio", *OPENCLAWS, "agents-sdk")
+TARGETS = (*GATEWAYS, "turnkeeper-http", *LIBRARIES)
 
 WORKLOADS: dict[str, tuple[Callable[[Trial], Awaitable[None]], tuple[str, ...]]] = {
-    "turns": (talking.turns, TARGETS),
+    "realistic": (talking.realistic, (*OURS, "turnkeeper-http", *LIBRARIES)),
+    "turns": (talking.turns, (*GATEWAYS, *LIBRARIES)),
     "tls": (talking.tls, OURS),
     "http": (transports.http, OURS),
     "slow-disk": (talking.slow_disk, OURS),

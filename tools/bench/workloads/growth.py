@@ -25,7 +25,7 @@ from turnkeeper.runtime.opening import open_runtime
 async def marathon(trial: Trial) -> None:
     """One conversation of 10,000 turns on an 8k window; every fiftieth calls a tool."""
     await trial.prepare(window=8192)
-    trial.has_tool = True
+    trial.app = "one_tool"
     client, total = await trial.start_warm(), trial.size(10_000)
     seconds, failures, early_mb = list[float](), list[str](), 0.0
     for number in range(total):

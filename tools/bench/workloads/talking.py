@@ -3,13 +3,17 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Sequence
+from contextlib import ExitStack
 
 from tools.bench.client import Client, key_of
-from tools.bench.embedded import record_busy_turns, record_idle_turns
+from tools.bench.embedded import LIBRARIES, record_busy_turns, record_idle_turns
 from tools.bench.load import converse, nth_turn, percentile_ms, repeat, timed
+from tools.bench.realistic import SESSIONS as REALISTIC_SESSIONS
+from tools.bench.realistic import record_realistic_turns
 from tools.bench.script import Script, expect
 from tools.bench.slow_disk import DELAY_SECONDS
 from tools.bench.trial import Trial, python_module
+from tools.bench.workloads.transports import Users
 
 SESSIONS = 128
 
@@ -18,13 +22,10 @@ async def turns(trial: Trial) -> None:
     """One session, then 128: latency, turns a second, health and memory."""
     await trial.prepare()
     seconds, sessions = trial.bench.seconds, trial.size(SESSIONS)
-    if trial.target in ("turnkeeper-trio", "turnkeeper-asyncio", "agents-sdk"):
-        arguments = (trial.target, trial.state, trial.bench.model_url, seconds, sessions)
-        output = await trial.run(*python_module("embedded"), *map(str, arguments))
-        for line in output.splitlines():
-            trial.record(*json.loads(line))
+    if trial.target in LIBRARIES:
+        await _embedded(trial, "turns", trial.bench.model_url, sessions)
         return
-    trial.has_tool = True
+    trial.app = "one_tool"
     client = await trial.start_warm()
     await record_idle_turns(client.turn, seconds, trial.record)
     probe, health, cpu = await trial.connect(), list[float](), trial.cpu_seconds()
@@ -36,6 +37,29 @@ async def turns(trial: Trial) -> None:
     cpu = trial.cpu_seconds() - cpu
     record_busy_turns(busy.result(), sessions, cpu, trial.memory_mb(), trial.record)
     trial.record("health under that load, p99", percentile_ms(health, 99), "ms")
+
+
+async def realistic(trial: Trial) -> None:
+    """64 turns at once, each with 8,000 tokens, ten tools, a call and 400 paced chunks over TLS."""
+    await trial.prepare(url=trial.bench.model_tls_url)
+    sessions = trial.size(REALISTIC_SESSIONS)
+    if trial.target in LIBRARIES:
+        await _embedded(trial, "realistic", trial.bench.model_tls_url, sessions)
+        return
+    trial.app = "shop"
+    (await trial.start()).close()  # It would hear every event.
+    with ExitStack() as connections:
+        users = Users(trial, connections)
+        turn = users.over_ai_sdk if trial.target == "turnkeeper-http" else users.over_websocket
+        seconds = trial.bench.seconds
+        await record_realistic_turns(turn, sessions, seconds, trial.cpu_seconds, trial.record)
+
+
+async def _embedded(trial: Trial, work: str, url: str, sessions: int) -> None:
+    arguments = (work, trial.target, trial.state, url, sessions, trial.bench.seconds)
+    output = await trial.run(*python_module("embedded"), *map(str, arguments))
+    for line in output.splitlines():
+        trial.record(*json.loads(line))
 
 
 async def tls(trial: Trial) -> None:

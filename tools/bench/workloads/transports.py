@@ -9,7 +9,7 @@ import msgspec
 
 from tools.bench.client import TOKEN, Client
 from tools.bench.load import Turn, converse
-from tools.bench.script import Script, expect
+from tools.bench.script import Script
 from tools.bench.trial import Trial
 
 SESSIONS = 32
@@ -28,7 +28,7 @@ async def http(trial: Trial) -> None:
     await trial.prepare()
     (await trial.start_warm()).close()
     with ExitStack() as connections:
-        users = _Users(trial, connections)
+        users = Users(trial, connections)
         turns: dict[str, Turn] = {
             "WebSocket": users.over_websocket,
             "the AI SDK's stream": users.over_ai_sdk,
@@ -49,7 +49,7 @@ async def http(trial: Trial) -> None:
         trial.record(f"CPU a turn, {name} to WebSocket", costs[name] / costs["WebSocket"], "x")
 
 
-class _Users:
+class Users:
     """Each turn has a connection to itself, as each user would, and leaves it open for the next."""
 
     def __init__(self, trial: Trial, connections: ExitStack) -> None:
@@ -67,20 +67,19 @@ class _Users:
         parts = [{"type": "text", "text": script.message}]
         body = {"id": session, "messages": [{"id": script.name, "role": "user", "parts": parts}]}
         seconds, events = await self._post("/api/chat", body)
-        expect("The reply", "".join(event.get("delta", "") for event in events), script.reply)
+        script.check([event["delta"] for event in events if event["type"] == "text-delta"])
         return seconds
 
     async def over_completions(self, session: str, script: Script) -> float:
         body = {"user": session, "stream": True}
         body |= {"messages": [{"role": "user", "content": script.message}]}
         seconds, events = await self._post("/v1/chat/completions", body)
-        pieces = (event["choices"][0]["delta"].get("content", "") for event in events)
-        expect("The reply", "".join(pieces), script.reply)
+        script.check([event["choices"][0]["delta"].get("content", "") for event in events])
         return seconds
 
     async def _post(self, path: str, body: object) -> tuple[float, list[Any]]:
         if not self._streams:
-            opened = await asyncio.open_connection("127.0.0.1", self._trial.port)
+            opened = await asyncio.open_connection("127.0.0.1", self._trial.port, limit=1 << 20)
             self._connections.callback(opened[1].close)
             self._streams.append(opened)
         reader, writer = stream = self._streams.pop()
