@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.mock_provider import Fail, Say, last_user_text
+from turnkeeper.cli.screen import Screen
 from turnkeeper.models import local
 
 
@@ -163,3 +164,24 @@ def test_a_script_is_told_of_an_outage_gives_up_and_leaves_nothing_to_run(either
     status = either.json("status")
     assert (status["unfinishedRuns"], len(either.provider.requests)) == (0, 1)
     assert ("Outage of" in either("status").stdout) == status["gateway"]["reachable"]
+
+
+def test_a_script_is_told_of_a_silent_model_and_can_limit_its_wait(either, monkeypatch):
+    never, told = threading.Event(), threading.Event()
+    remark = Screen.remark
+
+    def watched(screen, text):
+        remark(screen, text)
+        if "said nothing" in text:
+            told.set()
+
+    monkeypatch.setattr("turnkeeper.cli.chat.SILENCE_SECONDS", 0.01)
+    monkeypatch.setattr(Screen, "remark", watched)
+    either.provider.script(Say("At last.", hold=told), Say(hold=never))
+    result = either("chat", "-m", "one")
+    assert "mock/mock has said nothing for" in result.stderr
+    assert result.stdout == "At last.\n"  # A model that only thinks for long is not left.
+
+    result = either("chat", "-m", "two", "-m", "three", "--timeout-seconds", "0.05", code=75)
+    assert "No reply came within 0.05 s, so the message was stopped." in result.stderr
+    assert either.json("status")["unfinishedRuns"] == 0

@@ -11,6 +11,7 @@ from turnkeeper.cli.approvals import Approvals
 from turnkeeper.cli.apps import Program
 from turnkeeper.cli.attaching import attach
 from turnkeeper.client import Client, Event, Message
+from turnkeeper.runtime.handles.pending import PendingRun
 from turnkeeper.runtime.handles.run import Run
 from turnkeeper.runtime.services import events
 from turnkeeper.sessions.keys import agent_of
@@ -55,6 +56,8 @@ class OutageWatch:
 
 class Conversation(NamedTuple):
     send: Callable[[str], Awaitable[Run]]
+    pending: Callable[[], Awaitable[Sequence[PendingRun]]]
+    """The session's runs that have not ended, with how each is getting on."""
     earlier: Sequence[Said]
     unfinished: Sequence[Run]
     """The runs that were under way, or were resumed, when it was opened."""
@@ -98,6 +101,10 @@ async def _in_process(program: Program, key: str, remark: Remark) -> AsyncIterat
     options.update(resume=[key], drain_seconds=DRAIN_SECONDS)
     async with open_runtime(config=config, **options) as runtime:
         session, agent = runtime.session(key), config.agents[agent_of(key)]
+
+        async def pending() -> Sequence[PendingRun]:
+            return (await session.pending()).runs
+
         with runtime.listen(listener):
             unfinished = session.active_runs()
             run_ids = {run.id for run in unfinished}
@@ -115,6 +122,7 @@ async def _in_process(program: Program, key: str, remark: Remark) -> AsyncIterat
                 await runtime.models.prepare(agent)
             yield Conversation(
                 session.send,
+                pending,
                 earlier,
                 unfinished,
                 outage,
@@ -139,13 +147,17 @@ async def _attached(client: Client, key: str, remark: Remark) -> AsyncIterator[C
             elif event.name != "agent" and payload.get("state") != "delta":
                 outage.clear(payload["runId"])
 
+    async def pending() -> Sequence[PendingRun]:
+        runs = (await client.call("chat.pending", sessionKey=key))["runs"]
+        return msgspec.convert([run for run in runs if "parked" not in run], list[PendingRun])
+
     with client.events("agent", "chat", "run.parked") as feed:
         history = await client.history(key, RECALLED_MESSAGES)
         earlier = [Said(message.role, message.text) for message in history.messages]
         unfinished = await client.active_runs(key)
         async with open_services() as nursery:
             nursery.start_soon(listen, feed)
-            send = partial(client.send, key)
+            send, approvals = partial(client.send, key), Approvals(client.waits, key)
             yield Conversation(
-                send, earlier, unfinished, outage, "on the gateway", Approvals(client.waits, key)
+                send, pending, earlier, unfinished, outage, "on the gateway", approvals
             )
