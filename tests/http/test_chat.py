@@ -186,6 +186,17 @@ async def test_users_list_rename_and_delete_only_their_own_chats(world):
         assert await texts(site.runtime.session("web:bob:c1")) == ["hi", "re: hi"]
 
 
+async def test_a_user_cannot_lift_a_pause_by_deleting_the_chat(world):
+    async with serving(world) as site:
+        ann, session = await Web(site).for_user("ann"), site.runtime.session("web:ann:c1")
+        await ann.post("/api/chat", chat_post("hi", chat="c1"))
+        await session.patch(paused=True)
+        assert (await ann.ask("DELETE", "/api/chat/c1")).status == 400
+        assert (await session.info()).row.paused_at
+        await session.patch(paused=False)
+        assert (await ann.ask("DELETE", "/api/chat/c1")).json["deleted"]
+
+
 async def test_a_command_is_answered_and_a_refusal_is_plain_text(world):
     async with serving(world) as site:
         assert "/compact" in said(await Web(site).post("/api/chat", chat_post("/help")))
