@@ -162,3 +162,39 @@ async def test_a_runtime_without_the_code_leaves_an_expiry_to_the_program(world,
     async with world.open(tools=tools):
         await trio.sleep(1)
     assert "not approved in time" in world.model.requests[-1].messages[-1].text
+
+
+@pytest.mark.parametrize("how", ["edit", "regenerate", "navigate", "edit after a summary"])
+@pytest.mark.parametrize(
+    ("verdict", "told"),
+    [("approve", "it was approved and has run."), ("deny", "it was denied, and has not run.")],
+)
+async def test_the_model_knows_a_verdict_whose_outcome_was_withdrawn(
+    world, shop, how, verdict, told
+):
+    async with world.open(tools=[shop.tool(approval=True)]) as runtime:
+        session = runtime.session()
+        wait_id = await ask(world, session)
+        if how == "edit after a summary":
+            await say(session, LONG)
+            await session.compact()
+        await trio.sleep(1)
+        await say(session, "Any news?")
+        asked, answered = (await session.history()).entries[-2:]
+        assert wait_id not in world.model.requests[-1].system
+        await (await getattr(runtime.waits, verdict)(wait_id)).reply()
+        assert wait_id not in world.model.requests[-1].system
+
+        if how == "navigate":
+            await session.navigate(answered.id)
+            await say(session, "And now?")
+        elif how == "regenerate":
+            await (await session.regenerate()).reply()
+        else:
+            await (await session.edit(asked.id, "And now?")).reply()
+        assert f"- {wait_id} (refund): {told}" in world.model.requests[-1].system
+
+    async with world.open(tools=[shop.tool(approval=True)]) as runtime:
+        await say(runtime.session(), "Are you sure?")
+        assert f"- {wait_id} (refund): {told}" in world.model.requests[-1].system
+    assert shop.amounts == ([5] if verdict == "approve" else [])

@@ -48,6 +48,7 @@ FOLLOW_UP_PREFIX = "turnkeeper:follow-up:"
 _NOTE_HEADING = "Of the calls up to here, only these still await their outcome:"
 _NOTE = re.compile(rf"\n\n{_NOTE_HEADING}(\n- wait_\w+: .*)+")
 _PENDING = re.compile(rf"Not done yet: [^.]*\. [^.]* {OUTCOME_TOOL} result for (\w+)\.")
+_AWAITED = re.compile(rf"(?:{OUTCOME_TOOL} result for |\n- )(wait_[0-9a-f]{{16}})")
 
 Kind = Literal["approval", "deferred"]
 Approver = Literal["operator", "user"]
@@ -208,6 +209,15 @@ def _has_result(context: Context, wait: Wait) -> bool:
     )
 
 
+def awaited_in(context: Context) -> list[str]:
+    """The ids of the waits that a model, reading this context, would take to be open."""
+    results = [message for message in context.recent if type(message) is ToolResultMessage]
+    texts = [context.summary or "", *(result.text for result in results)]
+    told = {result.tool_call_id for result in results if result.tool_name == OUTCOME_TOOL}
+    named = (wait_id for text in texts if "wait_" in text for wait_id in _AWAITED.findall(text))
+    return [wait_id for wait_id in dict.fromkeys(named) if wait_id not in told]
+
+
 # What the model is told.
 
 
@@ -268,6 +278,25 @@ def outcome_of_unrun(wait: Wait, decision: Decision, now_ms: int) -> ToolResultM
         text += "Not run: its turn was cut short. Make the call again if it is still wanted."
     content = (Text(text), *decision.result)
     return ToolResultMessage(content, wait.id, OUTCOME_TOOL, wait.status != "resolved", now_ms)
+
+
+def closed_note(waits: Sequence[Wait]) -> str:
+    """For the system prompt: what became of closed waits whose outcomes the context lacks.
+
+    An edit may have withdrawn the outcome, and a cancelled wait has none. Arguments, reasons and
+    results are left out, as text that others wrote does not belong in a system prompt.
+    """
+    lines = [f"- {wait.id} ({wait.tool}): {_what_became_of(wait)}" for wait in waits]
+    heading = "These calls no longer await an outcome, whatever the conversation says:"
+    return "\n".join([heading, *lines]) if waits else ""
+
+
+def _what_became_of(wait: Wait) -> str:
+    if wait.ran:
+        return "it was approved and has run. Do not make it again."
+    if wait.kind == "approval":
+        return f"it was {wait.status}, and has not run."
+    return "its job has finished." if wait.status == "resolved" else "its job gave no result."
 
 
 def summary_note(waits: Sequence[Wait], max_tokens: int) -> str:

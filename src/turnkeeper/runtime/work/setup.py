@@ -13,10 +13,11 @@ from turnkeeper.compaction.budget import Budget
 from turnkeeper.compaction.fit import fit_results
 from turnkeeper.compaction.notes import APPEND_TOOL, memory_tools
 from turnkeeper.compaction.pruning import prune
-from turnkeeper.config.schema import AgentConfig
+from turnkeeper.config.schema import AgentConfig, ToolPolicy
 from turnkeeper.errors import ConfigError
 from turnkeeper.models.model import Model
 from turnkeeper.plugins.registry import Purpose
+from turnkeeper.runs import waits
 from turnkeeper.runs.record import Request
 from turnkeeper.runs.settings import Settings
 from turnkeeper.runs.usage import Account, sender_name
@@ -69,11 +70,12 @@ async def prepare_turn(
     names = {tool.name for tool in built_in}
     if not names.isdisjoint(_NOTE_READERS):
         await notes.look(current())
+    extra = request.extra_instructions
+    if _may_wait(given, policies) and (note := await _note_of_closed_waits(session, current())):
+        extra = f"{extra}\n\n{note}" if extra else note
     return TurnSpec(
         models=callable_models(session, request, models, context, "reply"),
-        system=system_prompt(
-            instructions, request.extra_instructions, day if agent.date_in_prompt else None
-        ),
+        system=system_prompt(instructions, extra, day if agent.date_in_prompt else None),
         tools=[*own, *built_in],
         context=context,
         clock=session.clock,
@@ -151,6 +153,21 @@ async def _instructions(session: SessionView, context: ToolContext, request: Req
         return instructions
     private = keys.is_main(session.key, session.services.config)
     return workspace_prompt(await workspace_files(session), session.agent, private=private)
+
+
+def _may_wait(tools: Sequence[Tool], policies: Sequence[ToolPolicy]) -> bool:
+    """Whether a call can open a wait. If none can, no turn pays for a look at the waits."""
+    return any(policy.approval for policy in policies) or any(
+        tool.options.approval or tool.options.deferred or isinstance(tool, Subagent)
+        for tool in tools
+    )
+
+
+async def _note_of_closed_waits(session: SessionView, context: Context) -> str:
+    """A wait whose follow-up is still to come is not named, as that will tell its outcome."""
+    found = [await session.storage.waits.find(wait_id) for wait_id in waits.awaited_in(context)]
+    closed = (each.wait for each in found if each and each.stage in ("done", "untold", "cancelled"))
+    return waits.closed_note([wait for wait in closed if wait.session_key == session.key])
 
 
 def _zone(session: SessionView) -> tzinfo | None:
