@@ -138,6 +138,9 @@ class Rows(Protocol):
     async def refresh_row(self, key: str) -> None:
         """As `refresh`, for one session."""
 
+    async def read_rows(self, keys: Collection[str]) -> dict[str, bytes]:
+        """Refresh these sessions, and return the `row_json` of each that has a row."""
+
     def row(self, key: str) -> Row | None:
         """The session's row as of the last refresh or commit; `None` if it has none."""
 

@@ -105,6 +105,11 @@ class FileStorage(TranscriptReaders, SharedTables):
         if store := self.stores.get(agent_of(key)):
             await store.refresh()
 
+    async def read_rows(self, keys: Collection[str]) -> dict[str, bytes]:
+        for agent_id in dict.fromkeys(map(agent_of, keys)):
+            await self.refresh(agent_id)
+        return {key: data for key in keys if (data := self.row_json(key))}
+
     def row(self, key: str) -> Row | None:
         store = self.stores.get(agent_of(key))
         return store.table.row(key) if store else None

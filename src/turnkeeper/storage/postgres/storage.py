@@ -72,6 +72,10 @@ class DatabaseStorage(TranscriptReaders, SharedTables):
     async def refresh_row(self, key: str) -> None:
         await self.rows.refresh(key)
 
+    async def read_rows(self, keys: Collection[str]) -> dict[str, bytes]:
+        await self.rows.refresh()
+        return {key: data for key in keys if (data := self.row_json(key))}
+
     def row(self, key: str) -> Row | None:
         return self.table(agent_of(key)).row(key)
 
