@@ -20,10 +20,12 @@ _GOODBYE_SECONDS = 0.25
 """How long the body's end may follow its last event, for the connection to be kept."""
 _WINDOW_SECONDS = 2
 
-_GATHER_SECONDS_PER_STREAM = 0.0005
-_MAX_GATHER_SECONDS = 0.12
+_EAGER_READS = 3
 _CROWD = 16
-_SLOW_AFTER_READS = 5
+_MIN_GATHER_SECONDS = 0.004
+_LONE_GATHER_SECONDS = 0.05
+_GATHER_SECONDS_PER_STREAM = 0.002
+_MAX_GATHER_SECONDS = 0.15
 
 
 class Streamer:
@@ -85,7 +87,7 @@ class Streamer:
             events, data = [await _document(response, data)], b""
         else:
             events = framing.feed(data)
-        received = reads = 0
+        received, reads, has_text, began_at = 0, 0, False, trio.current_time()
         while True:
             for event in events:
                 try:
@@ -96,6 +98,7 @@ class Streamer:
                 text = "".join(reply.fresh_text)
                 reply.fresh_text.clear()
                 on_text(text)
+                has_text = True
             if is_document and not reply.ending:
                 return classify(None, events[0].decode(errors="replace"), response.headers)
             if not data or (reply.closed and response.exhausted):
@@ -104,18 +107,29 @@ class Streamer:
                 text = f"its reply is over {MAX_STREAM_BYTES >> 20} MB"
                 return Fault("server_error", text, waiting_helps=False)
             if events:  # A comment shows that the server is there, not that the model is.
+                now, reads = trio.current_time(), reads + 1
+                if reply.ending or reads <= _EAGER_READS:
+                    gather = 0.0
+                else:
+                    gather = gather_seconds(now - began_at, self._streams, has_text=has_text)
                 patience = _GOODBYE_SECONDS if reply.closed else self._silence_seconds
-                deadline.deadline = trio.current_time() + patience
-                reads += 1
-                if reads > _SLOW_AFTER_READS and self._streams > _CROWD and not reply.ending:
-                    await self._gather(len(data))
+                deadline.deadline = now + gather + patience
+                if gather:
+                    await response.gather(gather)
             data = await response.read()
             events = [] if reply.closed else framing.feed(data)
 
-    async def _gather(self, last_read_bytes: int) -> None:
-        """Waking for every token of hundreds of slow streams would take the whole core."""
-        if last_read_bytes < 16_384:
-            await trio.sleep(min(self._streams * _GATHER_SECONDS_PER_STREAM, _MAX_GATHER_SECONDS))
+
+def gather_seconds(age_seconds: float, streams: int, *, has_text: bool) -> float:
+    """How long a reply's next tokens may gather, to be decoded and passed on as one piece.
+
+    A piece costs much the same whatever its length, so pieces grow as the streams get more. A
+    young reply waits for less, and only a crowd makes a reply wait for its first word.
+    """
+    if age_seconds < _MIN_GATHER_SECONDS or (streams <= _CROWD and not has_text):
+        return 0.0
+    shared = _LONE_GATHER_SECONDS + streams * _GATHER_SECONDS_PER_STREAM
+    return min(age_seconds, shared, _MAX_GATHER_SECONDS)
 
 
 async def _first_bytes(response: Response) -> bytes:

@@ -6,17 +6,19 @@ from typing import TYPE_CHECKING
 from turnkeeper.models.providers import Endpoint
 from turnkeeper.models.transport.exchange import Tls, Transport
 from turnkeeper.models.transport.no_proxy import is_exempt
+from turnkeeper.models.transport.poller import Poller
 
 if TYPE_CHECKING:
     from turnkeeper.models.transport.proxied import ProxiedTransport
 
 
 class Transports:
-    """One transport for each provider, all with one TLS context."""
+    """One transport for each provider, all with one TLS context and one poller."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
         self._tls = Tls(environ)
+        self._poller = Poller()
         self._by_provider: dict[str, Transport] = {}
 
     def to(self, endpoint: Endpoint) -> Transport:
@@ -24,7 +26,7 @@ class Transports:
         from turnkeeper.models.transport.direct import DirectTransport
 
         if endpoint.provider not in self._by_provider:
-            transport = self._proxied(endpoint) or DirectTransport(endpoint, self._tls)
+            transport = self._proxied(endpoint) or DirectTransport(endpoint, self._tls, self._poller)
             self._by_provider[endpoint.provider] = transport
         return self._by_provider[endpoint.provider]
 

@@ -27,6 +27,10 @@ class _Decompressed:
     def exhausted(self) -> bool:
         return self._response.exhausted and self._decoder.eof and not self._unread
 
+    async def gather(self, seconds: float) -> None:
+        if not self._unread:
+            await self._response.gather(seconds)
+
     async def read(self) -> bytes:
         while not (data := self._decode()):
             if not self._unread:

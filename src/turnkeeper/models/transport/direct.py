@@ -1,4 +1,4 @@
-"""HTTP/1.1 as httptools on a trio stream: far cheaper for each chunk than a general client."""
+"""HTTP/1.1 as httptools on a socket: far cheaper for each chunk than a general client."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -8,6 +8,7 @@ import httptools
 import trio
 
 from turnkeeper.models.providers import Endpoint
+from turnkeeper.models.transport.channel import Channel, open_channel
 from turnkeeper.models.transport.compression import decompressed
 from turnkeeper.models.transport.exchange import (
     CONNECT_SECONDS,
@@ -19,8 +20,9 @@ from turnkeeper.models.transport.exchange import (
     TransportError,
     connection_failure,
 )
+from turnkeeper.models.transport.poller import Poller
 
-_READ_BYTES = 65_536
+_MAX_GATHERED_BYTES = 65_536
 _MAX_FRAMING_BYTES = 262_144
 """How much may arrive that is not body: headers, trailers and chunk lines."""
 
@@ -28,9 +30,10 @@ _MAX_FRAMING_BYTES = 262_144
 class DirectTransport:
     """Connections to one server. The idle ones wait on a stack, so taking one costs nothing."""
 
-    def __init__(self, endpoint: Endpoint, tls: Tls) -> None:
+    def __init__(self, endpoint: Endpoint, tls: Tls, poller: Poller) -> None:
         self._endpoint = endpoint
         self._tls = tls
+        self._poller = poller
         self._heads: dict[Route, bytes] = {}
         self._idle: deque[tuple[float, _Connection]] = deque()
         self._closed = False
@@ -76,17 +79,9 @@ class DirectTransport:
         context = await self._tls.context() if self._endpoint.scheme == "https" else None
         try:
             with trio.move_on_after(CONNECT_SECONDS):
-                tcp = await trio.open_tcp_stream(host, port)
-                if context is None:
-                    return _Connection(tcp, tcp, self._keep)
-                try:
-                    tls = trio.SSLStream(tcp, context, server_hostname=host, https_compatible=True)
-                    await tls.do_handshake()
-                except BaseException:
-                    tcp.socket.close()
-                    raise
-                return _Connection(tcp, tls, self._keep)
-        except (OSError, trio.BrokenResourceError) as error:
+                channel = await open_channel(host, port, context)
+                return _Connection(channel, self._poller, self._keep)
+        except OSError as error:
             raise connection_failure(error) from None
         raise TransportError(f"no connection was made within {CONNECT_SECONDS} s")
 
@@ -95,13 +90,10 @@ class _Connection:
     """One socket, which is also the response that it is carrying."""
 
     def __init__(
-        self,
-        tcp: trio.SocketStream,
-        stream: trio.abc.Stream,
-        keep: Callable[["_Connection"], None],
+        self, channel: Channel, poller: Poller, keep: Callable[["_Connection"], None]
     ) -> None:
-        self._tcp = tcp
-        self._stream = stream
+        self._channel = channel
+        self._poller = poller
         self._keep = keep
         self._body: list[bytes] = []
         self.on_body = self._body.append
@@ -112,8 +104,11 @@ class _Connection:
         self.status = 0
         self._headers: list[tuple[bytes, bytes]] = []
         self._ended = False
+        self._failure: TransportError | None = None
+        """It is raised once the body that came before it has been read."""
         self._reusable = False
-        self._framing_bytes = 0
+        self._unread_bytes = 0
+        """How much has arrived since `read` last returned."""
 
     @property
     def headers(self) -> Mapping[str, str]:
@@ -127,8 +122,8 @@ class _Connection:
         self._begin()
         try:
             # A server may refuse a large request, and hang up, before it has read it all.
-            with suppress(trio.BrokenResourceError):
-                await self._stream.send_all(request)
+            with suppress(OSError):
+                await self._channel.send(request)
             while not self.status:
                 await self._receive()
         except BaseException:
@@ -136,38 +131,57 @@ class _Connection:
             raise
         return decompressed(self)
 
+    async def gather(self, seconds: float) -> None:
+        if not self._ended and not self._failure:
+            await self._poller.poll(self._receive_nowait, seconds)
+
     async def read(self) -> bytes:
         while not self._body and not self._ended:
             await self._receive()
         data = b"".join(self._body)
         self._body.clear()
-        self._framing_bytes = 0
+        self._unread_bytes = 0
         return data
 
     async def release(self) -> None:
-        if self._reusable and self.exhausted:
+        if self._reusable and self.exhausted and not self._failure:
             self._keep(self)
         else:
             self.close()
 
     def close(self) -> None:
-        self._tcp.socket.close()
+        self._channel.close()
 
     async def _receive(self) -> None:
-        if self._framing_bytes > _MAX_FRAMING_BYTES:
+        if self._failure:
+            raise self._failure
+        if self._unread_bytes > _MAX_FRAMING_BYTES:
             raise TransportError("its headers are too long", waiting_helps=False)
         try:
-            data = await self._stream.receive_some(_READ_BYTES)
-            self._parser.feed_data(data)
-        except trio.BrokenResourceError as error:
+            await self._channel.wait_readable()
+        except OSError as error:
             raise connection_failure(error) from None
+        self._receive_nowait()
+
+    def _receive_nowait(self) -> bool:
+        """Take in what has arrived. Returns whether the reader should have it without delay."""
+        try:
+            if (data := self._channel.receive_nowait()) is None:
+                return False
+            self._parser.feed_data(data)
+        except OSError as error:
+            self._failure = connection_failure(error)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            raise TransportError("its answer is not valid HTTP", waiting_helps=False) from None
-        self._framing_bytes += len(data)
-        if not data:
-            if not self.status:
-                raise TransportError("it closed the connection without answering")
-            self._ended = True  # Only the reader can tell whether the body is whole.
+            self._failure = TransportError("its answer is not valid HTTP", waiting_helps=False)
+        else:
+            if data:
+                self._unread_bytes += len(data)
+                return self._ended or self._unread_bytes > _MAX_GATHERED_BYTES
+            if self.status:
+                self._ended = True  # Only the reader can tell whether the body is whole.
+            else:
+                self._failure = TransportError("it closed the connection without answering")
+        return True
 
     # What follows, and `on_body`, is called by the parser.
 

@@ -44,6 +44,9 @@ class Response(Protocol):
     def exhausted(self) -> bool:
         """Whether `read` is known to have nothing more."""
 
+    async def gather(self, seconds: float) -> None:
+        """Let more of the body arrive before the next `read`. The body's end cuts the wait short."""
+
     async def read(self) -> bytes:
         """What has arrived of the body, or `b""` at its end. Raises `TransportError`."""
 

@@ -94,6 +94,9 @@ class _Response:
         self._pool = pool
         self._keep = keep
 
+    async def gather(self, seconds: float) -> None:
+        """httpx2 gives one chunk for each read, however many have come, so waiting gains nothing."""
+
     async def read(self) -> bytes:
         try:
             data = await anext(self._chunks, b"")
