@@ -284,9 +284,13 @@ def _read_delta(delta: _Delta, reply: Reply) -> None:
         thinking = reply.part("thinking", "thinking")
         thinking.pieces.append(delta.reasoning_content or delta.reasoning or "")
         thinking.signature = _REASONING_FIELD if delta.reasoning_content else ""
-    for detail in delta.reasoning_details or ():
-        _add_detail(reply.part("thinking", "thinking").details, detail)
-    if isinstance(delta.content, list):  # Mistral's reasoning models send blocks.
+    if delta.reasoning_details:
+        for detail in delta.reasoning_details:
+            _add_detail(reply.part("thinking", "thinking").details, detail)
+    if type(delta.content) is str:
+        if delta.content:
+            reply.say("text", delta.content)
+    elif isinstance(delta.content, list):  # Mistral's reasoning models send blocks.
         for block in delta.content:
             if isinstance(thoughts := block.get("thinking"), list):
                 pieces = [
@@ -295,13 +299,12 @@ def _read_delta(delta: _Delta, reply: Reply) -> None:
                 reply.part("thinking", "thinking").pieces += pieces
             elif block.get("text"):
                 reply.say("text", str(block["text"]))
-    elif delta.content:
-        reply.say("text", delta.content)
     if delta.refusal:
         reply.say("text", delta.refusal)
         reply.is_refusal = True
-    for position, call in enumerate(delta.tool_calls or ()):
-        _read_call(call, position, reply)
+    if delta.tool_calls:
+        for position, call in enumerate(delta.tool_calls):
+            _read_call(call, position, reply)
 
 
 def _add_detail(details: list[Json], piece: Json) -> None:

@@ -26,7 +26,9 @@ class Transports:
         from turnkeeper.models.transport.direct import DirectTransport
 
         if endpoint.provider not in self._by_provider:
-            transport = self._proxied(endpoint) or DirectTransport(endpoint, self._tls, self._poller)
+            transport = self._proxied(endpoint) or DirectTransport(
+                endpoint, self._tls, self._poller
+            )
             self._by_provider[endpoint.provider] = transport
         return self._by_provider[endpoint.provider]
 
