@@ -45,7 +45,7 @@ class Response(Protocol):
         """Whether `read` is known to have nothing more."""
 
     async def gather(self, seconds: float) -> None:
-        """Let more of the body arrive before the next `read`. The body's end cuts the wait short."""
+        """Let more of the body arrive before the next `read`. Its end cuts the wait short."""
 
     async def read(self) -> bytes:
         """What has arrived of the body, or `b""` at its end. Raises `TransportError`."""

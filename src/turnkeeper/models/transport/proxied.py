@@ -95,7 +95,7 @@ class _Response:
         self._keep = keep
 
     async def gather(self, seconds: float) -> None:
-        """httpx2 gives one chunk for each read, however many have come, so waiting gains nothing."""
+        """httpx2 reads one chunk at a time, however many have come, so waiting gains nothing."""
 
     async def read(self) -> bytes:
         try:
