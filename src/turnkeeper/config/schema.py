@@ -416,6 +416,10 @@ class MessagesConfig(Section, frozen=True):
 class StorageConfig(Section, frozen=True):
     url: Secret | None = None
     """A PostgreSQL database. With none, sessions are kept in the state directory."""
+    direct_url: Secret | None = None
+    """The same database without a pooler, for notifications and for noticing a node's death."""
+    schema: str | None = None
+    """The schema of the tables. By default, the one that has them already, or else `turnkeeper`."""
 
     def __repr__(self) -> str:  # It holds credentials.
         return "<StorageConfig>"

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from turnkeeper.clock import Clock
 from turnkeeper.config.load import load_config
-from turnkeeper.config.schema import Config, StorageConfig
+from turnkeeper.config.schema import Config
 from turnkeeper.disk import Disk
 from turnkeeper.models.catalog import Catalog
 from turnkeeper.models.model import Model
@@ -156,7 +156,7 @@ def settings_of(
         config = load_config(state_dir, path=config)
     elif not isinstance(config, Config):
         config = load_config(state_dir, config)
-    return replace(config, storage=StorageConfig(database)) if database else config
+    return replace(config, storage=replace(config.storage, url=database)) if database else config
 
 
 def _wake(supervisor: Supervisor, only: Container[str] | None, key: str) -> None:

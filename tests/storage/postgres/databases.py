@@ -17,7 +17,7 @@ from turnkeeper.config.load import load_config
 from turnkeeper.errors import WritesRefusedError
 from turnkeeper.storage.postgres import lease, lifecycle, peers, row_cache, vacuum
 from turnkeeper.storage.postgres.connection import Connection
-from turnkeeper.storage.postgres.schema import migrate
+from turnkeeper.storage.postgres.schema import find_schema, migrate
 from turnkeeper.storage.sql.migrations import MIGRATIONS
 from turnkeeper.testing import InlineDisk
 
@@ -55,7 +55,7 @@ def new_database(server, options=""):
 
 def tables(url):
     statement = """SELECT tablename FROM pg_tables
-    WHERE schemaname = 'public' AND tablename <> 'turnkeeper_versions'"""
+    WHERE schemaname = current_schema() AND tablename <> 'turnkeeper_versions'"""
     return [table for (table,) in ask(url, statement)]
 
 
@@ -73,7 +73,7 @@ def tables_holding(url, text):
 def cut_off(runtime):
     """Within the block, the runtime's connections are refused."""
 
-    def refuse():
+    def refuse(options=None):
         raise WritesRefusedError("The test has cut this node off.")
 
     database = runtime.storage.database
@@ -174,5 +174,8 @@ async def copy_out(storage, path):
 
 
 def make_tables(url):
-    with connected(url) as raw, raw.transaction():
-        migrate(Connection(raw))
+    """The test server's role is called turnkeeper, so that schema is on its search path."""
+    with connected(url) as raw:
+        schema = find_schema(sql := Connection(raw))
+        with raw.transaction():
+            migrate(schema, sql)

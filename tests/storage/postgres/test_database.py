@@ -111,7 +111,7 @@ async def test_a_statement_is_cut_if_the_lease_meets_silence_but_not_a_full_serv
         sql.execute(f"SELECT pg_sleep({20 if is_cut else 2.5})")
 
     async with open_database(database, Disk()) as pool, trio.open_nursery() as nursery:
-        nursery.start_soon((lease := Lease(pool, lambda: None)).keep)
+        nursery.start_soon((lease := Lease(pool, list, list)).keep)
         with pytest.raises(UnavailableError) if is_cut else nullcontext():
             await pool.run(slow)
         assert lease.trouble == "No connection."

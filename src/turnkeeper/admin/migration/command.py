@@ -22,8 +22,7 @@ from turnkeeper.storage.postgres.lease import LEASE_SECONDS
 from turnkeeper.storage.postgres.schema import migrate
 
 _UNSETTLED = "SELECT 1 FROM patches UNION ALL SELECT 1 FROM retirements"
-_SETTINGS = """SET idle_in_transaction_session_timeout = 0; SET statement_timeout = 0;
-SET synchronous_commit = on"""
+_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = 0"
 
 
 def migrate_state(
@@ -33,7 +32,8 @@ def migrate_state(
     disk = Disk()
     if to_database and not config.state_dir.is_dir():
         raise InvalidRequestError(f"There is no state directory {config.state_dir}.")
-    with _held_database(Database(url, disk)) as database, _held_files(config, disk) as files:
+    pool = Database(url, disk, config.storage.schema)
+    with _held_database(pool) as database, _held_files(config, disk) as files:
         if not to_database:
             return disk.attempt(partial(copy_all, database, files, on_progress))
         done = disk.attempt(partial(copy_all, files, database, on_progress))
@@ -60,10 +60,10 @@ def _held_database(database: Database) -> Iterator[DatabaseSide]:
     """All that is written in the block is committed at its end, or none of it."""
     sql = database.connect()
     try:
+        database.prepare(sql)
         sql.raw.prepare_threshold = None  # Or a plan made for empty tables would be reused.
-        sql.execute(_SETTINGS)
-        sql.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
-        migrate(sql)  # A node that starts now waits for its lock.
+        sql.execute(f"{_BEGIN}; {database.settings(local=True, idle_seconds=0)}")
+        migrate(database.schema, sql)  # A node that starts now waits for its lock.
         sql.execute("LOCK TABLE nodes, sessions IN EXCLUSIVE MODE")
         (count,) = sql.execute("SELECT count(*) FROM nodes WHERE expires_at > now()").fetchone()
         if count:
@@ -72,8 +72,8 @@ def _held_database(database: Database) -> Iterator[DatabaseSide]:
                 f"One that was killed counts for {LEASE_SECONDS} s more."
             )
         yield DatabaseSide(database.name, sql)
-        sql.execute("COMMIT")
         sql.execute("ANALYZE sessions, session_rows, transcripts, pieces, runs")
+        sql.execute("COMMIT")
     except psycopg.Error as error:
         raise database.translated(error) from None
     finally:

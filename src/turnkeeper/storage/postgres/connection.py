@@ -1,4 +1,4 @@
-"""One connection to PostgreSQL, and where it leads. All of this blocks."""
+"""One connection to PostgreSQL, and where it leads. All that is not `async` blocks."""
 
 import itertools
 import math
@@ -12,6 +12,7 @@ from functools import lru_cache
 from typing import Any
 
 import psycopg
+import trio
 from psycopg.conninfo import conninfo_to_dict
 
 from turnkeeper.errors import ConfigError
@@ -22,7 +23,9 @@ _DEFAULTS = {
     "keepalives_idle": 5,
     "keepalives_interval": 1,
     "tcp_user_timeout": 5000,
+    "application_name": "turnkeeper",
 }
+_USES_BEFORE_PREPARING = 5
 _PORTS = re.compile(r"[\d,]*")
 _NOT_A_URL = (
     "The database's URL is not of the form postgresql://user:password@host:port/name. "
@@ -39,6 +42,7 @@ class Connection:
         """Of the statement that is waiting for its answer."""
         self.answers = 0
         self.was_cut = False
+        self.is_pooled = False
 
     @property
     def is_idle(self) -> bool:
@@ -48,11 +52,36 @@ class Connection:
         self.asked_at = time.monotonic()
         try:
             cursor = psycopg.RawCursor(self.raw)
-            cursor.execute(_numbered(statement), parameters or None, binary=bool(parameters))
+            if parameters:
+                cursor.execute(_numbered(statement), parameters, binary=True)
+            else:
+                cursor.execute(statement.encode())
         finally:
             self.asked_at = math.inf
         self.answers += 1
         return cursor
+
+    def leads_to_a_pooler(self) -> bool:
+        """A pooler has no one server process to name at login, so it makes a number up."""
+        (process,) = self.execute("SELECT pg_backend_pid()").fetchone()
+        return bool(process != self.raw.info.backend_pid)
+
+    @property
+    def has_own_search_path(self) -> bool:
+        """Whether the URL or `PGOPTIONS` sets one."""
+        return "search_path" in self.raw.info.options
+
+    def prepare_frequent_statements(self) -> None:
+        """Only for a connection that keeps its session, since the server holds them there."""
+        self.raw.prepare_threshold = _USES_BEFORE_PREPARING
+
+    async def notification(self) -> str:
+        """Wait for the next one. Raises `psycopg.Error` when the connection breaks."""
+        wire = self.raw.pgconn
+        while not (heard := wire.notifies()):
+            await trio.lowlevel.wait_readable(wire.socket)
+            wire.consume_input()
+        return heard.extra.decode()
 
     def cut(self) -> None:
         """From another thread, end the wait for an answer."""

@@ -10,15 +10,15 @@ from turnkeeper.config.schema import Config
 from turnkeeper.disk import Disk
 from turnkeeper.storage.batches import serving
 from turnkeeper.storage.postgres.database import STATEMENT_SECONDS, Database
-from turnkeeper.storage.postgres.schema import migrate
+from turnkeeper.storage.postgres.schema import advance_sequences, migrate
 from turnkeeper.storage.postgres.storage import DatabaseStorage
 from turnkeeper.storage.postgres.vacuum import keep_vacuumed
 from turnkeeper.tasks import open_services
 
 
 @asynccontextmanager
-async def open_database(url: str, disk: Disk) -> AsyncIterator[Database]:
-    """A database whose tables are up to date."""
+async def reach_database(database: Database) -> AsyncIterator[Database]:
+    """Cut the connections of `database` when they fall silent, and close them after the block."""
     watching = trio.CancelScope(shield=True)  # Those who clean up must not hang on a connection.
 
     async def watch(database: Database) -> None:
@@ -27,14 +27,23 @@ async def open_database(url: str, disk: Disk) -> AsyncIterator[Database]:
                 await trio.sleep(STATEMENT_SECONDS / 10)
                 database.cut_silent_connections()
 
-    with closing(Database(url, disk)) as database:
+    with closing(database):
         async with open_services() as nursery:
             nursery.start_soon(watch, database)
             try:
-                await database.transact(migrate)
                 yield database
             finally:
                 watching.cancel()
+
+
+@asynccontextmanager
+async def open_database(
+    url: str, disk: Disk, schema: str | None = None, direct_url: str | None = None
+) -> AsyncIterator[Database]:
+    """A database whose tables are up to date."""
+    async with reach_database(Database(url, disk, schema, direct_url)) as database:
+        await database.transact(lambda sql: migrate(database.schema, sql))
+        yield database
 
 
 @asynccontextmanager
@@ -42,7 +51,8 @@ async def read_postgres(
     url: str, config: Config, clock: Clock, disk: Disk
 ) -> AsyncIterator[DatabaseStorage]:
     """For reading. No other node hears of this one."""
-    async with open_database(url, disk) as database:
+    schema, direct_url = config.storage.schema, config.storage.direct_url
+    async with open_database(url, disk, schema, direct_url) as database:
         storage = DatabaseStorage(config, clock, disk, database)
         async with serving(storage.rows.batcher):
             await storage.refresh()
@@ -55,6 +65,7 @@ async def open_postgres(
 ) -> AsyncIterator[DatabaseStorage]:
     async with read_postgres(url, config, clock, disk) as storage, serving(storage.node.batcher):
         try:
+            await storage.database.transact(advance_sequences)
             await storage.resume_clock()
             await storage.node.peers.join()
             async with open_services() as nursery:

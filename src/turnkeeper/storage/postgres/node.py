@@ -32,8 +32,8 @@ class ClusterNode:
         self, database: Database, rows: RowCache, clock: SteadyClock, ledger: Ledger
     ) -> None:
         self._database, self._rows, self._clock, self._ledger = database, rows, clock, ledger
-        self.lease = Lease(database, self._lapsed)
-        self.peers = Peers(database, self.lease)
+        self.lease = Lease(database, self._lapsed, lambda: self.peers.poll_now())
+        self.peers: Peers = Peers(database, self.lease)
         self.batcher = Batcher[SessionWrite | None](partial(in_halves, self._commit_batch))
         self._claims: dict[str, SessionClaim] = {}
         self._unsettled: set[str] = set()

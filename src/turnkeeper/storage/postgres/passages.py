@@ -95,8 +95,8 @@ class DatabasePassages(PassageIndex):
         )
         found = spots_by_word(list(map(indexed_words, hits)), first)
         self._sql.execute(
-            "INSERT INTO recall_words SELECT ?, * FROM unnest(?::bytea[], ?::text[])",
-            (self._id, list(map(_short, found)), list(found.values())),
+            "INSERT INTO recall_words SELECT ?, ?, * FROM unnest(?::bytea[], ?::text[])",
+            (self._id, first, list(map(_short, found)), list(found.values())),
         )
 
     def _places_of(self, terms: Terms) -> tuple[list[list[int]], list[list[int]]]:

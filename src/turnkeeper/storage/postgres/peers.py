@@ -16,12 +16,12 @@ import trio
 
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.storage.postgres.database import Database
+from turnkeeper.storage.postgres.direct import CHANNEL, DirectConnection
 from turnkeeper.storage.postgres.lease import IS_ALIVE, Lease
 from turnkeeper.storage.sql.connection import Sql
 
 logger = logging.getLogger(__name__)
 
-CHANNEL = "turnkeeper"
 POLL_SECONDS = 1
 BROADCAST_PAUSE_SECONDS = 0.025
 BROADCAST_BYTES_A_SECOND = 2_000_000
@@ -37,8 +37,8 @@ _UNREAD = """SELECT node, number, message FROM nodes, LATERAL (
     SELECT * FROM broadcasts WHERE node = id AND number > coalesce((?::jsonb ->> id)::bigint, 0)
     ORDER BY number
 ) AS unread WHERE id <> ? AND expires_at > now() - interval '10 seconds' ORDER BY sent_at"""
-_SEND = """WITH sent AS (INSERT INTO broadcasts (node, number, message) VALUES (?, ?, ?))
-SELECT pg_notify(?, ?), set_config('synchronous_commit', 'off', true)"""
+_SEND = f"""WITH sent AS (INSERT INTO broadcasts (node, number, message) VALUES (?, ?, ?))
+SELECT pg_notify({CHANNEL}, ?), set_config('synchronous_commit', 'off', true)"""
 
 
 class PeerListener(Protocol):
@@ -50,6 +50,7 @@ class PeerListener(Protocol):
 class Peers:
     def __init__(self, database: Database, lease: Lease) -> None:
         self._id, self._database, self._lease = database.node_id, database, lease
+        self._direct = DirectConnection(database)
         self._read_up_to: dict[str, int] = {}
         self._sent = 0
         self._unsent: Callable[[], bytes] | None = None
@@ -86,6 +87,10 @@ class Peers:
         unowned = [key for key, is_owned, _ in found if not is_owned]
         return unowned, {key: runs_version for key, is_owned, runs_version in found if is_owned}
 
+    def poll_now(self) -> None:
+        """Look for sessions to take over, without waiting for the next poll."""
+        self._look_now.set()
+
     def poll_idle_sessions_once(self) -> None:
         """Have the next poll tell of all our sessions, also of those that have no work."""
         self._idle_polls_due += 1
@@ -104,7 +109,7 @@ class Peers:
             nursery.start_soon(_for_ever, self._send_broadcasts)
 
     def _notify(self, news: str, sql: Sql) -> None:
-        sql.execute("SELECT pg_notify(?, ?)", (CHANNEL, notification(self._id, news)))
+        sql.execute(f"SELECT pg_notify({CHANNEL}, ?)", (notification(self._id, news),))
 
     async def _poll(self, listener: PeerListener) -> None:
         self._look_now = trio.Event()
@@ -119,7 +124,7 @@ class Peers:
             await self._look_now.wait()
 
     async def _listen(self, listener: PeerListener) -> None:
-        await self._database.listen(CHANNEL, partial(self._hear, listener=listener))
+        await self._direct.listen(partial(self._hear, listener=listener))
         await trio.sleep(POLL_SECONDS)
 
     def _hear(self, text: str, listener: PeerListener) -> None:
@@ -158,7 +163,7 @@ class Peers:
             return 0
         self._sent += 1
         message = make()
-        arguments = (self._id, self._sent, message, CHANNEL, notification(self._id, "broadcast"))
+        arguments = (self._id, self._sent, message, notification(self._id, "broadcast"))
         await self._database.run(lambda sql: sql.execute(_SEND, arguments), urgent=True)
         return len(message)
 

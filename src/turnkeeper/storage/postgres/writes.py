@@ -27,8 +27,9 @@ from turnkeeper.runs.work import AbortOrder, Command, Compact, Navigate
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.storage.format.patches import RowPatch, read_facts
 from turnkeeper.storage.postgres import chunks
+from turnkeeper.storage.postgres.direct import CHANNEL
 from turnkeeper.storage.postgres.lease import IS_ALIVE
-from turnkeeper.storage.postgres.peers import CHANNEL, News, notification
+from turnkeeper.storage.postgres.peers import News, notification
 from turnkeeper.storage.postgres.schema import DELIVERING, LABELLING
 from turnkeeper.storage.sql import inbox, usage
 from turnkeeper.storage.sql.connection import Sql, for_each_row
@@ -149,7 +150,7 @@ def apply_writes(
     _read_runs(sql, pairs)
     for_each_row(sql, _SAVE, [r.line() for _, r in pairs if r.line() != lines[r.key][:7]])
     if news := [notification(node, kind, s.key) for s, r in applied if (kind := _news_of(s, r))]:
-        sql.execute("SELECT pg_notify(?, news) FROM unnest(?::text[]) AS news", (CHANNEL, news))
+        sql.execute(f"SELECT pg_notify({CHANNEL}, news) FROM unnest(?::text[]) AS news", (news,))
     return [result for _, result in pairs]
 
 

@@ -103,9 +103,20 @@ CREATE INDEX search_words ON search_passages USING gin (string_to_array(btrim(wo
 -- migration can never renew its lease, and accepts nothing.
 ALTER TABLE nodes ADD COLUMN version INTEGER NOT NULL DEFAULT 1;
 ALTER TABLE nodes ALTER COLUMN version DROP DEFAULT;
+-- Whether its direct connection held its advisory lock, and how often its lease has run out.
+ALTER TABLE nodes ADD COLUMN holds_lock BOOLEAN NOT NULL DEFAULT false;
+ALTER TABLE nodes ADD COLUMN lapses BIGINT NOT NULL DEFAULT 0;
 
--- The recall index is a cache. Version 1 filed staff notes in it as replies.
-DELETE FROM recall_words;
+-- The recall index is a cache. Version 1 filed staff notes in it as replies, and had no primary
+-- key for its words, which logical replication needs.
+DROP TABLE recall_words;
+CREATE TABLE recall_words (
+    recall BIGINT NOT NULL,
+    first_place BIGINT NOT NULL,  -- of the passages that were indexed together
+    word BYTEA NOT NULL,
+    spots TEXT NOT NULL,
+    PRIMARY KEY (recall, word, first_place)
+);
 DELETE FROM recall_passages;
 DELETE FROM recall;
 """

@@ -1,7 +1,8 @@
 """A node's connections to the simulated server. All above them is the real backend."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 from unittest.mock import patch
@@ -9,9 +10,11 @@ from unittest.mock import patch
 import psycopg
 import trio
 
+from turnkeeper.disk import Disk
 from turnkeeper.storage.postgres import lifecycle
 from turnkeeper.storage.postgres.connection import Connection
 from turnkeeper.storage.postgres.database import Database
+from turnkeeper.storage.postgres.schema import DEFAULT_SCHEMA
 from turnkeeper.testing.disk import SimulatedDisk
 from turnkeeper.testing.machine import Action, Machine, Process
 from turnkeeper.testing.postgres.server import Answer, SimulatedServer
@@ -25,55 +28,73 @@ _NOTHING = Answer([], 0, None)
 @contextmanager
 def connecting_to(server: SimulatedServer, machine: Machine) -> Iterator[None]:
     """In this block, a runtime that is given a database gets `server`."""
-    with patch.object(lifecycle, "Database", lambda url, disk: _Database(server, machine, disk)):
+    with patch.object(lifecycle, "Database", lambda _, disk, *__: _Database(server, machine, disk)):
         yield
 
 
 class _Database(Database):
     def __init__(self, server: SimulatedServer, machine: Machine, disk: SimulatedDisk) -> None:
-        super().__init__(URL, disk)
+        super().__init__(URL, disk, DEFAULT_SCHEMA)
         self.node_id = f"node{disk.pid}"
         self._server, self._machine, self._process = server, machine, disk.process
 
-    def connect(self) -> Connection:
+    def connect(self, options: dict[str, Any] | None = None) -> Connection:
         if not (self._process.alive and self._server.is_reachable(self._process.pid)):
             raise self.translated(psycopg.OperationalError("connection refused"))
-        return _Connection(self._server, self._machine, self._process)
-
-    async def listen(self, channel: str, on_notification: Callable[[str], None]) -> None:
-        await self.disk.run(self.connect)
-        listeners, pid = self._server.listeners, self._process.pid
-        listeners[pid], notifications = trio.open_memory_channel[str](math.inf)
-        try:
-            async for text in notifications:
-                await self.disk.run(lambda: None)  # It is late, or the node is frozen.
-                on_notification(text)
-        finally:
-            listeners.pop(pid, None)
+        return _Connection(self._server, self._machine, self._process, self.disk)
 
 
 class _Connection(Connection):
     """It plays psycopg's connection too: that is only asked for `broken` and `close`."""
 
-    def __init__(self, server: SimulatedServer, machine: Machine, process: Process) -> None:
+    def __init__(
+        self, server: SimulatedServer, machine: Machine, process: Process, disk: Disk
+    ) -> None:
         super().__init__(cast("psycopg.Connection[Any]", self))
         self._server, self._machine, self._process = server, machine, process
         self._restarts = server.restarts
         self._sync: bool | None = None
         """Whether the open transaction will sync. `None` if there is none."""
         self.broken = False
+        self._disk = disk
+        self._notifications: trio.MemoryReceiveChannel[str] | None = None
+        self._holds_lock = False
 
     @property
     def is_idle(self) -> bool:
         return self._sync is None and not self.broken
 
+    def leads_to_a_pooler(self) -> bool:
+        return self._server.is_behind_a_pooler
+
+    def prepare_frequent_statements(self) -> None:
+        pass
+
+    async def notification(self) -> str:
+        assert self._notifications
+        try:
+            text = await self._notifications.receive()
+        except trio.EndOfChannel:
+            raise psycopg.OperationalError("the connection was lost") from None
+        await self._disk.run(lambda: None)  # It is late, or the node is frozen.
+        return text
+
     def close(self) -> None:
+        if self._holds_lock and self._server.is_reachable(self._process.pid):
+            self._server.end_direct_session(self._process.pid)
         if self._sync is not None and self._restarts == self._server.restarts:
             self._server.roll_back()
         self._sync = None
 
     def execute(self, statement: str, parameters: Sequence[Any] = (), /) -> Answer:
         self._require_connected()
+        if statement.startswith("LISTEN"):
+            sender, self._notifications = trio.open_memory_channel[str](math.inf)
+            self._server.listeners[self._process.pid] = sender
+            self._server.channels[self._process.pid] = re.findall(r'LISTEN "?([\w.]+)', statement)
+            return _NOTHING
+        if "pg_advisory_lock_shared" in statement:
+            self._server.lock_holders[parameters[0]], self._holds_lock = self._process, True
         answer, is_alone = _NOTHING, self._sync is None and not statement.startswith("BEGIN")
         if self._sync is None:
             self._server.begin()

@@ -14,9 +14,14 @@ _ITEMS = "SELECT item(value) FROM json_each(?)"
 _RULES = (
     # Types and times. A time is a number of seconds.
     (r"::\w+(\[\])?", ""),
-    (r"interval '(\d+) seconds?'", r"\1"),
+    (r"interval '([\d.]+) seconds?'", r"\1"),
     (r"interval '1 day'", "86400"),
     (r"\(date_part\('epoch', now\(\)\) \* 1000000\)", "CAST(now() * 1000000 AS INTEGER)"),
+    (r"date_part\('epoch', (expires_at - now\(\))\)", r"\1"),
+    # The catalogue. The tables are always there, and have no sequences or settings to adjust.
+    (r"^SELECT EXISTS \(SELECT FROM pg_catalog.pg_tables.*", "SELECT 1, ? NOT NULL"),
+    (r"^SELECT table_name.*", "SELECT ? WHERE false"),
+    (r"^SELECT set_config\(name, wanted.*", "SELECT 1"),
     # Small differences
     (r"SHOW server_encoding", "SELECT 'UTF8'"),
     (r"SELECT FROM", "SELECT 1 FROM"),

@@ -5,6 +5,8 @@
 - A commit without `synchronous_commit` is seen by all, and is lost in a crash until a later commit
   syncs. SQLite's own transaction holds what is unsynced, and a node's is a savepoint within it.
 - Notifications go out at the commit, to the nodes that are listening then.
+- A session's advisory lock goes when its connection closes, its process dies or the server crashes.
+  It stays when the node is cut off or frozen, since the server hears nothing of that.
 """
 
 import json
@@ -18,10 +20,11 @@ from typing import Any, NamedTuple
 
 import trio
 
+from turnkeeper.testing.machine import Process
 from turnkeeper.testing.postgres.dialect import for_sqlite, schema
 
 _EPOCH_SECONDS = 1_000_000
-_NO_EFFECT = ("set_config", "pg_advisory_xact_lock", "pg_try_advisory_xact_lock")
+_NO_EFFECT = ("set_config", "pg_advisory_xact_lock", "pg_advisory_lock_shared")
 
 
 class Answer(NamedTuple):
@@ -41,14 +44,21 @@ class Answer(NamedTuple):
 class SimulatedServer:
     def __init__(self) -> None:
         self.restarts = 0
+        self.is_behind_a_pooler = False
+        """Then the nodes have no direct connection."""
         self.listeners: dict[int, trio.MemorySendChannel[str]] = {}
         """By process id."""
+        self.channels: dict[int, list[str]] = {}
+        """Those that each process listens to."""
+        self.lock_holders: dict[str, Process] = {}
+        """The advisory locks of sessions. A lock is the id of its node, which is not hashed."""
+        self._started_at = 0.0
         self.transcripts: dict[str, bytes] = {}
         """What no crash can take, by the path that each would have in a state directory."""
         self._away_until = defaultdict[int | None, float](lambda: -math.inf)
         self._commits = self._changes_before = 0
         self._items: list[object] = []
-        self._notifications: list[str] = []
+        self._notifications: list[tuple[str, str]] = []
         self._transcripts_changed = False
         self._sqlite = sqlite3.connect(":memory:", isolation_level=None)
         self._sqlite.deserialize(_empty_database())
@@ -65,6 +75,8 @@ class SimulatedServer:
         for statement in ("ROLLBACK", "DELETE FROM broadcasts", "BEGIN"):
             self._sqlite.execute(statement)
         self.restarts += 1
+        self._started_at = _EPOCH_SECONDS + trio.current_time() + self.restarts / 1e6
+        self.lock_holders.clear()
         self.cut_off(None, seconds)
 
     def cut_off(self, pid: int | None, seconds: float) -> None:
@@ -72,6 +84,12 @@ class SimulatedServer:
         self._away_until[pid] = max(self._away_until[pid], trio.current_time() + seconds)
         for listener in [each for each in self.listeners if pid in (None, each)]:
             self.listeners.pop(listener).close()
+
+    def end_direct_session(self, pid: int) -> None:
+        """Break only the connection on which a process listens and holds its lock."""
+        if listener := self.listeners.pop(pid, None):
+            listener.close()
+        self.lock_holders = {k: each for k, each in self.lock_holders.items() if each.pid != pid}
 
     def is_reachable(self, pid: int) -> bool:
         return trio.current_time() >= max(self._away_until[None], self._away_until[pid])
@@ -102,9 +120,10 @@ class SimulatedServer:
             self._sqlite.execute("BEGIN")
             if self._transcripts_changed:
                 self.transcripts, self._transcripts_changed = self._read_transcripts(), False
-        for text in self._notifications:
-            for listener in self.listeners.values():
-                listener.send_nowait(text)
+        for channel, text in self._notifications:
+            for pid, listener in self.listeners.items():
+                if channel in self.channels[pid]:
+                    listener.send_nowait(text)
 
     def roll_back(self) -> None:
         self._sqlite.execute("ROLLBACK TO node")
@@ -141,8 +160,13 @@ class SimulatedServer:
             "item": self._items.__getitem__,
             "starts_with": str.startswith,
             "has_all": lambda words, wanted: {*wanted.split()} <= {*words.split()},
-            "pg_notify": lambda channel, text: self._notifications.append(text),
-            "pg_postmaster_start_time": lambda: f"start {self.restarts}",
+            "pg_notify": lambda channel, text: self._notifications.append((channel, text)),
+            "pg_postmaster_start_time": lambda: self._started_at,
+            "current_schema": lambda: "turnkeeper",
+            "hashtextextended": lambda text, seed: text,
+            "pg_try_advisory_xact_lock": lambda lock: (
+                not (lock in self.lock_holders and self.lock_holders[lock].alive)
+            ),
             "pg_current_xact_id": lambda: self._commits,
             "pg_current_snapshot": lambda: str(self._commits),
             "pg_snapshot_xmin": int,
