@@ -38,7 +38,7 @@ ModelFault = Literal[
 
 
 class TurnkeeperError(Exception):
-    """The root of the tree. `kind` is a short name for programs; the message is for people."""
+    """The base of every error here. `kind` is a short name for programs, beside the message."""
 
     kind: str = "internal"
     retryable: ClassVar[bool] = False
@@ -117,7 +117,19 @@ class TranscriptRetiredError(StorageError):
 
 
 class ModelError(TurnkeeperError):
-    """A model call failed. Token counts are the provider's own, where it gave them."""
+    """A model call failed. A model of your own raises this.
+
+    Args:
+        kind: What went wrong. It decides between a retry, a fallback and a compaction.
+        message: The cause, for operators.
+        retry_after_seconds: How long the provider asked to be left alone.
+        waiting_helps: With `False`, the same request is not tried again.
+        attempted_tokens: For an overflow, the size of the request by the provider's count.
+        limit_tokens: For an overflow, the window that the provider named.
+        input_tokens: The prompt's part of `attempted_tokens`, if the provider gave it.
+        output_tokens: The part that was asked for as output, likewise.
+        filtered: Whether a content filter, or the model itself, refused what the messages say.
+    """
 
     kind: ModelFault
 

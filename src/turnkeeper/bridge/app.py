@@ -68,5 +68,10 @@ class App:
     def open(
         self, state_dir: str | os.PathLike[str] | None = None, **changes: Unpack[AppOptions]
     ) -> "Opening[Runtime, blocking.Runtime]":
-        """`open_runtime` with the app's options, and with `changes` in place of any of them."""
+        """Return what `open_runtime` does for the app's options, to enter with `with`.
+
+        Args:
+            state_dir: In place of the app's own.
+            **changes: Keywords of `open_runtime`, in place of the app's own.
+        """
         return Opening(opening.open_runtime, state_dir or self.state_dir, **self.options | changes)

@@ -21,6 +21,9 @@ def open_gateway(
         port: By default `gateway.port`. 0 is any free one.
         host: An address, `loopback` or `lan`. By default `gateway.bind`.
 
+    Returns:
+        A block to enter as the runtime's was, with `async with` or `with`. It gives the `Gateway`.
+
     Raises:
         ConfigError: The port is in use, or password mode has no password.
     """

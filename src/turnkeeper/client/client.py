@@ -133,7 +133,7 @@ class Client:
         timeout_seconds: float | None = None,
         expect_final: bool = False,
     ) -> Any:
-        """Do as `call` does, with options.
+        """Do as `call` does, with options, and return the payload.
 
         Args:
             method: The method's name.
@@ -191,6 +191,9 @@ class Client:
             text: The reply.
             sender: Who wrote it.
             idempotency_key: The run's id. By default it is a new random one.
+
+        Returns:
+            The run, once it is durable.
         """
         params: dict[str, object] = {"message": text}
         if sender is not None:
@@ -208,6 +211,9 @@ class Client:
             message_id: The `id` of the old message.
             text: The new text.
             idempotency_key: The new run's id. By default it is a new random one.
+
+        Returns:
+            The run, once it is durable.
         """
         params: dict[str, object] = {"messageId": message_id, "message": text}
         run_id = idempotency_key or str(uuid.uuid4())
@@ -222,6 +228,9 @@ class Client:
             session_key: The session.
             message_id: The `id` of the person's message. By default it is the last one.
             idempotency_key: The new run's id. By default it is a new random one.
+
+        Returns:
+            The run, once it is durable.
         """
         run_id = idempotency_key or str(uuid.uuid4())
         return await self._submit("chat.regenerate", session_key, run_id, {"messageId": message_id})
@@ -338,7 +347,7 @@ class Client:
 
     @contextmanager
     def events(self, *names: str) -> Iterator[AsyncIterator[Event]]:
-        """Give an iterator of the events that come while a `with` block lasts.
+        """Yield an iterator of the events that come while a `with` block lasts.
 
         Those sent between two connections are missed, whereas `follow` and runs miss nothing. The
         iterator raises `FellBehindError` if too many events go unread.
@@ -353,7 +362,7 @@ class Client:
     async def follow(
         self, session_key: str, after: str | None = None
     ) -> AsyncIterator[AsyncIterator[Message]]:
-        """Give an iterator of a session's stored messages, with no gap or repeat across reconnects.
+        """Yield an iterator of a session's stored messages, with no gap or repeat at a reconnect.
 
         Args:
             session_key: The session.

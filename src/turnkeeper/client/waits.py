@@ -21,7 +21,7 @@ class RemoteWaits:
         self._ask, self._start = ask, start
 
     async def list(self, session_key: str | None = None) -> builtins.list[Wait]:
-        """Return the open waits that this client may settle, of one session or of all."""
+        """Return the open waits that this client may settle: those of `session_key`, or all."""
         waits, after = [], None
         while True:
             page = await self._ask("waits.list", _given(sessionKey=session_key, after=after))
@@ -30,19 +30,25 @@ class RemoteWaits:
                 return waits
 
     async def get(self, wait_id: str) -> Wait:
-        """Return a wait as it stands now. Raises `InvalidRequestError` if there is none."""
+        """Return the wait `wait_id` as it is now. Raises `RefusedError` if there is none."""
         return msgspec.convert((await self._ask("waits.get", {"id": wait_id}))["wait"], Wait)
 
     async def approve(self, wait: Wait | str, by: str | None = None) -> Run:
-        """As `Waits.approve`. With an end user's token, `by` is that user."""
+        """Approve `wait` as `Waits.approve` does, and return the follow-up run.
+
+        With an end user's token, `by` is that user.
+        """
         return await self._settle("waits.approve", wait, _given(by=by))
 
     async def deny(self, wait: Wait | str, reason: str | None = None, by: str | None = None) -> Run:
-        """As `Waits.deny`."""
+        """Deny `wait` as `Waits.deny` does with `reason` and `by`, and return the follow-up run."""
         return await self._settle("waits.deny", wait, _given(reason=reason, by=by))
 
     async def resolve(self, wait: Wait | str, result: object, by: str | None = None) -> Run:
-        """As `Waits.resolve`, for a result that can be written as JSON."""
+        """Resolve `wait` as `Waits.resolve` does with `by`, and return the follow-up run.
+
+        The `result` must have a form in JSON.
+        """
         return await self._settle(
             "waits.resolve", wait, {"result": to_json(result), **_given(by=by)}
         )

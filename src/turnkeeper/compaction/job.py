@@ -54,7 +54,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Summary(msgspec.Struct, frozen=True):
-    """The makings of a compaction entry."""
+    """A finished summary, with the size of the context before and after it."""
 
     text: str
     first_kept_entry_id: str | None

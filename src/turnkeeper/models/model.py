@@ -107,7 +107,12 @@ class Model(Protocol):
     info: ModelInfo
 
     async def complete(self, request: ModelRequest, on_text: Callable[[str], None]) -> Completion:
-        """Make one attempt, passing each new piece of visible text to `on_text`.
+        """Make one attempt, and return the whole answer. Cancellation must end the call at once.
 
-        Raises `ModelError`. Cancellation must end the call at once.
+        Args:
+            request: What the model is asked.
+            on_text: To be called with each new piece of visible text.
+
+        Raises:
+            ModelError: The attempt failed. Its `kind` decides whether it is tried again.
         """

@@ -141,7 +141,15 @@ class Plugins:
         }
 
     def register_compaction_provider(self, id: str, provider: CompactionProvider) -> None:  # noqa: A002
-        """Offer a summariser, which `compaction.provider` selects by `id`."""
+        """Offer a summariser.
+
+        Args:
+            id: The name by which `compaction.provider` selects it.
+            provider: A function of a `CompactionRequest` that returns the summary.
+
+        Raises:
+            ConfigError: The name is taken, or `provider` is not a function.
+        """
         if id in self._providers:
             raise ConfigError(f"Two plugins register the compaction provider {id!r}.")
         if not callable(provider):
@@ -149,7 +157,15 @@ class Plugins:
         self._providers[id] = self.adapt(provider)
 
     def on(self, hook_name: HookName, function: Callable[[Any], Any]) -> None:
-        """Call `function` each time, after those that were registered before it."""
+        """Register a hook. It is called after those that were registered before it.
+
+        Args:
+            hook_name: When it is called.
+            function: A function of one argument, such as a `ModelCall` or a `ToolUse`.
+
+        Raises:
+            ConfigError: There is no such hook, or `function` is not a function.
+        """
         if hook_name not in self._hooks:
             raise ConfigError(f"Unknown hook {hook_name!r}; there are {', '.join(self._hooks)}.")
         if not callable(function):
@@ -159,7 +175,7 @@ class Plugins:
     async def usage(
         self, by: Grouping | None = None, **filters: Unpack[UsageFilters]
     ) -> UsageReport:
-        """`Runtime.usage`, for an async hook to await."""
+        """Return what `Runtime.usage` does for `by` and `filters`. It is for an async hook."""
         report: UsageReport = await self.on_runtime_loop(lambda: self.read_usage(by, filters))
         return report
 

@@ -58,7 +58,11 @@ class ParentRun(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Request(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
-    """What a caller asked for."""
+    """A message with all of its options, for `Session.submit`.
+
+    Most are those of `Session.send`. `model`, `thinking_level` and `extra_instructions` hold for
+    this run alone, and `timeout_seconds` includes any time that it is parked.
+    """
 
     text: str
     images: tuple[Image, ...] = ()

@@ -20,7 +20,7 @@ class Output(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
 
 
 class Settings(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
-    """`None` leaves a setting to the config, or else to the provider."""
+    """How the model is asked in one run. `None` leaves a setting to the config or the provider."""
 
     temperature: float | None = None
     max_output_tokens: int | None = None

@@ -27,6 +27,8 @@ _LOCKS = WeakKeyDictionary[Supervisor, trio.Lock]()  # Two edits of one file mus
 
 
 class AgentDeleted(msgspec.Struct, frozen=True, rename="camel"):
+    """What `Runtime.delete_agent` removed."""
+
     agent_id: str
     removed_bindings: int
     removed_sessions: int

@@ -78,9 +78,8 @@ async def open_runtime(
 
     Raises:
         ConfigError: A setting, a tool or a plugin is not valid.
-        StateDirInUseError: Another runtime has the state directory.
-        StorageError: The stored data cannot be read; or, later, a write failed in such a way that
-            nothing more can be promised. That also cancels the block.
+        StorageError: Another runtime has the state directory, or the stored data cannot be read.
+            Or, later, a write failed so that nothing more can be promised, which cancels the block.
     """
     settings, clock = settings_of(state_dir, config, database), clock or Clock()
     only = None if resume is True else {canonical_key(key, settings) for key in resume or ()}

@@ -32,7 +32,7 @@ Rank = tuple[int, int, str]
 
 
 class Query(msgspec.Struct, frozen=True, kw_only=True):
-    """Rows come pinned first, then most recently updated first."""
+    """Which sessions to list, and which page. Pinned ones come first, then the latest updated."""
 
     agent_ids: Sequence[str] | None = None
     archived: bool = False

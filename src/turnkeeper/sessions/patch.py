@@ -25,7 +25,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
 
 
 class Changes(TypedDict, total=False):
-    """`None` clears a field."""
+    """The fields that `Session.patch` sets. `None` clears one."""
 
     label: str | None
     title: str | None

@@ -28,7 +28,7 @@ class FakeClock(Clock):
         return round((self._offset_seconds + self._trio_clock.current_time()) * 1000)
 
     def set(self, moment: str) -> None:
-        """Jump to an ISO time, as a clock that is corrected does. No timer fires."""
+        """Jump to `moment`, an ISO time, as a clock that is corrected does. No timer fires."""
         seconds = datetime.fromisoformat(moment).timestamp()
         self._offset_seconds = seconds - self._trio_clock.current_time()
 

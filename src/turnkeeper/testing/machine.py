@@ -90,7 +90,7 @@ class Machine:
         self.files.cut_power()
 
     def fill_disk(self, seconds: float) -> None:
-        """Writes fail with ENOSPC for this long from now."""
+        """Writes fail with ENOSPC for the next `seconds`."""
         self._full_until = trio.current_time() + seconds
 
     def step(self, process: Process, action: Action, path: str, *, grows: bool = False) -> None:

@@ -20,7 +20,7 @@ PIECE_CHARS = 8
 
 
 def call(name: str, /, **arguments: Any) -> ToolCall:
-    """A line that calls a tool."""
+    """Return a line of a script that calls the tool `name` with `arguments`."""
     return ToolCall("", name, arguments)
 
 
@@ -29,9 +29,18 @@ def echo(request: ModelRequest) -> str:
 
 
 class ScriptedModel:
-    """Takes one line of its script for each request, and then `otherwise` for ever.
+    """A model that says what it is told to. `requests` holds what it was sent.
 
     It counts tokens by estimate, and reports an overflow as a provider would.
+
+    Args:
+        *script: One line for each request: text to stream, a `call` or a list of them, an error to
+            raise, or a function of the request that gives one of those.
+        otherwise: The line for every later request. By default it echoes the last message.
+        ref: Its `provider/model`.
+        context_window: The most tokens that a request may have.
+        seconds: How long each reply takes to stream.
+        supports_tools: Whether it is offered tools.
     """
 
     def __init__(
@@ -56,7 +65,11 @@ class ScriptedModel:
         self.requests: list[ModelRequest] = []
 
     async def complete(self, request: ModelRequest, on_text: Callable[[str], None]) -> Completion:
-        """Record `request`, and answer with the script's next line, which streams to `on_text`."""
+        """Record `request`, and return the script's next line, which streams to `on_text`.
+
+        Raises:
+            ModelError: The request is larger than the window, or the line is that error.
+        """
         await trio.lowlevel.checkpoint()
         self.requests.append(replace(request, messages=tuple(request.messages)))
         tokens = estimate_tokens(request.system) + sum(each.tokens for each in request.messages)

@@ -59,10 +59,18 @@ class Simulation(Machine):
         disk: SimulatedDisk | None = None,
         **options: Any,
     ) -> AsyncIterator[Runtime]:
-        """As `turnkeeper.open_runtime`, in a new process. If that dies, the block ends quietly.
+        """Open a runtime in a new simulated process. If that dies, the block ends quietly.
 
-        Pass a new `SimulatedDisk` as `disk` to know the process before it starts.
-        If it dies before the block begins, this raises `ProcessLookupError`.
+        Args:
+            config: The settings. No file and no variable is read.
+            disk: A new `SimulatedDisk`, to know the process before it starts.
+            **options: The other keywords of `turnkeeper.open_runtime`.
+
+        Yields:
+            The `Runtime`.
+
+        Raises:
+            ProcessLookupError: The process died before the block began.
         """
         disk, began = disk or SimulatedDisk(self), False
         self.process = process = disk.process
@@ -87,9 +95,14 @@ class Simulation(Machine):
             self.process.kill()
 
     def inject(self, fault: Fault, *, after_steps: int = 0) -> None:
-        """Let the runtime take this many more steps on the disk, and have `fault` hit the next.
+        """Have a fault hit a later disk operation. If the runtime stops first, nothing happens.
 
-        If the runtime stops first, nothing happens.
+        Args:
+            fault: What happens. A disk stays full for two seconds.
+            after_steps: How many operations the runtime completes before that one.
+
+        Raises:
+            ValueError: There is no such fault.
         """
         if fault not in get_args(Fault):
             raise ValueError(f"A fault is one of {', '.join(get_args(Fault))}, not {fault!r}.")
@@ -131,11 +144,17 @@ def simulate(
     seed: int = 0,
     trio_clock: trio.abc.Clock | None = None,
 ) -> T:
-    """Run `test` on a new machine, in mock time. Call it from outside trio.
+    """Run a test on a new machine, in mock time, and return its result. Call it from outside trio.
 
-    While it runs, `random` and trio's scheduler are seeded, and threads' work is done in line.
-    Raises `AssertionError` if a tool or a hook used asyncio, which cannot run here.
-    `trio_clock` takes the place of a `MockClock` that jumps whenever every task waits.
+    While it runs, threads' work is done in line.
+
+    Args:
+        test: An async function of the `Simulation`.
+        seed: Fixes the order of trio's tasks, `random`, ids, and what a power cut loses.
+        trio_clock: In place of a `MockClock` that jumps whenever every task waits.
+
+    Raises:
+        AssertionError: A tool or a hook used asyncio, which cannot run here.
     """
 
     async def main() -> T:

@@ -68,6 +68,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
     Args:
         function: The function, when this is used as a bare decorator.
+        **options: Any of the following.
         name: What the model calls it. The default is the function's name.
         timeout_seconds: After this long a call is cancelled. The default is 600.
         parallel: Whether calls may run at the same time as others that may.

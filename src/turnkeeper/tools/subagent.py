@@ -47,7 +47,7 @@ def subagent(
     parallel: bool = True,
     approval: Approval = False,
 ) -> Tool:
-    """Make a tool with one argument, `task`, which an agent answers in a session of its own.
+    """Return a tool with one argument, `task`, which an agent answers in a session of its own.
 
     The child's tools see the sender and the metadata of the run that called it. Its reply is the
     call's result, and goes nowhere else. After a crash the call finds the same child again.

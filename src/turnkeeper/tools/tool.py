@@ -34,7 +34,7 @@ VALID_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
 class Options(TypedDict, total=False):
-    """The keywords of every way to make a tool. `ToolOptions` has their meanings and defaults."""
+    """The keywords of every way to make a tool. `turnkeeper.tool` has their meanings."""
 
     timeout_seconds: float
     parallel: bool
@@ -116,11 +116,15 @@ class Tool:
         function: Callable[..., Any],
         **options: Unpack[Options],
     ) -> "Tool":
-        """Make a tool whose arguments are checked against `schema`, then passed as keywords.
+        """Return a tool whose arguments are checked against `schema`, then passed as keywords.
 
-        `function` may be async or not, and may have a parameter annotated `ToolContext`. It gets
-        an argument that the schema does not name only if the schema says that there are such. The
-        other parameters are those of `Tool`.
+        Args:
+            name: Up to 64 letters, digits, `_` or `-`.
+            description: What the model is told that the tool does.
+            schema: The JSON Schema of its arguments, which are an object.
+            function: It may be async, and may have a parameter annotated `ToolContext`. It gets an
+                argument that the schema does not name only if the schema says that there are such.
+            **options: As for `turnkeeper.tool`.
 
         Raises:
             ConfigError: The schema is not valid, or `function` does not take what it describes.

@@ -41,7 +41,10 @@ class Header(msgspec.Struct, frozen=True, tag="session", rename="camel", omit_de
 
 
 class Entry(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_defaults=True):
-    """Any later line. `type` says which of the optional fields it uses."""
+    """One line of a transcript after its header, such as a message or a compaction.
+
+    `type` says which of the optional fields it uses.
+    """
 
     type: str
     id: str = ""

@@ -196,6 +196,7 @@ class AssistantMessage(_Message, frozen=True, tag="assistant", omit_defaults=Tru
 
     @cached_property
     def tool_calls(self) -> tuple[ToolCall, ...]:
+        """The calls that it makes, in order."""
         return tuple(block for block in self.blocks if isinstance(block, ToolCall))
 
     @property

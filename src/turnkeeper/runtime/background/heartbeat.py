@@ -60,12 +60,14 @@ class Heartbeats:
         """The sessions whose lack of a route has been logged."""
 
     async def wake(self, text: str, *, now: bool, key: str | None = None) -> None:
-        """Give a session, by default the main one, a note that people do not see.
+        """Give a session a note that people do not see.
 
         The note is durable on return, and the session's next turn reads it.
 
         Args:
+            text: The note.
             now: Queue that turn too. Its reply goes where `heartbeat.target` says.
+            key: The session. By default it is the main one.
 
         Raises:
             InvalidRequestError: The text is empty, or the session takes no messages.

@@ -108,6 +108,9 @@ class Customers:
         Args:
             what: As for `holdings`.
             form: `json` or `markdown`.
+
+        Raises:
+            InvalidRequestError: Nothing is held under that name, or it is ambiguous.
         """
         export, pages = await self._open_export(what, form), list[str]()
         while not export.is_done:
@@ -121,6 +124,12 @@ class Customers:
 
         Args:
             what: As for `holdings`.
+
+        Returns:
+            What was removed, and what was left.
+
+        Raises:
+            InvalidRequestError: Nothing is held under that name, or it is ambiguous.
         """
         storage, (held, chosen, _) = self._storage, await self._find(what)
         erased = [await erase_tree(self._supervisor, key) for key in held.sessions]

@@ -26,6 +26,8 @@ class SessionInfo(msgspec.Struct, frozen=True):
 
 
 class SessionPage(msgspec.Struct, frozen=True):
+    """One page of `Runtime.sessions`."""
+
     sessions: Sequence[SessionInfo]
     total: int
     """How many sessions match, on all pages."""

@@ -71,7 +71,7 @@ class Compacted(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True)
 
 
 class TokenHistory(msgspec.Struct, frozen=True, rename="camel"):
-    """Oldest first."""
+    """The sizes of a session's model calls, and its compactions, each oldest first."""
 
     calls: Sequence[TokenCount]
     compactions: Sequence[Compacted]

@@ -36,7 +36,10 @@ class PendingRun(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True
 
 
 class Pending(msgspec.Struct, frozen=True):
-    """Only the runtime that does a session's work knows of its model calls and its compaction."""
+    """A session's runs that its history does not show yet, and whether it is compacting.
+
+    Only the runtime that does a session's work knows of its model calls and its compaction.
+    """
 
     runs: Sequence[PendingRun] = ()
     """Oldest first."""

@@ -432,7 +432,8 @@ class Session:
     async def erase(self) -> Erased:
         """Abort its runs and remove every trace of it, for good, and of its sub-agents.
 
-        Its forks are only named.
+        Returns:
+            What was found. It names the session's forks, which are not erased.
         """
         return await erase_tree(self._supervisor, self.key)
 

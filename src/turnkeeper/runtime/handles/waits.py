@@ -56,6 +56,9 @@ class Waits:
             unconfirmed: Only those that `confirm` has not been called for.
             after: The id of the last wait of the page before.
             limit: The most to return.
+
+        Raises:
+            InvalidRequestError: The key or the limit is not valid.
         """
         if limit is not None and not (isinstance(limit, int) and 0 < limit < 2**31):
             raise InvalidRequestError("A page's limit is a whole number, at least 1.")
@@ -65,26 +68,40 @@ class Waits:
         )
 
     async def get(self, wait_id: str) -> Wait | None:
-        """Return a wait as it stands now, or `None`. A closed one is kept for 30 days."""
+        """Return the wait `wait_id` as it is now, or `None`. A closed one is kept for 30 days."""
         stored = await self._table.find(_id_of(wait_id))
         return stored.wait if stored else None
 
     async def approve(self, wait: Wait | str, by: str | None = None) -> Run:
-        """Let the call run, with the arguments that the wait shows.
+        """Let the call run, with the arguments that the wait shows, and return the follow-up run.
 
-        `by` names who decided. For a `"user"` approval it must be the id of the wait's sender.
+        Args:
+            wait: An approval, or its id.
+            by: Who decided. For a `"user"` approval it must be the id of the wait's sender.
         """
         return await self._settle(wait, "approved", by=by)
 
     async def deny(self, wait: Wait | str, reason: str | None = None, by: str | None = None) -> Run:
-        """Refuse the call, or report that its job has failed.
+        """Refuse the call, or report that its job has failed, and return the follow-up run.
 
-        The model is told `reason`, and may repeat it to the person. `by` is as in `approve`.
+        Args:
+            wait: A wait of either kind, or its id.
+            reason: The model is told it, and may repeat it to the person.
+            by: Who decided, as for `approve`.
         """
         return await self._settle(wait, "denied", by=by, reason=reason)
 
     async def resolve(self, wait: Wait | str, result: object, by: str | None = None) -> Run:
-        """Give a deferred call its result: anything that a tool could return."""
+        """Give a deferred call its result, and return the follow-up run.
+
+        Args:
+            wait: A deferred call's wait, or its id.
+            result: Anything that a tool could return.
+            by: Who gives it, for the record.
+
+        Raises:
+            InvalidRequestError: The result has no form that a model could be sent.
+        """
         try:
             content = as_result(result).content
         except UnsendableError as error:
@@ -96,7 +113,7 @@ class Waits:
         return Notices(self._services)
 
     async def confirm(self, wait: Wait | str) -> bool:
-        """Record that staff have been told of the wait. Returns `False` if that was known.
+        """Record that staff have been told of `wait`. Returns `False` if that was known.
 
         This settles nothing. It only keeps the wait from coming again in `notices`.
         """

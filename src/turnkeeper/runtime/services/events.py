@@ -36,7 +36,7 @@ class TextStreamed(_Event, frozen=True):
 
     run_id: str
     text: str
-    """All of the message so far. After a tool call or a retry, it starts again."""
+    """All of the reply so far. A retry takes back the text of the attempt that failed."""
 
 
 class ToolStarted(_Event, frozen=True):

@@ -31,7 +31,15 @@ class TranscriptWriter:
         self._closed = False
 
     async def append(self, item: str | Message | Entry) -> Entry:
-        """Add a user's text, a message or any entry after the leaf. It is durable on return."""
+        """Add to the end of the conversation, and return the entry once it is durable.
+
+        Args:
+            item: A user's text, a message or any entry.
+
+        Raises:
+            SessionBusyError: The lock was lost, and another writer has kept it.
+            TranscriptRetiredError: The session has moved to another file, or the block has ended.
+        """
         message = UserMessage(item) if isinstance(item, str) else item
         if isinstance(message, Entry):
             entry = replace(message, id=message.id or self._clock.new_id())
@@ -70,10 +78,24 @@ async def lock_transcript(
     clock: Clock | None = None,
     disk: Disk | None = None,
 ) -> AsyncIterator[TranscriptWriter]:
-    """Hold the write lock of the transcript at `path`, which is a row's `session_file`.
+    """Hold a transcript's write lock, so that this process can append beside a live runtime.
 
-    Raises `SessionBusyError` at the time-out, and `TranscriptRetiredError` if the session has
-    moved to another file. The limits default to the `OPENCLAW_SESSION_WRITE_LOCK_*` variables.
+    The three limits default to the `OPENCLAW_SESSION_WRITE_LOCK_*` variables.
+
+    Args:
+        path: The transcript, which is a row's `session_file`.
+        acquire_timeout_ms: How long to wait for another holder.
+        stale_ms: The age at which another holder's lock is taken from it.
+        max_hold_ms: The age at which this lock is released. The next append takes it again.
+        clock: The source of wall time and of ids, for tests.
+        disk: What does the file operations, for tests.
+
+    Yields:
+        The `TranscriptWriter`.
+
+    Raises:
+        SessionBusyError: Another writer kept the lock.
+        TranscriptRetiredError: The session has moved to another file.
     """
     defaults = write_lock_config(os.environ)
     config = WriteLockConfig(

@@ -86,7 +86,7 @@ class JobState(Shape, frozen=True):
 
 
 class Job(Shape, frozen=True, kw_only=True):
-    """See `NewJob`."""
+    """A stored job: the fields of `NewJob`, with its id and how its last run went."""
 
     id: str
     name: str
@@ -135,7 +135,7 @@ class DeliveryPatch(Shape, frozen=True):
 
 
 class JobPatch(Shape, frozen=True, kw_only=True):
-    """`None` clears a field."""
+    """The fields of a job to change. `None` clears one."""
 
     name: str | UnsetType = UNSET
     schedule: Schedule | UnsetType = UNSET

@@ -133,16 +133,22 @@ class DeliveryPreview(msgspec.Struct, frozen=True):
 
 
 class JobPage(Page, frozen=True):
+    """One page of jobs."""
+
     jobs: Sequence[Job]
     delivery_previews: Mapping[str, DeliveryPreview]
     """By job id: where a reply would go now."""
 
 
 class RunPage(Page, frozen=True):
+    """One page of the run log."""
+
     entries: Sequence[CronEvent]
 
 
 class Removal(Shape, frozen=True):
+    """Says that a job was removed."""
+
     ok: bool
     removed: bool
 
@@ -158,6 +164,8 @@ class Launch(Shape, frozen=True):
 
 
 class CronStatus(msgspec.Struct, frozen=True, rename="camel"):
+    """How many jobs there are, where they are stored, and when the next is due."""
+
     enabled: bool
     store_path: str
     storage: str

@@ -65,6 +65,7 @@ class Cron:
         """Store a job, and return it with its id and its first due time.
 
         Args:
+            new: The job.
             job_id: By default one is made up. With its own, a program cannot add a job twice.
 
         Raises:
@@ -79,7 +80,7 @@ class Cron:
         return job
 
     async def update(self, job_id: str, patch: JobPatch) -> Job:
-        """Change the fields that `patch` gives, and return the job. A started run is not changed.
+        """Lay `patch` over the job `job_id`, and return the job. A started run is not changed.
 
         Raises:
             InvalidRequestError: There is no such job, or it could not run after the change.
@@ -93,7 +94,7 @@ class Cron:
         return _found(change and change.record).job
 
     async def remove(self, job_id: str) -> Removal:
-        """Delete a job. A run that has started carries on, and is not logged.
+        """Delete the job `job_id`, and return that it was. A started run carries on, unlogged.
 
         Raises:
             InvalidRequestError: There is no such job.
@@ -105,7 +106,7 @@ class Cron:
         return Removal(ok=True, removed=True)
 
     async def get(self, job_id: str) -> Job:
-        """Return a job. Raises `InvalidRequestError` if there is none with this id."""
+        """Return the job `job_id`. Raises `InvalidRequestError` if there is none."""
         return _found(await self._ledger.find(job_id)).job
 
     async def list(self, query: JobQuery | None = None) -> JobPage:
@@ -121,6 +122,7 @@ class Cron:
         """Start a run now. Returns its id, or why none started, and does not wait for its end.
 
         Args:
+            job_id: The job.
             mode: `force` runs even a disabled job, and leaves its schedule alone. `due` runs the
                 job only if its time has come.
 
@@ -134,7 +136,10 @@ class Cron:
         return Launch(ok=True, ran=False, reason="already-running" if is_running else "not-due")
 
     async def runs(self, query: RunQuery | None = None) -> RunPage:
-        """Return a page of the run log, newest first. Entries outlive their job by 30 days."""
+        """Return the page of the run log that `query` names, newest first.
+
+        Entries outlive their job by 30 days.
+        """
         return await self._ledger.runs(validated(query or RunQuery(), RunQuery))
 
     async def status(self) -> CronStatus:

@@ -64,7 +64,18 @@ class Maintenance:
         active_key: str | None = None,
         fix_missing: bool = False,
     ) -> Sequence[Report]:
-        """Apply every limit now, to these agents or else to all. `enforce` overrides warn mode."""
+        """Apply every limit of `session.maintenance` now, and return a report for each agent.
+
+        Args:
+            agent_ids: Only these agents. By default, all.
+            dry_run: Only report what would go.
+            enforce: Apply the limits even if the mode is `warn`.
+            active_key: A session to spare, besides those that are running.
+            fix_missing: Also remove the rows whose transcript is missing.
+
+        Raises:
+            InvalidRequestError: There is no such agent.
+        """
         mode: Mode = "enforce" if enforce else self._config.session.maintenance.mode
         reports = []
         for agent_id in chosen_agents(self._config, agent_ids):
