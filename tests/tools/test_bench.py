@@ -10,8 +10,10 @@ import trio
 
 from tools.bench import slow_disk
 from tools.bench.load import converse, percentile_ms
+from tools.bench.realistic import EARLIER_TURNS, EARLIER_WORDS
 from tools.bench.report import Results, markdown
 from tools.bench.script import Script, WrongAnswerError
+from tools.bench.shop import TEN_TOOLS
 
 
 def needs(name):
@@ -79,6 +81,28 @@ def test_the_mock_calls_a_tool_once_and_ignores_scripts_in_its_result(model):
     assert deltas(model, asked, result, tools=tools)[0]["content"] == "a"
 
 
+def test_the_mock_refuses_a_realistic_turn_that_has_less_than_it_should(model):
+    past = [user(Script(f"past.{n}", extra_words=EARLIER_WORDS)) for n in range(EARLIER_TURNS)]
+    asked = user(Script("a", calls_tool=True, is_realistic=True))
+    tools = [{"function": {"name": tool.__name__, "parameters": {}}} for tool in TEN_TOOLS[::-1]]
+    (call,) = deltas(model, *past, asked, tools=tools)[0]["tool_calls"]
+    assert call["function"]["name"] == "look_up"
+    with pytest.raises(ValueError, match="8,000 tokens"):
+        deltas(model, *past[4:], asked, tools=tools)
+    with pytest.raises(ValueError, match="ten tools"):
+        deltas(model, *past, asked, tools=tools[1:])
+    with pytest.raises(ValueError, match="the tool's result"):
+        deltas(model, *past, asked, {"role": "tool", "content": "It failed."}, tools=tools)
+
+
+def test_a_realistic_reply_must_be_right_and_streamed():
+    script = Script("a", is_realistic=True)
+    script.check([script.reply[:3], script.reply[3:]])
+    for pieces in ([script.reply], [script.reply, ""], [script.reply[:3], script.reply[4:]]):
+        with pytest.raises(WrongAnswerError):
+            script.check(pieces)
+
+
 def test_a_wrong_reply_ends_the_load():
     async def turn(session, script):
         raise WrongAnswerError
@@ -108,8 +132,11 @@ def test_the_slow_disk_delays_syncs_and_commits_but_not_reads(monkeypatch, tmp_p
 def test_the_table_has_medians_ranges_ratios_and_failures(results):
     results.failures.append("store on openclaw-7")
     lines = markdown(results).splitlines()
-    assert "| Durable turns | /s | 600 (400 to 900) | 6 | 100 | 100× | 6× |" in lines
-    assert "| One turn, p50 | ms | 2 (1.33 to 3) | 200 | 12 | 100× | 6× |" in lines
+    assert "| Turnkeeper | 600 (400 to 900) | 2 (1.33 to 3) |" in lines
+    assert "| SDK | 100 | 12 |" in lines
+    assert "| Turnkeeper against the best library | 6× | 6× |" in lines
+    assert "| Durable turns | /s | 600 (400 to 900) | 6 | 100× |" in lines
+    assert "| One turn, p50 | ms | 2 (1.33 to 3) | 200 | 100× |" in lines
     assert "| Ours alone | ms | 7 |" in lines
     assert "- **Failed:** store on openclaw-7" in lines
 

@@ -1,6 +1,8 @@
 """Run Turnkeeper and its peers side by side, on a mock model, with no network. Linux only.
 
 uv run --group bench python -m tools.bench --openclaw DIR
+
+The peer libraries are installed in dist/peers when one is first needed.
 """
 
 import argparse
@@ -13,16 +15,16 @@ import shutil
 import signal
 import socket
 import sys
-from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import msgspec
 
-from tools.bench.report import Results, markdown
+from tools.bench import peers
+from tools.bench.report import OPENCLAWS, Results, markdown
 from tools.bench.running import mock_model, run
 from tools.bench.trial import ROOT, Bench, openclaw_package
-from tools.bench.workloads import OPENCLAWS, TARGETS, WORKLOADS
+from tools.bench.workloads import TARGETS, WORKLOADS
 
 _INSIDE = "TURNKEEPER_BENCH_ISOLATED"
 _NEEDS = ("unshare", "ip")
@@ -38,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("-w", "--workloads", nargs="+", choices=WORKLOADS, metavar="NAME", help="default: all")
-    add("-t", "--targets", nargs="+", choices=TARGETS, metavar="NAME", help="default: installed")
+    add("-t", "--targets", nargs="+", choices=TARGETS, metavar="NAME", help="default: all")
     add("--openclaw", type=Path, metavar="DIR", help="a folder that tools/openclaw.sh filled")
     add("--repeats", type=int, help="default: 3")
     add("--seconds", type=float, help="how long a load lasts; default: 5")
@@ -77,7 +79,7 @@ def _installed(openclaw: Path | None) -> dict[str, str]:
     for target in OPENCLAWS:
         if openclaw and (manifest := openclaw_package(openclaw, target) / "package.json").exists():
             titles[target] = f"OpenClaw {json.loads(manifest.read_bytes())['version']}"
-    return titles | {"agents-sdk": f"Agents SDK {version('openai-agents')}"}
+    return titles | peers.titles()
 
 
 def _machine() -> str:
@@ -96,9 +98,13 @@ def main() -> None:
         parser.error(f"{args.openclaw} holds no OpenClaw; run tools/openclaw.sh on it")
     if any(amount is not None and amount <= 0 for amount in (args.repeats, args.seconds)):
         parser.error("--repeats and --seconds must be above 0")
+    workloads = args.workloads or list(WORKLOADS)
+    wanted = {target for name in workloads for target in WORKLOADS[name][1]}
+    titles = {t: title for t, title in titles.items() if t in wanted & set(args.targets or wanted)}
+    if titles.keys() & peers.PEER_LIBRARIES:
+        peers.install()
     _isolate()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Leave no process or file behind.
-    titles = {target: titles[target] for target in titles if target in (args.targets or titles)}
     command = " ".join([parser.prog, *("DIR" if "/" in word else word for word in sys.argv[1:])])
     results = Results(command, _machine(), titles)
     repeats, seconds = (1, 0.5) if args.quick else (3, 5)
@@ -109,9 +115,7 @@ def main() -> None:
         with mock_model(scratch) as urls:
             openclaw = (args.openclaw or scratch).resolve()
             bench = Bench(scratch, openclaw, *urls, args.seconds or seconds, args.quick)
-            for _ in run(
-                bench, args.workloads or list(WORKLOADS), args.repeats or repeats, results
-            ):
+            for _ in run(bench, workloads, args.repeats or repeats, results):
                 encoded = msgspec.json.format(msgspec.json.encode(results))
                 (args.out / "results.json").write_bytes(encoded)
                 (args.out / "results.md").write_text(markdown(results))

@@ -19,6 +19,9 @@ LIBRARIES = {
     "turnkeeper-asyncio": "awaited",
     "turnkeeper-threads": "threads",
     "agents-sdk": "agents_sdk",
+    "pydantic-ai": "pydantic",
+    "langgraph": "langgraph",
+    "dbos": "dbos",
 }
 """Each target's module in `libraries/`."""
 

@@ -5,7 +5,12 @@ from statistics import median
 
 import msgspec
 
-PEERS = ("openclaw-7", "openclaw-9", "agents-sdk")
+from tools.bench.peers import PEER_LIBRARIES
+
+OPENCLAWS = ("openclaw-7", "openclaw-9")
+PEERS = (*PEER_LIBRARIES, *OPENCLAWS)
+CHARTED = ("turnkeeper", "turnkeeper-asyncio")
+"""The targets of ours that stand beside the peers: the gateway, and the library."""
 
 
 class Figure(msgspec.Struct):
@@ -18,12 +23,12 @@ class Figure(msgspec.Struct):
     def more_is_better(self) -> bool:
         return self.unit == "/s"
 
-    def lead(self, peers: Iterable[str] = PEERS) -> float | None:
-        """How many times better Turnkeeper's gateway is than the best of `peers`."""
+    def lead(self, peers: Iterable[str] = PEERS, target: str = "turnkeeper") -> float | None:
+        """How many times better `target` is than the best of `peers`."""
         theirs = [median(self.values[peer]) for peer in peers if peer in self.values]
-        if not theirs or "turnkeeper" not in self.values:
+        if not theirs or target not in self.values:
             return None
-        ours = median(self.values["turnkeeper"])
+        ours = median(self.values[target])
         return ours / max(theirs) if self.more_is_better else min(theirs) / ours
 
 
@@ -53,27 +58,52 @@ def _cell(values: list[float]) -> str:
     return number(median(values)) + spread if values else ""
 
 
-def _table(results: Results, figures: list[Figure], *, leads: bool) -> list[str]:
-    targets = [each for each in results.titles if any(each in f.values for f in figures)]
-    against = {"Against OpenClaw": PEERS[:2], "Against the best peer": PEERS} if leads else {}
-    rows = [["Work", "Unit", *(results.titles[target] for target in targets), *against]]
-    rows.append(["---", "---", *["---:"] * (len(targets) + len(against))])
+def _lines(rows: list[list[str]], labels: int) -> list[str]:
+    """A table whose first `labels` columns are text, and the rest numbers."""
+    rule = ["---"] * labels + ["---:"] * (len(rows[0]) - labels)
+    return [*(f"| {' | '.join(row)} |" for row in [rows[0], rule, *rows[1:]]), ""]
+
+
+def _ratio(lead: float | None) -> str:
+    return f"{number(lead)}×" if lead else ""
+
+
+def _row_for_each_target(results: Results, figures: list[Figure]) -> list[str]:
+    rows = [["", *(f"{figure.name}, {figure.unit}" for figure in figures)]]
+    for target, title in results.titles.items():
+        if any(cells := [_cell(figure.values.get(target, [])) for figure in figures]):
+            rows.append([title, *cells])
+    for ours in CHARTED:
+        if any(cells := [_ratio(figure.lead(PEER_LIBRARIES, ours)) for figure in figures]):
+            rows.append([f"{results.titles[ours]} against the best library", *cells])
+    return _lines(rows, 1) if figures else []
+
+
+def _row_for_each_figure(results: Results, figures: list[Figure], *, leads: bool) -> list[str]:
+    shown = ("turnkeeper", *OPENCLAWS) if leads else results.titles
+    targets = [target for target in shown if any(target in each.values for each in figures)]
+    rows = [["Work", "Unit", *map(results.titles.__getitem__, targets)]]
+    rows[0] += ["Against OpenClaw"] if leads else []
     for figure in figures:
         cells = [_cell(figure.values.get(target, [])) for target in targets]
-        ratios = [f"{number(lead)}×" if lead else "" for lead in map(figure.lead, against.values())]
-        rows.append([figure.name, figure.unit, *cells, *ratios])
-    return [*(f"| {' | '.join(row)} |" for row in rows), ""] if figures else []
+        cells += [_ratio(figure.lead(OPENCLAWS))] if leads else []
+        rows.append([figure.name, figure.unit, *cells])
+    return _lines(rows, 2) if figures else []
 
 
 def markdown(results: Results) -> str:
+    libraries = [each for each in results.figures if each.values.keys() & PEER_LIBRARIES]
+    openclaw = [each for each in results.figures if each.lead(OPENCLAWS)]
+    rest = [each for each in results.figures if each not in libraries + openclaw]
     lines = [
         f"`{results.command}` on {results.machine}.",
         "",
         "Each figure is the median of the repeats, with their range. A ratio over 1 means that "
-        "Turnkeeper, through its WebSocket, is ahead.",
+        'Turnkeeper is ahead. "Turnkeeper" by itself is the gateway, through its WebSocket.',
         "",
-        *_table(results, [each for each in results.figures if each.lead()], leads=True),
-        *_table(results, [each for each in results.figures if not each.lead()], leads=False),
+        *_row_for_each_target(results, libraries),
+        *_row_for_each_figure(results, openclaw, leads=True),
+        *_row_for_each_figure(results, rest, leads=False),
         *(f"- **Failed:** {failure}" for failure in results.failures),
     ]
     return "\n".join(lines).rstrip() + "\n"

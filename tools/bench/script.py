@@ -72,4 +72,4 @@ class Script(NamedTuple):
         """The pieces make the reply, and a reply that took seconds did not come all at once."""
         expect("The reply", "".join(pieces), self.reply)
         if self.is_realistic:
-            expect("The reply came in several pieces", len(pieces) > 1, True)
+            expect("The reply came in several pieces", sum(map(bool, pieces)) > 1, True)

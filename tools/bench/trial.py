@@ -33,8 +33,8 @@ def openclaw_package(folder: Path, target: str) -> Path:
     return folder / f"oc{target[-1]}/node_modules/openclaw"
 
 
-def python_module(name: str) -> list[str]:
-    return [sys.executable, "-m", f"tools.bench.{name}"]
+def python_module(name: str, python: object = sys.executable) -> list[str]:
+    return [str(python), "-m", f"tools.bench.{name}"]
 
 
 @dataclass(frozen=True)
@@ -191,6 +191,8 @@ class Trial:
             "SSL_CERT_FILE": str(self.bench.scratch / AUTHORITY),
             "DO_NOT_TRACK": "1",
             "OPENAI_AGENTS_DISABLE_TRACING": "1",
+            "PYDANTIC_AI_NO_BANNER": "1",
+            "PYDANTIC_AI_NO_VERSION_CHECK": "1",
             "OPENCLAW_STATE_DIR": str(self.state),
             "OPENCLAW_TELEMETRY": "0",
             "OPENCLAW_TRAJECTORY": "0",

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from tools.bench.embedded import LIBRARIES
+from tools.bench.report import OPENCLAWS
 from tools.bench.trial import Trial
 from tools.bench.workloads import (
     floods,
@@ -16,7 +17,6 @@ from tools.bench.workloads import (
 )
 
 OURS = ("turnkeeper",)
-OPENCLAWS = ("openclaw-7", "openclaw-9")
 GATEWAYS = (*OURS, *OPENCLAWS)
 TARGETS = (*GATEWAYS, "turnkeeper-http", *LIBRARIES)
 

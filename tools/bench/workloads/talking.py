@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import sys
 from collections.abc import Awaitable, Sequence
 from contextlib import ExitStack
 
+from tools.bench import peers
 from tools.bench.client import Client, key_of
 from tools.bench.embedded import LIBRARIES, record_busy_turns, record_idle_turns
 from tools.bench.load import converse, nth_turn, percentile_ms, repeat, timed
@@ -57,7 +59,8 @@ async def realistic(trial: Trial) -> None:
 
 async def _embedded(trial: Trial, work: str, url: str, sessions: int) -> None:
     arguments = (work, trial.target, trial.state, url, sessions, trial.bench.seconds)
-    output = await trial.run(*python_module("embedded"), *map(str, arguments))
+    python = peers.PYTHON if trial.target in peers.PEER_LIBRARIES else sys.executable
+    output = await trial.run(*python_module("embedded", python), *map(str, arguments))
     for line in output.splitlines():
         trial.record(*json.loads(line))
 
