@@ -76,6 +76,15 @@ def database_server():
 
 
 @pytest.fixture(scope="session")
+def pooler(database_server):
+    """`pooler(url)` is the URL of the same database, through PgBouncer in transaction mode."""
+    from tests.storage.postgres.databases import new_pooler
+
+    with new_pooler(database_server) as through:
+        yield through
+
+
+@pytest.fixture(scope="session")
 def _session_database(database_server):
     from tests.storage.postgres.databases import make_tables, new_database
 

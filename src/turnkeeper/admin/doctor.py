@@ -1,4 +1,4 @@
-"""Checking a state directory, and repairing it.
+"""Checking a state directory and its database, and repairing the directory.
 
 - Without `fix`, nothing is written, and it is safe beside a live runtime.
 - With `fix`, the directory is locked, and whatever is changed is backed up first.
@@ -11,6 +11,8 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from turnkeeper.admin import offline, openclaw_return
 from turnkeeper.admin.file_repairs import Repairs
@@ -33,25 +35,31 @@ from turnkeeper.storage.files.store import Store
 from turnkeeper.storage.format.kinds import last_part
 from turnkeeper.storage.format.layout import Layout
 from turnkeeper.storage.format.patches import read_row
+from turnkeeper.storage.opening import require_postgres
 
 
 async def examine(
     state_dir: str | os.PathLike[str] | None = None,
     *,
     fix: bool = False,
+    database: str | None = None,
     clock: Clock | None = None,
     disk: Disk | None = None,
 ) -> list[Finding]:
     """Without `fix` this changes nothing, and is safe beside a live runtime.
 
-    With it, raises `StateDirInUseError` under one.
+    With it, raises `StateDirInUseError` under one. `database` stands for `storage.url`.
     """
     clock, disk = clock or Clock(), disk or Disk()
     config, findings = _config_of(resolve_state_dir(state_dir, os.environ))
+    if database:
+        config = replace(config, storage=replace(config.storage, url=database))
     findings += await unusable_models(config)
     if config.storage.url:
-        message = "Sessions are in a database (storage.url). Only files are checked here, not it."
-        findings.append(Finding("database", "note", message))
+        require_postgres()
+        from turnkeeper.admin.database_check import check_database
+
+        findings += await check_database(config.storage, clock, disk)
     if not disk.stamp(str(config.state_dir)):
         return findings
     repairs, layout = Repairs(config, clock, disk, fix=fix), Layout(config.state_dir)

@@ -4,8 +4,11 @@ import json
 import os
 import shutil
 import sqlite3
+import subprocess
+import tempfile
 from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psycopg
 
@@ -21,6 +24,8 @@ from turnkeeper.storage.postgres.schema import find_schema, migrate
 from turnkeeper.storage.sql.migrations import MIGRATIONS
 from turnkeeper.testing import InlineDisk
 
+SCRIPT = Path(__file__).parents[3] / "tools/postgres.sh"
+
 _kept = {}
 
 
@@ -30,7 +35,8 @@ def connected(url):
     if url in _kept:
         yield _kept[url]
         return
-    with psycopg.connect(url, autocommit=True, client_encoding="UTF8") as connection:
+    options = {"autocommit": True, "client_encoding": "UTF8", "prepare_threshold": None}
+    with psycopg.connect(url, **options) as connection:
         yield connection
 
 
@@ -51,6 +57,19 @@ def new_database(server, options=""):
     finally:
         _kept.pop(url, None)
         ask(server, f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@contextmanager
+def new_pooler(server):
+    """PgBouncer in transaction mode. Gives a function from a URL of `server` to one through it."""
+    # Not in pytest's own folder, which the pooler's user cannot enter.
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        url = subprocess.check_output([SCRIPT, "pool", folder, server], text=True)
+        ports = [f":{urlsplit(each).port}/" for each in (server, url)]
+        try:
+            yield lambda direct: direct.replace(*ports)
+        finally:
+            subprocess.run([SCRIPT, "unpool", folder], check=True)
 
 
 def tables(url):

@@ -15,6 +15,7 @@ def shell(tmp_path, database):
         url = database.replace("turnkeeper@", "turnkeeper:hunter2@")
         (shell.state / "turnkeeper.json").write_text(json.dumps({"storage": {"url": url}}))
         shell("chat", stdin="my locker is 4711\n")
+        shell.database = database
         yield shell
 
 
@@ -33,8 +34,11 @@ def test_status_names_the_database_without_its_password_and_finds_the_gateway(sh
     assert "hunter2" not in shown
 
 
-def test_the_doctor_says_that_it_does_not_look_in_the_database(shell):
-    assert "Only files are checked" in shell("doctor").stdout
+def test_the_doctor_looks_in_the_database_and_keeps_its_password(shell):
+    shown = shell("doctor").stdout
+    assert ("in the schema turnkeeper" in shown, "hunter2" in shown) == (True, False)
+    other = shell.database.rpartition("/")[0] + "/missing"
+    assert '"missing" does not exist' in shell("doctor", "--database", other, code=1).stdout
 
 
 def test_an_empty_url_does_not_quietly_select_files(shell):

@@ -30,6 +30,8 @@ OR EXISTS (SELECT FROM pg_catalog.pg_namespace WHERE nspname = '{DEFAULT_SCHEMA}
 _HAS_TABLE = """SELECT EXISTS (SELECT FROM pg_catalog.pg_tables
     WHERE schemaname = nspname AND tablename = 'turnkeeper_versions'),
 has_schema_privilege(oid, 'USAGE') FROM pg_catalog.pg_namespace WHERE nspname = ?"""
+_TAKEN = """SELECT tablename::text FROM pg_catalog.pg_tables
+WHERE schemaname = ? AND tablename = ANY(?) ORDER BY 1"""
 _SEQUENCES = """SELECT table_name::text, column_name::text, name FROM (
     SELECT table_name, column_name,
         pg_catalog.pg_get_serial_sequence(format('%I.%I', table_schema, table_name), column_name)
@@ -93,7 +95,10 @@ def find_schema(sql: Connection) -> str:
 
 
 def stored_version(schema: str, sql: Sql) -> int | None:
-    """The version of the tables: 0 if there are none, and `None` if there is no such schema."""
+    """The version of the tables: 0 if there are none, and `None` if there is no such schema.
+
+    Raises `StorageError` if the role may not use the schema, or the tables are too new for us.
+    """
     if not (found := sql.execute(_HAS_TABLE, (schema,)).fetchone()):
         return None
     has_table, may_use = found
@@ -103,7 +108,25 @@ def stored_version(schema: str, sql: Sql) -> int | None:
             "storage.schema."
         )
     count = "SELECT count(*) FROM turnkeeper_versions"
-    return int(sql.execute(count).fetchone()[0]) if has_table else 0
+    version = int(sql.execute(count).fetchone()[0]) if has_table else 0
+    if version > migrations.VERSION:
+        raise StorageError("The database was written by a newer Turnkeeper. Upgrade this one.")
+    return version
+
+
+def require_utf8(sql: Sql) -> None:
+    """Raises `StorageError` if the database cannot hold every key."""
+    if sql.execute("SHOW server_encoding").fetchone()[0] != "UTF8":
+        raise StorageError("The database must be created with ENCODING 'UTF8'.")
+
+
+def require_free_names(schema: str, sql: Sql) -> None:
+    """Before the tables are made: raises `ConfigError` if an application has used their names."""
+    if taken := [name for (name,) in sql.execute(_TAKEN, (schema, own_tables())).fetchall()]:
+        raise ConfigError(
+            f"The schema {schema} already has tables that are not Turnkeeper's, but have their "
+            f"names: {', '.join(taken)}. Name another schema in storage.schema."
+        )
 
 
 def migrate(schema: str, sql: Sql) -> None:
@@ -111,20 +134,18 @@ def migrate(schema: str, sql: Sql) -> None:
 
     Raises `StateDirInUseError`, and changes nothing, while a node of an older version is alive.
     """
-    if sql.execute("SHOW server_encoding").fetchone()[0] != "UTF8":
-        raise StorageError("The database must be created with ENCODING 'UTF8'.")
+    require_utf8(sql)
     sql.execute("SELECT pg_advisory_xact_lock(?)", (MIGRATING,))
     if (version := stored_version(schema, sql)) is None:
         sql.execute(f"CREATE SCHEMA {identifier(schema)}")
         version = 0
-    if version > migrations.VERSION:
-        raise StorageError("The database was written by a newer Turnkeeper. Upgrade this one.")
     if version == migrations.VERSION:
         return
     if version:
         _refuse_beside_older_nodes(sql, version)
     else:
-        sql.execute("CREATE TABLE IF NOT EXISTS turnkeeper_versions (version INTEGER PRIMARY KEY)")
+        require_free_names(schema, sql)
+        sql.execute("CREATE TABLE turnkeeper_versions (version INTEGER PRIMARY KEY)")
     migrations.apply(sql, "postgres", version)
     for number in range(version + 1, migrations.VERSION + 1):
         sql.execute("INSERT INTO turnkeeper_versions VALUES (?)", (number,))
@@ -144,8 +165,9 @@ def advance_sequences(sql: Sql) -> None:
 def own_tables() -> list[str]:
     """The names of all our tables, some of which may share a schema with an application's."""
     script = "".join(each.shared + each.postgres for each in migrations.MIGRATIONS)
-    names = re.findall(r"CREATE (?:UNLOGGED )?TABLE (\w+)", script)
-    return sorted({"turnkeeper_versions", *names})
+    changes = re.findall(r"^(CREATE|DROP) (?:UNLOGGED )?TABLE (\w+)", script, re.MULTILINE)
+    exists = {"turnkeeper_versions": True} | {name: verb == "CREATE" for verb, name in changes}
+    return sorted(filter(exists.get, exists))
 
 
 def _refuse_beside_older_nodes(sql: Sql, version: int) -> None:
