@@ -15,6 +15,8 @@ import sys
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import copy_context
+from functools import partial
 from time import perf_counter
 from typing import Literal, NamedTuple, Protocol, TypeVar
 from urllib.parse import quote
@@ -22,6 +24,7 @@ from urllib.parse import quote
 import trio
 
 from turnkeeper.errors import DiskFullError, InvalidRequestError, StorageError
+from turnkeeper.tasks import wait_until_rescheduled
 
 T = TypeVar("T")
 
@@ -127,15 +130,27 @@ class Disk:
         if self._forks != _forks:
             raise forked_error()
         try:
-            return await self._off_loop(lambda: self.attempt(job))
+            return await self._off_loop(partial(self.attempt, job))
         finally:
             if self.failure:
                 self.failed.set()
 
+    @trio.lowlevel.enable_ki_protection
     async def _off_loop(self, job: Callable[[], T]) -> T:
-        with trio.CancelScope(shield=True):
-            return await trio.to_thread.run_sync(job, limiter=self._threads)
-        raise AssertionError("a shielded scope was cancelled")
+        """As a shielded `trio.to_thread.run_sync`, which costs more than most of these jobs do."""
+        task, token = trio.lowlevel.current_task(), trio.lowlevel.current_trio_token()
+        try:
+            self._threads.acquire_nowait()
+        except trio.WouldBlock:
+            with trio.CancelScope(shield=True):
+                await self._threads.acquire()
+        try:
+            wake = partial(token.run_sync_soon, trio.lowlevel.reschedule, task)
+            trio.lowlevel.start_thread_soon(partial(copy_context().run, job), wake)
+            result: T = await wait_until_rescheduled()
+            return result
+        finally:
+            self._threads.release()
 
     def attempt(self, job: Callable[[], T]) -> T:
         """Call `job`, and put the system's errors in our own terms."""
@@ -180,9 +195,9 @@ class Disk:
         return os.pread(fd, count, offset)
 
     def write(self, fd: int, data: bytes) -> None:
-        rest = memoryview(data)
-        while rest:
-            rest = rest[os.write(fd, rest) :]
+        written = os.write(fd, data)
+        while written < len(data):
+            written += os.write(fd, memoryview(data)[written:])
 
     def write_at(self, fd: int, offset: int, data: bytes) -> None:
         """For a file that was opened to `overwrite`."""

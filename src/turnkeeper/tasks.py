@@ -3,7 +3,7 @@
 import math
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import trio
 
@@ -50,6 +50,11 @@ async def while_loop_is_busy(seconds: float) -> None:
         before, now = now, trio.current_time()
         if now - before < _IDLE_TICK_SECONDS:
             return
+
+
+async def wait_until_rescheduled() -> Any:
+    """Sleep, even if cancelled, until `trio.lowlevel.reschedule`. Returns what that was given."""
+    return await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
 
 
 class Answer(Generic[T]):

@@ -48,7 +48,7 @@ async def health(call: Call, params: Probe) -> Json:
         "defaultAgentId": config.default_agent_id,
         "agents": list(agents.values()),
         "sessions": default["sessions"],
-        "models": to_builtins(call.runtime.activity(0).models),
+        "models": to_builtins(call.runtime.outages.statuses()),
     }
 
 

@@ -58,7 +58,7 @@ class Runtime:
         self.config, self.clock, self.storage = services.config, services.clock, services.storage
         self.models: Catalog = services.catalog
         self.started_at = services.started_at
-        self.statistics = services.statistics
+        self.statistics, self.outages = services.statistics, services.outages
         self.waits = Waits(supervisor)
         """The tool calls that await an approval or a result."""
         self.cron = Cron(supervisor)

@@ -15,7 +15,7 @@ import trio
 
 from turnkeeper.disk import Disk
 from turnkeeper.errors import UnavailableError
-from turnkeeper.tasks import open_services, while_loop_is_busy
+from turnkeeper.tasks import open_services, wait_until_rescheduled, while_loop_is_busy
 
 J = TypeVar("J")
 T = TypeVar("T")
@@ -23,31 +23,53 @@ T = TypeVar("T")
 SYNC_THREADS = 16
 _GATHER_SECONDS = 0.008
 _SECONDS_A_THREAD = 0.0004
+_WAKES_AT_ONCE = 16
+"""Trio reads no socket until every woken task has had its step, so a large batch wakes in parts."""
 
 
 class Batcher(Generic[J]):
     """Passes jobs to `handle` in batches. `handle` returns one result for each job.
 
     Each waiting task has one job here, so the number of tasks bounds the queue.
+
+    `ignores_cancellation` says that `handle` runs to its end in any task. While jobs come one at a
+    time, each is then handled in its caller's own task, which saves two task switches.
     """
 
-    def __init__(self, handle: Callable[[list[J]], Awaitable[Sequence[object]]]) -> None:
-        self._handle = handle
+    def __init__(
+        self,
+        handle: Callable[[list[J]], Awaitable[Sequence[object]]],
+        *,
+        ignores_cancellation: bool = False,
+    ) -> None:
+        self._handle, self._ignores_cancellation = handle, ignores_cancellation
         self._jobs: list[J] = []
         self._tasks: list[trio.lowlevel.Task] = []
         self._idle = trio.lowlevel.ParkingLot()
-        self._closed = self._was_shared = False
+        """Where `serve` waits while it has nothing to do."""
+        self._caller_has_a_batch = self._closed = self._was_shared = False
 
     async def submit(self, job: J) -> Any:
         """Wait for the job's result. Cancellation waits too: the job is done either way."""
         if self._closed:
             raise UnavailableError("The runtime has stopped.")
-        self._jobs.append(job)
-        self._tasks.append(trio.lowlevel.current_task())
-        self._idle.unpark()
-        results: list[object] = []
-        trio.lowlevel.current_task().custom_sleep_data = results
-        await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
+        is_quiet = not (self._was_shared or self._caller_has_a_batch) and self._idle
+        if is_quiet and self._ignores_cancellation:
+            self._caller_has_a_batch = True
+            try:
+                results = [*await self._handle([job])]
+            finally:
+                self._caller_has_a_batch = False
+                if self._jobs or self._closed:
+                    self._was_shared = True
+                    self._idle.unpark()
+        else:
+            self._jobs.append(job)
+            self._tasks.append(task := trio.lowlevel.current_task())
+            if self._idle and not self._caller_has_a_batch:
+                self._idle.unpark()
+            results = task.custom_sleep_data = []
+            await wait_until_rescheduled()
         if isinstance(results[0], Exception):
             raise results[0]
         return results[0]
@@ -55,8 +77,8 @@ class Batcher(Generic[J]):
     async def serve(self) -> None:
         """Run until `close`, even when cancelled: tasks that are cleaning up need to write."""
         with trio.CancelScope(shield=True):
-            while self._jobs or not self._closed:
-                if not self._jobs:
+            while self._jobs or self._caller_has_a_batch or not self._closed:
+                if self._caller_has_a_batch or not self._jobs:
                     await self._idle.park()
                     continue
                 if len(self._jobs) > 1 or self._was_shared:
@@ -67,9 +89,11 @@ class Batcher(Generic[J]):
                     results = await self._handle(jobs)
                 except Exception as error:
                     results = [error] * len(jobs)
-                for task, result in zip(tasks, results, strict=True):
+                for count, (task, result) in enumerate(zip(tasks, results, strict=True), 1):
                     task.custom_sleep_data.append(result)
                     trio.lowlevel.reschedule(task)
+                    if count % _WAKES_AT_ONCE == 0:
+                        await trio.lowlevel.checkpoint()
 
     def close(self) -> None:
         self._closed = True
@@ -81,8 +105,8 @@ class Lanes:
 
     def __init__(self, disk: Disk) -> None:
         self.disk = disk
-        self._quick = Batcher(self._in_one_thread)
-        self._syncing = Batcher(self._side_by_side)
+        self._quick = Batcher(self._in_one_thread, ignores_cancellation=True)
+        self._syncing = Batcher(self._side_by_side, ignores_cancellation=True)
         self.batchers: list[Batcher[Any]] = [self._quick, self._syncing]
 
     async def quick(self, job: Callable[[], T]) -> T:

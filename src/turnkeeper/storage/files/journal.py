@@ -92,7 +92,7 @@ class Journal:
         self._forgot_at = 0
         self.failure: StorageError | None = None
         """Set for good once one of those files is gone."""
-        self.batcher = Batcher(self._commit_batch)
+        self.batcher = Batcher(self._commit_batch, ignores_cancellation=True)
 
     def open(self, *, read_only: bool = False) -> list[tuple[int, RowPatch]]:
         """Blocks. Returns the patches that may not have reached their store's file."""
@@ -166,7 +166,6 @@ class Journal:
             raise failure
         times = self._clock.times()
         results = await self._disk.run(partial(self._run_batch, jobs, times))
-        self.check_in_place()
         for at, result in enumerate(results):
             if isinstance(result, _Patched):
                 results[at] = self._disk.result_of(partial(self._on_patch, *result))
@@ -191,6 +190,7 @@ class Journal:
                 with self._database as database:
                     database.execute("BEGIN")
                     results = [self._apply_alone(database, job, times) for job in jobs]
+        self.check_in_place()
         return [erased.get(at, result) for at, result in enumerate(results)]
 
     def _apply_alone(self, database: sqlite3.Connection, job: _Job, times: Times) -> object:

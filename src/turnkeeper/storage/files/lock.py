@@ -137,13 +137,18 @@ class WriteLock:
     def leave(self) -> None:
         self._disk.unlock(self.fd)
 
+    def give_up(self) -> None:
+        """Remove the lock file, between `enter` and `leave`. The transcript stays open."""
+        self._disk.remove(self._lock_path)
+        self._forget_lock()
+
     def release(self) -> None:
         """Remove the lock file. If the fence is busy the file stays, unlocked, and is stale."""
         try:
             if self.held and self._disk.try_lock(self.fd):
                 try:
                     if self._is_mine():
-                        self._disk.remove(self._lock_path)
+                        self.give_up()
                 finally:
                     self.leave()
         finally:

@@ -129,17 +129,24 @@ class FileTranscript:
                 self.size_bytes += len(data)
                 self.context = self.context.extended(entries)
                 self._unconfirmed.update({entry.id: entry for entry in entries})
+            if release:  # The sync needs no lock, and doing this now saves taking the fence again.
+                self._lock.give_up()
         finally:
             self._lock.leave()
-        if sync:
-            self._disk.sync(self._lock.fd, self.path)
-            if not self._name_is_durable:  # Whoever made the file may have died before this.
-                self._disk.make_folder(folder := os.path.dirname(self.path))
-                self._disk.sync_folder(folder)
-                self._name_is_durable = True
-        if release:
-            self._lock.release()
+        try:
+            if sync:
+                self._sync()
+        finally:
+            if release:
+                self._lock.close()
         return True
+
+    def _sync(self) -> None:
+        self._disk.sync(self._lock.fd, self.path)
+        if not self._name_is_durable:  # Whoever made the file may have died before this.
+            self._disk.make_folder(folder := os.path.dirname(self.path))
+            self._disk.sync_folder(folder)
+            self._name_is_durable = True
 
     def _write_whole(self, data: bytes) -> None:
         try:
