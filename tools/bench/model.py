@@ -82,7 +82,7 @@ def answer(body: bytes) -> tuple[list[bytes], float]:
             _check_realistic(request, answered)
         pause = script.pace_ms / 1000
         if script.calls_tool and not answered:
-            finish, chunks = "tool_calls", [_tool_call(request, script)]
+            finish, chunks = "tool_calls", [_tool_calls(request, script)]
         else:
             chunks = [_delta(role="assistant", content=script.name)]
             chunks += map(_WORD_CHUNKS.__getitem__, script.reply_words)
@@ -101,16 +101,20 @@ def _check_realistic(request: _Request, answered: bool) -> None:
         raise ValueError("The request does not end with the tool's result.")
 
 
-def _tool_call(request: _Request, script: Script) -> bytes:
+def _tool_calls(request: _Request, script: Script) -> bytes:
+    """They call `look_up`, under any prefix, or else the first tool on offer."""
     if not request.tools:
         raise ValueError("The request offers no tool.")
-    offered = next((raw for raw in request.tools if b'"look_up"' in bytes(raw)), request.tools[0])
+    offered = next((raw for raw in request.tools if b'look_up"' in bytes(raw)), request.tools[0])
     tool = msgspec.json.decode(offered)["function"]
-    takes_query = "query" in tool["parameters"].get("properties", ())
-    arguments = msgspec.json.encode({"query": script.reply_words[0]} if takes_query else {})
-    function = {"name": tool["name"], "arguments": arguments.decode()}
-    call = {"index": 0, "id": f"call{time.monotonic_ns()}", "type": "function"}
-    return _delta(role="assistant", tool_calls=[call | {"function": function}])
+    parameters, calls = tool["parameters"].get("properties", ()), []
+    for index in range(1 + script.more_calls):
+        known = {"query": f"{script.reply_words[0]} {index}", "task": Script("task").message}
+        arguments = msgspec.json.encode({name: known[name] for name in parameters if name in known})
+        function = {"name": tool["name"], "arguments": arguments.decode()}
+        call_id = f"call{time.monotonic_ns()}{index}"
+        calls.append({"index": index, "id": call_id, "type": "function", "function": function})
+    return _delta(role="assistant", tool_calls=calls)
 
 
 class _Connection(asyncio.Protocol):

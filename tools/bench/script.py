@@ -12,7 +12,7 @@ _VOCABULARY = (
     "спасибо 注文 明天见 ありがとう 안녕 مرحبا धन्यवाद 🙂"
 )
 WORDS = random.Random(0).choices(_VOCABULARY.split(" "), k=1 << 16)
-_OPENING = re.compile(r"\(#([\w.-]+):(\d+):(\d+):(\d+):([01])([01])\)")
+_OPENING = re.compile(r"\(#([\w.-]+):(\d+):(\d+):(\d+):([01])([01])(\d+)\)")
 
 
 class WrongAnswerError(Exception):
@@ -39,6 +39,8 @@ class Script(NamedTuple):
     calls_tool: bool = False
     is_realistic: bool = False
     """The mock refuses a request that has less than `realistic.py` describes."""
+    more_calls: int = 0
+    """Beside the first, in the same message of the model's."""
     extra_words: int = 0
     """Added to the message. The reply does not depend on them."""
 
@@ -46,15 +48,16 @@ class Script(NamedTuple):
     def find(cls, text: str) -> Self | None:
         if not (found := _OPENING.findall(text)):
             return None
-        name, earlier, chunks, pace_ms, *flags = found[-1]
-        return cls(name, int(earlier), int(chunks), int(pace_ms), *(flag == "1" for flag in flags))
+        name, earlier, chunks, pace_ms, calls_tool, is_realistic, more_calls = found[-1]
+        flags = (calls_tool == "1", is_realistic == "1")
+        return cls(name, int(earlier), int(chunks), int(pace_ms), *flags, int(more_calls))
 
     @property
     def message(self) -> str:
         """Most are a line or two; one in sixteen is a pasted page."""
         draw = crc32(self.name.encode())
         count = 3 + draw % 37 if draw % 16 else 250
-        flags = f"{self.calls_tool:d}{self.is_realistic:d}"
+        flags = f"{self.calls_tool:d}{self.is_realistic:d}{self.more_calls}"
         opening = f"(#{self.name}:{self.earlier}:{self.chunks}:{self.pace_ms}:{flags})"
         return " ".join([opening, *words(self.name, count + self.extra_words)])
 

@@ -6,6 +6,7 @@ from tools.bench.embedded import LIBRARIES
 from tools.bench.report import OPENCLAWS
 from tools.bench.trial import Trial
 from tools.bench.workloads import (
+    features,
     floods,
     growth,
     neighbours,
@@ -39,4 +40,5 @@ WORKLOADS: dict[str, tuple[Callable[[Trial], Awaitable[None]], tuple[str, ...]]]
     "waits": (waits.waits, OURS),
     "marathon": (growth.marathon, OURS),
     "scaling": (growth.scaling, OURS),
+    "features": (features.features, OURS),
 }

@@ -3,6 +3,7 @@
 import asyncio
 import time
 import timeit
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from statistics import median
 
@@ -20,6 +21,9 @@ from turnkeeper.compaction.job import Job
 from turnkeeper.config.schema import CompactionConfig
 from turnkeeper.plugins.registry import load_plugins
 from turnkeeper.runtime.opening import open_runtime
+
+Measure = Callable[[Trial, int], Awaitable[dict[str, float]]]
+"""Does some jobs at a size, and gives the seconds of each by its name."""
 
 
 async def marathon(trial: Trial) -> None:
@@ -56,11 +60,15 @@ async def scaling(trial: Trial) -> None:
         (_clean_up, trial.size(500), "rows"),
         (_recovery, trial.size(100), "runs"),
     ):
-        small, large = await measure(trial, usual), await measure(trial, 10 * usual)
-        for name in small:
-            trial.record(f"{name}, {usual:,} {things}", 1000 * small[name], "ms")
-            trial.record(f"{name}, {10 * usual:,} {things}", 1000 * large[name], "ms")
-            trial.record(f"{name}: growth for ten times as many", large[name] / small[name], "×")
+        await record_growth(trial, measure, usual, things)
+
+
+async def record_growth(trial: Trial, measure: Measure, usual: int, things: str) -> None:
+    small, large = await measure(trial, usual), await measure(trial, 10 * usual)
+    for name in small:
+        trial.record(f"{name}, {usual:,} {things}", 1000 * small[name], "ms")
+        trial.record(f"{name}, {10 * usual:,} {things}", 1000 * large[name], "ms")
+        trial.record(f"{name}: growth for ten times as many", large[name] / small[name], "×")
 
 
 async def _fork(trial: Trial, messages: int) -> dict[str, float]:
