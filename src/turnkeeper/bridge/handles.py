@@ -22,12 +22,16 @@ from typing import Any, Self
 
 from turnkeeper.bridge.blocks import Block
 from turnkeeper.bridge.loop import Loop
+from turnkeeper.bridge.pieces import AsyncPieces, BlockingPieces
+from turnkeeper.runtime.handles.run import Pieces
 
 _IN_PLACE = frozenset({"session", "route", "deliveries", "stream", "outcome_nowait"})
 """Methods that use nothing the loop changes. They run in the caller's thread, and never wait."""
 
 
 class Handle(ABC):
+    _pieces: type[AsyncPieces | BlockingPieces]
+
     def __init__(self, loop: Loop, target: Any) -> None:
         self._loop, self._target = loop, target
         self._fetched: deque[Any] = deque()
@@ -58,6 +62,8 @@ class Handle(ABC):
     def _held(self, value: Any) -> Any:
         if type(value) is list:
             return [self._held(each) for each in value]
+        if type(value) is Pieces:
+            return self._pieces(self._loop, value)
         if isinstance(value, AbstractContextManager):
             return self._within(Block(self._loop, _as_async(value)))
         if isinstance(value, AbstractAsyncContextManager):
@@ -84,6 +90,8 @@ class Handle(ABC):
 
 class AsyncHandle(Handle):
     """For asyncio. It has its target's type, to type checkers and to `isinstance` alike."""
+
+    _pieces = AsyncPieces
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -115,6 +123,8 @@ class AsyncHandle(Handle):
 
 class BlockingHandle(Handle):
     """For threads. `turnkeeper.blocking` has its types."""
+
+    _pieces = BlockingPieces
 
     def __iter__(self) -> Self:
         return self

@@ -7,6 +7,7 @@
   forked child, which does not have that thread.
 """
 
+import asyncio
 import os
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
@@ -42,6 +43,7 @@ class Loop:
     def __init__(self, name: str) -> None:
         self.name, self._pid = name, os.getpid()
         self._waiting: deque[PendingCall] = deque()
+        self._wakes: dict[asyncio.AbstractEventLoop, list[Callable[[], object]]] = {}
         self._failure: BaseException | None = None
 
     @property
@@ -55,12 +57,16 @@ class Loop:
             task_status.started()
             await trio.sleep_forever()
 
-    def start(self, job: Job) -> PendingCall:
-        """Jobs take their first step in the order that they are started, as calls do on trio."""
+    def check_caller(self) -> None:
+        """Raise if the loop could never answer whoever calls this."""
         if self.is_inherited:
             raise forked_error()
         if get_ident() == self._thread:
             raise RuntimeError("A callback cannot wait for the runtime that is calling it.")
+
+    def start(self, job: Job) -> PendingCall:
+        """Jobs take their first step in the order that they are started, as calls do on trio."""
+        self.check_caller()
         self._waiting.append(call := PendingCall(job))
         try:
             self._token.run_sync_soon(self._spawn)
@@ -80,6 +86,19 @@ class Loop:
         if not self.is_inherited:
             with suppress(trio.RunFinishedError):
                 self._token.run_sync_soon(function)
+
+    def wake(self, program: asyncio.AbstractEventLoop, function: Callable[[], object]) -> None:
+        """Call `function` on `program`. What one turn of this loop asks for shares a wake-up."""
+        if get_ident() != self._thread:
+            _call_on(program, [function])
+        elif program in self._wakes:
+            self._wakes[program].append(function)
+        else:
+            self._wakes[program] = [function]
+            try:
+                self._token.run_sync_soon(lambda: _call_on(program, self._wakes.pop(program)))
+            except trio.RunFinishedError:
+                _call_on(program, self._wakes.pop(program))
 
     async def run(self, job: Job) -> Any:
         call = self.start(job)
@@ -133,6 +152,15 @@ class Loop:
     def _refuse(self, call: PendingCall) -> None:
         why = f"was stopped by an error. {self._failure}" if self._failure else "has ended."
         call.future.set_exception(UnavailableError(f"The block of {self.name}() {why}"))
+
+
+def _call_on(program: asyncio.AbstractEventLoop, functions: list[Callable[[], object]]) -> None:
+    def call_all() -> None:
+        for function in functions:
+            function()
+
+    with suppress(RuntimeError):  # The program has closed its loop.
+        program.call_soon_threadsafe(call_all)
 
 
 @contextmanager

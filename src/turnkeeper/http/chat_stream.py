@@ -1,6 +1,6 @@
 """One reply, as the AI SDK's UI message stream."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from turnkeeper.http import ui_messages
 from turnkeeper.http.approvals import Approvals
 from turnkeeper.http.request import HttpRequest
 from turnkeeper.http.run_watch import RunWatch
-from turnkeeper.http.ui_messages import Chunker, Live
+from turnkeeper.http.ui_messages import Chunker
 from turnkeeper.methods.history import newest_first
 from turnkeeper.protocol.messages import Json
 from turnkeeper.runs.record import Outcome
@@ -75,8 +75,12 @@ class ReplyStream:
 
     async def _follow(self, run: Run, watch: RunWatch) -> Outcome:
         """Stream one run until it ends. Its last chunks are left unsent, to share a write."""
+        changes, parts, stored = -1, list[Json](), ""
         while not (outcome := await watch.wait()):
-            await self._update(watch, Live(run.id, watch.text, watch.progress))
+            while changes != watch.changes:  # Mostly only the text has changed.
+                changes, parts = watch.changes, await self._stored_parts(watch, watch.progress)
+                stored = ui_messages.stored_text(list(self._entries.values()), run.id)
+            self._update(watch, parts + ui_messages.draft_parts(watch.text, stored))
             chunks, self._unsent = self._unsent, []
             await self._exchange.write_events(chunks)
         watch.parked = None
@@ -85,14 +89,16 @@ class ReplyStream:
             return outcome
         if outcome.message_id and outcome.message_id not in watch.entries | self._entries:
             await self._read_stored()  # Another gateway ran it, and an event was lost.
-        await self._update(watch, None)
+        self._update(watch, await self._stored_parts(watch, {}))
         return outcome
 
-    async def _update(self, watch: RunWatch, live: Live | None) -> None:
+    async def _stored_parts(self, watch: RunWatch, progress: Mapping[str, str]) -> list[Json]:
         self._entries |= watch.entries
         entries = list(self._entries.values())
         await self._approvals.look_up(entries)
-        parts = ui_messages.reply_parts(entries, self._view, self._approvals.by_id, live)
+        return ui_messages.reply_parts(entries, self._view, self._approvals.by_id, progress)
+
+    def _update(self, watch: RunWatch, parts: Sequence[Json]) -> None:
         self._unsent += [*self._chunker.chunks(parts), *self._chunker.outage(watch.parked)]
 
     async def _catch_up(self) -> None:

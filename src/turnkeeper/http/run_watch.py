@@ -31,14 +31,18 @@ class RunWatch:
         self.parked: str | None = None
         """The kind of the outage that the run is waiting out, if there is one."""
         self.outcome: Outcome | None = None
+        self.changes = 0
+        """Counts the changes of all but the text."""
         self._has_news = True
-        self._sleep = trio.CancelScope()
-        self._should_gather = self._is_gathering = False
+        self._sleeper = trio.lowlevel.ParkingLot()
+        self._is_gathering = False
+        self._quiet_until = -math.inf
 
     def take(self, event: events.Event) -> None:
         match event:
             case events.TextStreamed(run_id=self.run_id):
-                self.text = event.text
+                self.show(event.text)
+                return
             case events.EntryStored(entry=Entry(run_id=self.run_id, message=UserMessage())):
                 return
             case events.EntryStored(entry=Entry(run_id=self.run_id)):
@@ -51,21 +55,22 @@ class RunWatch:
                 self.parked = None
             case _:
                 return
+        self.changes += 1
         self._wake()
 
     def show(self, text: str) -> None:
-        """Take the reply so far from a turn that publishes no events."""
+        """Take the reply so far. A turn that publishes no events calls this itself."""
         self.text = text
         self._wake()
 
     def end(self, outcome: Outcome) -> None:
         self.outcome = outcome
-        self._sleep.cancel()
+        self._sleeper.unpark()
 
     def _wake(self) -> None:
         self._has_news = True
         if not self._is_gathering:
-            self._sleep.cancel()
+            self._sleeper.unpark()
 
     async def wait_for_end(self, run: Run) -> None:
         """Set `outcome` when `run` ends. Raises `UnavailableError` if the runtime stops first."""
@@ -75,23 +80,23 @@ class RunWatch:
         """As `wait`, for a response that has no use for news."""
         self._is_gathering = True
         while not self.outcome:
-            await self._pause(math.inf)
+            await self._sleeper.park()
         return self.outcome
 
     async def wait(self) -> Outcome | None:
         """Return the outcome; or `None` when there is news, and after `KEEP_ALIVE_SECONDS`."""
-        if self._should_gather and not self.outcome:
-            self._is_gathering = True
-            await self._pause(GATHER_SECONDS)
-            self._is_gathering = False
         if not (self._has_news or self.outcome):
-            await self._pause(KEEP_ALIVE_SECONDS)
-        self._should_gather, self._has_news = self._has_news and bool(self.text), False
+            with trio.move_on_after(KEEP_ALIVE_SECONDS):
+                await self._sleeper.park()
+        if not self.outcome and trio.current_time() < self._quiet_until:
+            self._is_gathering = True
+            with trio.move_on_at(self._quiet_until):
+                await self._sleeper.park()
+            self._is_gathering = False
+        if self._has_news and self.text:
+            self._quiet_until = trio.current_time() + GATHER_SECONDS
+        self._has_news = False
         return self.outcome
-
-    async def _pause(self, seconds: float) -> None:
-        with trio.move_on_after(seconds) as self._sleep:
-            await trio.sleep_forever()
 
 
 class RunWatches:

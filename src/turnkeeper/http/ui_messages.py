@@ -12,7 +12,7 @@ Invariants:
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -107,35 +107,36 @@ def reply(run_id: str, entries: Sequence[Entry], view: View, approvals: Mapping[
     return message
 
 
-class Live(NamedTuple):
-    """What is known of a run in progress, and is not stored."""
-
-    run_id: str
-    text: str
-    """All of the run's text so far. Its start may be stored already."""
-    progress: Mapping[str, str]
-    """The latest report of each tool, by call id."""
-
-
 def reply_parts(
-    entries: Sequence[Entry], view: View, approvals: Mapping[str, Wait], live: Live | None = None
+    entries: Sequence[Entry],
+    view: View,
+    approvals: Mapping[str, Wait],
+    progress: Mapping[str, str] | None = None,
 ) -> list[Json]:
     """What `view` shows of a reply's entries, one step for each of the model's messages.
 
-    `approvals` has, by id, the waits that the caller decides.
+    `approvals` has, by id, the waits that the caller decides, and `progress` the latest report of
+    each running tool, by call id.
     """
-    parts = _Parts(view, approvals, live.progress if live else {})
-    said: list[AssistantMessage] = []
+    parts = _Parts(view, approvals, progress or {})
     for entry in entries:
         if isinstance(entry.message, AssistantMessage):
             parts.add_step(entry.message)
-            said += [entry.message] if live and entry.run_id == live.run_id else []
         elif isinstance(entry.message, ToolResultMessage):
             parts.add_result(entry.message)
-    stored = Progress(said).text.rstrip() if said else ""
-    if live and live.text.startswith(stored) and (draft := _trimmed(live.text[len(stored) :])):
-        return [*parts.all, _STEP, _text(draft) | {"state": "streaming"}]
     return parts.all
+
+
+def stored_text(entries: Sequence[Entry], run_id: str) -> str:
+    """The start of a run's text that `entries` hold."""
+    messages = [entry.message for entry in entries if entry.run_id == run_id]
+    return Progress([each for each in messages if isinstance(each, AssistantMessage)]).text.rstrip()
+
+
+def draft_parts(text: str, stored: str) -> list[Json]:
+    """The step that is being written: what a run's `text` has beyond its `stored_text`."""
+    draft = _trimmed(text[len(stored) :]) if text.startswith(stored) else ""
+    return [_STEP, _text(draft) | {"state": "streaming"}] if draft else []
 
 
 class _Parts:

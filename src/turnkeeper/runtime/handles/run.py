@@ -119,7 +119,7 @@ class Run:
         The pieces add up to the reply, unless a model call is retried or the run ends in silence.
         A retry's text follows that of the failed attempt after a blank line.
         """
-        return _Pieces(self, self._feed)
+        return Pieces(self, self._feed)
 
     async def abort(self) -> bool:
         """Stop the run, with any that share its turn. Returns `False` if it had already ended."""
@@ -139,7 +139,9 @@ class Run:
         return await self._session.retry(self.id, idempotency_key=idempotency_key)
 
 
-class _Pieces(AsyncIterator[str]):
+class Pieces(AsyncIterator[str]):
+    """What `Run.stream` returns. No piece is empty."""
+
     def __init__(self, run: Run, feed: RunFeed) -> None:
         self._run, self._feed = run, feed
         self._told = ""
@@ -151,4 +153,4 @@ class _Pieces(AsyncIterator[str]):
         if not text or text == self._told:
             raise StopAsyncIteration
         told, self._told = self._told, text
-        return continuation(told, text)
+        return continuation(told, text) or await anext(self)
