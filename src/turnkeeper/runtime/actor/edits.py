@@ -121,7 +121,7 @@ async def _old_message(state: SessionState, change: Change) -> Found:
 
 async def _is_about_to_be_withdrawn(state: SessionState, entry_id: str) -> bool:
     """Whether an accepted edit, whose own message is not stored yet, has withdrawn the entry."""
-    edit = next((run.work for run in state.queue if isinstance(run.work, Edit)), None)
+    edit = state.queue.unwritten_edit
     if not (edit and edit.parent_id and state.row):
         return False
     tail = await state.storage.tail(

@@ -8,8 +8,6 @@ import trio
 from msgspec.structs import replace
 
 from turnkeeper.errors import InvalidRequestError, UnavailableError
-from turnkeeper.runs.machine import Placement
-from turnkeeper.runs.work import Edit
 from turnkeeper.runtime.actor import transcripts, waits
 from turnkeeper.runtime.actor.patches import patched_row
 from turnkeeper.runtime.actor.state import SessionState
@@ -160,19 +158,11 @@ async def trim(state: SessionState, max_lines: int) -> int | None:
         finally:
             await state.writer.release()
 
-    if not await what_stays(_going_back_to(state)):
+    edit = state.queue.unwritten_edit
+    if not await what_stays(edit.parent_id if edit else None):
         return None
     await transcripts.clear(state)
     return await state.when_unlocked(cut)
-
-
-def _going_back_to(state: SessionState) -> str | None:
-    """The entry at which an accepted edit will cut the branch, when its own message is stored."""
-    for run in state.queue:
-        is_unwritten = run.run_state.placement in (Placement.PENDING, Placement.UNKNOWN)
-        if is_unwritten and isinstance(run.work, Edit):
-            return run.work.parent_id
-    return None
 
 
 async def checkpoint_source(storage: Storage, key: str, checkpoint_id: str, before: bool) -> Source:

@@ -34,7 +34,14 @@ from turnkeeper.runs import machine, recovery
 from turnkeeper.runs.machine import Effect, Ended, Ending, MessageEvent, Parked, Placement, Queued
 from turnkeeper.runs.queue_policy import is_for_a_person, next_step, principal_of, waiting_of
 from turnkeeper.runs.record import FailedTurn, Outage, Outcome, RunRecord
-from turnkeeper.runs.work import AbortOrder, FollowUp, Retry, asks_for_a_reply, is_colleagues_reply
+from turnkeeper.runs.work import (
+    AbortOrder,
+    Edit,
+    FollowUp,
+    Retry,
+    asks_for_a_reply,
+    is_colleagues_reply,
+)
 from turnkeeper.runtime.actor import outcomes, waits
 from turnkeeper.runtime.actor.children import ActiveTurn
 from turnkeeper.runtime.actor.live_run import LiveRun
@@ -101,6 +108,12 @@ class RunQueue:
             run.run_state.placement not in untouched or isinstance(run.work, FollowUp | Retry)
             for run in self.active
         )
+
+    @property
+    def unwritten_edit(self) -> Edit | None:
+        """An accepted edit that has yet to cut the branch, as its own message is not stored."""
+        unwritten = (*self._placed(Placement.PENDING), *self._placed(Placement.UNKNOWN))
+        return next((run.work for run in unwritten if isinstance(run.work, Edit)), None)
 
     # Arriving
 
