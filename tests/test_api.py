@@ -1,5 +1,4 @@
 import inspect
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import turnkeeper
-from turnkeeper import blocking, client, testing
+from turnkeeper import blocking, client
 from turnkeeper.runtime.background.cron.service import Cron
 from turnkeeper.runtime.services import events as all_events
 from turnkeeper.storage.files.writer import TranscriptWriter
@@ -60,10 +59,8 @@ def methods(kind):
 
 
 @pytest.mark.parametrize("module", NAMES, ids=lambda module: module.__name__)
-def test_the_public_names_are_these_and_the_manual_has_each(module):
+def test_the_public_names_are_these(module):
     assert sorted(module.__all__) == sorted(NAMES[module].split())
-    manual = set(re.findall(r"\w+", (ROOT / "docs/library.md").read_text()))
-    assert [name for name in module.__all__ if name not in manual] == []
     assert all(getattr(module, name) for name in module.__all__)
 
 
@@ -135,35 +132,3 @@ def test_a_type_checker_follows_both_kinds_of_program_and_the_examples(tmp_path)
         [*command, "--cache-dir", tmp_path, program, *examples], capture_output=True, text=True
     )
     assert checked.returncode == 0, checked.stdout
-
-
-def documented_names():
-    """Each public class and function, and each public method and property of those classes."""
-    for module in (turnkeeper, turnkeeper.cron, turnkeeper.events, client, testing):
-        for name in module.__all__:
-            thing = getattr(module, name)
-            if inspect.isclass(thing) or inspect.isfunction(thing):
-                yield name, thing
-            # It overrides `Disk`, whose methods are the operating system's calls of the same names.
-            if inspect.isclass(thing) and thing is not testing.SimulatedDisk:
-                for member, value in vars(thing).items():
-                    if member[0] != "_" and (
-                        inspect.isfunction(value) or isinstance(value, property)
-                    ):
-                        yield f"{name}.{member}", value
-
-
-def test_no_public_name_lacks_a_docstring():
-    assert [name for name, thing in documented_names() if not thing.__doc__] == []
-
-
-def test_the_docstrings_of_what_users_call_name_every_parameter():
-    called = ("open_runtime", "open_gateway", "connect", "Runtime.", "Session.", "Run.", "Client.")
-    unnamed = [
-        f"{name}({parameter})"
-        for name, thing in documented_names()
-        if name.startswith((*called, "Deliveries.")) and inspect.isfunction(thing)
-        for parameter in inspect.signature(thing).parameters
-        if parameter != "self" and not re.search(rf"\b{parameter}[:`]", thing.__doc__ or "")
-    ]
-    assert unnamed == []

@@ -1,4 +1,4 @@
-"""Writes docs/methods.md from the method table: `python -m tools.reference`."""
+"""Writes docs/methods.md from the method table, and docs/api.md: `python -m tools.reference`."""
 
 import inspect
 import json
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec import inspect as types
 
+from tools import api_reference
 from turnkeeper.access.token_policy import END_USER_PARAMS
 from turnkeeper.methods.table import METHODS, Method
 
@@ -90,3 +91,4 @@ def _type(kind: types.Type) -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(page())
+    api_reference.PAGE.write_text(api_reference.page())

@@ -1,4 +1,4 @@
-"""A shop's support assistant: `uvicorn shop:web`. docs/waits.md walks through it."""
+"""A shop's support assistant: `uvicorn shop:web`. docs/tutorial.md walks through it."""
 
 import asyncio
 import os

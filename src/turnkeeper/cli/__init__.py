@@ -13,7 +13,7 @@ from turnkeeper.cli.options import state_dir_option
 # Name: (module, help). The help is here so that `--help` imports none of the modules.
 COMMANDS = {
     "chat": ("chat", "Talk to an agent."),
-    "gateway": ("gateway", "Serve the runtime to WebSocket clients, or call a gateway."),
+    "gateway": ("gateway", "Serve the runtime over WebSocket and HTTP, or call a gateway."),
     "console": ("console", "Open the gateway's console in a browser."),
     "status": ("status", "Show the gateway, the agents and the last sessions."),
     "sessions": ("sessions", "List, show, search, compact, erase and clean up sessions."),

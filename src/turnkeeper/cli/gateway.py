@@ -47,7 +47,7 @@ def command(
     app: str | None,
     state_dir: str | None,
 ) -> None:
-    """Serve the runtime to WebSocket clients."""
+    """Serve the runtime to WebSocket and HTTP clients."""
     if ctx.invoked_subcommand:
         return
     if database is not None and not database.strip():  # As an unset shell variable is.

@@ -126,7 +126,7 @@ class Run:
         return bool(await self._session.abort(self.id))
 
     async def retry(self, *, idempotency_key: str | None = None) -> "Run":
-        """Give this run, which has failed, a new one that goes on from its last stored entry.
+        """Return a new run for this failed one. It goes on from the last entry that was stored.
 
         No message is stored twice, and no tool runs again.
 

@@ -149,7 +149,7 @@ class Session:
         *,
         authorised: bool | None = None,
     ) -> Run:
-        """Do as `send` does, with every option that a run can have.
+        """Do as `send` does, with every option that a run can have. It returns and raises the same.
 
         Args:
             request: The message, with such options as a model or a time-out for this run.
@@ -251,7 +251,7 @@ class Session:
         idempotency_key: str | None = None,
         by: str | None = None,
     ) -> Run:
-        """Withdraw a reply, and have its message answered again. Otherwise this is as `edit`.
+        """Withdraw a reply, and have its message answered again. It returns and raises as `edit`.
 
         Args:
             entry_id: The person's message to answer again. By default it is the last one.
@@ -289,7 +289,7 @@ class Session:
         return found.entry if found else None
 
     async def retry(self, run_id: str, *, idempotency_key: str | None = None) -> Run:
-        """Give a failed run a new one, which goes on from the last entry that it stored.
+        """Return a new run for a failed one. It goes on from the last entry that was stored.
 
         No message is stored twice, and no tool runs again. The new run has the failed one's sender,
         route and options.
