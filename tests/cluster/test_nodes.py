@@ -68,8 +68,8 @@ async def test_every_kind_of_event_reaches_the_other_node_whole(cluster, autojum
         await say(a.session(), "word " * 3000, sender="ann")
         await a.session().compact()
         await trio.sleep(2)
-        await PeerEvents(b._supervisor, b.cron)._receive(
-            b'[{"type":"OfALaterVersion","session_key":"k"}]'
+        await PeerEvents(b._supervisor, b.cron).receive(
+            [b'[{"type":"OfALaterVersion","session_key":"k"}]']
         )
     here, there = (
         [type(e) for e in n.world.events if type(e) is not events.TextStreamed] for n in (a, b)

@@ -33,7 +33,7 @@ class App:
     def __init__(self, hub: Hub, authenticator: Authenticator) -> None:
         self._hub, self._authenticator = hub, authenticator
         self._config = hub.runtime.config.gateway
-        self.watches, self._retries = RunWatches(), Retries()
+        self.watches, self._retries = RunWatches(hub.events), Retries()
 
     async def __call__(
         self, scope: Scope, receive: Receive, send: Send, user_id: str | None = None
@@ -88,7 +88,7 @@ class App:
 async def open_app(hub: Hub, authenticator: Authenticator) -> AsyncIterator[App]:
     """The app for `hub`'s runtime, for the length of a block."""
     app = App(hub, authenticator)
-    with hub.runtime.listen(app.watches):
+    with hub.events.listen_here(app.watches):
         yield app
 
 

@@ -102,7 +102,8 @@ class RunWatch:
 class RunWatches:
     """One listener of the runtime for all streams, so that an event costs the same with many."""
 
-    def __init__(self) -> None:
+    def __init__(self, source: events.Events) -> None:
+        self._source = source
         self._by_session: dict[str, list[RunWatch]] = {}
 
     def __call__(self, event: events.Event) -> None:
@@ -115,7 +116,8 @@ class RunWatches:
         watch = RunWatch(run_id)
         self._by_session.setdefault(session_key, []).append(watch)
         try:
-            yield watch
+            with self._source.subscribed(session_key):
+                yield watch
         finally:
             self._by_session[session_key].remove(watch)
             if not self._by_session[session_key]:

@@ -19,6 +19,7 @@ from turnkeeper.methods.titles import Titles
 from turnkeeper.protocol.frames import TICK_SECONDS
 from turnkeeper.runtime.handles.export import Export
 from turnkeeper.runtime.runtime import Runtime
+from turnkeeper.runtime.services import topics
 from turnkeeper.runtime.services.events import RunParked, RunResumed, WaitChanged
 from turnkeeper.tasks import open_services
 
@@ -35,7 +36,8 @@ class Hub:
     def __init__(self, runtime: Runtime, nursery: trio.Nursery) -> None:
         self.runtime, self._nursery = runtime, nursery
         self.gate = Gate(runtime)
-        self.audience = Audience()
+        self.events = runtime._events
+        self.audience = Audience(self.events.subscriptions)
         self.titles = Titles()
         self.exports: dict[str, Export] = {}
         """Those that have more pages, by cursor."""
@@ -108,15 +110,20 @@ class Hub:
 
 @asynccontextmanager
 async def open_hub(runtime: Runtime) -> AsyncIterator[Hub]:
-    """Serve `runtime`'s events to the hub's callers until the block ends."""
+    """Serve `runtime`'s events to the hub's callers until the block ends.
+
+    The audience subscribes to what its callers want of other gateways' events.
+    """
     async with open_services() as nursery:
         hub = Hub(runtime, nursery)
+        audience, listen = hub.audience, hub.events.listen_here
         with (
-            runtime.listen(hub.run_events),
-            runtime.listen(partial(tell_of_parking, hub.audience), RunParked, RunResumed),
-            runtime.listen(RowEvents(hub.audience, runtime), *RowEvents.KINDS),
-            runtime.listen(partial(tell_of_waits, hub.audience), WaitChanged),
-            runtime.cron.listen(lambda event: broadcast(hub.audience.unscoped, "cron", event)),
+            listen(hub.run_events),
+            listen(partial(tell_of_parking, audience), RunParked, RunResumed),
+            listen(RowEvents(audience, runtime), *RowEvents.KINDS),
+            listen(partial(tell_of_waits, audience), WaitChanged),
+            runtime.cron._listen_here(lambda event: broadcast(audience.unscoped, "cron", event)),
+            hub.events.subscribed(topics.HEARTBEATS),  # For `last-heartbeat`.
         ):
             nursery.start_soon(hub._send_ticks)
             nursery.start_soon(hub._watch_tokens)

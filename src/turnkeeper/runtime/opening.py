@@ -19,6 +19,7 @@ from turnkeeper.plugins.registry import Plugin, load_plugins
 from turnkeeper.runs.usage import query_of
 from turnkeeper.runtime.background.peer_events import PeerEvents
 from turnkeeper.runtime.runtime import Runtime
+from turnkeeper.runtime.services.events import Events
 from turnkeeper.runtime.services.meter import Meter
 from turnkeeper.runtime.services.outages import Outages
 from turnkeeper.runtime.services.quotas import Quotas
@@ -112,6 +113,7 @@ async def open_runtime(
             quotas=Quotas(storage),
             slots=Slots(settings.max_concurrent),
             outages=Outages(storage, Meter(storage.usage, statistics, clock), probes),
+            events=Events(storage.ownership.subscriptions),
             statistics=statistics,
             started_at=clock.now_ms(),
         )

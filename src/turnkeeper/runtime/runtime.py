@@ -59,6 +59,7 @@ class Runtime:
         self.models: Catalog = services.catalog
         self.started_at = services.started_at
         self.statistics, self.outages = services.statistics, services.outages
+        self._events = services.events
         self.waits = Waits(supervisor)
         """The tool calls that await an approval or a result."""
         self.cron = Cron(supervisor)
@@ -221,11 +222,13 @@ class Runtime:
     def listen(self, listener: Listener, *kinds: type[Event]) -> AbstractContextManager[None]:
         """Pass on the events of every session, for as long as a `with` block lasts.
 
+        In a cluster, every other node then sends this one its events of these kinds.
+
         Args:
             listener: A plain function of one event. It must not block. Its exceptions are logged.
             kinds: The classes of the events to pass on. The default is all of them.
         """
-        return self._supervisor.services.events.listen(listener, *kinds)
+        return self._events.listen(listener, *kinds)
 
     async def drain(self, seconds: float) -> None:
         """Refuse new messages from now on, and wait for the accepted ones to end.

@@ -5,7 +5,7 @@ transcript and commits outcomes; it owns the session for as long as there is wor
 """
 
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import msgspec
 import trio
@@ -24,7 +24,52 @@ class OwnershipUpdate(msgspec.Struct, frozen=True):
     """The owner before it died, or lost touch."""
 
 
+class Subscription(NamedTuple):
+    """Another runtime's wish for the events of a topic."""
+
+    topic: str
+    node: str
+    since: int
+    """By storage's clock."""
+
+
+class Letter(NamedTuple):
+    readers: Sequence[str]
+    """The `node` of each runtime that it is for."""
+    message: bytes
+
+
+class Subscriptions(Protocol):
+    """The topics of which each runtime wants the others' events.
+
+    A program listens from any thread, so `add` and `remove` may be called from any.
+    """
+
+    def add(self, *topics: str) -> None:
+        """Subscribe from this moment on, until `remove` has been called as often."""
+
+    def remove(self, *topics: str) -> None: ...
+
+    async def of_others(self, topics: Collection[str]) -> tuple[int, list[Subscription]]:
+        """Storage's clock, and the other runtimes' subscriptions to these topics."""
+
+
+class Correspondent(Protocol):
+    """A runtime's side of the exchange of events. Storage calls it, and handles its errors."""
+
+    async def receive(self, messages: Sequence[bytes]) -> None: ...
+
+    async def send_and_wait(self) -> None:
+        """Send what is due, and return when more is. It is called again and again."""
+
+    async def send_last(self) -> None:
+        """The runtime is leaving."""
+
+
 class Ownership(Protocol):
+    @property
+    def subscriptions(self) -> Subscriptions: ...
+
     @property
     def has_peers(self) -> bool: ...
 
@@ -38,7 +83,10 @@ class Ownership(Protocol):
         """Whether `enter` is known to have news."""
 
     async def enter(self, key: str) -> OwnershipUpdate | None:
-        """Bring the row up to date, and own the session if nobody does. `None` if no news."""
+        """Bring the row up to date, and own the session if nobody does. `None` if no news.
+
+        If another runtime does, this one is subscribed to the session for the next seconds.
+        """
 
     async def leave(self, key: str, *, with_runs: bool = False) -> None:
         """Stop owning the session; unless a message has come meanwhile and not `with_runs`."""
@@ -57,13 +105,22 @@ class Ownership(Protocol):
     async def unowned(self) -> Sequence[str]:
         """The sessions that have runs, and no living owner."""
 
-    def broadcast(self, message: Callable[[], bytes]) -> None:
-        """Send the peers what `message` returns, soon. It is a preview: it may be lost."""
+    async def send(self, letters: Sequence[Letter]) -> None:
+        """Send mail to other runtimes. It may be lost."""
 
-    async def serve(
-        self, on_news: Callable[[str], None], on_broadcast: Callable[[bytes], Awaitable[None]]
-    ) -> None:
+    async def serve(self, on_news: Callable[[str], None], correspondent: Correspondent) -> None:
         """`on_news` is given each session that is behind, or has work and no owner."""
+
+
+class _NoSubscriptions:
+    def add(self, *topics: str) -> None:
+        pass
+
+    def remove(self, *topics: str) -> None:
+        pass
+
+    async def of_others(self, topics: Collection[str]) -> tuple[int, list[Subscription]]:
+        return 0, []
 
 
 class SoleOwner:
@@ -71,6 +128,7 @@ class SoleOwner:
 
     has_peers = False
     is_reachable = True
+    subscriptions = _NoSubscriptions()
 
     def __init__(self, refresh: Callable[[str], Awaitable[None]]) -> None:
         self._refresh = refresh
@@ -102,10 +160,8 @@ class SoleOwner:
     async def unowned(self) -> Sequence[str]:
         return ()
 
-    def broadcast(self, message: Callable[[], bytes]) -> None:
+    async def send(self, letters: Sequence[Letter]) -> None:
         pass
 
-    async def serve(
-        self, on_news: Callable[[str], None], on_broadcast: Callable[[bytes], Awaitable[None]]
-    ) -> None:
+    async def serve(self, on_news: Callable[[str], None], correspondent: Correspondent) -> None:
         await trio.sleep_forever()

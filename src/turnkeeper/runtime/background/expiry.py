@@ -46,7 +46,7 @@ class Expiry:
         self._retry_at = math.inf
 
     async def serve(self) -> None:
-        with self._services.events.listen(self._notice, WaitChanged, RowChanged, RunEnded):
+        with self._services.events.listen_here(self._notice, WaitChanged, RowChanged, RunEnded):
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._expire_on_time)
                 nursery.start_soon(self._tell_what_is_owed)

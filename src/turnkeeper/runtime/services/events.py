@@ -11,6 +11,7 @@ import trio
 
 from turnkeeper.runs.record import Origin, Outcome
 from turnkeeper.runs.waits import Wait
+from turnkeeper.storage.ownership import Subscriptions
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.transcript.messages import ToolCall, ToolResultMessage
 
@@ -161,7 +162,8 @@ Event = (
     | CompactionEnded
     | Notice
 )
-_OF_A_RUN = (
+KINDS: tuple[type[Event], ...] = get_args(Event)
+OF_A_RUN = (
     RunStarted,
     TextStreamed,
     ToolStarted,
@@ -174,16 +176,39 @@ _OF_A_RUN = (
 Listener = Callable[[Event], None]
 
 
+def topic_of(kind: type[Event]) -> str:
+    """The topic of every session's events of one kind."""
+    return kind.__name__
+
+
 class Events:
-    def __init__(self) -> None:
-        self._listeners: dict[type, tuple[Listener, ...]] = dict.fromkeys(get_args(Event), ())
+    """The listeners of one runtime. Other runtimes' events come only through `subscriptions`."""
+
+    def __init__(self, subscriptions: Subscriptions) -> None:
+        self.subscriptions = subscriptions
+        self._listeners: dict[type, tuple[Listener, ...]] = dict.fromkeys(KINDS, ())
         """By the kind of event that they listen for."""
         self.on_own_event: Listener = lambda event: None
         self._ended_elsewhere: OrderedDict[tuple[str, str], float] = OrderedDict()
 
     @contextmanager
     def listen(self, listener: Listener, *kinds: type[Event]) -> Iterator[None]:
-        """Call `listener` with the events of these kinds, or of all, within a `with` block."""
+        """Call `listener` with every runtime's events of these kinds, or of all, in a block."""
+        with self.listen_here(listener, *kinds), self.subscribed(*map(topic_of, kinds or KINDS)):
+            yield
+
+    @contextmanager
+    def subscribed(self, *topics: str) -> Iterator[None]:
+        """Have the other runtimes send their events of these topics, within a `with` block."""
+        self.subscriptions.add(*topics)
+        try:
+            yield
+        finally:
+            self.subscriptions.remove(*topics)
+
+    @contextmanager
+    def listen_here(self, listener: Listener, *kinds: type[Event]) -> Iterator[None]:
+        """As `listen`, but of other runtimes' events it gets only those that come anyway."""
         for kind in kinds or self._listeners:
             self._listeners[kind] += (listener,)
         try:
@@ -200,7 +225,7 @@ class Events:
 
     def repeat(self, event: Event) -> None:
         """Pass on another runtime's event. Of a run whose end was told, no more is told."""
-        if isinstance(event, _OF_A_RUN):
+        if isinstance(event, OF_A_RUN):
             ended, now = self._ended_elsewhere, trio.current_time()
             while ended and next(iter(ended.values())) < now - _ECHO_SECONDS:
                 ended.popitem(last=False)

@@ -37,9 +37,9 @@ class Services(msgspec.Struct, kw_only=True):
     slots: Slots
     quotas: Quotas
     outages: Outages
+    events: Events
     quarantine: Quarantine = msgspec.field(default_factory=Quarantine)
     alarms: Alarms = msgspec.field(default_factory=Alarms)
-    events: Events = msgspec.field(default_factory=Events)
     statistics: Statistics = msgspec.field(default_factory=Statistics)
     unfinished_summaries: UnfinishedSummaries = msgspec.field(default_factory=UnfinishedSummaries)
     started_at: int = 0

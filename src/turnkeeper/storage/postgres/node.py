@@ -7,13 +7,15 @@
   `enter` succeeds, so a lost notification only delays work.
 """
 
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
+
+import trio
 
 from turnkeeper.errors import TurnkeeperError, WritesRefusedError
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.storage.batches import Batcher, in_halves
-from turnkeeper.storage.ownership import OwnershipUpdate
+from turnkeeper.storage.ownership import Correspondent, Letter, OwnershipUpdate
 from turnkeeper.storage.postgres.claims import SessionClaim
 from turnkeeper.storage.postgres.database import Database, UncertainCommitError
 from turnkeeper.storage.postgres.lease import Lease
@@ -34,6 +36,7 @@ class ClusterNode:
         self._database, self._rows, self._clock, self._ledger = database, rows, clock, ledger
         self.lease = Lease(database, self._lapsed, lambda: self.peers.poll_now())
         self.peers: Peers = Peers(database, self.lease)
+        self.subscriptions = self.peers.subscriptions
         self.batcher = Batcher[SessionWrite | None](partial(in_halves, self._commit_batch))
         self._claims: dict[str, SessionClaim] = {}
         self._unsettled: set[str] = set()
@@ -64,7 +67,7 @@ class ClusterNode:
         return claim.known.row if claim and has_looked else self._rows.data(key)
 
     async def enter(self, key: str) -> OwnershipUpdate | None:
-        claim = self._claim_on(key)
+        claim, asked_at = self._claim_on(key), trio.current_time()
         was_owner, was_behind, claim.behind = claim.owned, claim.behind, False
         try:
             result = await self.commit(SessionWrite(key=key, entering=True, sync=False))
@@ -72,6 +75,8 @@ class ClusterNode:
             claim.behind |= was_behind
             raise
         self._unsettled.discard(key)
+        if not result.is_mine:
+            self.peers.watch(key, asked_at)
         if result.missed_runs or result.claimed or was_owner != result.is_mine:
             runs = result.runs if result.missed_runs else None
             return OwnershipUpdate(runs, result.claimed, result.inherited)
@@ -105,14 +110,12 @@ class ClusterNode:
     async def unowned(self) -> Sequence[str]:
         return (await self.peers.at_work())[0]
 
-    def broadcast(self, message: Callable[[], bytes]) -> None:
-        self.peers.broadcast(message)
+    async def send(self, letters: Sequence[Letter]) -> None:
+        await self.peers.send(letters)
 
-    async def serve(
-        self, on_news: Callable[[str], None], on_broadcast: Callable[[bytes], Awaitable[None]]
-    ) -> None:
+    async def serve(self, on_news: Callable[[str], None], correspondent: Correspondent) -> None:
         self._on_news = on_news
-        await self.peers.serve(self, on_broadcast)
+        await self.peers.serve(self, correspondent)
 
     async def commit(self, write: SessionWrite) -> WriteResult:
         """Commit a write, in one transaction with the writes that other sessions have ready."""
@@ -178,7 +181,7 @@ class ClusterNode:
 
     def _lapsed(self) -> None:
         self._rows.doubt()
-        self.peers.poll_idle_sessions_once()
+        self.peers.lapsed()
         self._unsettled.update(key for key, claim in self._claims.items() if claim.owned)
 
     def _claim_on(self, key: str) -> SessionClaim:

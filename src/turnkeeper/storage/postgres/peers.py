@@ -1,44 +1,66 @@
-"""News from the other nodes, and for them.
+"""Notices and mail from the other nodes, and for them. Neither goes to a node that it is not for.
 
-- Nothing depends on a notification arriving. A poll each second finds every session that has work
-  and no living owner, or whose runs have changed. A notification only makes that sooner.
-- A broadcast carries previews of events. It may be lost, and nothing durable relies on one.
+- A notice says that a session has news. Nothing depends on one arriving: a poll each second finds
+  every session that has work and no living owner, or whose runs have changed.
+- Mail carries events. It may be lost, and nothing durable relies on it. A notification holds under
+  8,000 bytes, so mail goes through a table, and an empty notification says that there is some.
+- A node that cannot `LISTEN`, as behind a pooler, subscribes to the topic `_NOTICES`. It is then
+  sent its notices as mail too, and polls for its mail.
 """
 
-import json
 import logging
-from collections.abc import Awaitable, Callable
+import math
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Literal, Protocol
+from operator import itemgetter
+from typing import Literal, NamedTuple, Protocol
 
 import trio
 
 from turnkeeper.errors import TurnkeeperError
+from turnkeeper.storage.ownership import Correspondent, Letter
 from turnkeeper.storage.postgres.database import Database
-from turnkeeper.storage.postgres.direct import CHANNEL, DirectConnection
+from turnkeeper.storage.postgres.direct import CHANNEL, NODE_CHANNEL_PREFIX, DirectConnection
 from turnkeeper.storage.postgres.lease import IS_ALIVE, Lease
-from turnkeeper.storage.sql.connection import Sql
+from turnkeeper.storage.postgres.subscriptions import StoredSubscriptions, hash_of
+from turnkeeper.storage.sql.connection import Sql, for_each_row
 
 logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 1
-BROADCAST_PAUSE_SECONDS = 0.025
-BROADCAST_BYTES_A_SECOND = 2_000_000
-"""Past this a node's previews come less often, so that they cannot swamp the database."""
+READ_PAUSE_SECONDS = 0.025
+"""After reading mail, so that a busy node reads it in batches."""
+MAIL_POLL_SECONDS = 0.05
+IDLE_MAIL_POLL_SECONDS = 0.2
+"""Without `LISTEN`: while mail is expected, and once there has been none for `_IDLE_SECONDS`."""
 
-News = Literal["unowned", "for owner", "for watchers"]
+News = Literal["unowned", "for owner", "for watchers", "joined", "left"]
+
+_IDLE_SECONDS = 10
+_NOTICES = "notices"
 
 _AT_WORK = f"""SELECT session_key, {IS_ALIVE}, runs_version FROM sessions
 WHERE session_key IN (SELECT session_key FROM runs WHERE expires_at IS NULL)
 AND (owner = ? OR NOT {IS_ALIVE})"""
 _OURS = "SELECT session_key, runs_version FROM sessions WHERE owner = ?"
-_UNREAD = """SELECT node, number, message FROM nodes, LATERAL (
-    SELECT * FROM broadcasts WHERE node = id AND number > coalesce((?::jsonb ->> id)::bigint, 0)
-    ORDER BY number
-) AS unread WHERE id <> ? AND expires_at > now() - interval '10 seconds' ORDER BY sent_at"""
-_SEND = f"""WITH sent AS (INSERT INTO broadcasts (node, number, message) VALUES (?, ?, ?))
-SELECT pg_notify({CHANNEL}, ?), set_config('synchronous_commit', 'off', true)"""
+_EACH_NOTICE = "unnest(?::text[], ?::text[]) AS notices (reader, notice)"
+_NOTIFY = f"""SELECT pg_notify(
+    CASE reader WHEN '' THEN {CHANNEL} ELSE '{NODE_CHANNEL_PREFIX}' || reader END, notice
+) FROM {_EACH_NOTICE}"""
+_MAIL_NOTICES = f"""INSERT INTO peer_mail (reader, notice)
+SELECT node, notice FROM {_EACH_NOTICE}, peer_subscriptions
+WHERE topic = {hash_of(_NOTICES)} AND reader IN ('', node) AND node <> ?"""
+_SEND = f"""INSERT INTO peer_mail (reader, message) VALUES {{}} RETURNING
+pg_notify('{NODE_CHANNEL_PREFIX}' || reader, ''), set_config('synchronous_commit', 'off', true)"""
+_TAKE = "DELETE FROM peer_mail WHERE reader = ? RETURNING sent_at, notice, message"
+
+
+class Notice(NamedTuple):
+    news: News
+    key: str = ""
+    reader: str = ""
+    """The id of the node that it is for. By default it is for all."""
 
 
 class PeerListener(Protocol):
@@ -51,32 +73,33 @@ class Peers:
     def __init__(self, database: Database, lease: Lease) -> None:
         self._id, self._database, self._lease = database.node_id, database, lease
         self._direct = DirectConnection(database)
-        self._read_up_to: dict[str, int] = {}
-        self._sent = 0
-        self._unsent: Callable[[], bytes] | None = None
-        self._has_unsent, self._has_unread = trio.Event(), trio.Event()
-        self._look_now = trio.Event()
+        self.subscriptions = StoredSubscriptions(database)
+        self._correspondent: Correspondent | None = None
+        self._has_mail, self._look_now = trio.Event(), trio.Event()
+        self._expects_mail_until = -math.inf
         self._idle_polls_due = 0
 
     async def join(self) -> None:
-        statement = "SELECT node, max(number) FROM broadcasts GROUP BY node"
-        self._read_up_to = dict(
-            await self._database.run(lambda sql: sql.execute(statement).fetchall())
-        )
+        """Take a lease, and tell the others. They keep events for this node once they know."""
+        self._ask_for_notices_if_deaf()
+        await self.subscriptions.store()
         await self._lease.renew()
-        await self._database.run(partial(self._notify, "joined"))
+        if await self._database.run(partial(announce, self._id, [Notice("joined")])):
+            await trio.sleep(IDLE_MAIL_POLL_SECONDS + MAIL_POLL_SECONDS)
 
     async def depart(self) -> None:
         """Hand over every session at once. If this fails, the lease runs out."""
 
         def resign(sql: Sql) -> None:
             self._lease.resign(sql)
-            self._notify("left", sql)
+            self.subscriptions.resign(sql)
+            announce(self._id, [Notice("left")], sql)
 
         if self._lease.trouble:
             return
         with suppress(TurnkeeperError):
-            await self._send_unsent()
+            if self._correspondent:
+                await self._correspondent.send_last()
             await self._database.run(resign, urgent=True)
 
     async def at_work(self) -> tuple[list[str], dict[str, int]]:
@@ -91,25 +114,28 @@ class Peers:
         """Look for sessions to take over, without waiting for the next poll."""
         self._look_now.set()
 
-    def poll_idle_sessions_once(self) -> None:
-        """Have the next poll tell of all our sessions, also of those that have no work."""
+    def lapsed(self) -> None:
+        """This node was out of touch. The next poll tells of its sessions without work too."""
         self._idle_polls_due += 1
+        self.subscriptions.store_again()
 
-    def broadcast(self, message: Callable[[], bytes]) -> None:
-        self._unsent = message
-        self._has_unsent.set()
+    def watch(self, key: str, since: float) -> None:
+        """Get the events of a session that another node works on, for some seconds more."""
+        self.subscriptions.renew(key, since)
+        self._expects_mail_until = since + _IDLE_SECONDS
 
-    async def serve(
-        self, listener: PeerListener, on_broadcast: Callable[[bytes], Awaitable[None]]
-    ) -> None:
+    async def send(self, letters: Sequence[Letter]) -> None:
+        copies = [(reader, letter.message) for letter in letters for reader in letter.readers]
+        await self._database.run(lambda sql: for_each_row(sql, _SEND, copies), urgent=True)
+
+    async def serve(self, listener: PeerListener, correspondent: Correspondent) -> None:
+        self._correspondent = correspondent
         async with trio.open_nursery() as nursery:
             nursery.start_soon(_for_ever, partial(self._listen, listener))
             nursery.start_soon(_for_ever, partial(self._poll, listener))
-            nursery.start_soon(_for_ever, partial(self._read_broadcasts, on_broadcast))
-            nursery.start_soon(_for_ever, self._send_broadcasts)
-
-    def _notify(self, news: str, sql: Sql) -> None:
-        sql.execute(f"SELECT pg_notify({CHANNEL}, ?)", (notification(self._id, news),))
+            nursery.start_soon(_for_ever, partial(self._read_mail, listener, correspondent))
+            nursery.start_soon(_for_ever, self.subscriptions.store_and_wait)
+            nursery.start_soon(_for_ever, correspondent.send_and_wait)
 
     async def _poll(self, listener: PeerListener) -> None:
         self._look_now = trio.Event()
@@ -118,8 +144,8 @@ class Peers:
             own |= await self._database.run(lambda sql: sql.execute(_OURS, (self._id,)).fetchall())
             self._idle_polls_due -= due
         listener.polled(unowned, own)
-        if self._lease.peers:
-            self._has_unread.set()
+        if self._lease.peers or not self._direct.can_listen:
+            self._has_mail.set()
         with trio.move_on_after(POLL_SECONDS):
             await self._look_now.wait()
 
@@ -133,43 +159,48 @@ class Peers:
             return
         if key:
             listener.notified(key, news)
-        elif news == "broadcast":
-            self._has_unread.set()
         elif news == "joined":
             self._lease.peers += 1
         elif news == "left":
             self._lease.peers = max(self._lease.peers - 1, 0)
             self._look_now.set()
+        else:
+            self._has_mail.set()
 
-    async def _read_broadcasts(self, on_broadcast: Callable[[bytes], Awaitable[None]]) -> None:
-        await self._has_unread.wait()
-        self._has_unread = trio.Event()
-        arguments = (json.dumps(self._read_up_to), self._id)
-        unread = await self._database.run(lambda sql: sql.execute(_UNREAD, arguments).fetchall())
-        for node, number, message in unread:
-            await on_broadcast(message)
-            self._read_up_to[node] = number
-        await trio.sleep(BROADCAST_PAUSE_SECONDS if unread else 0)
+    async def _read_mail(self, listener: PeerListener, correspondent: Correspondent) -> None:
+        self._ask_for_notices_if_deaf()
+        with trio.move_on_after(self._seconds_to_mail_poll()):
+            await self._has_mail.wait()
+        self._has_mail = trio.Event()
+        mail = await self._database.run(lambda sql: sql.execute(_TAKE, (self._id,)).fetchall())
+        if not mail:
+            return
+        self._expects_mail_until = trio.current_time() + _IDLE_SECONDS
+        mail.sort(key=itemgetter(0))
+        for _, notice, _ in mail:
+            if notice:
+                self._hear(notice, listener)
+        await correspondent.receive([message for _, _, message in mail if message])
+        if self._direct.can_listen:
+            await trio.sleep(READ_PAUSE_SECONDS)
 
-    async def _send_broadcasts(self) -> None:
-        await self._has_unsent.wait()
-        earned_seconds = await self._send_unsent() / BROADCAST_BYTES_A_SECOND
-        await trio.sleep(min(max(earned_seconds, BROADCAST_PAUSE_SECONDS), POLL_SECONDS))
+    def _seconds_to_mail_poll(self) -> float:
+        if self._direct.can_listen:
+            return math.inf
+        is_expected = trio.current_time() < self._expects_mail_until
+        return MAIL_POLL_SECONDS if is_expected else IDLE_MAIL_POLL_SECONDS
 
-    async def _send_unsent(self) -> int:
-        """A notification carries under 8,000 bytes, so the message itself goes through a table."""
-        make, self._unsent, self._has_unsent = self._unsent, None, trio.Event()
-        if make is None:
-            return 0
-        self._sent += 1
-        message = make()
-        arguments = (self._id, self._sent, message, notification(self._id, "broadcast"))
-        await self._database.run(lambda sql: sql.execute(_SEND, arguments), urgent=True)
-        return len(message)
+    def _ask_for_notices_if_deaf(self) -> None:
+        if not self._direct.can_listen:
+            self.subscriptions.renew(_NOTICES, trio.current_time())
 
 
-def notification(node: str, news: str, key: str = "") -> str:
-    return f"{node}\t{news}\t{key}"
+def announce(node: str, notices: Sequence[Notice], sql: Sql) -> int:
+    """Send `node`'s notices, as its transaction commits. Returns how many went as mail."""
+    readers = [notice.reader for notice in notices]
+    texts = [f"{node}\t{notice.news}\t{notice.key}" for notice in notices]
+    sql.execute(_NOTIFY, (readers, texts))
+    return sql.execute(_MAIL_NOTICES, (readers, texts, node)).rowcount
 
 
 async def _for_ever(work: Callable[[], Awaitable[None]]) -> None:

@@ -24,6 +24,8 @@ _END_FROZEN = f"""SELECT pg_terminate_backend(pid) FROM nodes
 JOIN pg_stat_activity ON application_name = 'turnkeeper ' || id
 WHERE expires_at < now() AND datname = current_database() AND usename = current_user
 AND xact_start < now() - interval '{FROZEN_SECONDS} seconds'"""
+_UNSUBSCRIBE_DEAD = """DELETE FROM peer_subscriptions
+WHERE node IN (SELECT id FROM nodes WHERE expires_at < now() - interval '10 seconds')"""
 _FORGET_DELETED = f"""WITH spare AS (
     SELECT session_key FROM sessions
     WHERE NOT has_row AND touched_at < now() - ? * interval '1 second' AND NOT {IS_ALIVE}
@@ -49,7 +51,8 @@ async def keep_vacuumed(database: Database, clock: SteadyClock) -> None:
 def _vacuum(now_ms: int, sql: Sql) -> None:
     sql.execute(_END_FROZEN)
     if sql.execute("SELECT pg_try_advisory_xact_lock(?)", (VACUUMING,)).fetchone()[0]:
-        sql.execute("DELETE FROM broadcasts WHERE sent_at < now() - interval '10 seconds'")
+        sql.execute("DELETE FROM peer_mail WHERE sent_at < now() - interval '10 seconds'")
+        sql.execute(_UNSUBSCRIBE_DEAD)
         sql.execute("DELETE FROM nodes WHERE expires_at < now() - interval '1 day'")
         inbox.forget_expired(sql, now_ms)
         sql.execute(_FORGET_DELETED, (TOMBSTONE_SECONDS,))

@@ -27,9 +27,8 @@ from turnkeeper.runs.work import AbortOrder, Command, Compact, Navigate
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.storage.format.patches import RowPatch, read_facts
 from turnkeeper.storage.postgres import chunks
-from turnkeeper.storage.postgres.direct import CHANNEL
 from turnkeeper.storage.postgres.lease import IS_ALIVE
-from turnkeeper.storage.postgres.peers import News, notification
+from turnkeeper.storage.postgres.peers import Notice, announce
 from turnkeeper.storage.postgres.schema import DELIVERING, LABELLING
 from turnkeeper.storage.sql import inbox, usage
 from turnkeeper.storage.sql.connection import Sql, for_each_row
@@ -149,8 +148,8 @@ def apply_writes(
     _write_transcripts(sql, applied)
     _read_runs(sql, pairs)
     for_each_row(sql, _SAVE, [r.line() for _, r in pairs if r.line() != lines[r.key][:7]])
-    if news := [notification(node, kind, s.key) for s, r in applied if (kind := _news_of(s, r))]:
-        sql.execute(f"SELECT pg_notify({CHANNEL}, news) FROM unnest(?::text[]) AS news", (news,))
+    if notices := [notice for pair in applied if (notice := _notice_of(*pair))]:
+        announce(node, notices, sql)
     return [result for _, result in pairs]
 
 
@@ -270,13 +269,14 @@ def _read_runs(sql: Sql, pairs: _Pairs) -> None:
         asking[run.session_key].runs.append(run)
 
 
-def _news_of(write: SessionWrite, result: WriteResult) -> News | None:
+def _notice_of(write: SessionWrite, result: WriteResult) -> Notice | None:
     """A notification takes a global lock, so the owner's ordinary turns send none."""
     if result.owner is None:
         has_work = write.leaves == "anyhow" or (write.new_run and not write.may_claim)
-        return "unowned" if has_work else None
+        return Notice("unowned", write.key) if has_work else None
     if not result.is_mine:
-        return "for owner" if write.new_run or write.patch else None
+        has_news = write.new_run or write.patch
+        return Notice("for owner", write.key, result.owner) if has_news else None
     # These runs publish no event when they end, so the nodes that wait for them are notified.
     is_untold = any(isinstance(run.work, AbortOrder | Compact | Navigate) for run in write.runs)
-    return "for watchers" if is_untold else None
+    return Notice("for watchers", write.key) if is_untold else None

@@ -107,6 +107,25 @@ ALTER TABLE nodes ALTER COLUMN version DROP DEFAULT;
 ALTER TABLE nodes ADD COLUMN holds_lock BOOLEAN NOT NULL DEFAULT false;
 ALTER TABLE nodes ADD COLUMN lapses BIGINT NOT NULL DEFAULT 0;
 
+-- A node's events go only to the nodes that have subscribed to them.
+DROP TABLE broadcasts;
+CREATE UNLOGGED TABLE peer_subscriptions (
+    topic BIGINT NOT NULL,  -- a hash
+    node TEXT NOT NULL,
+    since BIGINT NOT NULL,  -- microseconds, by the database's clock
+    PRIMARY KEY (topic, node)
+);
+CREATE INDEX peer_subscriptions_by_node ON peer_subscriptions (node);
+CREATE UNLOGGED TABLE peer_mail (
+    reader TEXT NOT NULL,
+    sent_at TIMESTAMPTZ NOT NULL DEFAULT clock_timestamp(),
+    notice TEXT,
+    message BYTEA
+);
+CREATE INDEX peer_mail_by_reader ON peer_mail (reader);
+-- Mail is read once, within moments, so it is not worth compressing.
+ALTER TABLE peer_mail ALTER COLUMN message SET STORAGE EXTERNAL;
+
 -- The recall index is a cache. Version 1 filed staff notes in it as replies, and had no primary
 -- key for its words, which logical replication needs.
 DROP TABLE recall_words;

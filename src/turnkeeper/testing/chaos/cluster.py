@@ -81,7 +81,7 @@ class ClusterTrial(Trial):
             files[f"{folder.replace('workspace:', '/memory/')}/{number}.md"] = text
         for (table,) in select("SELECT name FROM sqlite_master WHERE type = 'table'"):
             # Events are kept for a few seconds, as the manual says.
-            if table not in ("pieces", "session_rows", "notes", "broadcasts"):
+            if table not in ("pieces", "session_rows", "notes", "peer_mail"):
                 files[table] = repr(select(f"SELECT * FROM {table}")).encode()
         return {**files, **self.server.transcripts}
 

@@ -39,11 +39,6 @@ _RULES = (
         r"LATERAL\s+\(SELECT \* FROM pieces (WHERE .*? LIMIT 1)\) AS last ON true",
         r"pieces AS last ON last.rowid = (SELECT rowid FROM pieces \1)",
     ),
-    (
-        r"LATERAL \(\s+SELECT \* FROM broadcasts WHERE (.*?)\s+ORDER BY number\s+\) AS unread",
-        r"broadcasts ON \1",
-    ),
-    (r"\(\? ->> id\)", """json_extract(?, '$."' || id || '"')"""),
     (r"LATERAL \(SELECT spots FROM (\w+) WHERE (.*?) OFFSET 0\)\s+AS found", r"\1 ON \2"),
     # Arrays
     (r"= ANY\(\?\)", f"IN ({_ITEMS})"),
@@ -67,7 +62,6 @@ _RULES = (
     # Statements that change several tables. `_CASCADES` does all but the first change.
     (r"^WITH gone AS \((DELETE .*?) RETURNING id\).*", r"\1"),
     (r"^WITH spare AS \((.*)\), gone AS .*", r"DELETE FROM sessions WHERE session_key IN (\1)"),
-    (r"^WITH sent AS \((INSERT .*?)\)\s+SELECT (.*)", r"\1 RETURNING \2"),
     # No transaction is ever left open, so there is none to end.
     (r"^SELECT pg_terminate_backend.*", "SELECT 1"),
 )

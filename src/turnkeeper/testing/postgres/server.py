@@ -24,6 +24,7 @@ from turnkeeper.testing.machine import Process
 from turnkeeper.testing.postgres.dialect import for_sqlite, schema
 
 _EPOCH_SECONDS = 1_000_000
+_UNLOGGED = ("peer_mail", "peer_subscriptions")
 _NO_EFFECT = ("set_config", "pg_advisory_xact_lock", "pg_advisory_lock_shared")
 
 
@@ -71,8 +72,8 @@ class SimulatedServer:
     # Faults
 
     def crash(self, seconds: float) -> None:
-        """Lose what is not synced and the unlogged table, and be away for this long."""
-        for statement in ("ROLLBACK", "DELETE FROM broadcasts", "BEGIN"):
+        """Lose what is not synced and the unlogged tables, and be away for this long."""
+        for statement in ("ROLLBACK", *(f"DELETE FROM {table}" for table in _UNLOGGED), "BEGIN"):
             self._sqlite.execute(statement)
         self.restarts += 1
         self._started_at = _EPOCH_SECONDS + trio.current_time() + self.restarts / 1e6

@@ -30,6 +30,7 @@ from turnkeeper.runtime.background.cron.reports import (
 from turnkeeper.runtime.background.cron.retention import retain
 from turnkeeper.runtime.background.cron.running import carry_out, plan_firing, route_of
 from turnkeeper.runtime.background.cron.schedule import At
+from turnkeeper.runtime.services import topics
 from turnkeeper.runtime.supervision.supervisor import Supervisor
 from turnkeeper.tasks import open_services
 
@@ -151,6 +152,12 @@ class Cron:
     @contextmanager
     def listen(self, listener: Callable[[CronEvent], None]) -> Iterator[None]:
         """Call `listener` with every event, within a `with` block. It must not block."""
+        with self._listen_here(listener), self._services.events.subscribed(topics.CRON):
+            yield
+
+    @contextmanager
+    def _listen_here(self, listener: Callable[[CronEvent], None]) -> Iterator[None]:
+        """As `listen`, but of other nodes' events it gets only those that come anyway."""
         self._listeners[token := object()] = listener
         try:
             yield
@@ -164,6 +171,7 @@ class Cron:
 
     async def serve(self) -> None:
         """Run jobs until cancelled. Start it after the supervisor has recovered its runs."""
+        self._services.events.subscriptions.add(topics.SCHEDULE)
         async with open_services() as nursery:
             nursery.start_soon(retain, self._supervisor, self._ledger)
             while not self._services.stopping:

@@ -88,7 +88,7 @@ class Maintenance:
         return reports
 
     async def serve(self) -> None:
-        with self._services.events.listen(self._notice, RunEnded, RowChanged):
+        with self._services.events.listen_here(self._notice, RunEnded, RowChanged):
             pause: float = PAUSE_SECONDS
             while True:
                 await self._woken.wait()
