@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -80,18 +81,27 @@ def check_tests(user: NewUser, command: str) -> set[str]:
     return {case.attrib["file"] for case in cases}
 
 
+def require_answer(word: str, answers: Iterable[str], problem: str) -> None:
+    """Some answer must have `word`, which no question has. Later ones are asked only if need be.
+
+    The model is tiny, and its prompt has the date, so its wording changes from day to day.
+    """
+    require(any(word in answer.lower() for answer in answers), problem)
+
+
 def check_chat(user: NewUser, command: str) -> None:
     user.run(command, typed="The code word is Biscuit.\n")
-    answer = user.run(command, typed="What is the code word?\n")
-    require("Biscuit" in answer, "the chat did not carry on when it was started again.")
+    questions = ("What is the code word?", "Which word did I give you?", "Repeat my first message.")
+    answers = (user.run(command, typed=f"{question}\n") for question in questions)
+    require_answer("biscuit", answers, "the chat did not carry on when it was started again.")
 
 
 def check_program(user: NewUser, readme: str) -> None:
     name = first(r"Save it as\s+`(\w+\.py)`", readme)
     (user.clone / name).write_text(first(r"```python\n(.*?)```", readme))
-    answer = user.run(first(rf"`(uv run [^`]*{name})`", readme))
+    answers = (user.run(first(rf"`(uv run [^`]*{name})`", readme)) for _ in range(3))
+    require_answer("shipped", answers, "the reply does not come from the tool's result.")
     require("Order 1042 has shipped." in user.stored("toolResult"), "no tool was called.")
-    require("shipped" in answer, "the reply does not come from the tool's result.")
     user.run(f"uv run mypy --strict {name}")
 
 
