@@ -1,8 +1,9 @@
 """Put three gateways on PostgreSQL through faults, and check them: python tools/cluster_chaos.py
 
-Each round kills a gateway, freezes one past its lease, cuts one off from the database, crashes the
-database and restarts every gateway, in an order that the seed picks. All of it is on loopback, with
-a server of its own from tools/postgres.sh. Exits with 1 if a promise was broken.
+Each round kills a gateway, freezes one past its lease, cuts one off from the database, breaks the
+direct connections, restarts the pooler, crashes the database and restarts every gateway, in an
+order that the seed picks. All of it is on loopback, with a server and a PgBouncer of its own from
+tools/postgres.sh. Exits with 1 if a promise was broken.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import trio
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.cluster.trial import FAULTS, run_trial
+from tests.cluster.trial import FAULTS, ROUTES, run_trial
 
 
 def main() -> None:
@@ -23,12 +24,17 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--sessions", type=int, default=64)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument(
+        "--route",
+        choices=ROUTES,
+        help="how all gateways reach the database (default: each in another way)",
+    )
     options = parser.parse_args()
     chance = random.Random(options.seed)
     faults = [fault for _ in range(options.rounds) for fault in chance.sample(FAULTS, len(FAULTS))]
-    trial = trio.run(
-        partial(run_trial, faults, sessions=options.sessions, calm_seconds=3, seed=options.seed)
-    )
+    routes = [options.route] * 3 if options.route else ROUTES
+    run = partial(run_trial, sessions=options.sessions, calm_seconds=3, seed=options.seed)
+    trial = trio.run(run, faults, routes)
     asked = [text for _, text in trial.model.calls if text != "tick"]
     counts = {
         "messages acknowledged": len(trial.clients.sent),

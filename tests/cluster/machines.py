@@ -31,6 +31,21 @@ class Server:
             await trio.run_process([SCRIPT, "stop", self._folder, "immediate"])
 
 
+class Pooler:
+    """PgBouncer in transaction mode."""
+
+    def __init__(self, folder, server):
+        self._folder, self._server = folder, server
+        self.url = None
+
+    async def start(self):
+        words = [SCRIPT, "pool", self._folder, self._server.url]
+        self.url = (await trio.run_process(words, capture_stdout=True)).stdout.decode().strip()
+
+    async def kill(self):
+        await trio.run_process([SCRIPT, "unpool", self._folder])
+
+
 class Proxy:
     """While it is cut it passes nothing and closes nothing. What waited arrives late."""
 
@@ -71,17 +86,23 @@ class Proxy:
 
 
 class Gateway:
-    """Its model has its name, so every reply says which gateway asked for it."""
+    """Its model has its name, so every reply says which gateway asked for it.
 
-    def __init__(self, name, folder, provider, proxy):
+    `proxy` leads to its `storage.url`, and `direct_proxy` to its `storage.directUrl`.
+    """
+
+    def __init__(self, name, folder, provider, proxy, direct_proxy=None):
         self.name, self.proxy, self._state = name, proxy, folder / name
+        self.proxies = [proxy, direct_proxy] if direct_proxy else [proxy]
         self.log = folder / f"{name}.log"
         self.process = None
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         self._state.mkdir()
         (self._state / "openclaw.json").write_text(json.dumps(provider.config(id=name)))
-        (self._state / "turnkeeper.json").write_text('{session: {reset: {mode: "off"}}}')
+        storage = {"directUrl": direct_proxy.url} if direct_proxy else {}
+        settings = {"session": {"reset": {"mode": "off"}}, "storage": storage}
+        (self._state / "turnkeeper.json").write_text(json.dumps(settings))
 
     async def start(self):
         words = ["gateway", "--port", str(self.port), "--database", self.proxy.url]

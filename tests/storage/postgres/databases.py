@@ -6,7 +6,7 @@ import shutil
 import sqlite3
 import subprocess
 import tempfile
-from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -57,6 +57,13 @@ def new_database(server, options=""):
     finally:
         _kept.pop(url, None)
         ask(server, f"DROP DATABASE {name} WITH (FORCE)")
+
+
+def as_shop(url):
+    """`url` for a role that has no special right, and no schema of its own name."""
+    with suppress(psycopg.errors.DuplicateObject, psycopg.errors.UniqueViolation):
+        ask(url, "CREATE ROLE shop LOGIN")
+    return url.replace("//turnkeeper@", "//shop@")
 
 
 @contextmanager

@@ -3,6 +3,9 @@
 The checker takes the order in which one session's calls were made for the order in which they
 arrive. So while a session has a call on its way through one node, its other calls go through that
 node too. Only `race` sends through both at once, and it marks its messages.
+
+A seed reaches the database directly, through a pooler, or through a pooler with a direct connection
+beside it. Where one fault comes alone, the trial also checks what becomes of the node's lease.
 """
 
 from collections import defaultdict
@@ -16,6 +19,7 @@ import trio
 
 from turnkeeper.runtime.handles.deliveries import POLL_SECONDS
 from turnkeeper.storage.postgres.lease import LEASE_SECONDS
+from turnkeeper.tasks import open_services
 from turnkeeper.testing.chaos.checker.ledger import OUT_OF_TOUCH, Call
 from turnkeeper.testing.chaos.checker.verdict import Promise
 from turnkeeper.testing.chaos.clients import Clients
@@ -31,6 +35,10 @@ NOTICE_SECONDS = 3
 """A node that is back in touch renews its lease, and then polls, within this time."""
 
 _HAND_OVER_SECONDS = 30
+_TAKE_OVER_SECONDS = 2
+_SETTLED_SECONDS = 6
+"""This long after a fault, every node holds its lock again, and may take over sessions."""
+_DISTURBANCES = (*OUT_OF_TOUCH, "kill", "power cut", "cancel", "clean stop", "direct connection")
 
 
 def run_cluster_seed(seed: int) -> Report:
@@ -42,11 +50,14 @@ class ClusterTrial(Trial):
     def __init__(self, simulation: Simulation, settings: Settings) -> None:
         self.server = SimulatedServer()
         super().__init__(simulation, settings)
+        self.server.is_behind_a_pooler = self.random.random() < 0.4
+        self.server.has_direct_url = self.server.is_behind_a_pooler and self.random.random() < 0.5
         self._begun = defaultdict[str | None, list[Begun]](list)
 
     async def play(self, script: Callable[[Self], Awaitable[None]]) -> None:
         with closing(self.server), connecting_to(self.server, self.simulation):
-            await super().play(script)
+            async with open_services() as self._lease_checks:
+                await super().play(script)
 
     def start(self, action: Action, node: Node | None = None) -> Begun | None:
         session = _session_of(action)
@@ -67,7 +78,42 @@ class ClusterTrial(Trial):
         if blow == "io-error":  # The node's connection breaks.
             self.ledger.fault("broken connection", value=str(step.pid), seconds=NOTICE_SECONDS)
             self.simulation.strike(blow, step)
+        if blow == "kill":
+            self._lease_checks.start_soon(self._expect_take_over, step.pid)
         super().strike(blow, step)
+
+    def expect_lease_to_hold(self, pid: int) -> None:
+        """Call it with a fault that the node survives, and that cannot be told from a delay."""
+        self._lease_checks.start_soon(self._expect_lease_to_hold, pid)
+
+    async def _expect_take_over(self, pid: int) -> None:
+        """With a direct connection, a killed node's work soon has another owner."""
+        has_direct = self.server.has_direct_url or not self.server.is_behind_a_pooler
+        was_in_service = all(node in self.clients for node in self.nodes if node.process.pid != pid)
+        held_lock = self.server.select(f"SELECT 1 FROM nodes WHERE id = 'node{pid}' AND holds_lock")
+        jobs_seconds = 8 * self.settings.disk_seconds
+        is_alone = await self._is_the_only_fault(_TAKE_OVER_SECONDS + jobs_seconds, "actor crash")
+        if is_alone and has_direct and was_in_service and held_lock:
+            held = self.server.select(
+                f"""SELECT session_key FROM sessions JOIN runs USING (session_key)
+                WHERE owner = 'node{pid}' AND expires_at IS NULL UNION
+                SELECT id FROM nodes WHERE id = 'node{pid}' AND expires_at > now()"""
+            )
+            self.verdict.require(Promise.OWN_TROUBLE, not held, f"the dead {pid} still has {held}")
+
+    async def _expect_lease_to_hold(self, pid: int) -> None:
+        statement = f"SELECT lapses FROM nodes WHERE id = 'node{pid}' AND expires_at > now()"
+        before = self.server.select(statement)
+        if await self._is_the_only_fault(LEASE_SECONDS / 2) and before:
+            is_same = self.server.select(statement) == before
+            self.verdict.require(Promise.ONE_WRITER, is_same, f"the living {pid} lost its lease")
+
+    async def _is_the_only_fault(self, seconds: float, *others: str) -> bool:
+        """Wait this long, and say whether the fault that has just struck was alone."""
+        since = trio.current_time() - _SETTLED_SECONDS
+        await trio.sleep(seconds)
+        faults = [each for each in self.ledger.calls if each.kind in (*_DISTURBANCES, *others)]
+        return sum(each.ends_seconds >= since for each in faults) == 1 and not self._finished
 
     def durable_transcripts(self) -> Mapping[str, bytes]:
         return self.server.transcripts
@@ -122,8 +168,16 @@ class ClusterMoves(Moves):
                 partial(self._part, "cut off"): 2,
                 partial(self._part, "frozen node"): 3,
                 partial(self._part, "server crash"): 1,
+                self._break_direct_connection: 2,
             }
         )
+
+    def _break_direct_connection(self) -> None:
+        """The node stays in touch, so this excuses nothing."""
+        pid = self._pick(self._trial.nodes).process.pid
+        self._ledger.fault("direct connection", value=str(pid))
+        self._trial.server.end_direct_session(pid)
+        self._trial.expect_lease_to_hold(pid)
 
     def _part(self, fault: str) -> None:
         """Now, or at a later write, so that the node is likely to be in the middle of a turn."""
@@ -149,6 +203,8 @@ class ClusterMoves(Moves):
             server.cut_off(process.pid, seconds)
         else:
             process.freeze(seconds)
+        if pid:
+            self._trial.expect_lease_to_hold(process.pid)
 
 
 def _session_of(action: Action) -> str | None:

@@ -34,7 +34,7 @@ def connecting_to(server: SimulatedServer, machine: Machine) -> Iterator[None]:
 
 class _Database(Database):
     def __init__(self, server: SimulatedServer, machine: Machine, disk: SimulatedDisk) -> None:
-        super().__init__(URL, disk, DEFAULT_SCHEMA)
+        super().__init__(URL, disk, DEFAULT_SCHEMA, URL if server.has_direct_url else None)
         self.node_id = f"node{disk.pid}"
         self._server, self._machine, self._process = server, machine, disk.process
 

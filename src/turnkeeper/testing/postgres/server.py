@@ -45,8 +45,7 @@ class Answer(NamedTuple):
 class SimulatedServer:
     def __init__(self) -> None:
         self.restarts = 0
-        self.is_behind_a_pooler = False
-        """Then the nodes have no direct connection."""
+        self.is_behind_a_pooler = self.has_direct_url = False
         self.listeners: dict[int, trio.MemorySendChannel[str]] = {}
         """By process id."""
         self.channels: dict[int, list[str]] = {}
