@@ -186,14 +186,15 @@ async def test_users_list_rename_and_delete_only_their_own_chats(world):
         assert await texts(site.runtime.session("web:bob:c1")) == ["hi", "re: hi"]
 
 
-async def test_a_user_cannot_lift_a_pause_by_deleting_the_chat(world):
+@pytest.mark.parametrize("hold", [{"paused": True}, {"send_policy": "deny"}])
+async def test_a_user_cannot_lift_a_pause_or_a_block_by_deleting_the_chat(world, hold):
     async with serving(world) as site:
         ann, session = await Web(site).for_user("ann"), site.runtime.session("web:ann:c1")
         await ann.post("/api/chat", chat_post("hi", chat="c1"))
-        await session.patch(paused=True)
+        row = await session.patch(**hold)
         assert (await ann.ask("DELETE", "/api/chat/c1")).status == 400
-        assert (await session.info()).row.paused_at
-        await session.patch(paused=False)
+        assert (await session.info()).row == row
+        await session.patch(paused=False, send_policy=None)
         assert (await ann.ask("DELETE", "/api/chat/c1")).json["deleted"]
 
 

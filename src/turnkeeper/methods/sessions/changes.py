@@ -72,15 +72,15 @@ async def sessions_delete(call: Call, params: sessions.Delete) -> Json:
     """Remove a session's row and rename its transcript. Gives `{deleted}`.
 
     An operator needs admin unless `archivedOnly` is set. An end user cannot delete a session that
-    is paused, as that would lift the pause.
+    is paused or whose `sendPolicy` is `deny`, as that would lift it.
     """
     session = call.session(params.key, params.agent_id)
 
     def check(row: Row) -> None:
         if params.archived_only and row.archived_at is None:
             raise InvalidRequestError(f"Session {session.key} is not archived. Archive it first.")
-        if call.caller.grant.token and row.paused_at is not None:
-            raise InvalidRequestError("This chat cannot be deleted while a person is attending it.")
+        if call.caller.grant.token and (row.paused_at is not None or row.send_policy == "deny"):
+            raise InvalidRequestError("This chat cannot be deleted while the staff are holding it.")
         if not (
             params.expected_session_id in (None, row.session_id)
             and params.expected_lifecycle_revision in (None, row.lifecycle_revision)
