@@ -17,6 +17,7 @@ from turnkeeper.runtime.background.outbox import CronNews, News, Outbox
 from turnkeeper.runtime.services.events import Event, RunEnded, RunParked, RunResumed, TextStreamed
 from turnkeeper.runtime.supervision.supervisor import Supervisor
 from turnkeeper.storage.ownership import Letter
+from turnkeeper.tasks import open_services
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +27,8 @@ UNHEARD_PAUSE_SECONDS = 0.1
 BYTES_A_SECOND = 2_000_000
 """Past this a runtime's events go less often, so that they cannot swamp the database."""
 _LONGEST_PAUSE_SECONDS = 1
+_MEETING_SECONDS = 2
+"""Runtimes that start together may not know of each other for this long."""
 
 _LIST = msgspec.json.Decoder(list[msgspec.Raw])
 _EVENT: msgspec.json.Decoder[News] = msgspec.json.Decoder(News)
@@ -37,15 +40,19 @@ class PeerEvents:
     def __init__(self, supervisor: Supervisor, cron: Cron) -> None:
         self._supervisor, self._services = supervisor, supervisor.services
         self._ownership = self._services.storage.ownership
-        self._outbox = Outbox()
+        self._outbox, self._knows_its_peers = Outbox(), False
         self._idle: trio.CancelScope | None = None
         """Around the sender's wait for an event."""
-        self._tell_cron = cron._share(lambda event: self._keep(CronNews(event)))
         if self._services.config.storage.url:
+            self._tell_cron = cron._share(lambda event: self._keep(CronNews(event)))
             self._services.events.on_own_event = self._keep
 
     async def serve(self, on_news: Callable[[str], None]) -> None:
-        await self._ownership.serve(on_news, self)
+        async with open_services() as nursery:
+            nursery.start_soon(self._ownership.serve, on_news, self)
+            await trio.sleep(_MEETING_SECONDS)
+            self._knows_its_peers = True
+            await trio.sleep_forever()
 
     # Sending
 
@@ -59,7 +66,7 @@ class PeerEvents:
         await self._send()
 
     def _keep(self, event: News) -> None:
-        if self._ownership.has_peers:
+        if self._ownership.has_peers or not self._knows_its_peers:
             self._outbox.add(event)
             if self._idle:
                 self._idle.cancel()

@@ -10,7 +10,7 @@ beside it. Where one fault comes alone, the trial also checks what becomes of th
 
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -18,11 +18,13 @@ from typing import Any, Self
 import trio
 
 from turnkeeper.runtime.handles.deliveries import POLL_SECONDS
+from turnkeeper.runtime.runtime import Runtime
 from turnkeeper.storage.postgres.lease import LEASE_SECONDS
 from turnkeeper.tasks import open_services
 from turnkeeper.testing.chaos.checker.ledger import OUT_OF_TOUCH, Call
 from turnkeeper.testing.chaos.checker.verdict import Promise
 from turnkeeper.testing.chaos.clients import Clients
+from turnkeeper.testing.chaos.followers import Followers
 from turnkeeper.testing.chaos.seeds import Moves, Weights, settings_of
 from turnkeeper.testing.chaos.stage import STORE, Node, Settings
 from turnkeeper.testing.chaos.trial import Action, Begun, Blow, Report, Trial, run_trial
@@ -52,6 +54,10 @@ class ClusterTrial(Trial):
         super().__init__(simulation, settings)
         self.server.is_behind_a_pooler = self.random.random() < 0.4
         self.server.has_direct_url = self.server.is_behind_a_pooler and self.random.random() < 0.5
+        self._hears_all = [node for node in self.nodes if self.random.random() < 0.3]
+        """The other nodes get only the events that they need, or that a follower asks for."""
+        self._followers = Followers(self, self._was_calm)
+        self._runtimes: dict[Node, Runtime] = {}
         self._begun = defaultdict[str | None, list[Begun]](list)
 
     async def play(self, script: Callable[[Self], Awaitable[None]]) -> None:
@@ -71,6 +77,13 @@ class ClusterTrial(Trial):
         if not self._busy_nodes(session):
             for node in self.nodes:
                 self.start(partial(Clients.send, session=session, racing=True), node)
+
+    def follow(self, session: str | None) -> None:
+        """Have a listener on one node follow a session, or all, for a while."""
+        node, seconds = self.random.choice(self.nodes), self.random.uniform(0, 6)
+        if self.is_serving(node):
+            follow = partial(self._followers.follow, node, self._runtimes[node], session, seconds)
+            self.clients[node].start(lambda _: follow())
 
     def strike(self, blow: Blow, step: Step) -> None:
         if blow == "power-cut":
@@ -134,6 +147,21 @@ class ClusterTrial(Trial):
     def _storage_options(self) -> dict[str, Any]:
         return {"database": URL}
 
+    def _listening(
+        self, node: Node, runtime: Runtime, clients: Clients
+    ) -> AbstractContextManager[None]:
+        self._runtimes[node] = runtime
+        self._followers.watch(node, runtime)
+        listen = runtime.listen if node in self._hears_all else runtime._events.listen_here
+        return listen(clients.hear)
+
+    def _was_calm(self, since: float, until: float) -> bool:
+        """Whether both nodes were up, and in touch with the database, all that time."""
+        return not any(
+            fault.asked_seconds <= until and since <= fault.ends_seconds + NOTICE_SECONDS
+            for fault in self.ledger.find("", *OUT_OF_TOUCH, "kill", "power cut", "cancel", "start")
+        )
+
     def _down_seconds(self) -> float:
         return self.random.uniform(0.01, self.random.choice((0.5, 0.5, 1.5 * LEASE_SECONDS)))
 
@@ -158,6 +186,10 @@ class ClusterTrial(Trial):
 
 class ClusterMoves(Moves):
     _trial: ClusterTrial
+
+    def chosen(self) -> Weights:
+        follow = self._trial.follow
+        return super().chosen() | {lambda: follow(self._session()): 4, lambda: follow(None): 1}
 
     def optional(self) -> Weights:
         return (

@@ -6,7 +6,7 @@ import logging
 import traceback
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple, Self, TypeVar
@@ -17,6 +17,7 @@ import trio
 from turnkeeper.config.load import load_config
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.runtime.background.expiry import RETRY_SECONDS
+from turnkeeper.runtime.runtime import Runtime
 from turnkeeper.tasks import open_services
 from turnkeeper.testing.chaos.checker.calls import check_calls
 from turnkeeper.testing.chaos.checker.ledger import (
@@ -154,6 +155,12 @@ class Trial(Stage):
         """For `open_runtime`."""
         return {}
 
+    def _listening(
+        self, node: Node, runtime: Runtime, clients: Clients
+    ) -> AbstractContextManager[None]:
+        """The block in which the node's clients hear the runtime's events."""
+        return runtime.listen(clients.hear)
+
     def _down_seconds(self) -> float:
         """How long a node stays down."""
         return self.random.uniform(0.01, 0.5)
@@ -208,7 +215,7 @@ class Trial(Stage):
                     ) as runtime:
                         self.is_starting = False
                         self.clients[node] = clients = Clients(self, node, runtime, nursery)
-                        listening.enter_context(runtime.listen(clients.hear))
+                        listening.enter_context(self._listening(node, runtime, clients))
                         clients.reconnect()
                         await node.stop.wait()
                 finally:
