@@ -257,6 +257,52 @@ async def test_the_programs_own_model_runs_on_its_loop_and_streams(opening):
 
 
 @on_asyncio
+async def test_a_stream_keeps_its_text_for_a_cancelled_reader_and_repeats_its_error(opening):
+    words = asyncio.Queue()
+
+    class Mine:
+        info = ModelInfo("my", "model")
+
+        async def complete(self, request, on_text):
+            while word := await words.get():
+                on_text(word)
+            raise ModelError("auth", "Bad key.")
+
+    async with opening(models=[Mine()]) as runtime:
+        run = await runtime.session().send("count")
+        pieces = run.stream()
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0):
+                await anext(pieces)
+        for word in ("One", " two"):
+            words.put_nowait(word)
+        told = ""
+        while told != "One two":
+            told += await anext(pieces)
+        words.put_nowait("")
+        for _ in range(2):
+            with pytest.raises(RunFailedError, match="Bad key"):
+                await anext(pieces)
+
+
+def test_threads_that_wait_on_a_stream_are_all_told_of_its_end(opening):
+    class Mine:
+        info = ModelInfo("my", "model")
+
+        async def complete(self, request, on_text):
+            on_text("One")
+            await asyncio.Event().wait()
+
+    with opening(models=[Mine()]) as runtime, ThreadPoolExecutor() as pool:
+        run = runtime.session().send("count")
+        pieces = run.stream()
+        assert next(pieces) == "One"
+        readers = [pool.submit(next, pieces) for _ in range(3)]
+        run.abort()
+        assert all(isinstance(reader.exception(), RunAbortedError) for reader in readers)
+
+
+@on_asyncio
 async def test_functions_see_the_openers_context_variables_and_no_senders(opening):
     async def waits() -> str:
         return REQUEST.get()

@@ -75,7 +75,7 @@ class Reply:
 
     def say(self, key: object, text: str) -> None:
         """Add visible text to the part under `key`."""
-        (self.parts.get(key) or self.part(key, "text")).pieces.append(text)
+        self.part(key, "text").pieces.append(text)
         self.fresh_text.append(text)
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ from turnkeeper.errors import ModelFault
 from turnkeeper.models.classify import Fault, classify
 from turnkeeper.models.dialects.dialect import Dialect
 from turnkeeper.models.framing import ServerSentEvents
+from turnkeeper.models.gathering import gather_seconds
 from turnkeeper.models.reply import ErrorEvent, Reply
 from turnkeeper.models.transport.exchange import Response, Transport, TransportError
 
@@ -19,13 +20,8 @@ MAX_DOCUMENT_BYTES = 4 << 20
 _GOODBYE_SECONDS = 0.25
 """How long the body's end may follow its last event, for the connection to be kept."""
 _WINDOW_SECONDS = 2
-
-_EAGER_READS = 3
-_CROWD = 16
-_MIN_GATHER_SECONDS = 0.004
-_LONE_GATHER_SECONDS = 0.035
-_GATHER_SECONDS_PER_STREAM = 0.002
-_MAX_GATHER_SECONDS = 0.15
+_SILENCE_SLACK = 1.01
+"""Moving a deadline is costly, so that of a flowing reply is set a little late, and seldom."""
 
 
 class Streamer:
@@ -82,16 +78,16 @@ class Streamer:
         deadline: trio.CancelScope,
     ) -> Fault | None:
         data = await _first_bytes(response)
-        framing, read = self._dialect.framing(), self._dialect.read
+        dialect, framing = self._dialect, self._dialect.framing()
         if is_document := isinstance(framing, ServerSentEvents) and data[:1] in b"{[<":
             events, data = [await _document(response, data)], b""
         else:
             events = framing.feed(data)
         received, reads, has_text, began_at = 0, 0, False, trio.current_time()
         while True:
-            for event in events:
+            for event in dialect.read_text(events, reply):
                 try:
-                    read(event, reply)
+                    dialect.read(event, reply)
                 except (ErrorEvent, msgspec.DecodeError) as error:
                     return _bad_event(event, error, cut_short=not data and not is_document)
             if reply.fresh_text:
@@ -108,28 +104,16 @@ class Streamer:
                 return Fault("server_error", text, waiting_helps=False)
             if events:  # A comment shows that the server is there, not that the model is.
                 now, reads = trio.current_time(), reads + 1
-                if reply.ending or reads <= _EAGER_READS:
-                    gather = 0.0
-                else:
-                    gather = gather_seconds(now - began_at, self._streams, has_text=has_text)
                 patience = _GOODBYE_SECONDS if reply.closed else self._silence_seconds
-                deadline.deadline = now + gather + patience
-                if gather:
+                gather = gather_seconds(now - began_at, reads, self._streams, has_text=has_text)
+                if reply.ending or not gather:
+                    deadline.deadline = now + patience
+                else:
+                    if deadline.deadline < now + gather + patience:
+                        deadline.deadline = now + gather + patience * _SILENCE_SLACK
                     await response.gather(gather)
             data = await response.read()
             events = [] if reply.closed else framing.feed(data)
-
-
-def gather_seconds(age_seconds: float, streams: int, *, has_text: bool) -> float:
-    """How long a reply's next tokens may gather, to be decoded and passed on as one piece.
-
-    A piece costs much the same whatever its length, so pieces grow as the streams get more. A
-    young reply waits for less, and only a crowd makes a reply wait for its first word.
-    """
-    if age_seconds < _MIN_GATHER_SECONDS or (streams <= _CROWD and not has_text):
-        return 0.0
-    shared = _LONE_GATHER_SECONDS + streams * _GATHER_SECONDS_PER_STREAM
-    return min(age_seconds, shared, _MAX_GATHER_SECONDS)
 
 
 async def _first_bytes(response: Response) -> bytes:

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from operator import attrgetter
+from typing import Any, Literal
 
 import msgspec
 
 from turnkeeper import jsontext
-from turnkeeper.models.dialects.dialect import BLANK, Dialect, Json
+from turnkeeper.models.dialects.dialect import BLANK, Dialect, Json, narrowed
 from turnkeeper.models.history import portable_name
 from turnkeeper.models.model import ModelRequest, StopReason
 from turnkeeper.models.reply import ErrorEvent, Reply
@@ -83,10 +85,15 @@ class _Event(msgspec.Struct):
 
 
 _EVENT = msgspec.json.Decoder(_Event)
+_TextDelta = narrowed(_Piece, type=Literal["text_delta"], text=str)
 
 
 class AnthropicMessages(Dialect):
     """The API `anthropic-messages`."""
+
+    text_event = msgspec.json.Decoder(
+        narrowed(_Event, type=Literal["content_block_delta"], index=int, delta=_TextDelta)
+    )
 
     def routes(self) -> tuple[Route, Route]:
         base, version = self.endpoint.path.removesuffix("/v1"), "2023-06-01"
@@ -159,6 +166,11 @@ class AnthropicMessages(Dialect):
             reply.usage = _usage(read.usage, reply.usage)
         if read.type == "message_stop":
             reply.close()
+
+    def say(self, events: list[Any], reply: Reply) -> None:
+        for index, of_a_block in groupby(events, attrgetter("index")):
+            if text := "".join([event.delta.text for event in of_a_block]):
+                reply.say(index, text)
 
     def _thinking(self, request: ModelRequest, parts: Sequence[bytes], budget: int) -> Json | None:
         level, off = request.thinking_level, self.rules.thinking_off

@@ -59,6 +59,8 @@ class Dialect(ABC):
     """One API's spelling, for one model under one set of rules."""
 
     framing: ClassVar[type[Lines]] = ServerSentEvents
+    text_event: ClassVar[msgspec.json.Decoder[Any]]
+    """Accepts only an event that adds visible text and says nothing else. See `narrowed`."""
     messages_field: ClassVar[str] = "messages"
     chat_route: Route
     window_route: Route
@@ -98,6 +100,21 @@ class Dialect(ABC):
     @abstractmethod
     def read(self, event: bytes, reply: Reply) -> None:
         """Add one event to `reply`. Raises `ErrorEvent` or `msgspec.DecodeError`."""
+
+    @abstractmethod
+    def say(self, events: list[Any], reply: Reply) -> None:
+        """Add events that `text_event` has decoded to `reply`, as `read` would one by one."""
+
+    def read_text(self, events: list[bytes], reply: Reply) -> list[bytes]:
+        """Add at one go the leading events that are only text, as most are. Returns the others."""
+        decoded: list[Any] = []
+        try:  # noqa: SIM105
+            decoded.extend(map(self.text_event.decode, events))
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            pass  # The events before it stay in the list.
+        if decoded:
+            self.say(decoded, reply)
+        return events[len(decoded) :]
 
     def hides_cut(self, usage: Usage, request: ModelRequest) -> bool:
         """Whether a reply that the server calls whole has in fact met its output limit."""
@@ -199,6 +216,13 @@ class Dialect(ABC):
             data = jsontext.encode(self.tool(portable_name(tool.name), tool.description, schema))
             kept = self._tools[tool.name] = (tool, data)
         return kept[1]
+
+
+def narrowed(shape: type[msgspec.Struct], *ignored: str, **required: Any) -> Any:
+    """A struct with the `required` fields, where each other field of `shape` is absent or null."""
+    others = [name for name in shape.__struct_fields__ if name not in (*ignored, *required)]
+    fields: list[Any] = [*required.items(), *((name, None, None) for name in others)]
+    return msgspec.defstruct(shape.__name__, fields, gc=False)
 
 
 def data_url(block: Image | Document) -> str:

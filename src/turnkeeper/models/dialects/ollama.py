@@ -1,11 +1,12 @@
 """Ollama's own API. Its OpenAI endpoint drops history that does not fit, and says nothing."""
 
 from collections.abc import Sequence
+from typing import Any, Literal
 
 import msgspec
 
 from turnkeeper import jsontext
-from turnkeeper.models.dialects.dialect import BLANK, Dialect, Json
+from turnkeeper.models.dialects.dialect import BLANK, Dialect, Json, narrowed
 from turnkeeper.models.framing import Lines
 from turnkeeper.models.model import ModelRequest, StopReason
 from turnkeeper.models.reply import ErrorEvent, Reply
@@ -73,6 +74,9 @@ class OllamaChat(Dialect):
     """The API `ollama`."""
 
     framing = Lines
+    text_event = msgspec.json.Decoder(
+        narrowed(_Chunk, message=narrowed(_Delta, content=str), done=Literal[False])
+    )
 
     def routes(self) -> tuple[Route, Route]:
         base = self.endpoint.path.removesuffix("/v1").removesuffix("/api")
@@ -145,6 +149,10 @@ class OllamaChat(Dialect):
             reply.usage = Usage(prompt, output, total_tokens=prompt + output)
             reply.ending = _ENDINGS.get(chunk.done_reason, "interrupted")
             reply.close()
+
+    def say(self, events: list[Any], reply: Reply) -> None:
+        if text := "".join([event.message.content for event in events]):
+            reply.say("text", text)
 
     def read_window(self, body: bytes) -> int | None:
         """Ollama settles on a window when it loads the model."""

@@ -1,6 +1,7 @@
 """OpenAI's chat completions, and the many servers that imitate it."""
 
 from collections.abc import Callable, Sequence
+from types import GenericAlias
 from typing import Any
 
 import msgspec
@@ -12,6 +13,7 @@ from turnkeeper.models.dialects.dialect import (
     Dialect,
     Json,
     data_url,
+    narrowed,
     usage_with_cache,
 )
 from turnkeeper.models.history import portable_name
@@ -131,10 +133,13 @@ class _Chunk(msgspec.Struct, gc=False):
 
 
 _CHUNK = msgspec.json.Decoder(_Chunk, strict=False)
+_TextChoices = GenericAlias(tuple, narrowed(_Choice, delta=narrowed(_Delta, content=str)))
 
 
 class OpenAICompletions(Dialect):
     """The API `openai-completions`."""
+
+    text_event = msgspec.json.Decoder(narrowed(_Chunk, "id", choices=_TextChoices))
 
     def routes(self) -> tuple[Route, Route]:
         base = self.endpoint.path
@@ -224,6 +229,10 @@ class OpenAICompletions(Dialect):
             # Gemini adds its own reason after a colon.
             reply.ending = _ENDINGS.get(choice.finish_reason.lower().partition(":")[0], "stop")
 
+    def say(self, events: list[Any], reply: Reply) -> None:
+        if text := "".join([event.choices[0].delta.content for event in events]):
+            reply.say("text", text)
+
     def _parts(self, blocks: Sequence[Block]) -> list[Json]:
         parts: list[Json] = []
         for block in blocks:
@@ -287,10 +296,7 @@ def _read_delta(delta: _Delta, reply: Reply) -> None:
     if delta.reasoning_details:
         for detail in delta.reasoning_details:
             _add_detail(reply.part("thinking", "thinking").details, detail)
-    if type(delta.content) is str:
-        if delta.content:
-            reply.say("text", delta.content)
-    elif isinstance(delta.content, list):  # Mistral's reasoning models send blocks.
+    if isinstance(delta.content, list):  # Mistral's reasoning models send blocks.
         for block in delta.content:
             if isinstance(thoughts := block.get("thinking"), list):
                 pieces = [
@@ -299,6 +305,8 @@ def _read_delta(delta: _Delta, reply: Reply) -> None:
                 reply.part("thinking", "thinking").pieces += pieces
             elif block.get("text"):
                 reply.say("text", str(block["text"]))
+    elif delta.content:
+        reply.say("text", delta.content)
     if delta.refusal:
         reply.say("text", delta.refusal)
         reply.is_refusal = True

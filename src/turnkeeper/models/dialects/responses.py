@@ -6,7 +6,7 @@ is refused too, so ids are sent only after reasoning.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -17,6 +17,7 @@ from turnkeeper.models.dialects.dialect import (
     Dialect,
     Json,
     data_url,
+    narrowed,
     usage_with_cache,
 )
 from turnkeeper.models.history import portable_name
@@ -95,6 +96,9 @@ _OPEN_TEXT = "open text"
 class OpenAIResponses(Dialect):
     """The API `openai-responses`."""
 
+    text_event = msgspec.json.Decoder(
+        narrowed(_Event, type=Literal["response.output_text.delta"], delta=str)
+    )
     messages_field = "input"
 
     def routes(self) -> tuple[Route, Route]:
@@ -166,6 +170,9 @@ class OpenAIResponses(Dialect):
             _read_end(read.response, read.type.removeprefix("response."), reply)
         elif not read.type and read.output is not None:
             _read_end(read, "completed", reply)
+
+    def say(self, events: list[Any], reply: Reply) -> None:
+        reply.say(_OPEN_TEXT, "".join([event.delta for event in events]))
 
     def hides_cut(self, usage: Usage, request: ModelRequest) -> bool:
         """llama-server ends a reply at its limit as it ends a whole one."""

@@ -1,0 +1,226 @@
+"""Slow replies, on real sockets. The clock is trio's mock, so time passes only when a test says."""
+
+import ssl
+from contextlib import asynccontextmanager
+
+import pytest
+import trio
+import trustme
+from trio.testing import wait_all_tasks_blocked
+
+from tests.mock_provider import Say, sse
+from tests.models.setting import ask
+from turnkeeper.errors import ModelError
+from turnkeeper.models.dialects.dialect import Dialect
+from turnkeeper.models.gathering import gather_seconds
+from turnkeeper.models.transport.poller import ROUND_SECONDS, TICK_SECONDS, Poller
+
+HEAD = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
+ENDING = sse(choices=[{"delta": {}, "finish_reason": "stop"}]) + b"data: [DONE]\n\n"
+
+
+def chunk(data):
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+def word(text):
+    return chunk(sse(choices=[{"delta": {"content": text}}]))
+
+
+class Conversation:
+    """One call to a model, with the test as its server."""
+
+    def __init__(self, clock):
+        self.clock, self.pieces, self.result = clock, [], None
+
+    async def ask(self, model):
+        try:
+            self.result = (await ask(model, on_text=self.pieces.append)).text
+        except ModelError as error:
+            self.result = error
+
+    async def send(self, data, then_seconds=0.0):
+        await self.server.send_all(data)
+        await self.let_pass(then_seconds)
+
+    async def let_pass(self, seconds):
+        await wait_all_tasks_blocked(0.002)
+        self.clock.jump(seconds)
+        await wait_all_tasks_blocked()
+
+    async def begin(self):
+        """Bring the reply to where it has just begun to gather."""
+        await self.send(HEAD + word("One"), then_seconds=1)
+        await self.send(word(" two"))
+        assert self.pieces == ["One", " two"]
+
+
+@pytest.fixture(params=["http", "https"])
+def converse(request, connect, tmp_path):
+    @asynccontextmanager
+    async def converse(clock, **block):
+        authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        authority.issue_cert("127.0.0.1").configure_cert(context)
+        authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+        (listener,) = await trio.open_tcp_listeners(0, host="127.0.0.1")
+        block["baseUrl"] = f"{request.param}://127.0.0.1:{listener.socket.getsockname()[1]}"
+        model = connect(block=block, environ={"SSL_CERT_FILE": str(tmp_path / "ca.pem")})
+        talk = Conversation(clock)
+        async with listener, trio.open_nursery() as nursery:
+            talk.scope = nursery.cancel_scope
+            nursery.start_soon(talk.ask, model)
+            async with await listener.accept() as talk.tcp:
+                talk.server = talk.tcp
+                if request.param == "https":
+                    talk.server = trio.SSLStream(talk.tcp, context, server_side=True)
+                await talk.server.receive_some()
+                yield talk
+                nursery.cancel_scope.cancel()
+
+    return converse
+
+
+async def test_the_first_word_comes_at_once_and_later_ones_share_a_piece(converse, mock_clock):
+    async with converse(mock_clock) as talk:
+        await talk.send(HEAD + chunk(sse(choices=[{"delta": {"role": "assistant"}}])), 1)
+        await talk.send(chunk(sse(choices=[{"delta": {"reasoning": "Hm."}}])), 1)
+        await talk.send(word("One"))
+        assert talk.pieces == ["One"]
+        await talk.send(word(" two"), TICK_SECONDS)
+        await talk.send(word(" three"), TICK_SECONDS)
+        assert talk.pieces == ["One"]
+        await talk.let_pass(2 * ROUND_SECONDS)
+        assert talk.pieces == ["One", " two three"]
+
+
+async def test_the_end_is_seen_at_the_next_tick(converse, mock_clock):
+    async with converse(mock_clock) as talk:
+        await talk.begin()
+        await talk.send(word(".") + chunk(ENDING) + chunk(b""), 1.2 * TICK_SECONDS)
+        assert talk.result == "One two."
+
+
+async def test_a_reply_that_pauses_needs_no_timer_and_resumes_at_once(converse, mock_clock):
+    async with converse(mock_clock, timeoutSeconds=100) as talk:
+        await talk.begin()
+        await talk.let_pass(1)
+        assert trio.lowlevel.current_statistics().seconds_to_next_deadline > 90
+        await talk.send(word(" three"))
+        assert talk.pieces[-1] == " three"
+
+
+async def test_silence_times_out_but_gathering_is_not_silence(converse, mock_clock):
+    async with converse(mock_clock, timeoutSeconds=2) as talk:
+        await talk.begin()
+        for _ in range(3):
+            await talk.send(word("."), 2.02)
+        await talk.let_pass(1.9)
+        assert talk.result is None
+        await talk.let_pass(0.2)
+        assert talk.result.kind == "timeout"
+
+
+@pytest.mark.parametrize("ending", [ENDING, b""], ids=["whole", "cut short"])
+async def test_what_gathered_is_read_before_a_broken_connection_is_reported(
+    converse, mock_clock, ending
+):
+    async with converse(mock_clock) as talk:
+        await talk.begin()
+        await talk.send(word(".") + (chunk(ending) if ending else b""), 1.2 * TICK_SECONDS)
+        await talk.tcp.send_all(b"neither a chunk nor a record\r\n")
+        await talk.let_pass(1.2 * TICK_SECONDS)
+        assert "".join(talk.pieces) == "One two."
+        assert talk.result == "One two." if ending else talk.result.kind == "server_error"
+
+
+async def test_little_gathers_however_fast_the_server_is(converse, mock_clock):
+    async with converse(mock_clock) as talk:
+        await talk.begin()
+        await talk.send(word("a" * 40_000), 1.2 * TICK_SECONDS)
+        await talk.send(word("b" * 40_000), 1.2 * TICK_SECONDS)
+        assert len("".join(talk.pieces)) > 80_000
+
+
+@pytest.mark.parametrize("converse", ["https"], indirect=True)
+async def test_a_server_that_ends_tls_and_keeps_the_socket_has_ended_its_reply(
+    converse, mock_clock
+):
+    async with converse(mock_clock) as talk:
+        await talk.begin()
+        await talk.send(word("."))
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(ended_tls, talk.server)
+            await talk.let_pass(1.2 * TICK_SECONDS)
+            await talk.let_pass(1)
+        assert "before the reply was complete" in str(talk.result)
+
+
+async def ended_tls(stream):
+    with pytest.raises(trio.BrokenResourceError):  # The client hangs up without a goodbye.
+        await stream.unwrap()
+
+
+@pytest.mark.parametrize("cancelled", [(), (0,), (0, 3), (0, 2, 3)])
+async def test_the_others_are_read_whichever_waiters_leave(cancelled, autojump_clock):
+    poller, left, scopes = Poller(), {}, [trio.CancelScope() for _ in range(4)]
+
+    async def wait(number):
+        with scopes[number]:
+            await poller.poll(lambda: trio.current_time() >= 1 + number, 60)
+            left[number] = trio.current_time()
+
+    async with trio.open_nursery() as nursery:
+        for number in range(4):
+            nursery.start_soon(wait, number)
+            await trio.sleep(0.1)
+        for number in cancelled:
+            scopes[number].cancel()
+    assert set(left) == {0, 1, 2, 3} - set(cancelled)
+    assert all(0 <= at - (1 + number) <= 1.01 * TICK_SECONDS for number, at in left.items())
+
+
+async def test_waiters_leave_together_and_none_before_its_time(autojump_clock):
+    poller, times = Poller(), set()
+
+    async def wait(start):
+        await trio.sleep(start)
+        await poller.poll(lambda: False, 0.15)
+        assert 0.15 <= trio.current_time() - start <= 0.15 + ROUND_SECONDS + TICK_SECONDS
+        times.add(trio.current_time())
+
+    async with trio.open_nursery() as nursery:
+        for number in range(100):
+            nursery.start_soon(wait, number / 1000)
+    assert len(times) <= 3
+
+
+def test_a_young_reply_gathers_less_and_a_crowd_more():
+    def seconds(age, streams, has_text=True, reads=9):
+        return gather_seconds(age, reads, streams, has_text=has_text)
+
+    assert seconds(0.001, 500) == seconds(9, 1, False) == seconds(9, 500, False, reads=2) == 0
+    assert seconds(0.01, 500) == 0.01 < seconds(9, 1) < seconds(9, 500) == 0.15
+    assert seconds(9, 500, False) == 0.15
+
+
+async def test_text_read_at_one_go_is_as_read_one_by_one(connect, provider, api, monkeypatch):
+    say = Say("One two three.", [("find", {"n": 1})], thinking="Let me see.", signature="sealed")
+    provider.script(say, say)
+    model, usual, events = connect(api), Dialect.read_text, []
+
+    def one_at_a_time(dialect, batch, reply):
+
+        for event in batch:  # So that the text after other events is tried too.
+            if rest := usual(dialect, [event], reply):
+                dialect.read(*rest, reply)
+            else:
+                events.append(event)
+        return []
+
+    monkeypatch.setattr(Dialect, "read_text", one_at_a_time)
+    fast = await ask(model)
+    monkeypatch.setattr(Dialect, "read_text", lambda dialect, batch, reply: batch)
+    slow = await ask(model)
+    assert len(events) >= 3
+    assert (fast.text, fast.stop_reason, fast.usage) == (slow.text, slow.stop_reason, slow.usage)
+    assert list(map(type, fast.content)) == list(map(type, slow.content))
