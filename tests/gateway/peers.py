@@ -129,7 +129,7 @@ class Peer:
 class Site:
     def __init__(self, hub, nursery, authenticator, app, limit):
         self.hub, self.runtime, self._nursery = hub, hub.runtime, nursery
-        self.connections = Connections(hub, authenticator, app, limit)
+        self.connections = Connections(hub, authenticator, app, nursery, limit)
 
     def dial(self, address="127.0.0.1", pair=trio.testing.memory_stream_pair):
         ours, theirs = pair()

@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 import trio
 import trio.testing
@@ -204,3 +206,85 @@ async def test_every_message_of_a_sender_that_leaves_at_once_is_run(world):
         await sender.stream.aclose()
         await reader.ended("3")
         assert (await reader.history())[::2] == ["1", "2", "3"]
+
+
+def socket_pair():
+    """Real sockets, which are written without a task. The gateway's takes little at a time."""
+    ours, theirs = trio.socket.socketpair()
+    theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    return trio.SocketStream(ours), trio.SocketStream(theirs)
+
+
+def count_tasks(task):
+    children = [child for nursery in task.child_nurseries for child in nursery.child_tasks]
+    return 1 + sum(map(count_tasks, children))
+
+
+class Said(Params):
+    text: str
+
+
+@pytest.fixture
+def echo(monkeypatch):
+    async def answer(call, params: Said):
+        return params.text
+
+    monkeypatch.setitem(METHODS, "echo", Method(READ, answer))
+
+
+async def test_answers_that_a_socket_takes_in_parts_arrive_whole_and_in_order(world, echo):
+    texts = [str(number) * size for number, size in enumerate([1, 150_000, 200, 9000, 1] * 3)]
+    async with serving(world) as site:
+        peer = await site.stranger(pair=socket_pair)
+        async with peer.stream:
+            await peer.log_in()
+            for text in texts:
+                last = await peer.post("echo", text=text)
+                await trio.testing.wait_all_tasks_blocked()
+            await peer.response(last)
+    assert [frame["payload"] for frame in peer.seen[2:]] == texts
+
+
+async def test_a_slow_clients_last_frames_are_whole_before_its_close(world, echo, monkeypatch):
+    monkeypatch.setattr(wire, "MAX_BUFFERED_BYTES", 100_000)
+    async with serving(world) as site:
+        peer = await site.stranger(pair=socket_pair)
+        async with peer.stream:
+            await peer.log_in()
+            for _ in range(4):
+                await peer.post("echo", text="x" * 30_000)
+                await trio.sleep(0.01)
+            assert await peer.close_code() == 1008
+    assert [frame["payload"] for frame in peer.seen[2:]] == ["x" * 30_000]
+
+
+async def test_an_idle_connection_has_one_task(world):
+    async with serving(world) as site:
+        await trio.sleep(1)
+        before = count_tasks(trio.lowlevel.current_root_task())
+        for _ in range(3):
+            await (await site.connect()).call("health")
+        await trio.sleep(1)
+        assert count_tasks(trio.lowlevel.current_root_task()) == before + 3
+
+
+async def test_a_message_may_come_in_fragments_with_pings_between_them(world):
+    async with connected(world) as peer:
+        await peer.put(events.TextMessage('{"type": "req", "id": "é", ', message_finished=False))
+        await peer.put(events.Ping(b"p"))
+        assert (await peer.receive()).payload == b"p"
+        await peer.put(events.TextMessage('"method": "health"}'))
+        assert (await peer.response("é"))["ok"]
+        await peer.put(events.BytesMessage(b'{"type": "req", "id": "b", "method": "health"}'))
+        assert (await peer.response("b"))["ok"]
+
+
+@pytest.mark.parametrize(
+    ("frame", "code"),
+    [(b"\x81\x81\0\0\0\0\xff", 1007), (b"\x81\x01x", 1002), (b"\x88\x80\0\0\0\0", 1000)],
+    ids=["not UTF-8", "not masked", "a close with no code"],
+)
+async def test_a_close_has_the_code_that_the_rfc_gives(world, frame, code):
+    async with connected(world) as peer:
+        await peer.stream.send_all(frame)
+        assert await peer.close_code() == code

@@ -4,7 +4,6 @@ import logging
 from contextlib import ExitStack
 
 import msgspec
-from trio_websocket import WebSocketConnection
 
 from turnkeeper import __version__
 from turnkeeper.access.auth import Authenticator
@@ -12,7 +11,6 @@ from turnkeeper.access.origin import RemotePeer
 from turnkeeper.access.token_policy import END_USER_PARAMS
 from turnkeeper.errors import InvalidRequestError, QuotaError, TurnkeeperError
 from turnkeeper.gateway.connection import Connection
-from turnkeeper.gateway.requests import receive
 from turnkeeper.gateway.wire import Code, Wire
 from turnkeeper.methods.call import Call
 from turnkeeper.methods.hub import Hub
@@ -53,7 +51,6 @@ class _MismatchError(DetailedError):
 async def shake_hands(
     hub: Hub,
     authenticator: Authenticator,
-    socket: WebSocketConnection,
     wire: Wire,
     peer: RemotePeer,
     until_closed: ExitStack,
@@ -62,10 +59,8 @@ async def shake_hands(
     clock, request = hub.runtime.clock, None
     wire.send(frames.event("connect.challenge", {"nonce": clock.new_id(), "ts": clock.now_ms()}))
     try:
-        with wire.first_message:
-            request = read_request(await receive(socket))
-        if request is None:
-            wire.close(Code.TOO_BIG if wire.first_message.cancelled_caught else Code.NORMAL)
+        if (data := await wire.receive()) is None or (request := read_request(data)) is None:
+            wire.close()
             return None
         params = _connect_params(request)
         authenticator.check_origin(peer)

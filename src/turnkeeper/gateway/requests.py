@@ -4,12 +4,10 @@ from functools import partial
 from typing import Any
 
 import trio
-from trio_websocket import WebSocketConnection
 
 from turnkeeper import tracing
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.gateway.connection import Connection
-from turnkeeper.gateway.wire import Code
 from turnkeeper.methods import dispatch
 from turnkeeper.methods.agent import AgentRunError
 from turnkeeper.methods.call import Call
@@ -22,12 +20,6 @@ MAX_IN_FLIGHT = 2048
 MAX_IN_FLIGHT_BYTES = 4 * MAX_FRAME_BYTES
 
 
-async def receive(socket: WebSocketConnection) -> bytes:
-    """The next message, whether it was sent as text or as bytes."""
-    message = await socket.get_message()
-    return message.encode() if isinstance(message, str) else message
-
-
 class Requests:
     """Reads one connection's requests, and answers each in a task of its own."""
 
@@ -35,32 +27,37 @@ class Requests:
         self._hub, self._connection, self._wire = hub, connection, connection.wire
         self._nursery = nursery
         self._count = self._bytes = 0
-        self._reader = trio.lowlevel.ParkingLot()
+        self._answered: trio.Event | None = None
 
-    async def serve(self, socket: WebSocketConnection) -> None:
-        """Past the bounds, requests are left unread: refusing one would let later ones overtake."""
-        while not self._wire.closed:
-            while self._count >= MAX_IN_FLIGHT or self._bytes >= MAX_IN_FLIGHT_BYTES:
-                await self._reader.park()
-            data = await receive(socket)
-            if line := self._wire.line:
-                await line.pace_request()
-                line.end_message()
-            request = self._read(data)
-            # An end user's connection is closed when their token is revoked.
-            if request and not (self._wire.closed and self._connection.grant.token):
-                self._start(request)
-            del data, request  # Or an idle connection would keep its last request in memory.
+    async def serve(self) -> None:
+        """Serve requests and events until the wire closes.
 
-    def _read(self, data: bytes) -> RequestFrame | None:
-        if len(data) > MAX_FRAME_BYTES:  # trio-websocket counts characters.
-            self._wire.close(Code.TOO_BIG, f"a frame has at most {MAX_FRAME_BYTES} bytes")
-            return None
+        Past the bounds, requests are left unread: refusing one would let later ones overtake.
+        """
+        self._hub.audience.add(self._connection)
         try:
-            return read_request(data)
+            while (data := await self._wire.receive()) is not None:
+                if line := self._wire.line:
+                    await line.pace_request()
+                    line.end_message()
+                self._take(data)
+                del data  # Or an idle connection would keep its last request in memory.
+                while self._count >= MAX_IN_FLIGHT or self._bytes >= MAX_IN_FLIGHT_BYTES:
+                    self._answered = trio.Event()
+                    await self._answered.wait()
+        finally:
+            self._hub.audience.remove(self._connection)
+
+    def _take(self, data: bytes) -> None:
+        if self._wire.closed and self._connection.grant.token:
+            return  # An end user's connection is closed when their token is revoked.
+        try:
+            request = read_request(data)
         except BadFrameError as error:
             self._wire.send(frames.refusal(error.request_id, failure_of(error)))
-            return None
+        else:
+            if request:
+                self._start(request)
 
     def _start(self, request: RequestFrame) -> None:
         call = Call(self._hub, self._connection, partial(self._respond, request))
@@ -83,7 +80,8 @@ class Requests:
         finally:
             call.responded()
             self._account(request, -1)
-            self._reader.unpark()
+            if self._answered is not None:
+                self._answered.set()
 
     def _respond(self, request: RequestFrame, payload: object) -> None:
         frame = frames.response(request.id, payload)

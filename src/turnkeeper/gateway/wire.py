@@ -1,27 +1,32 @@
-"""The stream under one WebSocket: a bounded outbox, and the only task that writes to the socket.
+"""One WebSocket as whole messages, in both directions. wsproto parses what the client sends.
 
-trio-websocket reads, and answers pings and closes, through this. Its `send_message` takes a lock
-and so a turn of the scheduler for each message; ours are framed here, and share a send.
+Invariants:
+
+- The socket is read only while `receive` is awaited, so a client that is ahead waits in TCP.
+- An idle connection has one task, which is inside `receive`, and keeps nothing of its last message.
+- Nothing is queued after a close frame.
 """
 
 import logging
+import math
 import struct
-from contextlib import suppress
 from enum import IntEnum
 
 import trio
+from wsproto import ConnectionType, WSConnection, events
+from wsproto.connection import Connection as Parser
+from wsproto.frame_protocol import CloseReason
+from wsproto.utilities import RemoteProtocolError
 
 from turnkeeper.access.share import Line
-from turnkeeper.protocol.frames import MAX_BUFFERED_BYTES, MAX_HANDSHAKE_BYTES
-from turnkeeper.tasks import while_loop_is_busy
+from turnkeeper.gateway.outbox import Outbox, Writers
+from turnkeeper.protocol.frames import MAX_BUFFERED_BYTES, MAX_FRAME_BYTES, MAX_HANDSHAKE_BYTES
 
 logger = logging.getLogger(__name__)
 
-STALL_SECONDS = 60
 GOODBYE_SECONDS = 1
 
-_GATHER_SECONDS = 0.004
-_SLICE_BYTES = 256 * 1024
+_READ_BYTES = 64 * 1024
 _TEXT, _CLOSE = 0x81, 0x88  # Whole frames, by RFC 6455.
 _MAX_HEADER_BYTES = 14
 _MAX_REASON_BYTES = 123
@@ -38,27 +43,69 @@ class Code(IntEnum):
     TRY_LATER = 1013
 
 
-class Wire(trio.abc.Stream):
-    def __init__(self, stream: trio.abc.Stream, head: bytes, peer: str) -> None:
-        """`head` is the HTTP request, which has been read from `stream` already."""
-        self._stream, self._head, self._peer = stream, head, peer
-        self._outbox = bytearray()
-        self._sending_bytes = self._messages = 0
-        self._was_shared = False
-        """True if the last send held several messages: then the next waits to gather more."""
-        self._writer = trio.lowlevel.ParkingLot()
-        self._writing = trio.CancelScope()
-        self._allowance = MAX_HANDSHAKE_BYTES + _MAX_HEADER_BYTES
-        self._admitted = trio.Event()
-        self.first_message = trio.CancelScope()
-        """Is cancelled when a client sends over `MAX_HANDSHAKE_BYTES` before it is admitted."""
+class Wire:
+    """Call `upgrade`, read inside `reading`, then `finish`; and `abandon` in any case."""
+
+    def __init__(
+        self, stream: trio.abc.Stream, peer: str, writers: Writers, nursery: trio.Nursery
+    ) -> None:
+        self._stream, self._peer = stream, peer
+        self._parser = Parser(ConnectionType.SERVER)
+        self._outbox = Outbox(stream, peer, writers, nursery, self._stop_writing)
+        self._allowance: int | None = MAX_HANDSHAKE_BYTES + _MAX_HEADER_BYTES
+        """How many more bytes the client may send before it is admitted."""
+        self.reading = trio.CancelScope()
+        """Is cancelled once no more of the client's messages are wanted."""
         self.closed = False
+        """True once nothing more can be queued."""
         self.line: Line | None = None
         """Set for an end user, whose bytes are read at a limited rate."""
 
     @property
     def backlog_bytes(self) -> int:
-        return self._sending_bytes + len(self._outbox)
+        return len(self._outbox)
+
+    def upgrade(self, head: bytes) -> bool:
+        """Answer the HTTP request `head`. Returns `False`, with the wire closed, if it is bad."""
+        handshake = WSConnection(ConnectionType.SERVER)
+        try:
+            handshake.receive_data(head)
+            self._put(b"", handshake.send(events.AcceptConnection()))
+        except RemoteProtocolError as error:
+            self._put(b"", handshake.send(error.event_hint or events.RejectConnection()))
+            self.closed = True
+        return not self.closed
+
+    def admit(self) -> None:
+        """Lift the limits of time and size on a client that has shown its secret."""
+        self._allowance = None
+        if not self.closed:
+            self.reading.deadline = math.inf
+
+    async def receive(self) -> bytes | None:
+        """The next message, whether text or binary; or `None`, with the wire closed."""
+        message, has_waited = bytearray(), False
+        while not self.reading.cancel_called:
+            event = next(self._parser.events(), None)
+            if event is None:
+                await self._read()
+                has_waited = True
+                continue
+            if not has_waited:  # One read may hold thousands of frames, and others need turns.
+                await trio.lowlevel.checkpoint()
+            has_waited = False
+            if isinstance(event, events.Message):
+                message += event.data.encode() if isinstance(event.data, str) else event.data
+                if len(message) > MAX_FRAME_BYTES:
+                    self.close(Code.TOO_BIG, f"a frame has at most {MAX_FRAME_BYTES} bytes")
+                elif event.message_finished:
+                    return bytes(message)
+            elif isinstance(event, events.Ping):
+                self._put(b"", self._parser.send(event.response()))
+            elif isinstance(event, events.CloseConnection):  # The client's, or a framing error.
+                has_code = event.code != CloseReason.NO_STATUS_RCVD
+                self.close(event.code if has_code else Code.NORMAL, event.reason or "")
+        return None
 
     def send(self, text: bytes) -> None:
         """Queue one message. A client that is too far behind is dropped, and slows nobody."""
@@ -70,90 +117,54 @@ class Wire(trio.abc.Stream):
         else:
             self._put(struct.pack("!BBQ", _TEXT, 127, size), text)
 
-    def close(self, code: Code = Code.NORMAL, reason: str = "") -> None:
-        """What is queued goes first, if the client takes it in time."""
+    def close(self, code: int = Code.NORMAL, reason: str = "") -> None:
+        """Stop reading. What is queued goes first, if the client takes it in time."""
+        self.reading.cancel()
         if not self.closed:
+            self.closed = True
             # It may not be cut inside a character.
             body = reason.encode()[:_MAX_REASON_BYTES].decode(errors="ignore").encode()
-            self._outbox += struct.pack("!BBH", _CLOSE, 2 + len(body), code) + body
-            self._seal()
+            self._outbox.put(struct.pack("!BBH", _CLOSE, 2 + len(body), code), body)
 
-    def admit(self) -> None:
-        """Lift the limit on what the client may send: it has shown its secret."""
-        self._admitted.set()
+    async def finish(self) -> None:
+        """Close, and give what is queued a moment to go out."""
+        self.close()
+        with trio.move_on_after(GOODBYE_SECONDS):
+            await self._outbox.wait_until_empty()
 
-    async def write(self) -> None:
-        """Send the outbox as it fills. Returns when nothing more can be sent."""
-        with self._writing, suppress(trio.BrokenResourceError):
-            while self._outbox or not self.closed:
-                if not self._outbox:
-                    await self._writer.park()
-                await while_loop_is_busy(_GATHER_SECONDS if self._was_shared else 0)
-                self._was_shared, self._messages = self._messages > 2, 0
-                await self._send_outbox()
+    def abandon(self) -> None:
+        """Queue nothing more, and drop what has not begun to leave."""
         self.closed = True
+        self._outbox.discard()
 
-    async def _send_outbox(self) -> None:
-        unsent, self._outbox = memoryview(self._outbox), bytearray()
-        while unsent:
-            self._sending_bytes = len(unsent)
-            with trio.move_on_after(STALL_SECONDS) as stall:
-                await self._stream.send_all(unsent[:_SLICE_BYTES])
-            if stall.cancelled_caught:
-                logger.warning("Dropping %s, which has stopped reading.", self._peer)
-                self._writing.cancel()
-            unsent = unsent[_SLICE_BYTES:]
-        self._sending_bytes = 0
+    async def _read(self) -> None:
+        """Give the parser more bytes, or close."""
+        if self._allowance == 0:
+            self.close(Code.TOO_BIG)
+            return
+        try:
+            data = await self._stream.receive_some(self._allowance or _READ_BYTES)
+        except trio.BrokenResourceError:
+            data = b""
+        if not data:
+            self.close(Code.PROTOCOL_ERROR)
+        elif self._allowance:
+            self._allowance -= len(data)
+        elif self.line:
+            await self.line.pace_bytes(len(data))
+        self._parser.receive_data(bytes(data))
 
     def _put(self, header: bytes, body: bytes) -> None:
         if self.closed:
             return
-        if self._sending_bytes + len(self._outbox) + len(body) > MAX_BUFFERED_BYTES:
+        if len(self._outbox) + len(body) > MAX_BUFFERED_BYTES:
             logger.warning("Dropping %s, which reads too slowly.", self._peer)
-            self._outbox.clear()
+            self._outbox.discard()
             self.close(Code.POLICY, "slow consumer")
-            return
-        if not self._outbox:
-            self._writer.unpark()
-        self._messages += 1
-        self._outbox += header
-        self._outbox += body
+        else:
+            self._outbox.put(header, body)
 
-    def _seal(self) -> None:
-        """Take no more messages, and give those in the outbox a moment to go out."""
+    def _stop_writing(self) -> None:
+        """What the client sent before it left is still read, for a moment."""
         self.closed = True
-        self._writing.deadline = trio.current_time() + GOODBYE_SECONDS
-        self._writer.unpark()
-
-    # For trio-websocket
-
-    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
-        self._put(b"", bytes(data))
-        if data[0] == _CLOSE and not self.closed:
-            self._seal()
-
-    async def receive_some(self, max_bytes: int | None = None) -> bytes | bytearray:
-        if self._head:
-            head, self._head = self._head, b""
-            return head
-        if self._allowance <= 0 and not self._admitted.is_set():
-            self.first_message.cancel()  # This does nothing if the message is already whole.
-            await self._admitted.wait()
-        if self._admitted.is_set():
-            data = await self._stream.receive_some(max_bytes)
-            if self.line:
-                await self.line.pace_bytes(len(data))
-            return data
-        data = await self._stream.receive_some(self._allowance)
-        self._allowance -= len(data)
-        return data
-
-    async def wait_send_all_might_not_block(self) -> None:
-        await trio.lowlevel.checkpoint()
-
-    async def aclose(self) -> None:
-        """trio-websocket gives up. A close frame would have closed this, so it is an error."""
-        if self._admitted.is_set():
-            self.close(Code.PROTOCOL_ERROR)
-        elif not self.closed:
-            self._seal()
+        self.reading.deadline = min(self.reading.deadline, trio.current_time() + GOODBYE_SECONDS)

@@ -6,6 +6,7 @@ response. Then it has a deadline, and it is closed if a newer connection needs t
 
 import logging
 import math
+from collections.abc import Awaitable
 from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
@@ -15,8 +16,8 @@ import trio
 from turnkeeper.access.auth import Authenticator
 from turnkeeper.access.origin import remote_peer
 from turnkeeper.errors import UnavailableError
-from turnkeeper.gateway.websocket import HANDSHAKE_SECONDS, serve_websocket
-from turnkeeper.gateway.wire import GOODBYE_SECONDS, Wire
+from turnkeeper.gateway.websocket import HANDSHAKE_SECONDS, WebSockets
+from turnkeeper.gateway.wire import GOODBYE_SECONDS
 from turnkeeper.http.exchange import AsgiApp, headers_of
 from turnkeeper.http.routes import PREFIXES
 from turnkeeper.methods.hub import Hub
@@ -34,9 +35,16 @@ _READ_BYTES = 64 * 1024
 
 class Connections:
     def __init__(
-        self, hub: Hub, authenticator: Authenticator, app: AsgiApp, limit: int = MAX_CONNECTIONS
+        self,
+        hub: Hub,
+        authenticator: Authenticator,
+        app: AsgiApp,
+        nursery: trio.Nursery,
+        limit: int = MAX_CONNECTIONS,
     ) -> None:
-        self._hub, self._authenticator, self._limit = hub, authenticator, limit
+        """The tasks that all connections share run in `nursery`."""
+        self._hub, self._limit = hub, limit
+        self._gateway = WebSockets(hub, authenticator, nursery)
         self._app, self._pages = app, Pages(hub, authenticator)
         self._unauthenticated: dict[trio.CancelScope, None] = {}
         """The scope of each such connection, the one that has waited longest first."""
@@ -55,7 +63,8 @@ class Connections:
         life = trio.CancelScope()
         try:
             with life:
-                await self._serve(stream, address, life)
+                if websocket := await self._serve_http(stream, address, life):
+                    await websocket
                 await _linger(stream)
         # wsproto raises the last of these for a header that is not text.
         except* (trio.BrokenResourceError, trio.ClosedResourceError, OSError, UnicodeError):
@@ -71,33 +80,37 @@ class Connections:
             self._websockets.discard(life)
             await trio.aclose_forcefully(stream)
 
-    async def _serve(self, stream: trio.abc.Stream, address: str, life: trio.CancelScope) -> None:
+    async def _serve_http(
+        self, stream: trio.abc.Stream, address: str, life: trio.CancelScope
+    ) -> Awaitable[None] | None:
+        """If a request asks for a WebSocket, this returns the serving of that, to be awaited.
+
+        The WebSocket then keeps nothing of HTTP in memory.
+        """
         http, seconds = Http1(stream, address), HANDSHAKE_SECONDS
         let_in = partial(self._mark_authenticated, life)
         while True:
             deadline = self._mark_unauthenticated(life, seconds)
             if not (scope := await http.next_request()):
-                return
+                return None
             headers = headers_of(scope["headers"])
             is_websocket = headers.get("upgrade", "").lower() == "websocket"
             is_api = scope["path"].startswith(PREFIXES)
             if (is_websocket or is_api) and len(self._authenticated) >= self._limit:
                 await http.refuse(HTTPStatus.SERVICE_UNAVAILABLE, "too many connections")
-                return
+                return None
             if is_websocket:
                 break
             # The app asks for a request's body once it knows the caller, and never before.
             if not await http.serve(self._app if is_api else self._pages, scope, let_in):
-                return
+                return None
             seconds = IDLE_SECONDS
         if self._hub.stopping:
             await http.refuse(HTTPStatus.SERVICE_UNAVAILABLE, "stopping")
-            return
+            return None
         peer = remote_peer(address, headers, self._hub.runtime.config.gateway.trusted_proxies)
         self._websockets.add(life)
-        wire = Wire(stream, bytes(http.raw), peer.address)
-        del http, scope, headers  # The connection may last for months.
-        await serve_websocket(self._hub, self._authenticator, wire, peer, deadline, let_in)
+        return self._gateway.serve(stream, bytes(http.raw), peer, deadline, let_in)
 
     def _mark_unauthenticated(self, life: trio.CancelScope, seconds: float) -> float:
         """Give a connection `seconds` to show a secret, and return that deadline."""

@@ -75,7 +75,7 @@ async def open_gateway(
             open_services() as nursery,
         ):
             gateway = Gateway(hub, listener)
-            connections = Connections(hub, authenticator, app, _connection_limit())
+            connections = Connections(hub, authenticator, app, nursery, _connection_limit())
             nursery.start_soon(runtime.statistics.watch_loop)
             nursery.start_soon(_accept, listener, connections, nursery)
             async with _announcing(disk, config, gateway.url):
