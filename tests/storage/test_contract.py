@@ -78,7 +78,10 @@ async def test_a_known_id_changes_nothing_until_a_day_after_its_run(world):
         assert await storage.accept(run_of(world, "k", work=Compact()), Row("second")) == first
         assert await storage.accept(run_of(world, "k", OTHER)) is None
         await storage.commit(MAIN, [done := ended(world, first)])
-        assert (storage.row(MAIN).session_id, await storage.find_run(MAIN, "k")) == ("first", done)
+        assert ((await storage.read_row(MAIN)).session_id, await storage.find_run(MAIN, "k")) == (
+            "first",
+            done,
+        )
         assert (await storage.find_run(None, "k")).session_key == OTHER
         world.clock.jump(24 * 3600 + 1)
         assert await storage.find_run(MAIN, "k") is await storage.find_run(MAIN, "\0") is None
@@ -92,7 +95,7 @@ async def test_many_sessions_commit_at_once(world):
             for key in keys:
                 nursery.start_soon(storage.accept, run_of(world, "k", key), Row(key[11:]))
         assert sorted(run.session_key for run in await storage.unfinished_runs()) == sorted(keys)
-        assert sorted(storage.table("main").rows) == sorted(keys)
+        assert await storage.keys_matching("main", "*") == sorted(keys)
 
 
 async def test_an_outcome_and_its_delivery_are_one_commit(world):
@@ -108,11 +111,13 @@ async def test_a_patch_keeps_unknown_fields_and_lists_follow_it(world):
     world.seed([], zebra={"b": 1.0, "a": [None]}, category="old")
     async with owning(world, MAIN, OTHER) as storage:
         await storage.commit(OTHER, row=Row("other", updated_at=world.clock.now_ms() + 1))
-        assert [each.key for each in storage.select(Query()).sessions] == [OTHER, MAIN]
+        assert [each.key for each in (await storage.select(Query())).sessions] == [OTHER, MAIN]
         row = replace(storage.own_row(MAIN), category=None, pinned_at=1, label=AWKWARD)
         await storage.commit(MAIN, row=row)
-        assert [each.key for each in storage.select(Query()).sessions] == [MAIN, OTHER]
-        assert [each.key for each in storage.select(Query(label=AWKWARD)).sessions] == [MAIN]
+        assert [each.key for each in (await storage.select(Query())).sessions] == [MAIN, OTHER]
+        assert [each.key for each in (await storage.select(Query(label=AWKWARD))).sessions] == [
+            MAIN
+        ]
     stored = world.rows()[MAIN]
     assert (json.dumps(stored["zebra"]), "category" in stored) == ('{"b": 1.0, "a": [null]}', False)
 
@@ -181,7 +186,7 @@ async def test_a_move_starts_a_transcript_and_retires_the_old_one(world, retirem
         old = await write(storage, ROW, "old")
         await old.lock()
         await storage.move(MAIN, Row("second"), said("kept"), old=old, retirement=retirement)
-        assert await shown(storage, storage.row(MAIN)) == ["kept"]
+        assert await shown(storage, await storage.read_row(MAIN)) == ["kept"]
         found = {
             file.transcript: (file.kind, file.owner) for file in (await names(storage)).values()
         }
@@ -193,7 +198,7 @@ async def test_a_name_can_be_used_again_once_its_transcript_is_archived(world):
         await storage.commit(MAIN, row=ROW)
         await (old := await write(storage, ROW, "old")).lock()
         await storage.move(MAIN, None, old=old, retirement="deleted")
-        assert storage.row(MAIN) is None
+        assert await storage.read_row(MAIN) is None
         await write(storage, ROW, "new")
         assert (await shown(storage, ROW), len(await names(storage))) == (["new"], 2)
 

@@ -86,7 +86,7 @@ async def plant(runtime):
 
 async def kept(runtime):
     storage = runtime.storage
-    keys = " ".join(storage.table("main").rows)
+    keys = " ".join(await storage.keys_matching("main", "*"))
     found = {
         "key": await runtime.find_run("k"),
         "delivery": await storage.deliveries.waiting(after=0, channel="sms", account=None),

@@ -128,7 +128,7 @@ async def test_reading_an_old_journal_leaves_it_at_its_version(world, old_files)
     before = stored()
     async with read_storage(load_config(old_files), world.clock, InlineDisk()) as storage:
         assert len(await storage.unfinished_runs()) == 6
-        assert storage.row("agent:main:done").label == "patched last"
+        assert (await storage.read_row("agent:main:done")).label == "patched last"
     findings = await examine(old_files, clock=world.clock, disk=InlineDisk())
     assert "damaged-journal" not in {finding.kind for finding in findings}
     assert stored() == before

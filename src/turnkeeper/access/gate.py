@@ -2,7 +2,7 @@
 
 `methods.dispatch` calls `check_method` before it decodes a request's params, and `admit` after.
 Neither waits, so a refusal is quick and requests keep their order. A handler then reaches
-sessions only through `Call`, which asks `check_reach` and `narrowed`.
+sessions only through `Call`, which asks `check_reach`, `refusal_to_start` and `narrowed`.
 
 An end user's quotas on connections and requests are kept here, by `share`. Those on messages also
 hold for routed senders, so the runtime keeps them, for the `customer` that the gate names.
@@ -82,7 +82,11 @@ class Gate:
         if grant.token and key is None:
             raise ForbiddenError("unauthorized: this token must name the run's session")
         if grant.token and key:
-            token_policy.check_reach(grant.token, key, self._runtime.storage)
+            token_policy.check_reach(grant.token, key)
+
+    def refusal_to_start(self, grant: Grant, key: str) -> ForbiddenError | None:
+        """What the caller gets for a change that would make the session `key`, if it may not."""
+        return token_policy.refusal_to_start(grant.token, key) if grant.token else None
 
     def narrowed(self, grant: Grant, query: Query) -> Query:
         """`query`, limited to the sessions that the caller may list."""

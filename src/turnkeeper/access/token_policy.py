@@ -15,7 +15,6 @@ from turnkeeper.protocol.params.chat import ChatEdit, ChatRegenerate, ChatSend, 
 from turnkeeper.protocol.params.waits import Approve, ListWaits
 from turnkeeper.runtime.actor.commands import parse_command
 from turnkeeper.sessions import keys
-from turnkeeper.storage.interface import Storage
 from turnkeeper.storage.sql.tokens import Token
 
 P = TypeVar("P")
@@ -80,15 +79,19 @@ def restricted(token: Token, name: str, params: P) -> P:
     return replace(params, sender=sender, authorised=None if may_count else False)
 
 
-def check_reach(token: Token, key: str, storage: Storage) -> None:
-    reaches = keys.matcher(token.sessions)
-    if not reaches(key):
+def check_reach(token: Token, key: str) -> None:
+    if not keys.matcher(token.sessions)(key):
         raise ForbiddenError(f"unauthorized: this token does not reach {key}")
+
+
+def refusal_to_start(token: Token, key: str) -> ForbiddenError | None:
+    """Why the token may use the session `key` only once it exists, if that is so."""
     parent = keys.thread_parent(key)
-    if parent and not reaches(parent) and not storage.row(key):
-        raise ForbiddenError(
-            f"unauthorized: this token does not reach {parent}, whose context a new thread copies"
-        )
+    if not parent or keys.matcher(token.sessions)(parent):
+        return None
+    return ForbiddenError(
+        f"unauthorized: this token does not reach {parent}, whose context a new thread copies"
+    )
 
 
 @cache

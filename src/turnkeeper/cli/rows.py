@@ -1,11 +1,11 @@
 """Rows as the commands that only read show them. None of this needs a runtime."""
 
-import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from turnkeeper.cli.tables import print_table, relative
 from turnkeeper.clock import Clock
@@ -14,9 +14,7 @@ from turnkeeper.config.schema import Config
 from turnkeeper.disk import Disk
 from turnkeeper.models.catalog import Catalog
 from turnkeeper.sessions.keys import is_group, name_of
-from turnkeeper.sessions.listing import Listed
-from turnkeeper.storage.format.patches import read_row
-from turnkeeper.storage.format.table import RowTable
+from turnkeeper.sessions.listing import Listed, Listing, Query
 from turnkeeper.storage.interface import Storage
 from turnkeeper.storage.opening import read_storage
 
@@ -29,20 +27,19 @@ def reading(config: Config) -> AbstractAsyncContextManager[Storage]:
     return read_storage(config, Clock(), Disk())
 
 
-def newest(
-    tables: Iterable[tuple[str, RowTable]], limit: int | None, since_ms: int = 0
+async def newest(
+    select: Callable[[Query], Awaitable[Listing]], query: Query
 ) -> tuple[list[Listed], int]:
-    """The rows of each agent's table that were updated last, and how many there are in all."""
-    by_agent = dict(tables)
-    ranks = [
-        (-(facts.updated_at or 0), key, agent_id)
-        for agent_id, table in by_agent.items()
-        for key, facts in table.facts.items()
-        if (facts.updated_at or 0) >= since_ms
-    ]
-    best = heapq.nsmallest(len(ranks) if limit is None else limit, ranks)
-    listed = [Listed(key, agent, read_row(by_agent[agent].rows[key])) for _, key, agent in best]
-    return listed, len(ranks)
+    """The matching rows that were updated last, pinned and archived or not, and their total."""
+    found, total, limit = list[Listed](), 0, query.limit
+    for archived in (False, True):
+        page = await select(wider := replace(query, archived=archived))
+        # A listing puts pinned rows first, so it has to be longer by as many.
+        while limit and len(page.sessions) == wider.limit and _unpinned(page) < limit:
+            page = await select(wider := replace(wider, limit=2 * len(page.sessions)))
+        found, total = [*found, *page.sessions], total + page.total
+    found.sort(key=lambda each: (-(each.row.updated_at or 0), each.key, each.agent_id))
+    return found[:limit], total
 
 
 def views(sessions: Iterable[Listed], config: Config, now_ms: int) -> list[View]:
@@ -74,6 +71,10 @@ def notes(row: View) -> str:
     name = row.get("label") or row.get("title") or row.get("displayName") or row.get("subject")
     marks = [word for field, word in flags.items() if row.get(field)]
     return ", ".join([*marks, f'"{name}"'] if name else marks)
+
+
+def _unpinned(page: Listing) -> int:
+    return sum(not each.row.pinned_at for each in page.sessions)
 
 
 def _view(listed: Listed, config: Config, catalog: Catalog, now_ms: int) -> View:

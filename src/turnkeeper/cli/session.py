@@ -54,7 +54,7 @@ async def show(
     config = load_settings(state_dir)
     key = canonical_key(key, config, agent)
     async with reading(config) as storage:
-        if (row := storage.row(key)) is None:
+        if (row := await storage.read_row(key)) is None:
             raise InvalidRequestError(f"There is no session {key!r}.")
         history = await storage.history(key, row, limit)
         listed = Listed(key, agent_of(key), storage.located(key, row))

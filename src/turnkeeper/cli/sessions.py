@@ -6,6 +6,7 @@ from typing import Any
 import click
 import trio
 from click.core import ParameterSource
+from msgspec.structs import replace
 
 from turnkeeper.cli.lazy import LazyGroup
 from turnkeeper.cli.options import json_option, state_dir_option
@@ -19,9 +20,10 @@ from turnkeeper.clock import Clock
 from turnkeeper.config.schema import Config
 from turnkeeper.disk import Disk
 from turnkeeper.errors import InvalidRequestError
+from turnkeeper.sessions.listing import Listing, Query
 from turnkeeper.storage.files.lifecycle import read_files
 from turnkeeper.storage.format.layout import Layout
-from turnkeeper.storage.format.table import RowTable, parse_store
+from turnkeeper.storage.format.table import RowTable, parse_store, select_rows
 
 SUBCOMMANDS = {
     "show": ("session:show", "Show a session and its last messages."),
@@ -82,14 +84,18 @@ async def _list(
 ) -> None:
     config, now_ms = load_settings(state_dir), Clock().now_ms()
     chosen = agent_ids(config, agent, all_agents, store)
+    query = Query(updated_since=now_ms - active * 60_000 if active else None, limit=limit)
     if store:
         owner, table = await _read_store(config, store)
-        paths, tables = {owner: str(store)}, {owner: table}
+
+        async def select(query: Query) -> Listing:
+            return select_rows({owner: table}, query)
+
+        paths, (listed, total) = {owner: str(store)}, await newest(select, query)
     else:
         async with reading(config) as storage:
             paths = {name: storage.location(name) for name in chosen}
-            tables = {name: storage.table(name) for name in chosen}
-    listed, total = newest(tables.items(), limit, now_ms - active * 60_000 if active else 0)
+            listed, total = await newest(storage.select, replace(query, agent_ids=chosen))
     rows = views(listed, config, now_ms)
     if as_json:
         stores = [{"agentId": name, "path": path} for name, path in paths.items()]
@@ -119,7 +125,7 @@ async def _read_store(config: Config, path: Path) -> tuple[str, RowTable]:
     for name in config.agents:
         if await trio.Path(Layout(config.state_dir).store(name)).resolve() == trio.Path(path):
             async with read_files(config, Clock(), Disk()) as storage:
-                return name, storage.table(name)
+                return name, storage.tables().get(name, RowTable({}))
     try:
         data = await trio.Path(path).read_bytes()
     except OSError as error:

@@ -21,6 +21,7 @@ from turnkeeper.config.schema import Config
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.models.catalog import Catalog
 from turnkeeper.protocol.discovery import find_gateway
+from turnkeeper.sessions.listing import Query
 from turnkeeper.storage.format.layout import Layout
 
 RECENT_SESSIONS = 10
@@ -39,20 +40,21 @@ async def command(as_json: bool, state_dir: str | None) -> None:
     config = load_settings(state_dir)
     async with reading(config) as storage:
         disk, now_ms = storage.disk, storage.clock.now_ms()
-        tables = {name: storage.table(name) for name in config.agents}
+        counts = await storage.row_counts()
+        query = Query(agent_ids=list(config.agents), limit=RECENT_SESSIONS)
+        listed, count = await newest(storage.select, query)
         unfinished = await storage.unfinished_runs()
     running = await disk.run(partial(has_runtime, disk, Layout(config.state_dir)))
     # A gateway on a database does not lock its state directory.
     running |= bool(config.storage.url and find_gateway(config))
     gateway = await _probe(config, running)
-    listed, count = newest(tables.items(), RECENT_SESSIONS)
     recent, catalog = views(listed, config, now_ms), Catalog(config)
     models = {name: catalog.describe(agent) for name, agent in config.agents.items()}
     if as_json:
         default = models[config.default_agent_id]
         by_agent = [
-            {"agentId": name, "path": storage.location(name), "count": len(table.rows)}
-            for name, table in tables.items()
+            {"agentId": name, "path": storage.location(name), "count": counts.get(name, 0)}
+            for name in config.agents
         ]
         agents = [{"id": name, "model": info and info.ref} for name, info in models.items()]
         print_json(

@@ -52,13 +52,14 @@ class Call:
             key, agent_id = self.runtime.route(key).key, None
         session = self.runtime.session(key, agent_id)
         self.hub.gate.check_reach(self.caller.grant, session.key)
+        session._refusal_if_new = self.hub.gate.refusal_to_start(self.caller.grant, session.key)
         session._end_user = self.hub.gate.customer(self.caller.grant)
         return session
 
     async def existing(self, target: Target) -> Session:
         """As `session`, and raises `InvalidRequestError` if the session has no row."""
         session = self.session(*target)
-        if not (self.runtime.storage.row(session.key) or await session.info()):
+        if not await self.runtime.storage.read_row(session.key):
             raise InvalidRequestError(f"session not found: {target.name}")
         return session
 

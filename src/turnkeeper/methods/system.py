@@ -110,7 +110,7 @@ async def runtime_activity(call: Call, params: Activity) -> Json:
     def named(key: str) -> Json:
         return {"key": key, "title": (row := storage.row(key)) and view.title(row)}
 
-    newest = storage.select(Query(limit=_LOCKS_LOOKED_AT)).sessions if params.limit else ()
+    newest = (await storage.select(Query(limit=_LOCKS_LOOKED_AT))).sessions if params.limit else ()
     locks = await storage.foreign_locks([listed.key for listed in newest])
     activity = call.runtime.activity(params.limit)
     return {

@@ -55,15 +55,15 @@ async def delete_agent(
         await storage.refresh(agent_id)
         agent = config.agents.get(agent_id)
         # One that has rows and no entry was being deleted when something went wrong.
-        if not (agent or storage.table(agent_id).rows):
+        if not (agent or (await storage.row_counts()).get(agent_id)):
             raise InvalidRequestError(f'agent "{agent_id}" not found')
         bindings, backups = await disk.run(partial(_rewrite_config, config, disk, agent_id, now_ms))
         await disk.run(partial(forget_given_agent, config, disk, agent_id))
         config.agents.pop(agent_id, None)
-        prefix, before = f"agent:{agent_id}:", list(storage.table(agent_id).rows)
+        prefix, before = f"agent:{agent_id}:", await storage.keys_matching(agent_id, "*")
         keys = [k for k in dict.fromkeys((*supervisor.sessions, *before)) if k.startswith(prefix)]
         await _delete_sessions(supervisor, keys)
-        removed = len(before) - len(storage.table(agent_id).rows)
+        removed = len(before) - (await storage.row_counts()).get(agent_id, 0)
         trash = trash_folder(Layout(config.state_dir), agent_id, now_ms) if delete_files else None
         workspace = await disk.run(
             partial(_if_unshared, agent.workspace if agent else None, config)

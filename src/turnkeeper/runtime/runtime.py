@@ -104,7 +104,7 @@ class Runtime:
             The page's `sessions`, each a `SessionInfo`, and the `total` on all pages.
         """
         await self.storage.refresh()
-        listing = self.storage.select(query or Query())
+        listing = await self.storage.select(query or Query())
         await self._supervisor.watch([listed.key for listed in listing.sessions])
         infos = [describe(self._supervisor, listed) for listed in listing.sessions]
         return SessionPage(infos, listing.total)

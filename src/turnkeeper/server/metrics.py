@@ -1,6 +1,7 @@
 """`/metrics`. This module is imported at the first scrape, since prometheus-client is slow to."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import accumulate
 
 import trio
@@ -13,24 +14,31 @@ from prometheus_client.core import (
 )
 
 from turnkeeper import __version__
+from turnkeeper.errors import TurnkeeperError
 from turnkeeper.methods.hub import Hub
 from turnkeeper.runtime.services.statistics import Durations, Statistics
-from turnkeeper.sessions.listing import Query
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def exposition(hub: Hub) -> bytes:
-    return generate_latest(_Collector(hub))
+async def exposition(hub: Hub) -> bytes:
+    """While the database is away there is no count of sessions, and all else is given."""
+    storage, sessions = hub.runtime.storage, None
+    with suppress(TurnkeeperError):
+        if storage.ownership.is_reachable:
+            sessions = sum((await storage.row_counts()).values())
+    return generate_latest(_Collector(hub, sessions))
 
 
 class _Collector:
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
+    def __init__(self, hub: Hub, sessions: int | None) -> None:
+        self._hub, self._sessions = hub, sessions
 
     def collect(self) -> Iterator[Metric]:
         yield from _counters(self._hub.runtime.statistics)
         yield from _histograms(self._hub.runtime.statistics)
+        if self._sessions is not None:
+            yield GaugeMetricFamily("turnkeeper_sessions", "Sessions in the store.", self._sessions)
         yield from _gauges(self._hub)
         yield from ProcessCollector(registry=None).collect()
 
@@ -60,10 +68,7 @@ def _histograms(counted: Statistics) -> Iterator[Metric]:
 
 def _gauges(hub: Hub) -> Iterator[Metric]:
     now = hub.runtime.activity(0)
-    queries = (Query(archived=archived, limit=0) for archived in (False, True))
-    sessions = sum(hub.runtime.storage.select(query).total for query in queries)
     for name, meaning, value in (
-        ("sessions", "Sessions in the store.", sessions),
         ("actors", "Sessions that have an actor.", now.actors),
         ("busy_actors", "Actors that have work.", now.busy),
         ("active_turns", "Turns under way.", now.turns),

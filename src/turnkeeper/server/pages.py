@@ -47,7 +47,8 @@ class Pages:
             return
         from turnkeeper.server import metrics
 
-        await exchange.respond(HTTPStatus.OK, metrics.exposition(self._hub), metrics.CONTENT_TYPE)
+        text = await metrics.exposition(self._hub)
+        await exchange.respond(HTTPStatus.OK, text, metrics.CONTENT_TYPE)
 
 
 async def _console(exchange: Exchange) -> None:

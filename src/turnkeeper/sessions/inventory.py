@@ -87,10 +87,18 @@ class References:
 
 
 class Inventory(msgspec.Struct, frozen=True):
+    """A store, or a part of it. A part has every row and file that leads to one of its files."""
+
     rows: Sequence[StoredRow]
     files: Sequence[StoredFile] = ()
     lent: Sequence[str] = ()
     """Transcripts that other agents' sessions were forked from."""
+    other_rows: int = 0
+    """How many of the store's rows are left out."""
+    other_capped: int = 0
+    """How many rows use up the cap, besides those here that may be removed."""
+    has_more: bool = False
+    """Whether more may be due than this part holds."""
 
     def references(self) -> References:
         references = References(self.files)

@@ -11,6 +11,7 @@ from turnkeeper.sessions.rows import Row
 DEFAULT_AGE_MS = 30 * 86_400_000
 DEFAULT_CAP = 500
 PROBE_AGE_MS = 86_400_000
+PROBE_PREFIX = "explicit:model-run-"
 _SHARED_CHATS = ("group", "channel", "room", "thread")
 
 
@@ -70,7 +71,7 @@ def is_protected(key: str, row: Row, main_key: str) -> bool:
 
 
 def is_probe(key: str) -> bool:
-    return keys.is_synthetic(key) and keys.name_of(key).startswith("explicit:model-run-")
+    return keys.is_synthetic(key) and keys.name_of(key).startswith(PROBE_PREFIX)
 
 
 def _age(seconds: float | None, default: Age) -> Age:

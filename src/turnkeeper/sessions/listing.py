@@ -7,6 +7,9 @@ import msgspec
 
 from turnkeeper.sessions.rows import Row
 
+FAILED = ("failed", "timeout")
+"""The statuses of a row whose last run failed."""
+
 
 class Facts(msgspec.Struct, frozen=True, rename="camel", gc=False):
     """The few fields that rows are sorted and found by."""
@@ -62,7 +65,7 @@ class Query(msgspec.Struct, frozen=True, kw_only=True):
         """Whether the session `key` meets the conditions on the fields of its `row`."""
         return (
             (self.keys is None or key in self.keys)
-            and (self.state != "failed" or row.status in ("failed", "timeout"))
+            and (self.state != "failed" or row.status in FAILED)
             and (self.state != "paused" or row.paused_at is not None)
             and (row.updated_at or 0) >= (self.updated_since or 0)
             and self.label in (None, row.label)
@@ -72,10 +75,14 @@ class Query(msgspec.Struct, frozen=True, kw_only=True):
         )
 
 
-def _has_words(key: str, row: Facts, search: str) -> bool:
+def searched_text(key: str, row: Facts | Row) -> str:
+    """The text in which `Query.search` looks for words."""
     names = (key, row.label, row.title, row.display_name, row.subject)
-    text = "\n".join(filter(None, names)).casefold()
-    wanted = search.casefold()
+    return "\n".join(filter(None, names)).casefold()
+
+
+def _has_words(key: str, row: Facts, search: str) -> bool:
+    text, wanted = searched_text(key, row), search.casefold()
     return wanted in row.session_id.casefold() or all(word in text for word in wanted.split())
 
 

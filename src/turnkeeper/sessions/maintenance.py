@@ -8,7 +8,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from typing import Literal
 
@@ -23,12 +23,19 @@ Reason = Literal["missing", "probe", "age", "cap", "budget"]
 
 class Occasion(msgspec.Struct, frozen=True, kw_only=True):
     now_ms: int
-    busy: Container[str] = ()
+    busy: Collection[str] = ()
     """The keys that are running, and the caller's own."""
     on_demand: bool = True
     """False after a write. The cap then waits for its high-water mark, and files that no row
     leads to are removed only for the disk budget."""
     fix_missing: bool = False
+
+    def cap_trigger(self, limits: Limits) -> int:
+        """The count of rows from which the cap applies."""
+        return limits.cap + 1 if self.on_demand else limits.high_water
+
+    def may_remove(self, row: StoredRow) -> bool:
+        return not row.protected and row.key not in self.busy
 
 
 class Plan(msgspec.Struct):
@@ -53,20 +60,21 @@ def plan_cleanup(inventory: Inventory, limits: Limits, occasion: Occasion) -> Pl
     if inventory.files:
         planner.limit_files()
     if planner.plan.rows:
-        uses = Counter(row.transcript for row in inventory.rows)
-        planner.plan.shared = {name for name, count in uses.items() if count > 1}
+        planner.plan.shared = shared_transcripts(inventory.rows)
     return planner.plan
+
+
+def shared_transcripts(rows: Iterable[StoredRow]) -> set[str]:
+    """The transcripts that several of these rows name."""
+    uses = Counter(row.transcript for row in rows)
+    return {name for name, count in uses.items() if count > 1}
 
 
 class _Planner:
     def __init__(self, inventory: Inventory, limits: Limits, occasion: Occasion) -> None:
         self._inventory, self._limits, self._occasion = inventory, limits, occasion
         self.plan = Plan()
-        self._removable = {
-            row.key: row
-            for row in inventory.rows
-            if not row.protected and row.key not in occasion.busy
-        }
+        self._removable = {row.key: row for row in inventory.rows if occasion.may_remove(row)}
 
     def fix_missing(self) -> None:
         found = {file.name: file for file in self._inventory.files if file.kind == "transcript"}
@@ -79,8 +87,8 @@ class _Planner:
 
     def limit_rows(self) -> None:
         limits, now_ms = self._limits, self._occasion.now_ms
-        trigger = limits.cap + 1 if self._occasion.on_demand else limits.high_water
-        if pressed := len(counted := self._counted()) >= trigger:
+        counted, others = self._counted(), self._inventory.other_capped
+        if pressed := len(counted) + others >= self._occasion.cap_trigger(limits):
             for row in counted:
                 if is_probe(row.key) and now_ms - (row.updated_at or now_ms) > PROBE_AGE_MS:
                     self._remove(row, "probe")
@@ -89,7 +97,8 @@ class _Planner:
                 self._remove(row, "age")
         if pressed:
             counted = self._counted()
-            for row in islice(_in_order_of_going(counted), max(len(counted) - limits.cap, 0)):
+            excess = max(len(counted) + others - limits.cap, 0)
+            for row in islice(_in_order_of_going(counted), excess):
                 self._remove(row, "cap")
         self.plan.counted = {row.key for row in counted if row.key in self._removable}
 

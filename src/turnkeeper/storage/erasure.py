@@ -7,13 +7,13 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import msgspec
 
 from turnkeeper.disk import Disk, FileReader
 from turnkeeper.sessions.inventory import Inventory
-from turnkeeper.sessions.listing import Facts
+from turnkeeper.sessions.listing import Listed
 from turnkeeper.sessions.ownership import forks_of, own_transcripts, unattributed
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.format.layout import Layout, transcript_name
@@ -42,12 +42,13 @@ def find_traces(
     key: str,
     row: Row | None,
     inventory: Inventory,
-    stores: Iterable[Mapping[str, Facts]],
+    below: Iterable[Listed],
     record: bytes | None,
 ) -> tuple[Traces, list[str]]:
     """Returns the session's traces, and the names of the archives whose session is unknown.
 
-    `record` holds the traces that an earlier attempt found, and they are included.
+    `below` are its `rows_below`. `record` holds the traces that an earlier attempt found, and they
+    are included.
     """
     known = msgspec.json.decode(record, type=Traces) if record else Traces()
     names, ids = set(known.transcripts), set(known.ids)
@@ -62,8 +63,7 @@ def find_traces(
     names = own_transcripts(inventory, key, names, ids)
     ids.update(f.session_id for f in inventory.files if f.transcript in names and f.session_id)
     forks = known.forks | forks_of(inventory, key, names)
-    for facts in stores:
-        forks.update(fork for fork, its in facts.items() if its.parent_session_key == key)
+    forks.update(each.key for each in below if each.row.parent_session_key == key)
     anyones = [file.name for file in unattributed(inventory) if file.transcript not in names]
     return Traces(names, ids, forks), anyones
 

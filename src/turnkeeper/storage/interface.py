@@ -15,10 +15,11 @@ from turnkeeper.config.schema import Config
 from turnkeeper.disk import Disk
 from turnkeeper.runs.record import RunRecord
 from turnkeeper.sessions.inventory import Inventory, StoredFile, StoredRow
-from turnkeeper.sessions.listing import Listing, Query
+from turnkeeper.sessions.limits import Limits
+from turnkeeper.sessions.listing import Listed, Listing, Query
+from turnkeeper.sessions.maintenance import Occasion
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.format.reader import Enough
-from turnkeeper.storage.format.table import RowTable
 from turnkeeper.storage.ownership import Ownership
 from turnkeeper.storage.sql.children import Children
 from turnkeeper.storage.sql.cron import CronTables
@@ -40,6 +41,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 Retirement = Literal["reset", "rotated", "deleted"]
+
+RowsByKey = dict[str, bytes | None]
+"""Rows as stored. `None` is a session that is gone."""
 
 
 class Transcript(Protocol):
@@ -91,13 +95,26 @@ class Survey(Protocol):
 
     async def off_loop(self, job: Callable[[], T]) -> T: ...
 
-    async def rows(self, wanted: Callable[[str], bool] = ...) -> Sequence[StoredRow]:
-        """Every row, or the rows whose keys are `wanted`."""
+    async def due(self, limits: Limits, occasion: Occasion, with_files: bool) -> Inventory:
+        """At least the rows, and if asked the files, that the limits may remove.
 
-    async def files(self) -> Sequence[StoredFile]: ...
+        If it `has_more`, apply the plan and ask this survey again.
+        """
 
-    async def lent(self) -> Sequence[str]:
-        """The transcripts that other agents' sessions were forked from."""
+    async def count_capped(self, limits: Limits) -> int | None:
+        """About how many rows use up the cap. `None` if the runtime is to count its writes."""
+
+    async def rows_naming(self, names: Collection[str]) -> Sequence[StoredRow]:
+        """At least the rows that name any of these transcripts, as they are now."""
+
+    async def around(self, key: str, row: Row | None) -> Inventory:
+        """At least the files that may be this session's, and all that leads to them."""
+
+    async def keys_starting(self, prefixes: Collection[str]) -> set[str]:
+        """At least the keys with one of these prefixes that a row has, or that a file names."""
+
+    async def files(self) -> Sequence[StoredFile]:
+        """Every file."""
 
     async def has_transcript(self, row: StoredRow) -> bool: ...
 
@@ -126,23 +143,54 @@ class Erasure(Protocol):
         """Returns how many files were removed."""
 
 
+class Unindexed(Protocol):
+    """Which sessions the index of all sessions has yet to read. A `backlog` is what is in hand."""
+
+    async def due(self, backlog: RowsByKey, is_building: bool) -> RowsByKey:
+        """Those whose rows are neither indexed nor in `backlog` as they are now, oldest first."""
+
+    async def more(self) -> RowsByKey:
+        """The next ones, if there were too many to give at once. Ask once those are indexed."""
+
+    async def left(self, backlog: RowsByKey) -> int:
+        """How many are in `backlog`, or are still to come from `more`."""
+
+    async def recent(self, count: int) -> RowsByKey:
+        """Each agent's first `count` sessions of a listing, in reverse."""
+
+    def has_indexed(self, key: str, data: bytes | None) -> bool:
+        """Whether the session is known to have been indexed with this row."""
+
+    async def note_indexed(self, rows: Mapping[str, bytes | None]) -> None: ...
+
+    def to_audit(self) -> Collection[str]:
+        """The sessions whose files another program may have changed."""
+
+
 class Rows(Protocol):
-    """Sessions' rows. They are read from memory, and written by `Runs` and `Transcripts.move`."""
+    """Sessions' rows. They are written by `Runs` and `Transcripts.move`.
+
+    A backend need not hold every row. The methods that do not wait answer from memory, and only
+    for a session that has an actor here or has just been refreshed.
+    """
 
     on_edited: Callable[[Collection[str]], None]
     """Called with the keys of rows that were changed or deleted from outside."""
 
     async def refresh(self, agent_id: str | None = None) -> None:
-        """Notice changes that were made from outside."""
+        """Have the queries below notice changes that were made from outside."""
 
     async def refresh_row(self, key: str) -> None:
-        """As `refresh`, for one session."""
+        """Bring one session's `row` and `row_json` up to date."""
+
+    async def read_row(self, key: str) -> Row | None:
+        """Refresh the session, and return its `row`."""
 
     async def read_rows(self, keys: Collection[str]) -> dict[str, bytes]:
         """Refresh these sessions, and return the `row_json` of each that has a row."""
 
     def row(self, key: str) -> Row | None:
-        """The session's row as of the last refresh or commit; `None` if it has none."""
+        """The session's row as of its last refresh or commit; `None` if it has none."""
 
     def own_row(self, key: str) -> Row | None:
         """The row as this runtime's actor last read or wrote it.
@@ -150,17 +198,23 @@ class Rows(Protocol):
         Only the fields that differ from this one are saved, so another node's changes survive.
         """
 
-    def table(self, agent_id: str) -> RowTable:
-        """An agent's rows, only to be read."""
-
-    def tables(self) -> Mapping[str, RowTable]:
-        """Every agent's rows, only to be read."""
-
     def row_json(self, key: str) -> bytes | None:
         """The row as it is stored, including the fields that Turnkeeper does not know."""
 
-    def select(self, query: Query) -> Listing:
+    async def select(self, query: Query) -> Listing:
         """One page of the rows that match `query`."""
+
+    async def row_counts(self) -> dict[str, int]:
+        """How many rows each agent has, archived ones included. One with none may be left out."""
+
+    async def keys_matching(self, agent_id: str, pattern: str) -> list[str]:
+        """The keys of an agent's rows that match `pattern`, where `*` is any text, in order."""
+
+    async def rows_below(self, keys: Collection[str]) -> Sequence[Listed]:
+        """The rows, archived or not, that were spawned by or forked from any of these sessions."""
+
+    async def label_holder(self, agent_id: str, label: str) -> str | None:
+        """The key that has this label, if any has."""
 
     def label_owner(self, agent_id: str, label: str) -> str | None:
         """The key that has this label, or is committing it. `None` if only a commit can tell."""
@@ -253,6 +307,9 @@ class Transcripts(Protocol):
 
     async def prepare_search(self, key: str, row: Row) -> None:
         """Do now the indexing that the next search would have to wait for."""
+
+    def unindexed(self) -> Unindexed:
+        """A new record of what the index of all sessions lacks."""
 
     async def use_search_index(self, job: "Callable[[SearchIndex], T]", *, writes: bool) -> T:
         """Run `job` off the loop, in a transaction on the index of all sessions.

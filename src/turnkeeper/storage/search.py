@@ -33,7 +33,7 @@ from turnkeeper.storage.format.lineage import (
 )
 from turnkeeper.storage.format.patches import session_row
 from turnkeeper.storage.passages import SLICE_BYTES, OutdatedError, PassageReader, Progress, hashed
-from turnkeeper.storage.sql.connection import Sql, for_each_row
+from turnkeeper.storage.sql.connection import Sql, for_each_row, storable
 from turnkeeper.storage.words import stems_of
 from turnkeeper.transcript.ranking import ranked
 from turnkeeper.transcript.recall import Hit
@@ -164,11 +164,21 @@ class SearchIndex(PassageReader):
         for (session,) in self._sql.execute(statement, (key,)).fetchall():
             self._clear(session)
 
-    def forget_files(self, agent_id: str, names: Collection[str]) -> None:
-        """Clear the sessions that were read from these files, which have been removed."""
-        gone = {read_name(name).transcript for name in names}
-        statement = "SELECT id, source FROM search_sessions WHERE agent_id = ?"
-        for session, source in self._sql.execute(statement, (agent_id,)).fetchall():
+    def forget_files(
+        self, agent_id: str, names: Collection[str], keys: Collection[str] | None = None
+    ) -> None:
+        """Clear the sessions that were read from these files, which have been removed.
+
+        `keys` are the only sessions that can have been, if that is known.
+        """
+        gone, select = {read_name(name).transcript for name in names}, "SELECT id, source FROM"
+        if keys is None:
+            statement = f"{select} search_sessions WHERE agent_id = ?"
+            found = self._sql.execute(statement, (agent_id,)).fetchall()
+        else:
+            statement = f"{select} search_sessions WHERE session_key IN ({{}})"
+            found = for_each_row(self._sql, statement, [(storable(key),) for key in sorted(keys)])
+        for session, source in found:
             if source and not gone.isdisjoint(_SOURCE.decode(source).progress):
                 self._clear(session)
                 statement = "UPDATE search_sessions SET source = NULL WHERE id = ?"

@@ -1,16 +1,18 @@
-"""One store's rows and files for maintenance: looking them over, and removing files."""
+"""One store's rows and files for maintenance: what a survey is on every backend."""
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import trio
 
 from turnkeeper.disk import FileReader
-from turnkeeper.sessions.inventory import StoredFile, StoredRow
-from turnkeeper.sessions.limits import is_protected
+from turnkeeper.sessions.inventory import Inventory, StoredFile, StoredRow
+from turnkeeper.sessions.limits import Limits, is_protected
+from turnkeeper.sessions.maintenance import Occasion
+from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.format.kinds import (
     SESSION_FILE,
     describe,
@@ -19,8 +21,7 @@ from turnkeeper.storage.format.kinds import (
     read_name,
 )
 from turnkeeper.storage.format.layout import transcript_name
-from turnkeeper.storage.format.patches import read_row
-from turnkeeper.storage.format.table import RowTable
+from turnkeeper.storage.format.patches import read_facts, read_row
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -28,69 +29,62 @@ T = TypeVar("T")
 _SLICE = 250
 
 
-class StoreView(Protocol):
-    """A store, whose transcripts are beside its path."""
-
-    @property
-    def path(self) -> str: ...
-
-    @property
-    def table(self) -> RowTable: ...
+def stored_row(key: str, data: bytes, row: Row, *, protected: bool) -> StoredRow:
+    """`row` is `data`, decoded."""
+    # From the bytes, so that a checkpoint in a shape that we do not know keeps its file too.
+    named = SESSION_FILE.findall(data) if b'"compactionCheckpoints"' in data else ()
+    return StoredRow(
+        key,
+        data,
+        row.session_id,
+        row.updated_at,
+        protected,
+        transcript_name(key, row),
+        tuple(last_part(quoted_text(path)) for _, path in named),
+        row.usage_family_session_ids or (),
+    )
 
 
 class FolderSurvey(ABC):
     """See `Survey`. Only `remove` changes anything."""
 
-    def __init__(
-        self,
-        disk: FileReader,
-        store: StoreView,
-        main_key: str,
-        key_prefix: str = "agent:",
-        others: Sequence[StoreView] = (),
-    ) -> None:
-        """A key without the prefix is in a form that no actor answers to, so its row is kept."""
-        self._disk, self._store, self._others = disk, store, others
-        self._main_key, self._key_prefix = main_key, key_prefix
-        self.location, self.folder = store.path, os.path.dirname(store.path)
+    def __init__(self, disk: FileReader, path: str, main_key: str, key_prefix: str) -> None:
+        """The transcripts are beside the store's `path`.
+
+        A key without the prefix is in a form that no actor answers to, so its row is kept.
+        """
+        self._disk, self._main_key, self._key_prefix = disk, main_key, key_prefix
+        self.location, self.folder = path, os.path.dirname(path)
 
     async def off_loop(self, job: Callable[[], T]) -> T:
         return await self._disk.run(job)
 
+    @abstractmethod
     async def rows(self, wanted: Callable[[str], bool] = bool) -> list[StoredRow]:
-        rows = dict(self._store.table.rows)
-        return await self._each(
-            list(rows), lambda key: self._row(key, rows[key]) if wanted(key) else None
-        )
+        """Every row, or the rows whose keys are `wanted`."""
 
-    async def files(self) -> list[StoredFile]:
-        return await self._each(await self._names(), partial(describe, self._disk, self.folder))
+    @abstractmethod
+    async def files(self) -> list[StoredFile]: ...
 
+    @abstractmethod
     async def lent(self) -> list[str]:
-        names: list[str] = []
-        for store in self._others:
-            rows = dict(store.table.rows)
-            names += await self._each(list(rows), partial(self._borrowed, store, rows))
-        return names
+        """The transcripts that other agents' sessions were forked from."""
+
+    async def due(self, limits: Limits, occasion: Occasion, with_files: bool) -> Inventory:
+        if with_files:
+            return Inventory(await self.rows(), await self.files(), await self.lent())
+        return Inventory(await self.rows(limits.applies_to))
 
     async def has_transcript(self, row: StoredRow) -> bool:
         path = f"{self.folder}/{row.transcript}"
         return await self._disk.run(partial(self._disk.stamp, path)) is not None
 
-    async def used_bytes(self) -> int:
-        return sum(await self._each(await self._names(), self._size))
-
-    async def oldest_archive(self) -> int | None:
-        def archived_at(name: str) -> int | None:
-            return read_name(name).archived_at if name.endswith("Z") else None
-
-        times = await self._each(await self._names(), archived_at)
-        return min(times, default=None)
-
     async def remove(self, files: Sequence[StoredFile], retired: Collection[str]) -> None:
         names = [file.name for file in files]
         if renamed := {name for name in names if name in retired}:
-            names += await self._each(await self._names(), partial(_if_deleted, renamed))
+            names += await self._each(
+                await self._names_like(renamed), partial(_if_deleted, renamed)
+            )
         await self._remove(names)
 
     @abstractmethod
@@ -98,6 +92,17 @@ class FolderSurvey(ABC):
 
     async def _names(self) -> list[str]:
         return await self._disk.run(partial(self._disk.names, self.folder))
+
+    async def _names_like(self, transcripts: Collection[str]) -> list[str]:
+        """At least the names of these transcripts' archives."""
+        return await self._names()
+
+    async def _stored_rows(
+        self, rows: Mapping[str, bytes], wanted: Callable[[str], bool] = bool
+    ) -> list[StoredRow]:
+        return await self._each(
+            list(rows), lambda key: self._row(key, rows[key]) if wanted(key) else None
+        )
 
     async def _each(self, items: Sequence[A], job: Callable[[A], T | None]) -> list[T]:
         """In slices, so that the loop gets the interpreter back and a shutdown does not wait."""
@@ -116,31 +121,16 @@ class FolderSurvey(ABC):
 
     def _row(self, key: str, data: bytes) -> StoredRow:
         row = read_row(data)
-        # From the bytes, so that a checkpoint in a shape that we do not know keeps its file too.
-        named = SESSION_FILE.findall(data) if b'"compactionCheckpoints"' in data else ()
-        return StoredRow(
-            key,
-            data,
-            row.session_id,
-            row.updated_at,
-            not key.startswith(self._key_prefix) or is_protected(key, row, self._main_key),
-            transcript_name(key, row),
-            tuple(last_part(quoted_text(path)) for _, path in named),
-            row.usage_family_session_ids or (),
-        )
+        is_kept = not key.startswith(self._key_prefix) or is_protected(key, row, self._main_key)
+        return stored_row(key, data, row, protected=is_kept)
 
-    def _borrowed(self, store: StoreView, rows: dict[str, bytes], key: str) -> str | None:
-        facts = store.table.facts.get(key)
-        parent_key = facts and (facts.parent_session_key or facts.spawned_by)
-        if not (parent_key and parent_key.startswith(self._key_prefix)):
+    def _borrowed(self, folder: str, key: str, data: bytes) -> str | None:
+        """The transcript here that another agent's session, in `folder`, was forked from."""
+        facts = read_facts(data)
+        if not (facts.parent_session_key or facts.spawned_by or "").startswith(self._key_prefix):
             return None
-        name = transcript_name(key, read_row(rows[key]))
-        file = describe(self._disk, os.path.dirname(store.path), name)
+        file = describe(self._disk, folder, transcript_name(key, read_row(data)))
         return file.parent if file else None
-
-    def _size(self, name: str) -> int:
-        stamp = self._disk.stamp(f"{self.folder}/{name}")
-        return stamp.size if stamp else 0
 
 
 def _if_deleted(transcripts: Collection[str], name: str) -> str | None:

@@ -18,7 +18,7 @@ from turnkeeper.admin.migration.database import DatabaseSide
 from turnkeeper.admin.migration.files import FileSide
 from turnkeeper.config.load import load_config
 from turnkeeper.errors import WritesRefusedError
-from turnkeeper.storage.postgres import lease, lifecycle, peers, row_cache, vacuum
+from turnkeeper.storage.postgres import lease, lifecycle, peers, vacuum
 from turnkeeper.storage.postgres.connection import Connection
 from turnkeeper.storage.postgres.schema import find_schema, migrate
 from turnkeeper.storage.sql.migrations import MIGRATIONS
@@ -124,7 +124,6 @@ def poll_seldom(monkeypatch):
         (peers, "POLL_SECONDS"),
         (vacuum, "PAUSE_SECONDS"),
         (lifecycle, "STATEMENT_SECONDS"),
-        (row_cache, "TOMBSTONE_SECONDS"),
     ]:
         monkeypatch.setattr(module, name, day)
     monkeypatch.setattr(lease, "_STALE_SECONDS", 2 * day)

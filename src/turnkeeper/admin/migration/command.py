@@ -72,7 +72,7 @@ def _held_database(database: Database) -> Iterator[DatabaseSide]:
                 f"One that was killed counts for {LEASE_SECONDS} s more."
             )
         yield DatabaseSide(database.name, sql)
-        sql.execute("ANALYZE sessions, session_rows, transcripts, pieces, runs")
+        sql.execute("ANALYZE sessions, session_rows, row_links, transcripts, pieces, runs")
         sql.execute("COMMIT")
     except psycopg.Error as error:
         raise database.translated(error) from None

@@ -4,9 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from turnkeeper.admin.migration.parts import Part, Record
-from turnkeeper.storage.postgres import chunks
+from turnkeeper.storage.postgres import chunks, row_table
 from turnkeeper.storage.postgres.notes import add_note, read_notes
-from turnkeeper.storage.postgres.writes import SAVE_ROWS, row_columns
 from turnkeeper.storage.sql.connection import Sql, for_each_row
 from turnkeeper.storage.sql.migrations import columns_by_table
 
@@ -64,8 +63,8 @@ class DatabaseSide:
                 chunks.write(sql, [chunks.Append(*append)])
                 start += len(data)
         elif part.kind == "rows":
-            rows = [row_columns(key, part.place, 1, data) for key, data in records]
-            for_each_row(sql, SAVE_ROWS, rows)
+            rows = [row_table.RowChange(key, part.place, 1, None, data) for key, data in records]
+            row_table.save(sql, rows)
         else:
             self._write_table(part.place, iter(records))
 

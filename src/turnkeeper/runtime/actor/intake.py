@@ -34,9 +34,7 @@ async def accept(state: SessionState, record: RunRecord) -> Accepted:
             return known, True
         raise
     parent_key = None if state.row else keys.thread_parent(state.key)
-    if parent_key:
-        await state.storage.refresh_row(parent_key)
-    if parent_key and state.storage.row(parent_key):
+    if parent_key and await state.storage.read_row(parent_key):
         await lifecycle.create(state, {}, parent_key, fork=True)
     before, request = state.row, record.request
     if is_paused(before):
@@ -66,7 +64,7 @@ async def within_quotas(
     quotas = state.services.quotas
     try:
         with quotas.admitting(customer, state.key, megabytes) as ticket:
-            quotas.check_room(customer, state.key)
+            await quotas.check_room(customer, state.key)
             await quotas.check_spending(customer)
             run, is_repeat = await accept(state)
             ticket.ended = run.ended

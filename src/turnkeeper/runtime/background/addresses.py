@@ -22,12 +22,13 @@ from turnkeeper.sessions.routing import (
     route_key,
 )
 from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.format.patches import session_row
 from turnkeeper.storage.interface import Storage
 
 _ANY_CHANNEL = ("last", "owner")
 
 
-def route_for(
+async def route_for(
     storage: Storage,
     config: Config,
     key: str,
@@ -41,9 +42,9 @@ def route_for(
     What is not given is taken from the last route, unless that leads to another channel or chat.
     """
     channel = (channel or "last").strip().lower()
-    last = last_route(storage.row(key))
+    last = last_route(await storage.read_row(key))
     if keys.is_main(key, config) and config.commands.owner_allow_from:
-        last = _operators_route(storage, config, key, channel) or (last if to else None)
+        last = await _operators_route(storage, config, key, channel) or (last if to else None)
     elif channel == "owner":
         return None
     if last and channel in (*_ANY_CHANNEL, last.channel):
@@ -68,31 +69,40 @@ def is_operators(route: Inbound, config: Config) -> bool:
     return named and route.chat_type == "direct"
 
 
-def session_of(storage: Storage, config: Config, route: Inbound, speaker: str) -> str:
+async def session_of(storage: Storage, config: Config, route: Inbound, speaker: str) -> str:
     """The key of the session in which this chat's answer to session `speaker` will arrive.
 
     A job names a recipient, but neither the kind of chat nor the agent that an adapter gives its
     messages to. So a session that exists is preferred, and first one of the job's own agent.
     """
-    own, agent_id = last_route(storage.row(speaker)), keys.agent_of(speaker)
+    own, agent_id = last_route(await storage.read_row(speaker)), keys.agent_of(speaker)
     if own == route and not keys.is_main(speaker, config):
         return speaker
     kinds, people = dict.fromkeys([*SHARED_CHATS, route.chat_type]), storage.links.people
-    for agent in dict.fromkeys([agent_id, *config.agents]):
-        for kind in kinds:
-            key = route_key(replace(route, chat_type=kind, agent_id=agent), config, people)
-            if storage.row(key):
-                return key
+    candidates = [
+        route_key(replace(route, chat_type=kind, agent_id=agent), config, people)
+        for agent in dict.fromkeys([agent_id, *config.agents])
+        for kind in kinds
+    ]
+    rows = await storage.read_rows(candidates)
+    if key := next((key for key in candidates if session_row(rows.get(key))), None):
+        return key
     is_group = route.peer.endswith("@g.us") or (route.channel, route.peer[0]) == ("telegram", "-")
     kind = "group" if is_group else route.chat_type
     return route_key(replace(route, chat_type=kind, agent_id=agent_id), config, people)
 
 
-def _operators_route(storage: Storage, config: Config, key: str, channel: str) -> Inbound | None:
+async def _operators_route(
+    storage: Storage, config: Config, key: str, channel: str
+) -> Inbound | None:
     """The operator's latest direct chat with this agent, on `channel` if that names one."""
+    rows = [
+        await storage.read_row(key),
+        *await _operators_rows(storage, config, keys.agent_of(key)),
+    ]
     chats = [
         (row.last_interaction_at or row.updated_at or 0, route)
-        for row in (storage.row(key), *_operators_rows(storage, config, keys.agent_of(key)))
+        for row in rows
         if row and (route := last_route(row)) and is_operators(route, config)
         if channel in (*_ANY_CHANNEL, route.channel)
     ]
@@ -105,11 +115,11 @@ def _operators_route(storage: Storage, config: Config, key: str, channel: str) -
     return None
 
 
-def _operators_rows(storage: Storage, config: Config, agent_id: str) -> Iterator[Row | None]:
+async def _operators_rows(storage: Storage, config: Config, agent_id: str) -> list[Row | None]:
     """Rows that may be the operator's. Keys are searched only where one cannot be worked out."""
-    scope = config.session.dm_scope
+    scope, rows = config.session.dm_scope, list[Row | None]()
     if scope == "main":
-        return
+        return rows
     for channel, peer in _operators(config):
         try:
             key = route_key(
@@ -118,7 +128,7 @@ def _operators_rows(storage: Storage, config: Config, agent_id: str) -> Iterator
         except InvalidRequestError:
             continue
         if channel and scope != "per-account-channel-peer":
-            yield storage.row(key)
+            rows.append(await storage.read_row(key))
             continue
         linked = (
             name.lower()
@@ -127,7 +137,8 @@ def _operators_rows(storage: Storage, config: Config, agent_id: str) -> Iterator
         )
         for name in {key.rpartition("direct:")[2], peer.lower(), *linked}:
             query = Query(agent_ids=[agent_id], key_pattern=f"*:direct:{name}")
-            yield from (listed.row for listed in storage.select(query).sessions)
+            rows += [listed.row for listed in (await storage.select(query)).sessions]
+    return rows
 
 
 def _operators(config: Config) -> Iterator[tuple[str | None, str]]:

@@ -28,8 +28,9 @@ async def store_in_chat(supervisor: Supervisor, delivery: Delivery) -> None:
         return
     services = supervisor.services
     try:
-        await services.storage.refresh()
-        key = session_of(services.storage, services.config, delivery.route, delivery.session_key)
+        key = await session_of(
+            services.storage, services.config, delivery.route, delivery.session_key
+        )
         # A reply that was written in the chat's own session is there already.
         if key != delivery.session_key or delivery.status == "error":
             request = Request(text=delivery.text, origin=delivery.origin)

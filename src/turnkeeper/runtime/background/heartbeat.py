@@ -77,7 +77,7 @@ class Heartbeats:
         await session.submit(Request(text=text, origin="system", respond=False))
         if now:
             run_id = f"wake:{self._services.clock.new_id()}"
-            await self._submit(session, wake_request(self._services, key), run_id)
+            await self._submit(session, await wake_request(self._services, key), run_id)
 
     async def serve(self) -> None:
         """Beat, until cancelled, for each agent that has `heartbeat.every`."""
@@ -116,13 +116,12 @@ class Heartbeats:
             return  # Emptying the file is how people pause heartbeats.
         if not session.active_runs():
             prompt = agent.heartbeat.prompt or BEAT_PROMPT
-            request = _request(services, session.key, prompt, instructions)
+            request = await _request(services, session.key, prompt, instructions)
             await self._submit(session, request, run_id)
 
     async def _submit(self, session: Session, request: Request, run_id: str) -> None:
         key, target = session.key, _settings(self._services, session.key).target
-        await self._services.storage.refresh_row(key)
-        if is_paused(self._services.storage.row(key)):
+        if is_paused(await self._services.storage.read_row(key)):
             return  # Its prompt would stay in the chat, unanswered.
         if request.route or target == "none":
             self._without_route.discard(key)
@@ -134,25 +133,25 @@ class Heartbeats:
     async def _has_news(self, key: str) -> bool:
         """Whether the session ends with a note that no turn has read."""
         storage = self._services.storage
-        row = storage.row(key)
+        row = await storage.read_row(key)
         entries = (await storage.tail(key, row, bool)).entries if row else ()
         return bool(entries) and entries[-1].custom_type == SYSTEM_EVENT
 
 
-def wake_request(services: Services, key: str) -> Request:
+async def wake_request(services: Services, key: str) -> Request:
     """The turn that acts on the note that session `key` was just given."""
-    return _request(services, key, WAKE_PROMPT, SILENCE_RULE)
+    return await _request(services, key, WAKE_PROMPT, SILENCE_RULE)
 
 
-def heartbeat_route(services: Services, key: str) -> Inbound | None:
+async def heartbeat_route(services: Services, key: str) -> Inbound | None:
     """Where `heartbeat.target` sends the reply of a heartbeat or a wake-up in session `key`."""
     settings, config = _settings(services, key), services.config
     if settings.target == "none":
         return None
     if keys.is_main(key, config):
         address = (settings.target, settings.to, settings.account_id)
-        return route_for(services.storage, config, key, *address)
-    return last_route(services.storage.row(key))  # `to` is for the main session only.
+        return await route_for(services.storage, config, key, *address)
+    return last_route(await services.storage.read_row(key))  # `to` is for the main session only.
 
 
 def is_active(agent: AgentConfig, now_ms: int, host_zone: tzinfo | None) -> bool:
@@ -165,12 +164,12 @@ def is_active(agent: AgentConfig, now_ms: int, host_zone: tzinfo | None) -> bool
     return not hours.end <= now < hours.start  # The span crosses midnight.
 
 
-def _request(services: Services, key: str, prompt: str, instructions: str) -> Request:
+async def _request(services: Services, key: str, prompt: str, instructions: str) -> Request:
     return Request(
         text=prompt,
         origin="heartbeat",
         model=_settings(services, key).model,
-        route=heartbeat_route(services, key),
+        route=await heartbeat_route(services, key),
         extra_instructions=instructions,
     )
 

@@ -1,7 +1,7 @@
 """Searching all sessions, and keeping their index up to date. The first search imports this.
 
-- A turn tells the index nothing. Each search finds what has changed since the last: the rows that
-  differ from those it has seen, and the files of the most recent sessions.
+- A turn tells the index nothing. Each search finds what has changed since the last: the sessions
+  that storage says are `Unindexed`, and the files of the most recent ones.
 - A search indexes a small change itself. A large one goes to the backlog, which one background task
   works through, and until then the results are partial.
 - A hit is returned only once its session's files have been checked, so no text is found that an
@@ -12,7 +12,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -22,14 +22,11 @@ import trio
 from turnkeeper.errors import InvalidRequestError, StorageError, TurnkeeperError, UnavailableError
 from turnkeeper.runtime.handles.info import Indexing, SearchResults, SessionHit
 from turnkeeper.runtime.handles.validate import as_text
-from turnkeeper.sessions.keys import agent_of
-from turnkeeper.sessions.listing import Query
 from turnkeeper.storage.format.lineage import FolderListing
 from turnkeeper.storage.format.patches import session_row
-from turnkeeper.storage.format.table import RowTable
-from turnkeeper.storage.interface import Storage
+from turnkeeper.storage.interface import RowsByKey, Storage
 from turnkeeper.storage.passages import OutdatedError
-from turnkeeper.storage.search import Due, Scope, SearchIndex
+from turnkeeper.storage.search import Due, Scope
 from turnkeeper.tasks import Answer
 
 logger = logging.getLogger(__name__)
@@ -43,18 +40,13 @@ PATIENCE_SECONDS = 3
 """How long a search that does not wait spends on a small change."""
 AUDIT_SECONDS = 300
 
-_Rows = dict[str, bytes | None]
-"""Rows as stored, by key. `None` is a session that is gone."""
-_UNSEEN = b""
-
 
 class Searcher:
     def __init__(self, storage: Storage, nursery: trio.Nursery) -> None:
         self._storage, self._nursery = storage, nursery
         self._listing = FolderListing()
-        self._seen: dict[str, bytes] | None = None
-        """The row that each session had when it was last indexed. `None` until the first search."""
-        self._backlog: _Rows = {}
+        self._unindexed = storage.unindexed()
+        self._backlog: RowsByKey = {}
         self._built: Answer[None] | None = None
         """Set while the task that works through the backlog is running."""
         self._audit_at = trio.current_time() + AUDIT_SECONDS
@@ -95,19 +87,22 @@ class Searcher:
             math.inf if wait or pattern is not None else trio.current_time() + PATIENCE_SECONDS
         )
         if pattern is not None:
-            tables = self._storage.tables().values()
-            own = self._rows(key for table in tables for key in table.keys_matching(pattern))
+            agent_ids, matching = await self._storage.row_counts(), self._storage.keys_matching
+            own = await self._rows([key for it in agent_ids for key in await matching(it, pattern)])
             scope = scope._replace(keys=[*own])
             await self._update(own)
         else:
             await self._catch_up(deadline)
             if wait and self._built:
                 await self._built.wait()
-        left = len(self._backlog)  # The backlog may empty just after the index has been asked.
+        if pattern is not None:
+            return SearchResults(await self._checked_hits(query, scope, limit, deadline))
+        # Asked first too, because the backlog may empty just after the index has answered.
+        left = await self._unindexed.left(self._backlog)
         hits = await self._checked_hits(query, scope, limit, deadline)
-        if pattern is not None or not (left := left or len(self._backlog)):
+        if not (left := left or len(self._backlog)):
             return SearchResults(hits)
-        total = sum(len(table.rows) for table in self._storage.tables().values())
+        total = sum((await self._storage.row_counts()).values())
         return SearchResults(hits, Indexing(max(total - left, 0), total))
 
     async def _checked_hits(
@@ -118,7 +113,7 @@ class Searcher:
             found = await storage.use_search_index(
                 lambda index: index.search(query, scope, limit), writes=False
             )
-            unchecked = self._rows(key for key, _ in found if key not in checked)
+            unchecked = await self._rows(key for key, _ in found if key not in checked)
             checked.update(unchecked)
             has_changed = await self._update(unchecked, deadline)
             unfinished.update(unchecked)
@@ -132,30 +127,22 @@ class Searcher:
 
     async def _catch_up(self, deadline: float) -> None:
         """Index what has changed, or put it in the backlog."""
-        storage = self._storage
-        cleared = await storage.use_search_index(SearchIndex.cleared_keys, writes=False)
-        if self._seen is None or (cleared is None and not self._built):
-            keys = await storage.use_search_index(SearchIndex.session_keys, writes=False)
-            self._seen = dict.fromkeys(keys, _UNSEEN)
-        self._seen.update(dict.fromkeys(cleared or (), _UNSEEN))
-        tables = storage.tables()
-        compare = partial(_changed, _snapshot(tables), self._seen.copy(), self._backlog.copy())
-        changed = await storage.disk.run(compare)
+        changed = await self._unindexed.due(self._backlog, is_building=bool(self._built))
         if len(changed) > SMALL_CHANGE_SESSIONS:
-            # The least recent go first, so that the most recent get the highest places.
-            due = await storage.disk.run(partial(_oldest_first, changed, tables))
-            await self._update_slice(due)  # So that a fault which stops the task reaches a caller.
-            self._postpone(due)
+            await self._update_slice(changed)  # So that a fault which stops the task is seen.
+            self._postpone(changed)
             return
-        recent = self._rows(key for key in _recent(tables) if key not in self._backlog)
-        due = _oldest_first(recent | changed, tables)
+        recent = await self._unindexed.recent(RECENT_SESSIONS)
+        unchanged = (key for key in recent if key not in changed and key not in self._backlog)
+        # The least recent go first, so that the most recent get the highest places.
+        due = {key: recent[key] for key in unchanged} | changed
         await self._update(due, deadline)
         self._postpone(due)
         if trio.current_time() >= self._audit_at and not self._built:
             self._audit_at = math.inf
             self._nursery.start_soon(self._audit)
 
-    async def _update(self, rows: _Rows, deadline: float = math.inf) -> bool:
+    async def _update(self, rows: RowsByKey, deadline: float = math.inf) -> bool:
         """Index these sessions, and take each out of `rows` once it is up to date.
 
         One slice is done however late it is. Returns whether anything changed.
@@ -167,30 +154,29 @@ class Searcher:
                 break
         return has_changed
 
-    async def _update_slice(self, rows: _Rows, *, is_audit: bool = False) -> bool:
+    async def _update_slice(self, rows: RowsByKey, *, is_audit: bool = False) -> bool:
         await trio.lowlevel.checkpoint()
-        seen = {} if self._seen is None else self._seen
         sessions = [
-            Due(key, data, seeks_archives=is_audit or seen.get(key) != data)
+            Due(key, data, seeks_archives=is_audit or not self._unindexed.has_indexed(key, data))
             for key, data in islice(rows.items(), SLICE_SESSIONS)
         ]
         count, has_changed = await self._storage.use_search_index(
             lambda index: index.update(sessions, self._listing), writes=True
         )
+        stored, done = await self._storage.read_rows([due.key for due in sessions[:count]]), {}
         for key, data, _ in sessions[:count]:
-            if _has_moved(data, now := self._storage.row_json(key)):
+            if _has_moved(data, now := stored.get(key)):
                 rows[key] = now  # The file that was to be read may have been renamed meanwhile.
-                continue
-            if data:
-                seen[key] = data
             else:
-                seen.pop(key, None)
+                done[key] = data
+        await self._unindexed.note_indexed(done)
+        for key, data in done.items():
             for waiting in (rows, self._backlog):
-                if waiting.get(key, _UNSEEN) == data:
+                if key in waiting and waiting[key] == data:
                     del waiting[key]
         return has_changed
 
-    def _postpone(self, rows: _Rows) -> None:
+    def _postpone(self, rows: RowsByKey) -> None:
         self._backlog |= rows
         if self._backlog and not self._built:
             self._built = Answer()
@@ -198,7 +184,9 @@ class Searcher:
 
     async def _build(self, built: Answer[None]) -> None:
         try:
-            await self._update(self._backlog)
+            while self._backlog:
+                await self._update(self._backlog)
+                self._backlog.update(await self._unindexed.more())
             built.give(None)
         except Exception as error:
             _report(error)
@@ -209,18 +197,19 @@ class Searcher:
 
     async def _audit(self) -> None:
         self._listing = FolderListing()  # It remembers which archives were missing.
-        keys = list(self._seen or ())
+        keys = list(self._unindexed.to_audit())
         try:
             for start in range(0, len(keys), SLICE_SESSIONS):
-                rows = self._rows(keys[start : start + SLICE_SESSIONS])
+                rows = await self._rows(keys[start : start + SLICE_SESSIONS])
                 while rows:
                     await self._update_slice(rows, is_audit=True)
         except Exception as error:
             _report(error)
         self._audit_at = trio.current_time() + AUDIT_SECONDS
 
-    def _rows(self, keys: Iterable[str]) -> _Rows:
-        return {key: self._storage.row_json(key) for key in keys if _is_reachable(key)}
+    async def _rows(self, keys: Iterable[str]) -> RowsByKey:
+        reachable = [key for key in keys if _is_reachable(key)]
+        return dict.fromkeys(reachable) | await self._storage.read_rows(reachable)
 
 
 def _is_reachable(key: str) -> bool:
@@ -233,39 +222,6 @@ def _has_moved(before: bytes | None, now: bytes | None) -> bool:
     if before == now or not ((old := session_row(before)) and (new := session_row(now))):
         return False
     return old.session_id != new.session_id
-
-
-def _snapshot(tables: Mapping[str, RowTable]) -> dict[str, dict[str, bytes]]:
-    return {agent_id: table.rows.copy() for agent_id, table in tables.items()}
-
-
-def _changed(
-    tables: Mapping[str, Mapping[str, bytes]], seen: dict[str, bytes], backlog: _Rows
-) -> _Rows:
-    """The rows that are neither indexed nor in the backlog as they are now. Empties `seen`."""
-    changed: _Rows = {
-        key: data
-        for agent_id, rows in tables.items()
-        for key, data in rows.items()
-        if seen.pop(key, None) != data and backlog.get(key) != data
-        if _is_reachable(key) and agent_of(key) == agent_id
-    }
-    return changed | {key: None for key in seen if backlog.get(key, _UNSEEN) is not None}
-
-
-def _recent(tables: Mapping[str, RowTable]) -> Sequence[str]:
-    query = Query(limit=RECENT_SESSIONS)
-    return [key for table in tables.values() for _, _, key in table.matching(query)[0]]
-
-
-def _oldest_first(rows: _Rows, tables: Mapping[str, RowTable]) -> _Rows:
-    """It only looks keys up, so it may run beside the loop."""
-
-    def updated_at(key: str) -> int:
-        facts = table.facts.get(key) if (table := tables.get(agent_of(key))) else None
-        return (facts and facts.updated_at) or 0
-
-    return {key: rows[key] for key in sorted(rows, key=updated_at)}
 
 
 def _report(error: Exception) -> None:

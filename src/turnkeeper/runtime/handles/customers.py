@@ -18,11 +18,11 @@ from turnkeeper.runtime.handles.erasure import erase_tree
 from turnkeeper.runtime.handles.export import Export, Format, Held
 from turnkeeper.runtime.supervision.supervisor import Supervisor
 from turnkeeper.sessions import keys, selection
-from turnkeeper.sessions.inventory import Inventory
 from turnkeeper.sessions.routing import Inbound, address_of, route_key
 from turnkeeper.sessions.selection import Selection
 from turnkeeper.storage.erasure import clean_logs
 from turnkeeper.storage.format.layout import Layout
+from turnkeeper.storage.interface import Survey
 from turnkeeper.storage.sql.tokens import Token
 
 REFRESH_SECONDS = 1
@@ -46,7 +46,7 @@ class AllErased(msgspec.Struct, frozen=True, rename="camel"):
 class _Found(NamedTuple):
     held: Held
     selection: Selection
-    inventories: dict[str, Inventory]
+    surveys: dict[str, Survey]
 
 
 class Customers:
@@ -140,11 +140,16 @@ class Customers:
             await self.unlink(*held.chats)
         await self._forget_names(await self._sender_names(held))
         # Some may have been written to meanwhile. An erasure also scrubs what was just deleted.
-        tables = (storage.table(agent_id) for agent_id in self._config.agents)
-        again = [key for table in tables for key in table.rows if chosen.has(key)]
+        again = [
+            key
+            for agent_id in list(self._config.agents)
+            for prefix in sorted(chosen.prefixes)
+            for key in await storage.keys_matching(agent_id, f"{prefix}*")
+            if chosen.has(key)
+        ]
         if not again and (held.tokens or held.chats or held.person):
             again = [keys.canonical_key(f"nobody:{storage.clock.new_id()}", self._config)]
-        erased += [await erase_tree(self._supervisor, key) for key in again]
+        erased += [await erase_tree(self._supervisor, key) for key in dict.fromkeys(again)]
         return AllErased(
             held.sessions,
             sum(each.removed_files for each in erased),
@@ -168,8 +173,8 @@ class Customers:
     async def _open_export(self, what: str, form: Format) -> Export:
         if form not in ("json", "markdown"):
             raise InvalidRequestError("An export's format is json or markdown.")
-        held, _, inventories = await self._find(what)
-        return Export(self._storage, held, inventories, form)
+        held, _, surveys = await self._find(what)
+        return Export(self._storage, held, surveys, form)
 
     def _by_address(self, chats: Sequence[Inbound]) -> dict[str, Inbound]:
         for chat in chats:
@@ -184,9 +189,8 @@ class Customers:
     async def _carry_on(self, chats: Sequence[Inbound]) -> None:
         """Start the chats' shared session from the newest of their own, unless it exists."""
         config, storage = self._config, self._storage
-        await storage.refresh(chats[0].agent_id)
         shared = route_key(chats[0], config, storage.links.people)
-        rows = ((storage.row(key), key) for key in (route_key(chat, config) for chat in chats))
+        rows = [(await storage.read_row(key), key) for key in (route_key(c, config) for c in chats)]
         used = [(row.updated_at or 0, key) for row, key in rows if row and key != shared]
         if used:
             fork = partial(lifecycle.create, changes={}, parent_key=max(used)[1], fork=True)
@@ -197,22 +201,19 @@ class Customers:
         _check_name(what, "A key, a pattern or a person's id")
         await storage.refresh()
         await storage.usage.save()
-        inventories = {}
-        for agent_id in list(config.agents):
-            survey = storage.survey(agent_id)
-            inventories[agent_id] = Inventory(await survey.rows(), await survey.files())
+        surveys = {agent_id: storage.survey(agent_id) for agent_id in config.agents}
         tokens, prefix = await storage.tokens.every(), f"{keys.PERSON}:"
         found: list[_Found] = []
         is_a_person = what.startswith(prefix) and not what.startswith(f"{prefix}direct:")
         if not is_a_person:
             chosen = selection.of_key_or_pattern(what, config)
             own = [token for token in tokens if chosen.has(token.sessions)]  # It reaches no more.
-            held = Held(None, await self._keys(chosen, inventories), (), tuple(own))
-            found.append(_Found(held, chosen, inventories))
+            held = Held(None, await self._keys(chosen, surveys), (), tuple(own))
+            found.append(_Found(held, chosen, surveys))
         if is_a_person or not ("*" in what or what.startswith("agent:")):
             person = what.removeprefix(prefix) if is_a_person else what
             with suppress(InvalidRequestError):  # It is too long to be anyone's id.
-                found.append(await self._find_person(person, tokens, inventories))
+                found.append(await self._find_person(person, tokens, surveys))
         found = [
             each for each in found if any((each.held.sessions, each.held.chats, each.held.tokens))
         ]
@@ -226,31 +227,33 @@ class Customers:
         return found[0]
 
     async def _find_person(
-        self, person: str, tokens: Sequence[Token], inventories: dict[str, Inventory]
+        self, person: str, tokens: Sequence[Token], surveys: dict[str, Survey]
     ) -> _Found:
         linked = tuple((await self._storage.links.chats_of(person)).values())
         own = tuple(token for token in tokens if token.sender.id == person)
         chats = (*linked, *selection.configured_chats(person, self._config))
         chosen = selection.of_person(person, chats, (token.sessions for token in own), self._config)
-        held = Held(person, await self._keys(chosen, inventories), linked, own)
-        return _Found(held, chosen, inventories)
+        held = Held(person, await self._keys(chosen, surveys), linked, own)
+        return _Found(held, chosen, surveys)
 
-    async def _keys(self, chosen: Selection, inventories: dict[str, Inventory]) -> tuple[str, ...]:
+    async def _keys(self, chosen: Selection, surveys: dict[str, Survey]) -> tuple[str, ...]:
         """The selected sessions of which any trace is left, and then their sub-agents'."""
         storage = self._storage
         known = await storage.recorded_keys(chosen.prefixes)
-        spawned: dict[str | None, list[str]] = {}
-        for agent_id, inventory in inventories.items():
-            known.update(row.key for row in inventory.rows)
-            known.update(file.owner for file in inventory.files if file.owner)
-            for key, facts in storage.table(agent_id).facts.items():
-                spawned.setdefault(facts.spawned_by, []).append(key)
-        found = sorted(filter(chosen.has, known))
-        seen = set(found)
-        for key in found:  # It grows.
-            children = {*await storage.children.of(key), *spawned.get(key, ())} - seen
-            found += sorted(children)
-            seen |= children
+        for survey in surveys.values():
+            known |= await survey.keys_starting(chosen.prefixes)
+        level = sorted(filter(chosen.has, known))
+        found = dict.fromkeys(level)
+        while level:
+            below = await storage.rows_below(level)
+            children = {
+                each.key
+                for each in below
+                if each.row.spawned_by in found and each.agent_id in surveys
+            }
+            for key in level:
+                children.update(await storage.children.of(key))
+            found |= dict.fromkeys(level := sorted(children - found.keys()))
         return tuple(found)
 
     async def _sender_names(self, held: Held) -> set[str]:

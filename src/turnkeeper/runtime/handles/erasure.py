@@ -4,7 +4,6 @@ from msgspec.structs import replace
 
 from turnkeeper.runtime.actor.lifecycle import Erased, erase
 from turnkeeper.runtime.supervision.supervisor import Supervisor
-from turnkeeper.sessions.listing import Query
 
 
 async def erase_tree(supervisor: Supervisor, key: str, above: tuple[str, ...] = ()) -> Erased:
@@ -17,10 +16,9 @@ async def erase_tree(supervisor: Supervisor, key: str, above: tuple[str, ...] = 
     erased = await supervisor.ask(key, erase)
     supervisor.services.unfinished_summaries.forget(key)
     await storage.refresh()
-    for archived in (False, True):  # A program, or OpenClaw, may have made children too.
-        for each in storage.select(Query(spawned_by=key, archived=archived, limit=None)).sessions:
-            if each.row.spawned_by == key:
-                await storage.children.link(key, each.key)
+    for each in await storage.rows_below([key]):  # A program, or OpenClaw, may have made some too.
+        if each.row.spawned_by == key:
+            await storage.children.link(key, each.key)
     for child_key in await storage.children.of(key):
         if child_key not in (*above, key):
             child = await erase_tree(supervisor, child_key, (*above, key))

@@ -17,7 +17,7 @@ from turnkeeper.sessions.inventory import Inventory
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.sessions.routing import Inbound
 from turnkeeper.storage.format.attachments import without_attachments
-from turnkeeper.storage.interface import Storage
+from turnkeeper.storage.interface import Storage, Survey
 from turnkeeper.storage.sql.tokens import Token
 from turnkeeper.transcript.entries import Entry, iso_time
 from turnkeeper.transcript.messages import Block, Document, Image, Text, Thinking, UserMessage
@@ -47,9 +47,9 @@ class Held(msgspec.Struct, frozen=True, rename="camel"):
 
 class Export:
     def __init__(
-        self, storage: Storage, held: Held, inventories: Mapping[str, Inventory], form: Format
+        self, storage: Storage, held: Held, surveys: Mapping[str, Survey], form: Format
     ) -> None:
-        self._storage, self._inventories, self._is_json = storage, inventories, form == "json"
+        self._storage, self._surveys, self._is_json = storage, surveys, form == "json"
         about = {"exportedAt": iso_time(storage.clock.now_ms()), **msgspec.to_builtins(held)}
         del about["sessions"]
         sessions: list[_Part] = [partial(self._session, key) for key in held.sessions]
@@ -78,15 +78,16 @@ class Export:
         return "".join(page)
 
     async def _session(self, key: str) -> list[_Part]:
-        storage, stored = self._storage, self._storage.row_json(key)
+        storage, survey = self._storage, self._surveys.get(agent_of(key))
+        row, stored = await storage.read_row(key), storage.row_json(key)
         about = {
             "key": key,
             "row": stored and _value(stored),
             "notes": await storage.notes(key, None).read(),
             **await storage.records_of(key),
         }
-        inventory = self._inventories.get(agent_of(key), Inventory(()))
-        files = await storage.files_of(key, storage.row(key), inventory)
+        inventory = await survey.around(key, row) if survey else Inventory(())
+        files = await storage.files_of(key, row, inventory)
         transcripts: list[_Part] = [partial(self._transcript, key, file.name) for file in files]
         if self._is_json:
             return _object_with(about, "transcripts", transcripts)

@@ -78,6 +78,8 @@ class Session:
         self._supervisor, self._services = supervisor, supervisor.services
         self._storage = supervisor.services.storage
         self.key, self.agent_id, self.route = key, agent_of(key), route
+        self._refusal_if_new: Exception | None = None
+        """What any change raises while the session has no row, if its holder may not make it."""
         self._end_user: Customer | None = None
         """Set by the gateway, for a handle that acts for an end user's token."""
 
@@ -353,9 +355,13 @@ class Session:
         Raises:
             InvalidRequestError: A field or a value is not valid. Nothing is changed.
         """
-        if self._end_user:
-            self._services.quotas.check_room(self._end_user, self.key)
-        return await self._ask(partial(patches.patch, changes=changes, create=create))
+
+        async def step(state: SessionState) -> Row:
+            if self._end_user:
+                await self._services.quotas.check_room(self._end_user, self.key)
+            return await patches.patch(state, changes=changes, create=create)
+
+        return await self._ask(step)
 
     async def reset(self) -> Row:
         """Abort all runs, cancel all waits, and start a new transcript. The old one is archived.
@@ -752,15 +758,24 @@ class Session:
         raise InvalidRequestError(f"There is no session {self.key!r}.")
 
     async def _row(self) -> Row | None:
-        await self._storage.refresh_row(self.key)
-        row = self._storage.row(self.key)
+        row = await self._storage.read_row(self.key)
         return row and self._storage.located(self.key, row)
 
     async def _ask(self, step: Callable[[SessionState], Awaitable[T]], urgent: bool = False) -> T:
         if self.agent_id not in self._services.config.agents:
             known = ", ".join(self._services.config.agents)
             raise InvalidRequestError(f"There is no agent {self.agent_id!r}; there is {known}.")
+        if self._refusal_if_new:
+            step = partial(_if_it_exists, step, self._refusal_if_new)
         return await self._supervisor.ask(self.key, step, urgent=urgent)
 
     def _handle(self, run: LiveRun, repeated: bool) -> Run:
         return Run(run, self, repeated)
+
+
+async def _if_it_exists(
+    step: Callable[[SessionState], Awaitable[T]], refusal: Exception, state: SessionState
+) -> T:
+    if state.row is None:
+        raise refusal
+    return await step(state)

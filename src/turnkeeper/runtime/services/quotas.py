@@ -72,12 +72,17 @@ class Quotas:
             if today.total.tokens >= limit:
                 raise quota.spent_for_today(self._storage.clock.now_ms())
 
-    def check_room(self, customer: Customer, key: str) -> None:
-        """Check that the session `key` exists, or that the customer may have another."""
+    async def check_room(self, customer: Customer, key: str) -> None:
+        """Check that the session `key` exists, or that the customer may have another.
+
+        Call it in a step of that session's actor.
+        """
         limit, storage = customer.max_sessions, self._storage
         if limit and customer.sessions and not storage.row(key):
-            held = set(storage.table(agent_of(key)).keys_matching(customer.sessions))
-            if len((held | self._tally(customer).busy_sessions()) - {key}) >= limit:
+            # Before the wait: a message that is admitted during it counts this one.
+            admitted = self._tally(customer).busy_sessions()
+            stored = await storage.keys_matching(agent_of(key), customer.sessions)
+            if len({*admitted, *stored} - {key}) >= limit:
                 raise quota.too_many_sessions(limit)
 
     @contextmanager

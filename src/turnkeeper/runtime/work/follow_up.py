@@ -65,6 +65,7 @@ async def _caller_of(
     child = SessionView(wait.subagents[-1], port.session.services)
     if child.agent_id not in child.services.config.agents:
         return replace(host.caller, tools=())
+    await child.storage.refresh_row(child.key)
     above = tuple(ParentRun(key, port.run.id) for key in (wait.session_key, *wait.subagents[:-1]))
     request = replace(port.run.request, model=None, parents=above)
     turn = await prepare_turn(child, port.run.id, request, Context)

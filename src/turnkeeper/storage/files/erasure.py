@@ -15,7 +15,7 @@ import msgspec
 from turnkeeper.errors import CorruptStoreError
 from turnkeeper.sessions.inventory import Inventory, StoredFile
 from turnkeeper.sessions.keys import agent_of
-from turnkeeper.sessions.listing import Facts
+from turnkeeper.sessions.listing import Listed
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.backups import UNFINISHED, replace_file, trashed
 from turnkeeper.storage.erasure import Traces, clean_logs, find_traces
@@ -52,8 +52,8 @@ class FileErasure:
         if self._agent_id in self._storage.stores:
             survey = FileSurvey.of(self._storage, self._agent_id)
             inventory = Inventory(await survey.rows(), await survey.files())
-        parents = [dict(store.table.facts) for store in self._storage.stores.values()]
-        await self._disk.run(partial(self._find, row, inventory, parents))
+        below = await self._storage.rows_below([self._key])
+        await self._disk.run(partial(self._find, row, inventory, below))
 
     async def finish(self) -> int:
         await self._storage.usage.save()  # So that no charge brings the name back.
@@ -70,12 +70,12 @@ class FileErasure:
 
     # The rest runs off the loop.
 
-    def _find(self, row: Row | None, inventory: Inventory, stores: list[dict[str, Facts]]) -> None:
+    def _find(self, row: Row | None, inventory: Inventory, below: Sequence[Listed]) -> None:
         disk, key = self._disk, self._key
         earlier = disk.read(self._record)
         inventory = Inventory(inventory.rows, [*inventory.files, *self._trashed_files()])
         self.traces, self.unattributed = find_traces(
-            disk, self._layout, key, row, inventory, stores, earlier[0] if earlier else None
+            disk, self._layout, key, row, inventory, below, earlier[0] if earlier else None
         )
         disk.make_folder(os.path.dirname(self._record))
         replace_file(disk, self._record, msgspec.json.encode(self.traces))

@@ -25,7 +25,7 @@ from turnkeeper.disk import Disk
 from turnkeeper.errors import InvalidRequestError, TranscriptRetiredError, TurnkeeperError
 from turnkeeper.runs.record import RunRecord
 from turnkeeper.sessions.keys import agent_of
-from turnkeeper.sessions.listing import Listing, Query
+from turnkeeper.sessions.listing import Listed, Listing, Query
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.backups import move_to_trash, notes_in_trash
 from turnkeeper.storage.batches import Lanes
@@ -40,9 +40,9 @@ from turnkeeper.storage.files.survey import FileSurvey
 from turnkeeper.storage.files.transcript import FileTranscript
 from turnkeeper.storage.format.layout import Layout, archive_path
 from turnkeeper.storage.format.lines import OWNER, RETIRED, Opening, Owner, new_transcript
-from turnkeeper.storage.format.patches import RowPatch
+from turnkeeper.storage.format.patches import RowPatch, read_row
 from turnkeeper.storage.format.table import RowTable, select_rows
-from turnkeeper.storage.interface import Retirement, Transcript
+from turnkeeper.storage.interface import Retirement, Transcript, Unindexed
 from turnkeeper.storage.ownership import Ownership, SoleOwner
 from turnkeeper.storage.passages import OutdatedError
 from turnkeeper.storage.readers import TranscriptReaders
@@ -105,6 +105,10 @@ class FileStorage(TranscriptReaders, SharedTables):
         if store := self.stores.get(agent_of(key)):
             await store.refresh()
 
+    async def read_row(self, key: str) -> Row | None:
+        await self.refresh_row(key)
+        return self.row(key)
+
     async def read_rows(self, keys: Collection[str]) -> dict[str, bytes]:
         for agent_id in dict.fromkeys(map(agent_of, keys)):
             await self.refresh(agent_id)
@@ -116,9 +120,6 @@ class FileStorage(TranscriptReaders, SharedTables):
 
     own_row = row
 
-    def table(self, agent_id: str) -> RowTable:
-        return self.stores[agent_id].table if agent_id in self.stores else RowTable({})
-
     def tables(self) -> Mapping[str, RowTable]:
         return {name: store.table for name, store in self.stores.items()}
 
@@ -126,8 +127,27 @@ class FileStorage(TranscriptReaders, SharedTables):
         store = self.stores.get(agent_of(key))
         return store.table.rows.get(key) if store else None
 
-    def select(self, query: Query) -> Listing:
+    async def select(self, query: Query) -> Listing:
         return select_rows(self.tables(), query)
+
+    async def row_counts(self) -> dict[str, int]:
+        return {name: len(table.rows) for name, table in self.tables().items()}
+
+    async def keys_matching(self, agent_id: str, pattern: str) -> list[str]:
+        store = self.stores.get(agent_id)
+        return store.table.keys_matching(pattern) if store else []
+
+    async def rows_below(self, keys: Collection[str]) -> Sequence[Listed]:
+        parents = set(keys)
+        return [
+            Listed(key, agent_id, read_row(table.rows[key]))
+            for agent_id, table in self.tables().items()
+            for key, facts in table.facts.items()
+            if facts.spawned_by in parents or facts.parent_session_key in parents
+        ]
+
+    async def label_holder(self, agent_id: str, label: str) -> str | None:
+        return self.label_owner(agent_id, label)
 
     def label_owner(self, agent_id: str, label: str) -> str | None:
         claimed = self._claimed_labels.get((agent_id, label))
@@ -224,6 +244,11 @@ class FileStorage(TranscriptReaders, SharedTables):
 
     async def prepare_search(self, key: str, row: Row) -> None:
         await self.recall.update(key, row)
+
+    def unindexed(self) -> Unindexed:
+        from turnkeeper.storage.files.unindexed import FileUnindexed
+
+        return FileUnindexed(self)
 
     async def use_search_index(self, job: "Callable[[SearchIndex], T]", *, writes: bool) -> T:
         from turnkeeper.storage.files.search import use_index

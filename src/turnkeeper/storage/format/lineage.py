@@ -10,7 +10,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import msgspec
 
@@ -37,6 +37,14 @@ class FirstLines(NamedTuple):
     session_id: str | None = None
 
 
+@runtime_checkable
+class NameIndex(Protocol):
+    """A `FileReader` that finds a session id's files without listing their folder."""
+
+    def names_with(self, folder: str, session_id: str) -> list[str]:
+        """At least the names that start with the id, or with a time and then the id."""
+
+
 class FolderCache:
     """Finds the files whose names have a time in them. Keep one, and folders are seldom listed."""
 
@@ -54,6 +62,9 @@ class FolderCache:
             return []
         if disk.stamp(path := f"{folder}/{name}"):
             return [path]
+        if isinstance(disk, NameIndex):
+            names = disk.names_with(folder, named["id"])
+            return [f"{folder}/{each}" for each in names if _timed_id(each) == named["id"]]
 
         def existing() -> list[str]:
             names = self._recalled(folder, named["id"])

@@ -27,18 +27,20 @@ def new_transcript_id() -> int:
 
 def write(sql: Sql, appends: Sequence[Append]) -> None:
     made = [(each.transcript, each.folder, each.name) for each in appends if each.is_new]
-    for_each_row(sql, "INSERT INTO transcripts VALUES {}", made)
+    for_each_row(sql, "INSERT INTO transcripts (id, folder, name) VALUES {}", made)
     for_each_row(sql, "INSERT INTO pieces VALUES {}", [p for a in appends for p in _pieces(a)])
 
 
 def rename(sql: Sql, folder: str, name: str, new_name: str) -> None:
-    statement = "UPDATE transcripts SET name = ? WHERE folder = ? AND name = ?"
+    """Its `kind` is cleared, so that `catalogue` reads it again."""
+    statement = "UPDATE transcripts SET name = ?, kind = NULL WHERE folder = ? AND name = ?"
     sql.execute(statement, (new_name, folder, name))
 
 
 def remove(sql: Sql, folder: str, names: Sequence[str]) -> None:
     sql.execute(
-        """WITH gone AS (DELETE FROM transcripts WHERE folder = ? AND name = ANY(?) RETURNING id)
+        """WITH gone AS (DELETE FROM transcripts WHERE folder = ? AND name = ANY(?) RETURNING id),
+        unlinked AS (DELETE FROM transcript_links WHERE transcript IN (TABLE gone))
         DELETE FROM pieces WHERE transcript IN (TABLE gone)""",
         (folder, list(names)),
     )

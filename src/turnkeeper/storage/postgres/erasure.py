@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from turnkeeper.sessions.inventory import Inventory
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.storage.erasure import Traces, clean_logs, find_traces
 from turnkeeper.storage.format.kinds import read_name
 from turnkeeper.storage.postgres import chunks
 from turnkeeper.storage.postgres.passages import forget_index
-from turnkeeper.storage.postgres.survey import describe_folder
+from turnkeeper.storage.postgres.row_queries import range_of
 from turnkeeper.storage.sql import usage
 from turnkeeper.storage.sql.connection import Sql
 from turnkeeper.storage.sql.migrations import tables_with
@@ -44,16 +43,16 @@ class DatabaseErasure:
     async def find(self) -> None:
         storage, reader, key = self._storage, self._reader, self._key
         self._folders += await storage.database.run(self._trashed)
-        rows = await storage.survey(self._agent_id).rows()
-        files = [file for each in self._folders for file in await describe_folder(reader, each)]
-        row = storage.own_row(key)
-        stores = [dict(table.facts) for table in storage.rows.tables.values()]
+        statement = "SELECT traces FROM erasures WHERE session_key = ?"
+        found = await storage.database.run(lambda sql: sql.execute(statement, (key,)).fetchone())
+        row, earlier = storage.own_row(key), found[0] if found else None
+        survey = storage.survey(self._agent_id)
+        inventory = await survey.for_erasure(key, row, self._folders, earlier)
+        below = await storage.rows_below([key])
 
         def find() -> None:
-            statement = "SELECT traces FROM erasures WHERE session_key = ?"
-            (earlier,) = reader.sql.execute(statement, (key,)).fetchone() or (None,)
             self._traces, self.unattributed = find_traces(
-                reader, self._layout, key, row, Inventory(rows, files), stores, earlier
+                reader, self._layout, key, row, inventory, below, earlier
             )
             reader.sql.execute(_RECORD, (key, msgspec.json.encode(self._traces)))
 
@@ -67,13 +66,15 @@ class DatabaseErasure:
         return await self._storage.database.transact(partial(self._remove, names))
 
     def _trashed(self, sql: Sql) -> list[str]:
-        statement = "SELECT DISTINCT folder FROM transcripts WHERE starts_with(folder, ?)"
-        found = sql.execute(statement, (self._trash,)).fetchall()
-        return [f"{self._layout.state_dir}/{folder}" for (folder,) in found]
+        statement = "SELECT DISTINCT folder FROM transcripts WHERE folder >= ? AND folder < ?"
+        found = sql.execute(statement, range_of(self._trash)).fetchall()
+        return [self._reader.path_of(folder) for (folder,) in found]
 
     def _own_names(self, folder: str) -> list[str]:
-        names = self._reader.names(folder)
-        return [name for name in names if read_name(name).transcript in self._traces.transcripts]
+        own = self._traces.transcripts
+        stems = {name.removesuffix(".jsonl") for name in own}
+        names = {name for stem in sorted(stems) for name in self._reader.names_with(folder, stem)}
+        return sorted(name for name in names if read_name(name).transcript in own)
 
     def _remove(self, names: dict[str, list[str]], sql: Sql) -> int:
         forget_index(self._key, sql)

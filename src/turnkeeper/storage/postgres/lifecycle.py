@@ -55,7 +55,6 @@ async def read_postgres(
     async with open_database(url, disk, schema, direct_url) as database:
         storage = DatabaseStorage(config, clock, disk, database)
         async with serving(storage.rows.batcher):
-            await storage.refresh()
             yield storage
 
 
@@ -70,7 +69,6 @@ async def open_postgres(
             await storage.node.peers.join()
             async with open_services() as nursery:
                 nursery.start_soon(storage.node.lease.keep)
-                nursery.start_soon(storage.rows.keep_up)
                 nursery.start_soon(keep_vacuumed, storage.database, storage.steady_clock)
                 yield storage
         finally:

@@ -13,7 +13,6 @@ from functools import partial
 import trio
 
 from turnkeeper.errors import TurnkeeperError, WritesRefusedError
-from turnkeeper.sessions.keys import agent_of
 from turnkeeper.storage.batches import Batcher, in_halves
 from turnkeeper.storage.ownership import Correspondent, Letter, OwnershipUpdate
 from turnkeeper.storage.postgres.claims import SessionClaim
@@ -54,6 +53,10 @@ class ClusterNode:
 
     def owns(self, key: str) -> bool:
         return key in self._claims and self._claims[key].owned
+
+    def has_claim(self, key: str) -> bool:
+        """Whether the session has an actor here."""
+        return key in self._claims
 
     def is_behind(self, key: str) -> bool:
         return key in self._claims and self._claims[key].behind
@@ -120,7 +123,7 @@ class ClusterNode:
     async def commit(self, write: SessionWrite) -> WriteResult:
         """Commit a write, in one transaction with the writes that other sessions have ready."""
         key, claim = write.key, self._claim_on(write.key)
-        write.known = claim.known
+        write.known, asked_at = claim.known, self._rows.time
         write.may_claim = self._may_claim and not claim.declined
         write.may_inherit = self.lease.may_inherit
         try:
@@ -138,7 +141,7 @@ class ClusterNode:
                 self._unsettled.add(key)
             raise
         if write.patch or result.missed_row:
-            self._rows.put(key, agent_of(key), result.row_version, result.row)
+            self._rows.put(key, result.row_version, result.row, asked_at)
         if write.entering:
             claim.entered(result)
         else:
@@ -180,7 +183,6 @@ class ClusterNode:
         self._on_news(key)
 
     def _lapsed(self) -> None:
-        self._rows.doubt()
         self.peers.lapsed()
         self._unsettled.update(key for key, claim in self._claims.items() if claim.owned)
 

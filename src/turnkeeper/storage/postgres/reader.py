@@ -10,7 +10,8 @@ from typing import TypeVar
 from turnkeeper.disk import Mode, Stamp
 from turnkeeper.storage.format.layout import Layout
 from turnkeeper.storage.postgres.database import Database
-from turnkeeper.storage.sql.connection import Sql
+from turnkeeper.storage.postgres.row_queries import range_of
+from turnkeeper.storage.sql.connection import Sql, storable
 
 T = TypeVar("T")
 
@@ -20,6 +21,10 @@ _FIND = f"""SELECT name, id, coalesce(start + length(data), 0), coalesce(written
 FROM {WITH_LAST_PIECE} WHERE folder = ? AND name """
 _READ = """SELECT start, data FROM pieces WHERE transcript = ? AND start < ?
 AND start >= (SELECT max(start) FROM pieces WHERE transcript = ? AND start <= ?) ORDER BY start"""
+# Only older versions of OpenClaw began a name with a time.
+_NAMED = """SELECT name FROM transcripts WHERE folder = ? AND name >= ? AND name < ?
+UNION SELECT name FROM transcripts WHERE folder = ? AND name LIKE '____-__-__T%'
+AND strpos(name, ?) > 0"""
 _OPENINGS = """SELECT transcript, string_agg(substr(data, 1, (? - start)::int), '' ORDER BY start)
 FROM pieces WHERE transcript = ANY(?) AND start < ? GROUP BY transcript"""
 
@@ -57,6 +62,10 @@ class ChunkReader:
         """The same on every node, wherever its state directory is."""
         return path.removeprefix(self._root)
 
+    def path_of(self, stored: str) -> str:
+        """The reverse of `stored_as`."""
+        return self._root + stored
+
     @contextmanager
     def opened(self, path: str, mode: Mode) -> Iterator[int]:
         if not (stamp := self.stamp(path)):
@@ -81,6 +90,12 @@ class ChunkReader:
     def names(self, folder: str) -> list[str]:
         statement = "SELECT name FROM transcripts WHERE folder = ?"
         found = self.sql.execute(statement, (self.stored_as(folder),)).fetchall()
+        return sorted(name for (name,) in found)
+
+    def names_with(self, folder: str, session_id: str) -> list[str]:
+        """See `NameIndex`."""
+        stored, stem = self.stored_as(folder), storable(session_id)
+        found = self.sql.execute(_NAMED, (stored, *range_of(stem), stored, stem)).fetchall()
         return sorted(name for (name,) in found)
 
     def read_ahead(self, folder: str, names: Sequence[str], count: int) -> None:

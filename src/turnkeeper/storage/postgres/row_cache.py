@@ -1,103 +1,97 @@
-"""Each node's copy of the rows. Lists are served from it, once it has asked what has changed.
+"""The rows that this node has lately read or written. It hears of no other node's changes.
 
-- A row is replaced only by a higher version of it, so answers may arrive in any order.
-- Changes are found by transaction snapshot. A counter would skip some: commits are out of order.
-- A deleted row stays in the database for a while with no data, so that every node sees the
-  deletion. A node that may have missed one, or seen a fail-over, reads all the rows again.
+- A row is as new as the last `read` or commit of it here. Whoever needs a newer one reads again.
+- An answer replaces what was cached before it was asked for, even with a lower version: a fail-over
+  can take writes back. Of two answers that were on their way together, the higher version stays.
+- The cache has two generations of `GENERATION_BYTES`. When the young one is full the old one is
+  dropped, but for the rows of sessions that have an actor here.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
-import trio
-
-from turnkeeper.errors import TurnkeeperError
-from turnkeeper.sessions.keys import agent_of
+from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.batches import Batcher, in_halves
-from turnkeeper.storage.format.table import RowTable
+from turnkeeper.storage.format.patches import session_row
 from turnkeeper.storage.postgres.database import Database
-from turnkeeper.storage.postgres.vacuum import TOMBSTONE_SECONDS
-from turnkeeper.storage.sql.connection import Sql, for_each_row
+from turnkeeper.storage.postgres.row_queries import by_key
 
-_SELECT = "SELECT session_key, agent_id, version, data FROM session_rows"
-_SINCE = f"""{_SELECT} WHERE written_in >= pg_snapshot_xmin(?::pg_snapshot)
-AND NOT pg_visible_in_snapshot(written_in, ?::pg_snapshot)"""
+GENERATION_BYTES = 4 * 1024 * 1024
+_ENTRY_BYTES = 300
+"""What an entry takes besides its row's data."""
+_DECODED_ROWS = 2048
 
-_Name = tuple[str, str]
-"""A key and its agent. Old stores have keys, such as `global`, that do not name one."""
+
+class _Entry(NamedTuple):
+    version: int
+    data: bytes | None
+    stored_at: int
 
 
 class RowCache:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self.tables: defaultdict[str, RowTable] = defaultdict(lambda: RowTable({}))
-        self._versions: dict[_Name, int] = {}
-        self._deleted: dict[_Name, int] = {}
-        self._snapshot: str | None = None
-        """Which transactions had ended when we last asked."""
-        self._doubted = False
-        self.batcher = Batcher[str | None](partial(in_halves, self._refresh))
+    def __init__(self, database: Database, is_held: Callable[[str], bool]) -> None:
+        """`is_held` says whether a session's row must stay."""
+        self._database, self._is_held = database, is_held
+        self._young: dict[str, _Entry] = {}
+        self._old: dict[str, _Entry] = {}
+        self._young_bytes = 0
+        self._decoded: dict[str, Row] = {}
+        self.time = 0
+        """Counts the changes to the cache. Note it before asking the database, for `put`."""
+        self.batcher = Batcher[Collection[str]](partial(in_halves, self._read_batch))
+
+    def __len__(self) -> int:
+        return len(self._young) + len(self._old)
 
     def data(self, key: str) -> bytes | None:
-        table = self.tables.get(agent_of(key))
-        return table.rows.get(key) if table else None
+        entry = self._young.get(key) or self._old.get(key)
+        return entry.data if entry else None
 
-    def put(self, key: str, agent_id: str, version: int, data: bytes | None) -> None:
-        if version > self._versions.get(name := (key, agent_id), 0):
-            self._versions[name] = version
-            self.tables[agent_id].put(key, data)
-            if data is None:
-                self._deleted[name] = version
+    def row(self, key: str) -> Row | None:
+        """Rows that are in use are decoded once for each change."""
+        row = self._decoded.get(key)
+        if row is None and (row := session_row(self.data(key))):
+            if len(self._decoded) >= _DECODED_ROWS:
+                self._decoded.clear()
+            self._decoded[key] = row
+        return row
 
-    async def refresh(self, key: str | None = None) -> None:
-        """One row, or all."""
-        await self.batcher.submit(key)
-
-    def doubt(self) -> None:
-        """Read all rows at the next refresh: a deletion or a fail-over may have been missed."""
-        self._doubted = True
-
-    async def keep_up(self) -> None:
-        """Refresh often enough to see every deletion, and drop the versions of deleted rows."""
-        while True:
-            deleted, self._deleted = self._deleted, {}
-            await trio.sleep(TOMBSTONE_SECONDS / 10)
-            for name, version in deleted.items():
-                if self._versions.get(name) == version:
-                    del self._versions[name]
-            with suppress(TurnkeeperError):
-                await self.refresh()
-
-    async def _refresh(self, keys: list[str | None]) -> list[None]:
-        if self._doubted:
-            self._doubted, self._snapshot = False, None
-        if None in keys or self._snapshot is None:
-            since, known = self._snapshot, {} if self._snapshot else dict(self._versions)
-            self._snapshot, changed = await self._database.run(partial(_changes, since))
-            if known:
-                self._take_back(known, changed)
+    def put(self, key: str, version: int, data: bytes | None, asked_at: int) -> bytes | None:
+        """Take in the database's answer, and return the newest data that is known."""
+        cached = self._young.get(key) or self._old.get(key)
+        if cached and cached.stored_at > asked_at and cached.version > version:
+            return cached.data
+        if cached and cached.data == data:
+            data = cached.data  # An actor's copy is compared with this one by identity.
         else:
-            statement, wanted = f"{_SELECT} WHERE session_key IN ({{}})", [(k,) for k in set(keys)]
-            changed = await self._database.run(lambda sql: for_each_row(sql, statement, wanted))
-        for row in changed:
-            self.put(*row)
-        return [None] * len(keys)
+            self._decoded.pop(key, None)
+        if replaced := self._young.get(key):
+            self._young_bytes -= _size(replaced)
+        elif self._young_bytes >= GENERATION_BYTES:
+            self._drop_old()
+        self.time += 1
+        self._old.pop(key, None)
+        self._young[key] = entry = _Entry(version, data, self.time)
+        self._young_bytes += _size(entry)
+        return data
 
-    def _take_back(self, known: dict[_Name, int], everything: Sequence[Any]) -> None:
-        """Drop the cached rows and versions that the database no longer has."""
-        stored = {(key, agent_id): version for key, agent_id, version, _ in everything}
-        for (key, agent_id), version in known.items():
-            if stored.get((key, agent_id), 0) < version == self._versions.get((key, agent_id)):
-                del self._versions[key, agent_id]
-                if (key, agent_id) not in stored:
-                    self.tables[agent_id].put(key, None)
+    async def read(self, keys: Collection[str]) -> dict[str, bytes]:
+        """The stored rows of these sessions. Reads that arrive together share a statement."""
+        found: dict[str, bytes] = await self.batcher.submit(keys) if keys else {}
+        return found
+
+    async def _read_batch(self, jobs: list[Collection[str]]) -> list[dict[str, bytes]]:
+        keys, asked_at = dict.fromkeys(key for job in jobs for key in job), self.time
+        stored = await self._database.run(partial(by_key, keys))
+        rows = {key: self.put(key, *stored.get(key, (0, None)), asked_at) for key in keys}
+        return [{key: data for key in job if (data := rows[key])} for job in jobs]
+
+    def _drop_old(self) -> None:
+        held = {key: entry for key, entry in self._old.items() if self._is_held(key)}
+        self._old, self._young, self._young_bytes = held | self._young, {}, 0
+        self._decoded.clear()
 
 
-def _changes(since: str | None, sql: Sql) -> tuple[str, Sequence[Any]]:
-    """Transactions commit out of order, so a counter would skip some. A snapshot does not."""
-    (snapshot,) = sql.execute("SELECT pg_current_snapshot()::text").fetchone()
-    found = sql.execute(_SINCE, (since, since)) if since else sql.execute(_SELECT)
-    return snapshot, found.fetchall()
+def _size(entry: _Entry) -> int:
+    return _ENTRY_BYTES + len(entry.data or b"")

@@ -10,11 +10,14 @@ import re
 from psycopg.sql import Identifier, Literal
 
 from turnkeeper.errors import ConfigError, StateDirInUseError, StorageError
+from turnkeeper.storage.postgres import row_table
 from turnkeeper.storage.postgres.connection import Connection
 from turnkeeper.storage.sql import migrations
 from turnkeeper.storage.sql.connection import Sql
 
-MIGRATING, DELIVERING, LABELLING, VACUUMING, INDEXING = range(0x7475726E6B00, 0x7475726E6B05)
+MIGRATING, DELIVERING, LABELLING, VACUUMING, INDEXING, CATALOGUING = (
+    0x7475726E6B00 + number for number in range(6)
+)
 """Advisory locks."""
 DEFAULT_SCHEMA = "turnkeeper"
 
@@ -147,6 +150,8 @@ def migrate(schema: str, sql: Sql) -> None:
         require_free_names(schema, sql)
         sql.execute("CREATE TABLE turnkeeper_versions (version INTEGER PRIMARY KEY)")
     migrations.apply(sql, "postgres", version)
+    if version == 1:
+        row_table.upgrade(sql)
     for number in range(version + 1, migrations.VERSION + 1):
         sql.execute("INSERT INTO turnkeeper_versions VALUES (?)", (number,))
 

@@ -1,5 +1,6 @@
 """`Storage` on a database."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -14,15 +15,15 @@ from turnkeeper.disk import Disk
 from turnkeeper.errors import UnavailableError
 from turnkeeper.runs.record import RunRecord
 from turnkeeper.sessions.keys import agent_of
-from turnkeeper.sessions.listing import Listing, Query
+from turnkeeper.sessions.listing import Listed, Listing, Query
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.backups import notes_in_trash
 from turnkeeper.storage.format.layout import Layout, archive_path, transcript_name
 from turnkeeper.storage.format.lines import RETIRED, new_transcript
 from turnkeeper.storage.format.patches import RowPatch, session_row
-from turnkeeper.storage.format.table import RowTable, select_rows
-from turnkeeper.storage.interface import Retirement, Transcript
+from turnkeeper.storage.interface import Retirement, Transcript, Unindexed
 from turnkeeper.storage.ownership import Ownership
+from turnkeeper.storage.postgres import row_queries
 from turnkeeper.storage.postgres.chunks import Append, new_transcript_id
 from turnkeeper.storage.postgres.database import Database
 from turnkeeper.storage.postgres.erasure import DatabaseErasure
@@ -57,7 +58,7 @@ class DatabaseStorage(TranscriptReaders, SharedTables):
         self.reader = ChunkReader(database, layout := Layout(config.state_dir))
         TranscriptReaders.__init__(self, layout, self.reader)
         SharedTables.__init__(self, database.transact, SteadyClock(clock))
-        self.rows = RowCache(database)
+        self.rows = RowCache(database, lambda key: self.node.has_claim(key))
         self.usage = Ledger(clock, database.transact, database.run, lambda: self.node.save_usage())
         self.node: ClusterNode = ClusterNode(database, self.rows, self.steady_clock, self.usage)
         self.ownership: Ownership = self.node
@@ -67,33 +68,45 @@ class DatabaseStorage(TranscriptReaders, SharedTables):
     # Rows
 
     async def refresh(self, agent_id: str | None = None) -> None:
-        await self.rows.refresh()
+        """Every query asks the database."""
 
     async def refresh_row(self, key: str) -> None:
-        await self.rows.refresh(key)
+        await self.rows.read([key])
+
+    async def read_row(self, key: str) -> Row | None:
+        await self.rows.read([key])
+        return self.rows.row(key)
 
     async def read_rows(self, keys: Collection[str]) -> dict[str, bytes]:
-        await self.rows.refresh()
-        return {key: data for key in keys if (data := self.row_json(key))}
+        return await self.rows.read(keys)
 
     def row(self, key: str) -> Row | None:
-        return self.table(agent_of(key)).row(key)
+        return self.rows.row(key)
 
     def own_row(self, key: str) -> Row | None:
         data = self.node.own_row(key)
-        return self.row(key) if data is self.rows.data(key) else session_row(data)
-
-    def table(self, agent_id: str) -> RowTable:
-        return self.rows.tables.get(agent_id) or RowTable({})
-
-    def tables(self) -> Mapping[str, RowTable]:
-        return dict(self.rows.tables)
+        return self.rows.row(key) if data is self.rows.data(key) else session_row(data)
 
     def row_json(self, key: str) -> bytes | None:
         return self.rows.data(key)
 
-    def select(self, query: Query) -> Listing:
-        return select_rows(self.rows.tables, query)
+    async def select(self, query: Query) -> Listing:
+        return await self.database.run(partial(row_queries.select, query))
+
+    async def row_counts(self) -> dict[str, int]:
+        totals = Counter[str]()
+        for (agent_id, _), count in (await self.database.run(row_queries.counts)).items():
+            totals[agent_id] += count
+        return totals
+
+    async def keys_matching(self, agent_id: str, pattern: str) -> list[str]:
+        return await self.database.run(partial(row_queries.keys_matching, agent_id, pattern))
+
+    async def rows_below(self, keys: Collection[str]) -> Sequence[Listed]:
+        return await self.database.run(partial(row_queries.rows_below, keys))
+
+    async def label_holder(self, agent_id: str, label: str) -> str | None:
+        return await self.database.run(partial(row_queries.label_holder, agent_id, label))
 
     def label_owner(self, agent_id: str, label: str) -> str | None:
         return None  # Only the transaction that takes a label can tell.
@@ -177,6 +190,11 @@ class DatabaseStorage(TranscriptReaders, SharedTables):
 
     async def prepare_search(self, key: str, row: Row) -> None:
         await self.recall.update(key)
+
+    def unindexed(self) -> Unindexed:
+        from turnkeeper.storage.postgres.unindexed import DatabaseUnindexed
+
+        return DatabaseUnindexed(self)
 
     async def use_search_index(self, job: "Callable[[SearchIndex], T]", *, writes: bool) -> T:
         return await self.reader.transact(

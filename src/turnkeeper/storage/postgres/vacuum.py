@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 PAUSE_SECONDS = 2
 TOMBSTONE_SECONDS = 600
-"""How long the key of a deleted session stays, so that every node hears of the deletion."""
+"""How long the key of a deleted session stays, so that a late answer cannot revive its row."""
 
 # A node that froze half way through a statement is not idle, so no time-out frees its locks.
 _END_FROZEN = f"""SELECT pg_terminate_backend(pid) FROM nodes

@@ -26,9 +26,10 @@ from turnkeeper.runs.record import RunRecord
 from turnkeeper.runs.work import AbortOrder, Command, Compact, Navigate
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.storage.format.patches import RowPatch, read_facts
-from turnkeeper.storage.postgres import chunks
+from turnkeeper.storage.postgres import chunks, row_table
 from turnkeeper.storage.postgres.lease import IS_ALIVE
 from turnkeeper.storage.postgres.peers import Notice, announce
+from turnkeeper.storage.postgres.row_table import RowChange
 from turnkeeper.storage.postgres.schema import DELIVERING, LABELLING
 from turnkeeper.storage.sql import inbox, usage
 from turnkeeper.storage.sql.connection import Sql, for_each_row
@@ -40,9 +41,6 @@ RETURNING session_key, {_LINE}, owner IS NOT NULL AND {IS_ALIVE},
 (date_part('epoch', now()) * 1000000)::bigint"""
 _SAVE = f"""INSERT INTO sessions VALUES {{}} ON CONFLICT (session_key)
 DO UPDATE SET ({_LINE}) = (excluded.{_LINE.replace(", ", ", excluded.")})"""
-SAVE_ROWS = """INSERT INTO session_rows (session_key, agent_id, version, label, data) VALUES {}
-ON CONFLICT (session_key, agent_id) DO UPDATE SET (version, label, data, written_in)
-= (excluded.version, excluded.label, excluded.data, pg_current_xact_id())"""
 _IDENTITY = ("sessionId", "sessionFile", "sessionStartedAt", "compactionCount")
 
 
@@ -144,18 +142,13 @@ def apply_writes(
     applied = [(write, result) for write, result in allowed if not result.earlier]
     _write_runs(sql, applied, floor_ms)
     usage.write(charges, sql)
-    _write_rows(sql, applied)
+    _write_rows(sql, applied, node)
     _write_transcripts(sql, applied)
     _read_runs(sql, pairs)
     for_each_row(sql, _SAVE, [r.line() for _, r in pairs if r.line() != lines[r.key][:7]])
     if notices := [notice for pair in applied if (notice := _notice_of(*pair))]:
         announce(node, notices, sql)
     return [result for _, result in pairs]
-
-
-def row_columns(key: str, agent_id: str, version: int, row: bytes | None) -> tuple[object, ...]:
-    label = read_facts(row).label if row else None
-    return key, agent_id, version, label.encode() if label else None, row
 
 
 def _read_changed_rows(sql: Sql, pairs: _Pairs) -> None:
@@ -228,7 +221,7 @@ def _write_runs(sql: Sql, pairs: _Pairs, floor_ms: int) -> None:
             result.runs_version = result.after(result.runs_version)
 
 
-def _write_rows(sql: Sql, pairs: _Pairs) -> None:
+def _write_rows(sql: Sql, pairs: _Pairs, node: str) -> None:
     rows = []
     costs = usage.costs(sql, [write.key for write, _ in pairs if write.patch and not write.new_run])
     for write, result in pairs:
@@ -236,10 +229,11 @@ def _write_rows(sql: Sql, pairs: _Pairs) -> None:
             patch = (
                 _rebased(write.patch, result.row, write.moves) if result.missed_row else write.patch
             )
-            result.row = patch.with_cost(costs.get(write.key)).applied_to(result.row)
+            key, before = write.key, result.row
+            result.row = patch.with_cost(costs.get(key)).applied_to(before)
             result.row_version, result.has_row = result.after(result.row_version), bool(result.row)
-            rows.append(row_columns(write.key, agent_of(write.key), result.row_version, result.row))
-    for_each_row(sql, SAVE_ROWS, rows)
+            rows.append(RowChange(key, agent_of(key), result.row_version, before, result.row))
+    row_table.save(sql, rows, node)
 
 
 def _rebased(patch: RowPatch, row: bytes | None, moves: bool) -> RowPatch:

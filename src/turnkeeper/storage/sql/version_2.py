@@ -126,6 +126,56 @@ CREATE INDEX peer_mail_by_reader ON peer_mail (reader);
 -- Mail is read once, within moments, so it is not worth compressing.
 ALTER TABLE peer_mail ALTER COLUMN message SET STORAGE EXTERNAL;
 
+-- Rows are read on demand. `postgres/row_table.py` keeps these columns, counts and links.
+DROP INDEX session_rows_by_change;
+ALTER TABLE session_rows DROP COLUMN written_in;
+ALTER TABLE session_rows ALTER COLUMN session_key TYPE TEXT COLLATE "C";
+ALTER TABLE session_rows ADD COLUMN row_group TEXT;
+ALTER TABLE session_rows ADD COLUMN archived BOOLEAN;
+ALTER TABLE session_rows ADD COLUMN pinned_at BIGINT;
+ALTER TABLE session_rows ADD COLUMN updated_at BIGINT;
+ALTER TABLE session_rows ADD COLUMN searched_id TEXT;
+ALTER TABLE session_rows ADD COLUMN searched_text TEXT;
+ALTER TABLE session_rows ADD COLUMN unindexed BOOLEAN;
+CREATE INDEX session_rows_in_order
+ON session_rows (agent_id, archived, pinned_at DESC, updated_at DESC, session_key);
+CREATE INDEX session_rows_synthetic ON session_rows (agent_id, updated_at, session_key)
+WHERE row_group = 'synthetic';
+CREATE INDEX session_rows_unindexed ON session_rows (updated_at) WHERE unindexed;
+CREATE TABLE row_links (
+    link BIGINT NOT NULL,
+    session_key TEXT COLLATE "C" NOT NULL,
+    agent_id TEXT NOT NULL,
+    PRIMARY KEY (link, session_key, agent_id)
+);
+CREATE TABLE row_counts (
+    agent_id TEXT NOT NULL,
+    row_group TEXT NOT NULL,
+    share INTEGER NOT NULL,
+    total BIGINT NOT NULL,
+    PRIMARY KEY (agent_id, row_group, share)
+);
+
+-- What each transcript's first lines say. `postgres/catalogue.py` fills this in after the fact.
+ALTER TABLE transcripts ALTER COLUMN folder TYPE TEXT COLLATE "C",
+ALTER COLUMN name TYPE TEXT COLLATE "C";
+ALTER TABLE transcripts ADD COLUMN kind TEXT;
+ALTER TABLE transcripts ADD COLUMN name_link BIGINT;
+ALTER TABLE transcripts ADD COLUMN owner TEXT COLLATE "C";
+ALTER TABLE transcripts ADD COLUMN owner_kind TEXT;
+ALTER TABLE transcripts ADD COLUMN archived_at BIGINT;
+CREATE INDEX transcripts_uncatalogued ON transcripts (id) WHERE kind IS NULL;
+CREATE INDEX transcripts_by_owner ON transcripts (owner) WHERE owner IS NOT NULL;
+CREATE INDEX transcripts_archived ON transcripts (folder, owner_kind, archived_at, name)
+WHERE archived_at IS NOT NULL;
+CREATE INDEX transcripts_timed ON transcripts (folder) WHERE name LIKE '____-__-__T%';
+CREATE TABLE transcript_links (
+    link BIGINT NOT NULL,
+    transcript BIGINT NOT NULL,
+    PRIMARY KEY (link, transcript)
+);
+CREATE INDEX transcript_links_by_transcript ON transcript_links (transcript);
+
 -- The recall index is a cache. Version 1 filed staff notes in it as replies, and had no primary
 -- key for its words, which logical replication needs.
 DROP TABLE recall_words;

@@ -25,6 +25,8 @@ _RULES = (
     # Small differences
     (r"SHOW server_encoding", "SELECT 'UTF8'"),
     (r"SELECT FROM", "SELECT 1 FROM"),
+    (r"position\(\? IN data\)", "instr(data, ?)"),
+    (r"strpos", "instr"),
     (r' COLLATE "C"| FOR UPDATE( SKIP LOCKED)?', ""),
     (r"VALUES \(DEFAULT, \?, '\{\}'\)", "VALUES (NULL, ?, CAST('{}' AS BLOB))"),
     (
@@ -69,12 +71,14 @@ _SCHEMA_RULES = (
     (r"SERIAL_KEY", "INTEGER PRIMARY KEY AUTOINCREMENT"),
     (r"DEFAULT (\w+\(\))", r"DEFAULT (\1)"),
     (r" WITH \(fillfactor = \d+\)|UNLOGGED ", ""),
+    (r' COLLATE "C"', ""),
     (r"CREATE INDEX \w+ ON \w+ USING gin [^;]*;", ""),
     (r"ALTER TABLE \w+ (SET \(|ALTER COLUMN)[^;]*;", ""),
 )
 _CASCADES = """
 CREATE TRIGGER forget_pieces AFTER DELETE ON transcripts BEGIN
     DELETE FROM pieces WHERE transcript = old.id;
+    DELETE FROM transcript_links WHERE transcript = old.id;
 END;
 CREATE TRIGGER forget_recall AFTER DELETE ON recall BEGIN
     DELETE FROM recall_passages WHERE recall = old.id;

@@ -14,8 +14,8 @@ from turnkeeper.runtime.background.cron.firing import preferences_of
 from turnkeeper.runtime.background.cron.ledger import Change, Ledger
 from turnkeeper.runtime.supervision.supervisor import Supervisor
 from turnkeeper.sessions import keys
-from turnkeeper.sessions.listing import Query
 from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.interface import Storage
 
 logger = logging.getLogger(__name__)
 
@@ -25,12 +25,14 @@ REMOVED_JOBS_LOG_MS = 30 * 24 * 3600 * 1000
 
 
 async def retain(supervisor: Supervisor, ledger: Ledger) -> None:
-    """Remove expired sessions until cancelled. A sweep reads every key, so sweeps are rare."""
+    """Remove expired sessions until cancelled. A sweep reads every job's row, so it is rare."""
     pause_seconds = 0.0
     while True:
         await trio.sleep(min(max(pause_seconds, SHORTEST_PAUSE_SECONDS), LONGEST_PAUSE_SECONDS))
         try:
             pause_seconds = await _sweep(supervisor, ledger)
+        except TurnkeeperError as error:
+            logger.warning("cron.sessionRetention waits for the next sweep: %s", error)
         except Exception:  # An error that left this task would stop the runtime.
             logger.exception("Could not apply cron.sessionRetention")
 
@@ -47,18 +49,26 @@ async def _sweep(supervisor: Supervisor, ledger: Ledger) -> float:
         logger.warning("The run logs of removed jobs are kept for now: %s", error)
     if retention == math.inf:
         return soonest
-    for listed in services.storage.select(Query(key_pattern="agent:*:cron:*", limit=None)).sessions:
-        if not keys.name_of(listed.key).startswith("cron:"):
-            continue
-        if (left := _seconds_left(listed.row, retention, now_ms)) > 0:
+    storage = services.storage
+    for key in await _job_keys(storage):
+        row = await storage.read_row(key)
+        if (left := _seconds_left(row, retention, now_ms) if row else math.inf) > 0:
             soonest = min(soonest, left)
             continue
         try:
-            await supervisor.ask(listed.key, partial(_remove, ledger=ledger))
+            await supervisor.ask(key, partial(_remove, ledger=ledger))
         except TurnkeeperError as error:
             message = "%s is past cron.sessionRetention, but stays: %s"
-            logger.warning(message, listed.key, error, extra={"session_key": listed.key})
+            logger.warning(message, key, error, extra={"session_key": key})
     return soonest
+
+
+async def _job_keys(storage: Storage) -> list[str]:
+    return [
+        key
+        for agent_id in await storage.row_counts()
+        for key in await storage.keys_matching(agent_id, f"agent:{agent_id}:cron:*")
+    ]
 
 
 async def _remove(state: SessionState, ledger: Ledger) -> None:

@@ -51,11 +51,12 @@ _TAKE_UP_AGAIN = (
 )
 
 
-def plan_firing(services: Services, record: Record, run_id: str, on_schedule: bool) -> Firing:
+async def plan_firing(services: Services, record: Record, run_id: str, on_schedule: bool) -> Firing:
     """Fix where a run of the job will take place, and where its reply will go."""
     job = record.job
     key = run_key(job, services.config)
-    previous, route = services.storage.row(key) or record.preferences, route_of(services, job)
+    previous = await services.storage.read_row(key) or record.preferences
+    route = await route_of(services, job)
     return Firing(
         run_id=run_id,
         at_ms=services.clock.now_ms(),
@@ -68,18 +69,18 @@ def plan_firing(services: Services, record: Record, run_id: str, on_schedule: bo
     )
 
 
-def route_of(services: Services, job: Job) -> Inbound | None:
+async def route_of(services: Services, job: Job) -> Inbound | None:
     """Where the job's reply would go now."""
     key, delivery = home_key(job, services.config), job.delivery
     if isinstance(job.payload, SystemEvent):
         if job.wake_mode != "now":
             return None
         if delivery is None:
-            return heartbeat_route(services, key)
+            return await heartbeat_route(services, key)
     if delivery is None or delivery.mode == "none":
         return None
     address = (delivery.channel, delivery.to, delivery.account_id, delivery.thread_id)
-    return route_for(services.storage, services.config, key, *address)
+    return await route_for(services.storage, services.config, key, *address)
 
 
 async def carry_out(
@@ -102,7 +103,7 @@ async def carry_out(
                 await trio.sleep(RETRY_SECONDS)
                 continue
             outcome = failure(error)
-        row = services.storage.row(firing.session_key)
+        row = await services.storage.read_row(firing.session_key)
         finish = partial(
             finished,
             run_id=firing.run_id,
@@ -130,7 +131,7 @@ async def _outcome(
     if isinstance(job.payload, SystemEvent) and job.wake_mode == "now":
         if not firing.submitted:
             await session.submit(request, f"{run_id}:event")
-        request = replace(wake_request(services, key), origin="cron")
+        request = replace(await wake_request(services, key), origin="cron")
     run = await session.submit(request := replace(request, route=firing.route), run_id)
     await ledger.change(job.id, partial(submitted, run_id=run_id))
     queued.set()
@@ -180,6 +181,6 @@ async def _start_afresh(state: SessionState, firing: Firing) -> None:
         # A reset would keep the row's unknown fields, in which OpenClaw stores privileges.
         await transcripts.move(state, None, "delete", "deleted")
     if label := row.label:
-        holder = storage.label_owner(agent_id, label) or storage.table(agent_id).labels.get(label)
+        holder = await storage.label_holder(agent_id, label)
         row = row if holder in (None, state.key) else replace(row, label=None)
     await transcripts.move(state, row, "reset" if state.row else "create", "deleted")

@@ -116,7 +116,7 @@ class Cron:
         matching = query.select(await self._ledger.jobs(), self._config.default_agent_id)
         limit = query.limit or max(len(matching), 1)
         jobs = matching[query.offset : query.offset + limit]
-        previews = {job.id: self._preview(job) for job in jobs}
+        previews = {job.id: await self._preview(job) for job in jobs}
         return JobPage(*paging(len(matching), query.offset, limit), jobs, previews)
 
     async def run(self, job_id: str, mode: Literal["force", "due"] = "force") -> Launch:
@@ -240,19 +240,26 @@ class Cron:
         """Returns the id of the run, if this call was the one that claimed it."""
         record = await self._ledger.find(job_id)
         run_id = record and (forced_id or due_run_id(record.job, self._clock.now_ms()))
-        if not run_id:
+        if not (record and run_id):
             return None
         has_run = await self._storage.cron.is_logged(run_id)
+        firing, seen = await plan_firing(self._services, record, run_id, not forced_id), [record]
 
-        def decide(record: Record) -> Change | None:
+        def decide(stored: Record) -> Change | None:
             now_ms, zone = self._clock.now_ms(), self._clock.zone
-            if record.firing or run_id != (forced_id or due_run_id(record.job, now_ms)):
+            seen.append(stored)
+            if stored != record or stored.firing:
+                return None
+            if run_id != (forced_id or due_run_id(stored.job, now_ms)):
                 return None
             if has_run:  # The clock was set back, and this time has come round again.
-                return Change(rescheduled(record, now_ms, zone))
-            return claimed(record, plan_firing(self._services, record, run_id, not forced_id), zone)
+                return Change(rescheduled(stored, now_ms, zone))
+            return claimed(stored, firing, zone)
 
-        return run_id if await self._ledger.change(job_id, decide) and not has_run else None
+        if await self._ledger.change(job_id, decide):
+            return None if has_run else run_id
+        # The firing was planned for a job that has changed since.
+        return await self._claim(job_id, forced_id) if seen[-1] != record else None
 
     def _after_set_back(self, record: Record) -> Change | None:
         """Schedule a job again if it was last scheduled by a clock that ran ahead."""
@@ -263,8 +270,8 @@ class Cron:
             return Change(replace(record, job=replace(record.job, updated_at_ms=now_ms)))
         return Change(rescheduled(record, now_ms, self._clock.zone))
 
-    def _preview(self, job: Job) -> DeliveryPreview:
-        if route := route_of(self._services, job):
+    async def _preview(self, job: Job) -> DeliveryPreview:
+        if route := await route_of(self._services, job):
             return DeliveryPreview(f"announce -> {route.channel}:{route.peer}", "routed")
         if job.delivery and job.delivery.mode == "announce":
             return DeliveryPreview("announce -> nowhere", NO_ROUTE)

@@ -40,7 +40,7 @@ class _Watch:
 
     def __init__(self) -> None:
         self.counted: set[str] = set()
-        """The keys that count towards `maxEntries`."""
+        """The keys that count towards `maxEntries`, unless storage counts them."""
         self.ages_checked_at: int | None = None
 
 
@@ -83,7 +83,8 @@ class Maintenance:
                 busy = await self._busy() | active_keys(active_key, self._config, agent_id)
                 now_ms = self._services.clock.now_ms()
                 occasion = Occasion(now_ms=now_ms, busy=busy, fix_missing=fix_missing)
-                sweep = await self._sweep(agent_id, occasion, mode == "enforce" and not dry_run)
+                apply = mode == "enforce" and not dry_run
+                sweep = await self._sweep(agent_id, self._survey_of(agent_id), occasion, apply)
             reports.append(sweep.report(mode, dry_run=dry_run))
         return reports
 
@@ -126,33 +127,47 @@ class Maintenance:
         period_ms = min(limits.shortest_age_ms / 10, LONGEST_PERIOD_MS)
         checked_at = watch.ages_checked_at
         is_time = checked_at is None or abs(wall_ms - checked_at) >= period_ms
+        if (capped := await survey.count_capped(limits)) is None:
+            capped = len(watch.counted)
+        else:
+            watch.counted = set()
         if mode == "warn" and not is_time:
             return
         with_files = bool(limits.max_bytes and await survey.used_bytes() > limits.max_bytes)
         if is_time:
             watch.ages_checked_at, oldest = wall_ms, await survey.oldest_archive()
             with_files |= oldest is not None and now_ms - oldest > limits.shortest_age_ms
-        if not (is_time or with_files or len(watch.counted) >= limits.high_water):
+        if not (is_time or with_files or capped >= limits.high_water):
             return
         watch.counted = set()  # Writes during the pass are added to what it finds.
-        occasion = Occasion(now_ms=now_ms, busy=await self._busy(), on_demand=False)
-        sweep = await self._sweep(agent_id, occasion, mode == "enforce", with_files)
+        rows = files = 0
+        while True:
+            occasion = Occasion(now_ms=now_ms, busy=await self._busy(), on_demand=False)
+            sweep = await self._sweep(agent_id, survey, occasion, mode == "enforce", with_files)
+            rows, files = rows + len(sweep.plan.rows), files + len(sweep.plan.files)
+            if not (sweep.has_more and mode == "enforce"):
+                break
         sweep.plan.counted |= watch.counted
         watch.counted = sweep.plan.counted
-        if mode == "warn" and (sweep.plan.rows or sweep.plan.files):
+        if mode == "warn" and (rows or files):
             logger.warning(
-                "Maintenance is in warn mode. It would remove %d row(s) and %d file(s) of agent "
+                "Maintenance is in warn mode. It would remove %s%d row(s) and %d file(s) of agent "
                 "%s; to list them, run: turnkeeper sessions cleanup --dry-run",
-                len(sweep.plan.rows),
-                len(sweep.plan.files),
+                "at least " if sweep.has_more else "",
+                rows,
+                files,
                 agent_id,
             )
 
     async def _sweep(
-        self, agent_id: str, occasion: Occasion, apply: bool, with_files: bool = True
+        self,
+        agent_id: str,
+        survey: Survey,
+        occasion: Occasion,
+        apply: bool,
+        with_files: bool = True,
     ) -> Sweep:
         await self._services.storage.refresh(agent_id)
-        survey = self._survey_of(agent_id)
         sweep = Sweep(agent_id, survey, self._limits)
         await sweep.prepare(occasion, with_files=with_files)
         if apply:

@@ -12,7 +12,7 @@ from turnkeeper.errors import InvalidRequestError
 from turnkeeper.sessions.inventory import Inventory, StoredRow
 from turnkeeper.sessions.keys import canonical_key
 from turnkeeper.sessions.limits import Limits
-from turnkeeper.sessions.maintenance import Occasion, Plan, Reason, plan_cleanup
+from turnkeeper.sessions.maintenance import Occasion, Plan, Reason, plan_cleanup, shared_transcripts
 from turnkeeper.storage.interface import Survey
 
 Mode = Literal["enforce", "warn"]
@@ -84,19 +84,17 @@ class Sweep:
         self.plan = Plan()
 
     async def prepare(self, occasion: Occasion, *, with_files: bool = True) -> None:
-        survey = self._survey
-        if with_files:
-            inventory = Inventory(await survey.rows(), await survey.files(), await survey.lent())
-            await self._plan(inventory, occasion)
-            return
-        # The other rows matter only once one is to go, for they may share its transcript.
-        await self._plan(Inventory(await survey.rows(self._limits.applies_to)), occasion)
-        if self.plan.rows:
-            await self._plan(Inventory(await survey.rows()), occasion)
+        survey, limits = self._survey, self._limits
+        self._inventory = inventory = await survey.due(limits, occasion, with_files)
+        self.plan = plan = await survey.off_loop(partial(plan_cleanup, inventory, limits, occasion))
+        if plan.rows and not with_files:  # Rows that no limit applies to may share a transcript.
+            rows = await survey.rows_naming({row.transcript for row, _ in plan.rows})
+            plan.shared = await survey.off_loop(partial(shared_transcripts, rows))
 
-    async def _plan(self, inventory: Inventory, occasion: Occasion) -> None:
-        job = partial(plan_cleanup, inventory, self._limits, occasion)
-        self._inventory, self.plan = inventory, await self._survey.off_loop(job)
+    @property
+    def has_more(self) -> bool:
+        """Whether another sweep with the same survey may find more to remove."""
+        return self._inventory.has_more
 
     async def carry_out(self, writer: RowWriter) -> None:
         """Apply the plan, and take out of it whatever had to be passed over."""
@@ -108,7 +106,8 @@ class Sweep:
         if plan.files:
             # A new transcript is written before its row, so for a moment it looks like an orphan.
             await writer.settle({file.owner for file, _ in plan.files if file.owner})
-            now = Inventory(await survey.rows(), self._inventory.files, self._inventory.lent)
+            files, lent = self._inventory.files, self._inventory.lent
+            now = Inventory(await survey.rows_naming({f.transcript for f in files}), files, lent)
             in_use = await survey.off_loop(now.references)
             plan.files = [removal for removal in plan.files if removal[0] not in in_use]
             retired = {row.transcript for row, _ in plan.rows}
@@ -118,7 +117,7 @@ class Sweep:
     def report(self, mode: Mode, *, dry_run: bool) -> Report:
         plan, applied, age_ms = self.plan, self._applied, self._limits.age.ms
         reasons = Counter(reason for _, reason in plan.rows)
-        before = len(self._inventory.rows)
+        before = len(self._inventory.rows) + self._inventory.other_rows
         expired = [file.size for file, reason in plan.files if reason == "age"]
         return Report(
             agent_id=self._agent_id,
