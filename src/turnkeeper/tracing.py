@@ -101,7 +101,10 @@ def open_span(
                 span.set_attribute("turnkeeper.cancelled", True)
                 raise
             except Exception as error:
-                mark_failed(span, kind_of(error))
+                if (kind := kind_of(error)) == "aborted":
+                    span.set_attribute("turnkeeper.cancelled", True)
+                else:
+                    mark_failed(span, kind)
                 raise
     finally:
         _caller.reset(token)

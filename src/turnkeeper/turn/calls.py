@@ -11,9 +11,10 @@ Invariants:
 - After a crash, a call that may have started is made again only if its tool is `idempotent`.
 """
 
+import logging
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -35,7 +36,6 @@ from turnkeeper.runs.waits import (
     pending_text,
     wait_id_of,
 )
-from turnkeeper.tasks import open_services
 from turnkeeper.tools.approval import approver_of
 from turnkeeper.tools.context import ToolContext, ToolProgress
 from turnkeeper.tools.results import ToolResult
@@ -43,6 +43,8 @@ from turnkeeper.tools.tool import Arguments, Tool
 from turnkeeper.transcript.messages import AssistantMessage, Text, ToolCall, ToolResultMessage
 from turnkeeper.transcript.stand_ins import UNKNOWN_OUTCOME
 from turnkeeper.turn.spans import tool_span
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -227,8 +229,12 @@ class Caller(msgspec.Struct, frozen=True):
         seconds = None  # Of the tool alone, without the storing of its result.
         try:
             with tool_span(tool, call, context) as end:
-                async with _open_reports(partial(self.on_progress, call)) as report:
-                    result = await tool.run(arguments, replace(context, on_progress=report))
+                reports = _Reports(partial(self.on_progress, call))
+                try:
+                    result = await tool.run(arguments, replace(context, on_progress=reports.add))
+                finally:
+                    reports.is_open = False
+                reports.show_waiting()
                 end(result)
             seconds = trio.current_time() - began
             return await store(result)
@@ -294,33 +300,38 @@ def _use_of(checked: _Checked) -> ToolUse:
     )
 
 
-@asynccontextmanager
-async def _open_reports(
-    show: Callable[[ToolProgress], None],
-) -> AsyncIterator[Callable[[ToolProgress], None]]:
-    """A function that any thread may report to. A flood is thinned, and keeps its latest report."""
-    waiting = deque[ToolProgress](maxlen=_REPORTS_AT_ONCE)
-    token, (waker, woken) = trio.lowlevel.current_trio_token(), trio.open_memory_channel[None](1)
+class _Reports:
+    """A tool's reports of progress, from any thread. A flood is thinned, and keeps its latest.
 
-    def wake() -> None:
-        with suppress(trio.WouldBlock):
-            waker.send_nowait(None)
+    Most tools never report, so there is no task until one has.
+    """
 
-    def report(progress: ToolProgress) -> None:
-        waiting.append(progress)
+    def __init__(self, show: Callable[[ToolProgress], None]) -> None:
+        self._show, self._token = show, trio.lowlevel.current_trio_token()
+        self._waiting = deque[ToolProgress](maxlen=_REPORTS_AT_ONCE)
+        self._is_showing = False
+        self.is_open = True
+
+    def add(self, progress: ToolProgress) -> None:
+        self._waiting.append(progress)
         with suppress(trio.RunFinishedError):
-            token.run_sync_soon(wake, idempotent=True)
+            self._token.run_sync_soon(self._start_showing, idempotent=True)
 
-    def show_waiting() -> None:
-        for _ in range(len(waiting)):
-            show(waiting.popleft())
+    def show_waiting(self) -> None:
+        for _ in range(len(self._waiting)):
+            self._show(self._waiting.popleft())
 
-    async def pass_on() -> None:
-        async for _ in woken:
-            show_waiting()
-            await trio.sleep(_PROGRESS_SECONDS)
+    def _start_showing(self) -> None:
+        if self.is_open and not self._is_showing:
+            self._is_showing = True
+            trio.lowlevel.spawn_system_task(self._keep_showing)
 
-    async with open_services() as nursery:
-        nursery.start_soon(pass_on)
-        yield report
-    show_waiting()
+    async def _keep_showing(self) -> None:
+        """This ends within `_PROGRESS_SECONDS` of the tool, and shows nothing after it."""
+        try:
+            while self.is_open and self._waiting:
+                self.show_waiting()
+                await trio.sleep(_PROGRESS_SECONDS)
+        except Exception:  # Raised from a system task, it would end the loop.
+            logger.exception("A tool's progress could not be shown")
+        self._is_showing = False

@@ -36,7 +36,10 @@ class Setback(msgspec.Struct, frozen=True):
 
 
 class ActiveTurn(Child):
-    """The work on the run at the head of the queue, until that run's outcome is committed."""
+    """The work on the run at the head of the queue, until that run's outcome is committed.
+
+    Three things cancel its one `scope`: dismissal, its time limit, and a pause.
+    """
 
     def __init__(self, leader: LiveRun, slot: Slot) -> None:
         super().__init__()
@@ -63,6 +66,14 @@ class ActiveTurn(Child):
         """The calls that have failed since the turn last stored a message."""
         self.until_paused: set[trio.CancelScope] = set()
         """The scopes in which the turn waits for a model or a sub-agent. A pause cancels them."""
+        self.was_paused = False
+        """Whether it was a pause that cancelled `scope`."""
+
+    def pause(self) -> None:
+        """A person has taken over. A tool that is running is left to finish."""
+        self.was_paused |= self.scope in self.until_paused
+        for scope in self.until_paused:
+            scope.cancel()
 
     @contextmanager
     def unless_paused(self) -> Iterator[trio.CancelScope]:

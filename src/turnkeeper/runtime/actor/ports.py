@@ -1,8 +1,8 @@
 """All that a child task may do to its session.
 
-A child reads through its port at any time. Each method that changes something posts a step to the
-actor and waits for it, so the actor stays the only writer. Waiting for the write lock or for room
-on the disk happens in the child, between steps, and so never keeps the actor from an abort.
+A child reads through its port at any time. Each method that changes something is a step, which the
+actor's mailbox puts in line with all others. Waiting for the write lock or for room on the disk
+happens in the child, between steps, and so never keeps the actor from an abort.
 """
 
 from collections.abc import Awaitable, Callable, Mapping
@@ -46,25 +46,28 @@ class _Port:
         self.scope = child.scope
         """The child's task runs inside this, which dismissal cancels."""
 
-    async def ask(self, step: Callable[[], Awaitable[T]]) -> T:
-        """Have the actor take `step`. Raises `RunAbortedError` if the child has been dismissed."""
+    async def ask(self, step: Callable[[], Awaitable[T]], *, in_scope: bool = True) -> T:
+        """Take `step` as one of the actor's. Raises `RunAbortedError` if the child was dismissed.
 
-        async def unless_dismissed() -> T:
+        `in_scope` is false once the child's task has left `scope`.
+        """
+
+        def unless_dismissed() -> Awaitable[T]:
             if self._child.dismissed:
                 raise RunAbortedError
-            return await step()
+            return step()
 
-        return await self._state.mailbox.post(unless_dismissed, urgent=True).wait()
+        return await self._state.mailbox.take(unless_dismissed, shield=in_scope)
 
-    async def _write(self, step: Callable[[], Awaitable[T]]) -> T:
+    async def _write(self, step: Callable[[], Awaitable[T]], *, in_scope: bool = True) -> T:
         """`ask`, again and again while the transcript is locked or storage has no room."""
         while True:
             try:
                 try:
-                    return await self.ask(step)
+                    return await self.ask(step, in_scope=in_scope)
                 except SessionBusyError:
                     pass
-                return await self._state.when_unlocked(partial(self.ask, step))
+                return await self._state.when_unlocked(partial(self.ask, step, in_scope=in_scope))
             except WritesRefusedError:
                 await trio.sleep(REFUSED_PAUSE_SECONDS)
 
@@ -143,10 +146,9 @@ class TurnPort(_Port):
             self._state.mailbox.wake(self._queue.release_lock_if_idle)
 
     async def take_slot(self) -> None:
-        """Also read what other writers have appended meanwhile."""
-        if not self.turn.slot.is_held:
-            await self.turn.slot.take()
-            await self.lock()
+        """After `give_up_slot`. Also read what other writers have appended meanwhile."""
+        await self.turn.slot.take()
+        await self.lock()
 
     async def lock(self) -> None:
         await self._write(lambda: self._state.writer.transcript.lock())
@@ -177,7 +179,7 @@ class TurnPort(_Port):
         row_changes: Mapping[str, Any] | None = None,
         afterwards: Callable[[], None] | None = None,
     ) -> None:
-        """End the turn, which dismisses its task. The actor calls `afterwards` after the commit."""
+        """End the turn, from outside its `scope`. `afterwards` is called in the same step."""
 
         async def step() -> None:
             await self._queue.finish(self.turn, outcome, reply, row_changes)
@@ -185,10 +187,12 @@ class TurnPort(_Port):
             if afterwards:
                 afterwards()
 
-        await self._write(step)
+        await self._write(step, in_scope=False)
 
     async def fail(self, error: Exception) -> None:
         """End the turn with an error. If the commit fails, the actor's loop repeats it."""
+        if self.turn.dismissed:
+            return
         outcome, closing = outcomes.failure(error, self.turn.progress.usage), None
         if asks_for_a_reply(self.run.work) and not isinstance(error, SessionBusyError):
             now = self.session.clock.now_ms()

@@ -1,7 +1,7 @@
 """What one session's actor owns.
 
 The actor takes *steps*, short async functions of this state, from its mailbox one at a time. Only
-steps change the state. The child tasks never see it: they get a port, whose methods post steps.
+steps change the state. The child tasks never see it: they get a port, whose methods are steps.
 """
 
 from collections.abc import Awaitable, Callable
@@ -66,8 +66,7 @@ class SessionState(SessionView):
     def stop_models_if_paused(self) -> None:
         """A tool that is running is left to finish, and the turn ends after it."""
         if (turn := self.queue.turn) and is_paused(self.row):
-            for scope in turn.until_paused:
-                scope.cancel()
+            turn.pause()
 
     def stop_compaction(self) -> None:
         if self.compaction:

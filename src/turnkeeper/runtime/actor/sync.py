@@ -159,5 +159,10 @@ def _row_has_left(state: SessionState) -> bool:
     row, opened_for = state.row, state.writer.opened_for
     if opened_for is None:
         return row is None and any(not isinstance(run.work, AbortOrder) for run in state.queue)
+    if row and (row.session_id, row.session_file) == (
+        opened_for.session_id,
+        opened_for.session_file,
+    ):
+        return False
     place = partial(state.storage.located, state.key)
     return row is None or place(row).session_file != place(opened_for).session_file

@@ -1,8 +1,16 @@
-"""The steps that wait for one session's actor. Each is a short async function."""
+"""The steps that wait for one session's actor. Each is a short async function.
+
+- Steps are taken one at a time, in the order that they came.
+- The actor's own task takes them, but for `take`: while the actor sleeps, a child task takes its
+  step itself, which saves two task switches. The actor takes no other step until that one is over.
+- Whichever task takes a step, a child's cancellation does not cut it short, an error that nobody
+  foresaw crashes the actor, and a step that came meanwhile starts before the child goes on.
+"""
 
 import math
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
 import trio
 
@@ -21,6 +29,9 @@ class Mailbox:
         self._steps: list[tuple[Callable[[], Awaitable[Any]], Answer[Any]]] = []
         self._reader = trio.lowlevel.ParkingLot()
         self._closed: TurnkeeperError | None = None
+        self._may_sleep_on: Callable[[float], bool] = lambda deadline: False
+        self._deadline = math.inf
+        self._child_has_a_step = False
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -43,14 +54,50 @@ class Mailbox:
             return refused
         return self.post(step, urgent=True)
 
-    async def wait(self, deadline: float) -> bool:
-        """Whether there is mail, by the deadline."""
-        while not self._steps and trio.current_time() < deadline:
-            if deadline < self._alarm_at:
+    async def take(self, step: Callable[[], Awaitable[T]], *, shield: bool = True) -> T:
+        """Return the result of a child's urgent step.
+
+        A child needs no `shield` where only the end of the actor itself can cancel it.
+        """
+        if self._steps or self._child_has_a_step or not self._reader:
+            return await self.post(step, urgent=True).wait()
+        self._child_has_a_step, failure = True, None
+        try:
+            if shield:
+                with trio.CancelScope(shield=True):
+                    result = await step()
+            else:
+                result = await step()
+        except Exception as error:
+            failure = self._post_first(partial(_raise, error))
+        finally:
+            self._child_has_a_step = False
+        if failure:
+            await failure.wait()
+        elif self._steps:  # One of them may be an abort.
+            await self._post_first(_do_nothing).wait()
+        elif trio.current_time() >= self._deadline or not self._may_sleep_on(self._deadline):
+            self._post_first(_do_nothing)
+        return result
+
+    async def wait(self, deadline: float, may_sleep_on: Callable[[float], bool]) -> bool:
+        """Whether there is mail, by the deadline.
+
+        After a step that a child has taken, `may_sleep_on(deadline)` says whether the actor still
+        has nothing to do until then. If it has, it gets an empty step.
+        """
+        self._deadline, self._may_sleep_on = deadline, may_sleep_on
+        while self._child_has_a_step or (not self._steps and trio.current_time() < deadline):
+            if deadline < self._alarm_at and trio.current_time() < deadline:
                 self._alarm_at = deadline
                 self._alarms.set(deadline, self._ring)
             await self._reader.park()
         return bool(self._steps)
+
+    def _post_first(self, step: Callable[[], Awaitable[T]]) -> Answer[T]:
+        answer = self.post(step, urgent=True)
+        self._steps.insert(0, self._steps.pop())
+        return answer
 
     def _ring(self) -> None:
         if self._alarm_at <= trio.current_time():  # Or else an earlier alarm took its place.
@@ -75,3 +122,11 @@ class Mailbox:
         self._closed = error
         while self._steps:
             self._steps.pop(0)[1].fail(error)
+
+
+async def _do_nothing() -> None:
+    return
+
+
+async def _raise(error: Exception) -> NoReturn:
+    raise error

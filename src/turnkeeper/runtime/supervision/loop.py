@@ -8,6 +8,7 @@ retires the actor once it is idle.
 import logging
 import math
 from collections.abc import Callable
+from functools import partial
 
 import trio
 
@@ -31,17 +32,18 @@ async def run_actor(state: SessionState, retire: Callable[[], None], *, has_cras
     An actor that has crashed, or has read its transcript, stays for `IDLE_SECONDS`: to keep the
     count of its crashes, or to save reading it again. One that only patched a row leaves at once.
     """
-    stays = has_crashed
+    stays, may_sleep_on = has_crashed, partial(_may_sleep_on, state)
     try:
         async with trio.open_nursery() as state.nursery:
             while True:
                 await _move_on(state)
                 stays |= state.writer.opened_for is not None
                 now, lock_deadline = trio.current_time(), _lock_deadline(state)
+                deadline = min(now + _patience(state, stays), lock_deadline)
                 if now >= lock_deadline:
                     logger.warning("%s held its write lock for maxHoldMs; releasing it", state.key)
                     await state.writer.release()
-                elif await state.mailbox.wait(min(now + _patience(state, stays), lock_deadline)):
+                elif await state.mailbox.wait(deadline, may_sleep_on):
                     await state.mailbox.deliver()
                 elif not (state.queue or state.nursery.child_tasks):
                     return retire()
@@ -59,6 +61,14 @@ def _patience(state: SessionState, stays: bool) -> float:
     if state.writer.holds_attachments:
         return IDLE_SECONDS_WITH_ATTACHMENTS
     return IDLE_SECONDS if (stays and state.expects_more) or state.nursery.child_tasks else 0
+
+
+def _may_sleep_on(state: SessionState, deadline: float) -> bool:
+    """Whether a turn is simply going on, so that the loop has nothing to do before `deadline`."""
+    queue = state.queue
+    if not queue.turn or queue.is_ending or is_out_of_step(state):
+        return False
+    return deadline <= _lock_deadline(state)
 
 
 def _waits_for_storage(state: SessionState) -> bool:

@@ -52,9 +52,8 @@ class SessionTurnHost(TurnHost):
         self._after_tools = False
         self._calling: AssistantMessage | None = None
         """The message whose tool calls are running."""
+        self._calls_left = 0
         self._fallback_overflows = 0
-        self.pause = trio.CancelScope()
-        """`answer` runs inside this. A take-over cancels it, but never while a tool runs."""
 
     @property
     def caller(self) -> Caller:
@@ -78,11 +77,12 @@ class SessionTurnHost(TurnHost):
 
     async def before_call(self, model: ModelInfo) -> None:
         port, self._calling = self._port, None
-        self._turn.until_paused.add(self.pause)
+        self._turn.until_paused.add(port.scope)
         if is_paused(self._session.row):
-            self.pause.cancel()
+            self._turn.pause()
             await trio.lowlevel.checkpoint()
-        await port.take_slot()
+        if not self._turn.slot.is_held:
+            await port.take_slot()
         if (compaction := port.compactions.under_way) and compaction.has_summary:
             await self.compactor.catch_up()
         await port.take_in_steering()
@@ -113,8 +113,9 @@ class SessionTurnHost(TurnHost):
         self, message: AssistantMessage | ToolResultMessage, entry_id: str | None = None
     ) -> None:
         session, run_id = self._session, self._run.id
-        self._turn.until_paused.discard(self.pause)
+        self._turn.until_paused.discard(self._port.scope)
         await trio.lowlevel.checkpoint_if_cancelled()
+        self._calls_left -= isinstance(message, ToolResultMessage)
         entry = Entry("message", entry_id or session.clock.new_id(), run_id=run_id, message=message)
         await self._port.append(entry)
         self._turn.between_calls.set()
@@ -131,7 +132,7 @@ class SessionTurnHost(TurnHost):
         session = self._session
         for call in message.tool_calls:
             session.publish(ToolStarted(session.key, self._run.id, call))
-        self._make_way_if_slow(message)
+        self._make_way_if_slow(message, len(message.tool_calls))
 
     def unanswered_calls(self) -> list[ToolCall]:
         """The calls of this run's last message that a crash left with no result."""
@@ -153,7 +154,7 @@ class SessionTurnHost(TurnHost):
 
     async def resume_calls(self) -> None:
         if unanswered := self.unanswered_calls():
-            self._make_way_if_slow(message := self._turn.progress.messages[-1])
+            self._make_way_if_slow(message := self._turn.progress.messages[-1], len(unanswered))
             await self.caller.resume(message, unanswered)
 
     async def open_wait(self, call: WaitingCall) -> Wait:
@@ -191,14 +192,14 @@ class SessionTurnHost(TurnHost):
         self.fallback_cause = self.fallback_cause or str(error)
         session.publish(FellBack(session.key, self._run.id, ref, error.kind, str(error)))
 
-    def _make_way_if_slow(self, message: AssistantMessage) -> None:
-        self._calling = message
+    def _make_way_if_slow(self, message: AssistantMessage, calls: int) -> None:
+        self._calling, self._calls_left = message, calls
         slow_at = trio.current_time() + SLOW_TOOL_SECONDS
         self._session.services.alarms.set(slow_at, partial(self._make_way, message))
 
     def _make_way(self, message: AssistantMessage) -> None:
         """A slow tool may be waiting for another session, which needs a slot of its own."""
-        if self._calling is message:
+        if self._calling is message and self._calls_left:  # A slow disk is no reason.
             self._port.give_up_slot()
 
     async def _precheck(self, model: ModelInfo) -> None:

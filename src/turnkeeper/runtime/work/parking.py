@@ -29,15 +29,12 @@ LONGEST_REST_SECONDS = 60
 
 
 async def outlast_outages(
-    port: TurnPort,
-    models: Sequence[Model],
-    attempt: Callable[[], Awaitable[T]],
-    time_limit: trio.CancelScope,
+    port: TurnPort, models: Sequence[Model], attempt: Callable[[], Awaitable[T]]
 ) -> T:
     """Return what `attempt` returns, and park the run whenever it fails for an outage.
 
-    `attempt` must carry on from what is stored. `time_limit` is the turn's, and is moved back by
-    the time spent parked unless the caller set it.
+    `attempt` must carry on from what is stored. The turn's time limit is moved back by the
+    time spent parked unless the caller set it.
     """
     session, outages = port.session, port.session.services.outages
     for round_number in count():
@@ -61,14 +58,12 @@ async def outlast_outages(
             port.give_up_slot()
             await trio.sleep(rest_seconds)
         elif not _was_cut_short(failed, models):
-            await _park(port, outage, until_ms, rest_seconds, time_limit)
+            await _park(port, outage, until_ms, rest_seconds)
     raise AssertionError("unreachable")
 
 
-async def _park(
-    port: TurnPort, outage: Outage, until_ms: int, rest_seconds: float, time_limit: trio.CancelScope
-) -> None:
-    session = port.session
+async def _park(port: TurnPort, outage: Outage, until_ms: int, rest_seconds: float) -> None:
+    session, time_limit = port.session, port.scope
     time_left = time_limit.deadline - trio.current_time()
     if own_limit := port.run.request.timeout_seconds is None:
         time_limit.deadline = math.inf

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 
 import trio
@@ -38,9 +38,7 @@ STOP_SECONDS = 10
 
 
 async def while_parent_runs(port: TurnPort, work: Callable[[], Awaitable[T]]) -> T:
-    """Return what `work` returns. A child's run is aborted as soon as its parent's has ended."""
-    if not port.run.request.parents:
-        return await work()
+    """Return what a child's `work` returns. Its run is aborted as soon as its parent's ends."""
     parent = await _patiently(port.relatives.find_parent)
 
     async def follow() -> None:
@@ -59,11 +57,14 @@ async def while_parent_runs(port: TurnPort, work: Callable[[], Awaitable[T]]) ->
 class Delegation:
     """The sub-agent calls of one turn. While any child is parked, so is the turn's own run."""
 
-    def __init__(self, port: TurnPort, time_limit: trio.CancelScope) -> None:
-        self._port, self._time_limit = port, time_limit
+    def __init__(self, port: TurnPort) -> None:
+        self._port = port
         self._parked: dict[str, RunParked] = {}
         """By the key of each child that waits for a model."""
-        self._time_stopped = ExitStack()
+
+    @cached_property
+    def _time_stopped(self) -> ExitStack:
+        return ExitStack()
 
     def bind(self, turn: TurnSpec) -> TurnSpec:
         """`turn`, with each sub-agent's tool made to call a child of this run."""
@@ -152,7 +153,7 @@ class Delegation:
         if not self._parked:
             self._time_stopped.close()
         elif not was_parked and port.run.request.timeout_seconds is None:
-            self._time_stopped.enter_context(time_stopped(self._time_limit))
+            self._time_stopped.enter_context(time_stopped(port.scope))
         await port.park_with(next(iter(self._parked.values()), None))
 
     async def _stop(self, key: str, run_id: str) -> Outcome:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from turnkeeper.compaction.budget import budget_for
 from turnkeeper.compaction.job import NothingToCompactError
 from turnkeeper.compaction.pace import read_through
-from turnkeeper.errors import ConfigError, RunFailedError, TurnkeeperError
+from turnkeeper.errors import ConfigError, RunAbortedError, RunFailedError, TurnkeeperError
 from turnkeeper.runs.record import Outcome
 from turnkeeper.runs.work import Compact, FollowUp, Navigate
 from turnkeeper.runtime.actor.outcomes import PAUSED, outcome_of
@@ -53,67 +53,76 @@ class _Result(msgspec.Struct, frozen=True):
 
 async def take_turn(port: TurnPort) -> None:
     """Work until the run has ended, or until the actor dismisses this task."""
-    key, run = port.session.key, port.run
-    work_for(key, run.id)
-    with port.scope:
-        try:
-            result = await while_parent_runs(port, partial(_work_in_a_span, port))
-            await port.finish(result.outcome, result.reply, result.row_changes, result.afterwards)
-        except Exception as error:
-            if not isinstance(error, TurnkeeperError):
-                logger.exception("A turn of %s failed", key)
-            elif not port.turn.dismissed:
-                logger.info("Run %r of %s failed: %s", run.id, key, error)
-            await port.fail(error)
-
-
-async def _work_in_a_span(port: TurnPort) -> _Result:
     session, run = port.session, port.run
-    if not run.request.respond:
-        return await _work_in_a_slot(port)
-    with run_span(session.key, session.agent_id, run.id, run.request) as end:
-        result = await _work_in_a_slot(port)
-        end(result.outcome)
+    work_for(session.key, run.id)
+    try:
+        if run.request.respond:
+            with run_span(session.key, session.agent_id, run.id, run.request) as end:
+                result = await _work_until_stopped(port)
+                end(result.outcome)
+        else:
+            result = await _work_until_stopped(port)
+        await port.finish(result.outcome, result.reply, result.row_changes, result.afterwards)
+    except Exception as error:
+        if not isinstance(error, TurnkeeperError):
+            logger.exception("A turn of %s failed", session.key)
+        elif not port.turn.dismissed:
+            logger.info("Run %r of %s failed: %s", run.id, session.key, error)
+        await port.fail(error)
+
+
+async def _work_until_stopped(port: TurnPort) -> _Result:
+    """Raises `RunAbortedError` if the turn is dismissed, and `RunFailedError` at its time limit."""
+    turn, run, result = port.turn, port.run, None
+    with port.scope:
+        work = partial(_work, port)
+        result = await (while_parent_runs(port, work) if run.request.parents else work())
+    if turn.dismissed:
+        raise RunAbortedError
+    if turn.was_paused:
+        return _Result(Outcome("silence", stop_reason=PAUSED, usage=turn.progress.usage))
+    if result:
         return result
+    waiting = f" It was waiting for a model. {run.parked.reason}" if run.parked else ""
+    raise RunFailedError("timeout", f"The turn was stopped after {_seconds(port):g} s.{waiting}")
 
 
-async def _work_in_a_slot(port: TurnPort) -> _Result:
+def _seconds(port: TurnPort) -> float:
+    """The turn's time limit, which counts from when it gets its slot."""
+    return port.run.request.timeout_seconds or port.session.agent.timeout_seconds
+
+
+async def _work(port: TurnPort) -> _Result:
     if await port.session.services.quarantine.wait_for_suspects(port.run):
         await port.isolate()
     for _ in range(MAX_QUIET_WAITS):
         if (seconds := port.seconds_until_quiet()) <= 0:
             break
         await trio.sleep(seconds)
-    seconds = port.run.request.timeout_seconds or port.session.agent.timeout_seconds
+    seconds = _seconds(port)
     try:
         await port.turn.slot.take()
-        with trio.move_on_after(seconds) as time_limit:
-            return await _work(port, time_limit)
+        port.scope.deadline = trio.current_time() + seconds
+        if recovered := await port.begin():
+            return _Result(recovered)
+        match port.run.work:
+            case Compact():
+                return _Result(await _compact(port))
+            case Navigate() as work:
+                return _Result(await navigate(port, work))
+            case FollowUp():
+                return await _answer(port)
+            case _ if port.run.request.respond and not is_paused(port.session.row):
+                return await _answer(port)
+            case _:
+                return await _only_listen(port)
     finally:
         port.turn.slot.give_back()
-    waiting = f" It was waiting for a model. {port.run.parked.reason}" if port.run.parked else ""
-    raise RunFailedError("timeout", f"The turn was stopped after {seconds:g} s.{waiting}")
 
 
-async def _work(port: TurnPort, time_limit: trio.CancelScope) -> _Result:
-    if recovered := await port.begin():
-        return _Result(recovered)
-    match port.run.work:
-        case Compact():
-            return _Result(await _compact(port))
-        case Navigate() as work:
-            return _Result(await navigate(port, work))
-        case FollowUp():
-            return await _answer(port, time_limit)
-        case _ if port.run.request.respond and not is_paused(port.session.row):
-            return await _answer(port, time_limit)
-        case _:
-            return await _only_listen(port)
-
-
-async def _answer(port: TurnPort, time_limit: trio.CancelScope) -> _Result:
+async def _answer(port: TurnPort) -> _Result:
     session, run = port.session, port.run
-    spec, delegation = await _prepare(port), Delegation(port, time_limit)
+    spec, delegation = await _prepare(port), Delegation(port)
     host = SessionTurnHost(port, spec := delegation.bind(spec))
     session_id = session.row_or_new().session_id
     session.publish(RunStarted(session.key, run.id, session_id, run.request.origin))
@@ -122,11 +131,9 @@ async def _answer(port: TurnPort, time_limit: trio.CancelScope) -> _Result:
             return _Result(Outcome("aborted"))
         if not may_answer(port):
             return _Result(_unanswered(port))
-    await host.resume_calls()
-    with host.pause:
-        reply = await outlast_outages(port, spec.models, host.answer, time_limit)
-    if host.pause.cancel_called:
-        return _Result(Outcome("silence", stop_reason=PAUSED, usage=port.turn.progress.usage))
+    if port.turn.progress.messages:
+        await host.resume_calls()
+    reply = await outlast_outages(port, spec.models, host.answer)
     if is_heartbeat(run.id) and _repeats_an_alert(port):
         # It is stored as silence, so that recovery and the context both take it for that.
         reply = port.turn.progress.messages[-1] = replace(reply, content=(Text(TOKEN),))
