@@ -26,7 +26,7 @@ turnkeeper gateway call chat.history --params '{"sessionKey": "main", "limit": 2
 
 A param that is not required may be left out. An `entry` in a result is the session's row as the
 store has it, with the fields that Turnkeeper does not know. The params that are accepted only for
-the sake of OpenClaw's clients are listed in [protocol.md](protocol.md#methods).
+the sake of OpenClaw's clients are listed in [the protocol](protocol.md#methods).
 """
 
 _PLAIN: dict[type, str] = {

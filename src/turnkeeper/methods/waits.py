@@ -16,7 +16,8 @@ async def waits_list(call: Call, params: ListWaits) -> Json:
 
     `user` keeps the approvals that this sender must settle, and `unconfirmed` the waits that no
     adapter has confirmed. To read on, pass `nextAfter` as `after`. `settled`, which takes only
-    `limit`, lists the waits that closed in the last 30 days, newest first.
+    `limit`, lists the waits that closed in the last 30 days, newest first. An operator needs admin
+    unless `user` is set.
     """
     if params.settled:
         if params.session_key or params.user or params.unconfirmed or params.after:
@@ -35,18 +36,24 @@ async def waits_list(call: Call, params: ListWaits) -> Json:
 
 
 async def waits_get(call: Call, params: OfWait) -> Json:
-    """Read a wait, which may have been settled up to 30 days ago. Gives `{wait}`."""
+    """Read a wait, which may have been settled up to 30 days ago. Gives `{wait}`.
+
+    Any wait but a `"user"` approval needs admin.
+    """
     return {"wait": await call.wait(params.id)}
 
 
 async def waits_approve(call: Call, params: Approve) -> Json:
-    """Let the call run. Gives what `chat.send` does, for the follow-up run, and `wait`."""
+    """Let the call run. Gives what `chat.send` does, for the follow-up run, and `wait`.
+
+    Any wait but a `"user"` approval needs admin.
+    """
     approve = partial(call.runtime.waits.approve, params.id, params.by)
     return await _settle(call, params.id, approve)
 
 
 async def waits_deny(call: Call, params: Deny) -> Json:
-    """Refuse the call, or report that its job failed. Gives what `waits.approve` does."""
+    """Refuse the call, or report that its job failed. Otherwise as `waits.approve`."""
     deny = partial(call.runtime.waits.deny, params.id, params.reason, params.by)
     return await _settle(call, params.id, deny)
 
