@@ -12,7 +12,7 @@ from turnkeeper.runtime.actor.run_queue import RunQueue
 from turnkeeper.runtime.services.outages import Outages
 from turnkeeper.runtime.work import navigation, parking
 from turnkeeper.storage.files.erasure import FileErasure
-from turnkeeper.storage.postgres import writes
+from turnkeeper.storage.postgres import lease, writes
 from turnkeeper.testing.chaos.checker.verdict import Promise
 from turnkeeper.testing.chaos.cluster import run_cluster_seed
 from turnkeeper.testing.chaos.seeds import run_seed
@@ -96,6 +96,14 @@ def no_fence(patch):
     patch(writes, "_settle_ownership", trusting)
 
 
+def no_death_is_noticed(patch):
+    patch(lease, "_CUT_SHORT", "SELECT ? WHERE false")
+
+
+def a_lost_lock_ends_a_lease_at_once(patch):
+    patch(lease, "_CUT_SHORT", lease._CUT_SHORT.replace("6.5 seconds", "8 seconds"))
+
+
 def a_new_owner_takes_messages_for_unstored(patch):
     replace_runs = RunQueue.replace_runs
     patch(RunQueue, "interrupt", lambda queue: None)
@@ -135,6 +143,8 @@ def the_owner_answers_an_abort_order_and_stops_nothing(patch):
         (no_run_waits_for_an_outage, Promise.OUTAGE, run_seed),
         (any_failure_is_taken_for_an_outage, Promise.OUTAGE, run_seed),
         (no_fence, Promise.ONCE_IN_ORDER, run_cluster_seed),
+        (no_death_is_noticed, Promise.OWN_TROUBLE, run_cluster_seed),
+        (a_lost_lock_ends_a_lease_at_once, Promise.ONE_WRITER, run_cluster_seed),
         (a_new_owner_takes_messages_for_unstored, Promise.ONCE_IN_ORDER, run_cluster_seed),
         (the_owner_answers_an_abort_order_and_stops_nothing, Promise.ABORT_WINS, run_cluster_seed),
     ],
