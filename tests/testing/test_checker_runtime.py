@@ -100,8 +100,9 @@ def no_death_is_noticed(patch):
     patch(lease, "_CUT_SHORT", "SELECT ? WHERE false")
 
 
-def a_lost_lock_ends_a_lease_at_once(patch):
-    patch(lease, "_CUT_SHORT", lease._CUT_SHORT.replace("6.5 seconds", "8 seconds"))
+def a_silent_node_is_taken_for_dead(patch):
+    for name in ("_RENEW", "_CUT_SHORT"):
+        patch(lease, name, getattr(lease, name).replace(lease._HAS_LOST_ITS_LOCK, "true"))
 
 
 def a_new_owner_takes_messages_for_unstored(patch):
@@ -144,7 +145,7 @@ def the_owner_answers_an_abort_order_and_stops_nothing(patch):
         (any_failure_is_taken_for_an_outage, Promise.OUTAGE, run_seed),
         (no_fence, Promise.ONCE_IN_ORDER, run_cluster_seed),
         (no_death_is_noticed, Promise.OWN_TROUBLE, run_cluster_seed),
-        (a_lost_lock_ends_a_lease_at_once, Promise.ONE_WRITER, run_cluster_seed),
+        (a_silent_node_is_taken_for_dead, Promise.ONE_WRITER, run_cluster_seed),
         (a_new_owner_takes_messages_for_unstored, Promise.ONCE_IN_ORDER, run_cluster_seed),
         (the_owner_answers_an_abort_order_and_stops_nothing, Promise.ABORT_WINS, run_cluster_seed),
     ],

@@ -5,7 +5,7 @@ arrive. So while a session has a call on its way through one node, its other cal
 node too. Only `race` sends through both at once, and it marks its messages.
 
 A seed reaches the database directly, through a pooler, or through a pooler with a direct connection
-beside it. Where one fault comes alone, the trial also checks what becomes of the node's lease.
+beside it. Where a fault comes alone, the trial also checks what becomes of the node's lease.
 """
 
 from collections import defaultdict
@@ -39,8 +39,8 @@ NOTICE_SECONDS = 3
 _HAND_OVER_SECONDS = 30
 _TAKE_OVER_SECONDS = 2
 _SETTLED_SECONDS = 6
-"""This long after a fault, every node holds its lock again, and may take over sessions."""
-_DISTURBANCES = (*OUT_OF_TOUCH, "kill", "power cut", "cancel", "clean stop", "direct connection")
+"""This long after it was out of touch, a node may take over sessions again."""
+_LOST_LOCK = "broken direct connection"
 
 
 def run_cluster_seed(seed: int) -> Report:
@@ -91,42 +91,57 @@ class ClusterTrial(Trial):
         if blow == "io-error":  # The node's connection breaks.
             self.ledger.fault("broken connection", value=str(step.pid), seconds=NOTICE_SECONDS)
             self.simulation.strike(blow, step)
-        if blow == "kill":
+        if blow == "kill" and any(node.process.pid == step.pid for node in self.nodes):
             self._lease_checks.start_soon(self._expect_take_over, step.pid)
         super().strike(blow, step)
 
+    def break_direct_connection(self, node: Node) -> None:
+        """The node stays in touch, so this excuses nothing."""
+        self.ledger.fault(_LOST_LOCK, value=str(pid := node.process.pid))
+        self.server.end_direct_session(pid)
+        self.expect_lease_to_hold(pid)
+
     def expect_lease_to_hold(self, pid: int) -> None:
         """Call it with a fault that the node survives, and that cannot be told from a delay."""
-        self._lease_checks.start_soon(self._expect_lease_to_hold, pid)
+        for node in self.nodes:
+            if node.process.pid == pid:
+                self._lease_checks.start_soon(self._expect_lease_to_hold, node)
 
     async def _expect_take_over(self, pid: int) -> None:
-        """With a direct connection, a killed node's work soon has another owner."""
-        has_direct = self.server.has_direct_url or not self.server.is_behind_a_pooler
-        was_in_service = all(node in self.clients for node in self.nodes if node.process.pid != pid)
-        held_lock = self.server.select(f"SELECT 1 FROM nodes WHERE id = 'node{pid}' AND holds_lock")
-        jobs_seconds = 8 * self.settings.disk_seconds
-        is_alone = await self._is_the_only_fault(_TAKE_OVER_SECONDS + jobs_seconds, "actor crash")
-        if is_alone and has_direct and was_in_service and held_lock:
-            held = self.server.select(
+        """A killed node that held its lock loses its lease soon, and its work has a new owner."""
+        select, struck_at = self.server.select, trio.current_time()
+        (other,) = [node for node in self.nodes if node.process.pid != pid]
+        survivor = self.clients.get(other)
+        held_lock = select(f"SELECT 1 FROM nodes WHERE id = 'node{pid}' AND holds_lock")
+        await trio.sleep(_TAKE_OVER_SECONDS + 8 * self.settings.disk_seconds)
+        is_disturbed = self._faults_since(struck_at - _SETTLED_SECONDS, "power cut", *OUT_OF_TOUCH)
+        is_disturbed += self._faults_since(struck_at, "actor crash")
+        if held_lock and self._is_still_serving(other, survivor) and not is_disturbed:
+            held = select(
                 f"""SELECT session_key FROM sessions JOIN runs USING (session_key)
                 WHERE owner = 'node{pid}' AND expires_at IS NULL UNION
                 SELECT id FROM nodes WHERE id = 'node{pid}' AND expires_at > now()"""
             )
             self.verdict.require(Promise.OWN_TROUBLE, not held, f"the dead {pid} still has {held}")
 
-    async def _expect_lease_to_hold(self, pid: int) -> None:
+    async def _expect_lease_to_hold(self, node: Node) -> None:
+        pid, clients, struck_at = node.process.pid, self.clients.get(node), trio.current_time()
         statement = f"SELECT lapses FROM nodes WHERE id = 'node{pid}' AND expires_at > now()"
         before = self.server.select(statement)
-        if await self._is_the_only_fault(LEASE_SECONDS / 2) and before:
+        await trio.sleep(LEASE_SECONDS / 2)
+        faults = self._faults_since(struck_at - NOTICE_SECONDS, _LOST_LOCK, *OUT_OF_TOUCH)
+        is_alone = sum(fault.value in (None, str(pid)) for fault in faults) == 1
+        if before and is_alone and self._is_still_serving(node, clients):
             is_same = self.server.select(statement) == before
             self.verdict.require(Promise.ONE_WRITER, is_same, f"the living {pid} lost its lease")
 
-    async def _is_the_only_fault(self, seconds: float, *others: str) -> bool:
-        """Wait this long, and say whether the fault that has just struck was alone."""
-        since = trio.current_time() - _SETTLED_SECONDS
-        await trio.sleep(seconds)
-        faults = [each for each in self.ledger.calls if each.kind in (*_DISTURBANCES, *others)]
-        return sum(each.ends_seconds >= since for each in faults) == 1 and not self._finished
+    def _faults_since(self, seconds: float, *kinds: str) -> list[Call]:
+        return [c for c in self.ledger.calls if c.kind in kinds and c.ends_seconds >= seconds]
+
+    def _is_still_serving(self, node: Node, clients: Clients | None) -> bool:
+        """Whether the runtime that had these clients still runs, and is not about to stop."""
+        is_stopping = node.stop.is_set() or node.scope.cancel_called
+        return self.is_serving(node) and self.clients[node] is clients and not is_stopping
 
     def durable_transcripts(self) -> Mapping[str, bytes]:
         return self.server.transcripts
@@ -165,6 +180,22 @@ class ClusterTrial(Trial):
     def _down_seconds(self) -> float:
         return self.random.uniform(0.01, self.random.choice((0.5, 0.5, 1.5 * LEASE_SECONDS)))
 
+    async def _end_faults(self) -> None:
+        """A script's faults seldom come alone. So some seeds end with one that does, in a turn."""
+        await super()._end_faults()
+        sessions = [message.session for message in self.ledger.messages.values()]
+        if not sessions or self.random.random() < 0.6:
+            return
+        await self._all_serving()
+        await trio.sleep(_SETTLED_SECONDS + self.random.random())
+        if begun := self.start(partial(Clients.send, session=self.random.choice(sessions))):
+            await trio.sleep(0.002)
+            if self.random.random() < 0.5:
+                self.strike("kill", Step(begun.node.process.pid, "stat", "no step"))
+            else:
+                self.break_direct_connection(begun.node)
+            await trio.sleep(LEASE_SECONDS / 2 + 0.1)
+
     def _may_stop(self, started: Call) -> bool:
         """Only a start may fail, for want of the database."""
         faults = self.ledger.find("", *OUT_OF_TOUCH)
@@ -200,16 +231,9 @@ class ClusterMoves(Moves):
                 partial(self._part, "cut off"): 2,
                 partial(self._part, "frozen node"): 3,
                 partial(self._part, "server crash"): 1,
-                self._break_direct_connection: 2,
+                lambda: self._trial.break_direct_connection(self._pick(self._trial.nodes)): 2,
             }
         )
-
-    def _break_direct_connection(self) -> None:
-        """The node stays in touch, so this excuses nothing."""
-        pid = self._pick(self._trial.nodes).process.pid
-        self._ledger.fault("direct connection", value=str(pid))
-        self._trial.server.end_direct_session(pid)
-        self._trial.expect_lease_to_hold(pid)
 
     def _part(self, fault: str) -> None:
         """Now, or at a later write, so that the node is likely to be in the middle of a turn."""
