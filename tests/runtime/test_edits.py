@@ -172,3 +172,18 @@ async def test_a_trim_aborts_no_edit_that_leaves_it_nothing_to_cut(world):
         edit = await session.edit(await entry_of(session, "two"), "new")
         assert await session.trim(6) is None
         assert (await edit.reply()).text == "re: new"
+
+
+async def test_a_message_that_a_navigation_brought_back_is_withdrawn_again_with_the_rest(world):
+    async with world.open() as runtime:
+        await say(session := runtime.session(), "hello")
+        reply = await (await session.send("apples")).reply()
+        apples = await entry_of(session, "apples")
+        await (await session.edit(apples, "pears")).reply()
+        await session.navigate(reply.message_id, summary=False)
+        await say(session, "plums")
+        assert await finds(session, "plums")
+        await (await session.edit(apples, "figs")).reply()
+        assert [await finds(session, word) for word in ("hello", "plums", "figs")] == [1, 0, 1]
+        assert not await runtime.search("plums")
+        assert not await session.pasts()

@@ -12,6 +12,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from itertools import dropwhile
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -61,8 +62,8 @@ class PassageReader(ABC):
         """Index one message's passages, unless a message with the same id and time is there."""
 
     @abstractmethod
-    def _withdraw(self, message_id: str) -> None:
-        """Take that message's passages, and all later ones, out of the search."""
+    def _withdraw(self, message_id: str) -> bool:
+        """Take that message's passages, and all later ones, out of the search, if it has any."""
 
     def _advance(self, known: dict[str, Progress], paths: Sequence[str]) -> bool:
         """Index one slice, and bring `known` up to it. Returns whether that was all."""
@@ -90,8 +91,8 @@ class PassageReader(ABC):
             raise OutdatedError  # It was not only appended to.
         entries, reached = progress.entries, _as_text(stamp)
         for offset, length, entry in scan(self._disk, fd, start, stamp.size):
-            if entry.replaces:
-                self._withdraw(entry.replaces)
+            if entry.replaces and not self._withdraw(entry.replaces):
+                self._withdraw_after(entry.replaces, fd, offset)
             # Version 1 has no ids: an entry is named by its position, as `numbered` does it.
             if hits := [*passages(entry if entry.id else replace(entry, id=f"{entries:08x}"))]:
                 self._add(hits)
@@ -101,6 +102,11 @@ class PassageReader(ABC):
                 break
         self.bytes_read += position - start
         return Progress(reached, position, entries, self._checksum(fd, position))
+
+    def _withdraw_after(self, message_id: str, fd: int, end: int) -> None:
+        """For a message that is edited again, after a navigation has gone back to it."""
+        ids = (entry.id for _, _, entry in scan(self._disk, fd, 0, end, attachments=False))
+        any(map(self._withdraw, dropwhile(lambda each: each != message_id, ids)))
 
     def _checksum(self, fd: int, end: int) -> int:
         start = max(end - _CHECKED_BYTES, 0)

@@ -240,17 +240,17 @@ class SearchIndex(PassageReader):
         if said := [hit for hit in hits if hit.role in SAID]:
             self._unstored.setdefault((self._session, _identity(said[0])), (self._reading, said))
 
-    def _withdraw(self, message_id: str) -> None:
+    def _withdraw(self, message_id: str) -> bool:
         """Only from this conversation: another may have come in between, and been left."""
         self._store()
         origins = conversations(self._disk, self._paths)
         files = [hashed(name) for name, it in origins.items() if it == origins[self._reading]]
         own = f"session = {self._session} AND file IN ({_listed(files)})"
-        self._sql.execute(
-            f"""DELETE FROM search_passages WHERE {own}
-            AND id >= (SELECT min(id + 0) FROM search_passages WHERE {own} AND message = ?)""",
-            (hashed(message_id),),
-        )
+        statement = f"SELECT min(id + 0) FROM search_passages WHERE {own} AND message = ?"
+        (first,) = self._sql.execute(statement, (hashed(message_id),)).fetchone()
+        if first is not None:
+            self._sql.execute(f"DELETE FROM search_passages WHERE {own} AND id >= ?", (first,))
+        return first is not None
 
     def _clear(self, session: int) -> None:
         self._unstored = {it: new for it, new in self._unstored.items() if it[0] != session}

@@ -76,10 +76,12 @@ class Passages(PassageIndex):
         statement = f"SELECT * FROM passages WHERE place IN ({','.join('?' * len(places))})"
         return [Hit(*columns) for columns in self._database.execute(statement, tuple(places))]
 
-    def _withdraw(self, message_id: str) -> None:
+    def _withdraw(self, message_id: str) -> bool:
         statement = "UPDATE passages SET message_id = ?, text = ? WHERE place >= ?"
         blank = (WITHDRAWN.message_id, WITHDRAWN.text)
-        self._database.execute(statement, (*blank, self._first_place(message_id)))
+        if first := self._first_place(message_id):
+            self._database.execute(statement, (*blank, first))
+        return bool(first)
 
     def _add(self, hits: list[Hit]) -> None:
         execute = self._database.execute

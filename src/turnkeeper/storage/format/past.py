@@ -109,7 +109,12 @@ def _withdrawn(disk: FileReader, files: dict[str, Sequence[Entry]]) -> dict[str,
     withdrawn = defaultdict[str, set[str]](set)
     for path, links in files.items():
         origin = origins[unarchived_name(path)]
-        for link in links:
+        for at, link in enumerate(links):
+            if link.replaces in withdrawn[origin]:  # A navigation may have gone back to it.
+                ids = [each.id for each in links[:at]]
+                withdrawn[origin].update(
+                    ids[ids.index(link.replaces) :] if link.replaces in ids else ()
+                )
             while link.replaces in standing[origin]:
                 withdrawn[origin].add(standing[origin].popitem()[0])
             if link.data:

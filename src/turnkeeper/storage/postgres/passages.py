@@ -62,7 +62,7 @@ class DatabasePassages(PassageIndex):
     def _add(self, hits: list[Hit]) -> None:
         self._messages.append(hits)
 
-    def _withdraw(self, message_id: str) -> None:
+    def _withdraw(self, message_id: str) -> bool:
         self._store(self._new_hits())
         self._messages.clear()
         if first := self._first_place(message_id):
@@ -70,6 +70,7 @@ class DatabasePassages(PassageIndex):
                 "UPDATE recall_passages SET message = 0, hit = ? WHERE recall = ? AND place >= ?",
                 (jsontext.encode(WITHDRAWN), self._id, first),
             )
+        return bool(first)
 
     def _new_hits(self) -> list[Hit]:
         earlier = self._of_messages(hits[0].message_id for hits in self._messages)
