@@ -1,5 +1,6 @@
 """What a store holds, as maintenance sees it: rows, files, and which files are in use."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
@@ -86,6 +87,19 @@ class References:
         return next((file.parent for file in self._files.get(name, ()) if file.parent), None)
 
 
+class BudgetStep(msgspec.Struct, frozen=True):
+    """How far the disk budget may go in a part of a store: all that goes sooner has gone."""
+
+    rounds: tuple[bool, ...] = (False, True)
+    """For each round of removals, whether it takes people's history and sessions."""
+    files_until: float = math.inf
+    """Files from after this time wait for a later part."""
+
+
+NOT_YET = BudgetStep(rounds=())
+"""The other limits come first."""
+
+
 class Inventory(msgspec.Struct, frozen=True):
     """A store, or a part of it. A part has every row and file that leads to one of its files."""
 
@@ -97,6 +111,8 @@ class Inventory(msgspec.Struct, frozen=True):
     """How many of the store's rows are left out."""
     other_capped: int = 0
     """How many rows use up the cap, besides those here that may be removed."""
+    budget_step: BudgetStep | None = None
+    """Set if the store went past its disk budget, and is being freed one part at a time."""
     has_more: bool = False
     """Whether more may be due than this part holds."""
 

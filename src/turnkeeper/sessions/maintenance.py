@@ -7,6 +7,7 @@
 """
 
 import heapq
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
@@ -14,7 +15,14 @@ from typing import Literal
 
 import msgspec
 
-from turnkeeper.sessions.inventory import ARCHIVES, Inventory, StoredFile, StoredRow, names_of
+from turnkeeper.sessions.inventory import (
+    ARCHIVES,
+    BudgetStep,
+    Inventory,
+    StoredFile,
+    StoredRow,
+    names_of,
+)
 from turnkeeper.sessions.keys import is_synthetic
 from turnkeeper.sessions.limits import PROBE_AGE_MS, Limits, is_probe
 
@@ -110,9 +118,11 @@ class _Planner:
         for row, _ in self.plan.rows:
             files.release(row)  # After the ages above, because these rows' archives are new.
         self.plan.used_bytes = files.used_bytes
-        if self._limits.max_bytes and files.used_bytes > self._limits.max_bytes:
-            for _ in self._free_space(files):
-                if files.used_bytes <= self._limits.target_bytes:
+        limits, step = self._limits, self._inventory.budget_step
+        bound = limits.target_bytes if step else limits.max_bytes or math.inf
+        if files.used_bytes > bound:
+            for _ in self._free_space(files, step or BudgetStep()):
+                if files.used_bytes <= limits.target_bytes:
                     break
 
     def _has_expired(self, file: StoredFile, files: "_Files") -> bool:
@@ -127,11 +137,12 @@ class _Planner:
         is_due = archived or self._occasion.on_demand
         return is_due and age.is_past(file.since, self._occasion.now_ms, personal=personal)
 
-    def _free_space(self, files: "_Files") -> Iterator[None]:
+    def _free_space(self, files: "_Files", step: BudgetStep) -> Iterator[None]:
         """Yields after each removal. Files go before rows, and what is a person's goes last."""
-        for personal in (False, True):
+        for personal in step.rounds:
             for file in files.loose():
-                if file.size and (personal or not files.is_history(file)):
+                is_next = file.since <= step.files_until
+                if file.size and is_next and (personal or not files.is_history(file)):
                     files.remove(file, "budget")
                     yield
             rows = (row for row in self._removable.values() if is_synthetic(row.key) != personal)

@@ -146,11 +146,15 @@ class Erasure(Protocol):
 class Unindexed(Protocol):
     """Which sessions the index of all sessions has yet to read. A `backlog` is what is in hand."""
 
+    @property
+    def has_more(self) -> bool:
+        """Whether there were too many for the last `due` or `more` to give at once."""
+
     async def due(self, backlog: RowsByKey, is_building: bool) -> RowsByKey:
         """Those whose rows are neither indexed nor in `backlog` as they are now, oldest first."""
 
     async def more(self) -> RowsByKey:
-        """The next ones, if there were too many to give at once. Ask once those are indexed."""
+        """The next ones. Ask once those that were given are indexed."""
 
     async def left(self, backlog: RowsByKey) -> int:
         """How many are in `backlog`, or are still to come from `more`."""

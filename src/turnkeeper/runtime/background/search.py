@@ -178,15 +178,16 @@ class Searcher:
 
     def _postpone(self, rows: RowsByKey) -> None:
         self._backlog |= rows
-        if self._backlog and not self._built:
+        if (self._backlog or self._unindexed.has_more) and not self._built:
             self._built = Answer()
             self._nursery.start_soon(self._build, self._built)
 
     async def _build(self, built: Answer[None]) -> None:
         try:
-            while self._backlog:
-                await self._update(self._backlog)
+            await self._update(self._backlog)
+            while self._unindexed.has_more:
                 self._backlog.update(await self._unindexed.more())
+                await self._update(self._backlog)
             built.give(None)
         except Exception as error:
             _report(error)

@@ -19,6 +19,8 @@ _UNSEEN = b""
 class FileUnindexed:
     """See `Unindexed`."""
 
+    has_more = False
+
     def __init__(self, storage: "FileStorage") -> None:
         self._storage = storage
         self._seen: dict[str, bytes] | None = None

@@ -26,6 +26,7 @@ from turnkeeper.storage.sql.connection import Sql, for_each_row, storable
 
 OWNER_KINDS = ("synthetic", "unknown", "personal")
 """Whose a transcript is, by the session key that it names."""
+ARCHIVES_OF = "transcripts WHERE folder = ? AND owner_kind = ? AND archived_at IS NOT NULL"
 
 _SLICE = 250
 _NEW = "SELECT id, folder, name FROM transcripts WHERE kind IS NULL ORDER BY id LIMIT ?"
@@ -54,8 +55,13 @@ async def catch_up(reader: ChunkReader) -> None:
         await trio.lowlevel.checkpoint()
 
 
-async def related(reader: ChunkReader, names: Iterable[str]) -> Related:
-    """The transcripts of these names, their archives, and all that leads to any of them."""
+async def related(
+    reader: ChunkReader, names: Iterable[str], *, with_parents: bool = False
+) -> Related:
+    """The transcripts of these names, their archives, and all that leads to any of them.
+
+    `with_parents` adds those that they continue, which a removal may leave with no use.
+    """
     found = Related({}, defaultdict(list))
     asked, seen = set[int](), set[tuple[str, str]]()
     links = {link("file", name) for name in names}
@@ -72,6 +78,7 @@ async def related(reader: ChunkReader, names: Iterable[str]) -> Related:
             for file in await describe_files(reader, folder, some):
                 found.files[folder].append(file)
                 links.update(link("file", name) for name in _family_names(file))
+                links.update([link("file", file.parent)] if with_parents and file.parent else ())
                 links.update([link("earlier id", file.session_id)] if file.session_id else ())
     return found
 

@@ -7,6 +7,7 @@
   the rows that lead to a transcript.
 """
 
+import hashlib
 import zlib
 from collections import Counter
 from collections.abc import Sequence
@@ -18,7 +19,6 @@ from turnkeeper.sessions.limits import is_protected
 from turnkeeper.sessions.listing import FAILED, searched_text
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.format.patches import read_row
-from turnkeeper.storage.passages import hashed
 from turnkeeper.storage.sql.connection import Sql, for_each_row, storable
 from turnkeeper.storage.survey import stored_row
 
@@ -89,7 +89,9 @@ def upgrade(sql: Sql) -> None:
 
 
 def link(kind: LinkKind, name: str) -> int:
-    return hashed(f"{kind} {storable(name)}")
+    """It is a SHA-256, so that SQL can work it out too."""
+    digest = hashlib.sha256(f"{kind} {storable(name)}".encode()).digest()
+    return int.from_bytes(digest[:8], signed=True)
 
 
 def group_of(key: str, agent_id: str, row: Row) -> Group:

@@ -39,7 +39,7 @@ class DatabaseUnindexed:
         self._storage, self._database = storage, storage.database
         self._marked: dict[str, tuple[int, bytes | None]] = {}
         """The versions and rows that were handed out, and are not yet indexed."""
-        self._has_more = False
+        self.has_more = False
 
     async def due(self, backlog: RowsByKey, is_building: bool) -> RowsByKey:
         cleared = await self._storage.use_search_index(SearchIndex.cleared_keys, writes=False)
@@ -50,10 +50,10 @@ class DatabaseUnindexed:
         return {key: data for key, data in due.items() if backlog.get(key, b"") != data}
 
     async def more(self) -> RowsByKey:
-        return await self._page() if self._has_more else {}
+        return await self._page()
 
     async def left(self, backlog: RowsByKey) -> int:
-        if not self._has_more:
+        if not self.has_more:
             return len(backlog)
         statement = "SELECT count(*) FROM session_rows WHERE unindexed"
         (count,) = await self._database.run(lambda sql: sql.execute(statement).fetchone())
@@ -81,7 +81,7 @@ class DatabaseUnindexed:
     async def _page(self) -> RowsByKey:
         page = await self._database.run(lambda sql: sql.execute(_PAGE, (PAGE_SESSIONS,)).fetchall())
         self._marked = {key: (version, data) for key, version, data in page}
-        self._has_more = len(page) == PAGE_SESSIONS
+        self.has_more = len(page) == PAGE_SESSIONS
         return {key: data for key, _, data in page}
 
 

@@ -145,7 +145,7 @@ class Maintenance:
             occasion = Occasion(now_ms=now_ms, busy=await self._busy(), on_demand=False)
             sweep = await self._sweep(agent_id, survey, occasion, mode == "enforce", with_files)
             rows, files = rows + len(sweep.plan.rows), files + len(sweep.plan.files)
-            if not (sweep.has_more and mode == "enforce"):
+            if not sweep.has_more or (mode == "warn" and (rows or files)):
                 break
         sweep.plan.counted |= watch.counted
         watch.counted = sweep.plan.counted
