@@ -69,6 +69,8 @@ def _write(config: Config, disk: Disk, agents: dict[str, _Agent]) -> None:
     try:
         if agents != _read(config, disk):
             disk.make_folder(os.path.dirname(_path(config)))
-            replace_file(disk, _path(config), msgspec.json.encode(agents))
+            own = f"{_path(config)}.{disk.pid}"  # A web server's workers all write it at once.
+            replace_file(disk, own, msgspec.json.encode(agents))
+            disk.rename(own, _path(config))
     except (OSError, TurnkeeperError) as error:
         logger.warning("Commands will not see the agents that were given in code: %s", error)

@@ -23,6 +23,7 @@ import msgspec
 from turnkeeper.runtime.background.cron.reports import CronEvent
 from turnkeeper.runtime.services import topics
 from turnkeeper.runtime.services.events import (
+    KINDS,
     OF_A_RUN,
     Event,
     RunEnded,
@@ -34,6 +35,8 @@ from turnkeeper.storage.ownership import Subscription
 
 LOOK_SECONDS = (0.15, 0.75, 4)
 """The ages at which a batch's topics are looked up again. After the last, it is dropped."""
+
+_ALL_KINDS = frozenset(map(topic_of, KINDS))
 
 
 class CronNews(msgspec.Struct, frozen=True, tag="CronNews"):
@@ -129,7 +132,8 @@ class Outbox:
                 if batch.made_at + age > now:
                     break
                 wanted |= batch.topics
-        return wanted
+        # A subscriber to several kinds must be found with all of them, to get its events in order.
+        return wanted and wanted | _ALL_KINDS
 
     def letters(
         self, now: float, stored_time: int, subscriptions: Collection[Subscription]

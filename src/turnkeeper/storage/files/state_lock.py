@@ -33,7 +33,8 @@ def claim_state_dir(disk: Disk, layout: Layout) -> int:
             pid = disk.read_at(fd, 0, 20).decode(errors="replace").strip()
             raise StateDirInUseError(
                 f"Another Turnkeeper runtime (process {pid or 'unknown'}) is already using "
-                f"{layout.state_dir}. Stop it, or choose another state directory."
+                f"{layout.state_dir}. Stop it, or choose another state directory. If both are "
+                "workers of one web server, run one worker, or give them all a PostgreSQL database."
             )
         disk.truncate(fd, 0)
         disk.write(fd, b"%d\n" % disk.pid)
