@@ -15,7 +15,8 @@ from typing import Any
 import anyio
 import trio
 
-from turnkeeper.bridge.loop import Loop, finished
+from turnkeeper.bridge.loop import Loop
+from turnkeeper.bridge.wakes import finished
 
 logger = logging.getLogger(__name__)
 

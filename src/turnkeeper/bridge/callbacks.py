@@ -13,7 +13,8 @@ from typing import Any
 import trio
 from msgspec.structs import replace
 
-from turnkeeper.bridge.loop import finished, open_portal
+from turnkeeper.bridge.loop import open_portal
+from turnkeeper.bridge.wakes import call_on
 from turnkeeper.models.model import Completion, Model, ModelInfo, ModelRequest
 from turnkeeper.plugins.registry import Plugins
 from turnkeeper.tools.context import ToolContext
@@ -52,15 +53,20 @@ class ProgramLoop:
             await asyncio.wait(self._tasks, timeout=CLEAN_UP_SECONDS)
 
     def _adopt(self, function: Any) -> Any:
+        if not callable(function):
+            return function
+        runs_on_the_loop = is_async(function)
+
+        @wraps(function)
         async def adopted(*args: Any, **kwargs: Any) -> Any:
             call = partial(function, *args, **kwargs)
-            if is_async(function):
+            if runs_on_the_loop:
                 return await self.run(call)
             # In a list, so that an awaitable, as from a lambda, is not awaited on trio.
             [result] = await call_function(lambda: [with_current_span(self._context).run(call)])
             return await self.run(lambda: result) if inspect.isawaitable(result) else result
 
-        return wraps(function)(adopted) if callable(function) else function
+        return adopted
 
     def _adopt_tools(self, given: Tools) -> Tools:
         if (choose := chooser_of(given)) is None:
@@ -83,26 +89,39 @@ class ProgramLoop:
         return _ProgramModel(model, self._adopt(model.complete))
 
     async def run(self, function: Callable[[], Awaitable[Any]]) -> Any:
-        """From trio, await `function()` on the program's loop."""
-        start = partial(asyncio.run_coroutine_threadsafe, self._await(function), self._loop)
-        future = with_current_span(self._context).run(start)
-        try:
-            await finished(future)
-            if future.cancelled():
-                raise RuntimeError("The program cancelled this call. It may have taken effect.")
-            return future.result()
-        finally:
-            future.cancel()
+        """From trio, await `function()` on the program's loop. Cancelling this cancels that."""
+        if self._loop.is_closed():
+            raise RuntimeError("The program's event loop is closed.")
+        token, done = trio.lowlevel.current_trio_token(), trio.Event()
+        context = with_current_span(self._context)
+        task: asyncio.Task[Any]
 
-    async def _await(self, function: Callable[[], Awaitable[Any]]) -> Any:
-        task = asyncio.current_task()
-        assert task
-        self._tasks.add(task)
-        try:
-            with exits_contained():  # A `SystemExit` in a task would end the program's loop.
-                return await function()
-        finally:
+        def start() -> None:
+            nonlocal task
+            self._tasks.add(task := context.run(self._loop.create_task, _contained(function)))
+            task.add_done_callback(end)
+
+        def end(task: asyncio.Task[Any]) -> None:
             self._tasks.remove(task)
+            if not task.cancelled():
+                task.exception()  # Or asyncio would log one that came after an abort.
+            with suppress(trio.RunFinishedError):
+                token.run_sync_soon(done.set)
+
+        call_on(self._loop, start)
+        try:
+            await done.wait()
+        except BaseException:
+            call_on(self._loop, lambda: task.cancel())
+            raise
+        if task.cancelled():
+            raise RuntimeError("The program cancelled this call. It may have taken effect.")
+        return task.result()
+
+
+async def _contained(function: Callable[[], Awaitable[Any]]) -> Any:
+    with exits_contained():  # A `SystemExit` in a task would end the program's loop.
+        return await function()
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import asyncio
 import inspect
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
@@ -18,7 +18,8 @@ from contextlib import (
     suppress,
 )
 from functools import cache, partial, wraps
-from typing import Any, Self
+from types import MethodType
+from typing import Any, Literal, Self
 
 from turnkeeper.bridge.blocks import Block
 from turnkeeper.bridge.loop import Loop
@@ -46,29 +47,28 @@ class Handle(ABC):
         if name.startswith("_"):
             raise AttributeError(f"{type(self._target).__name__!r} has no attribute {name!r}")
         member = getattr(self._target, name)
-        if not inspect.ismethod(member):
+        if type(member) is not MethodType:
             return self._held(member)
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return member(*map(_real, args), **{key: _real(it) for key, it in kwargs.items()})
-
-        def plain(*args: Any, **kwargs: Any) -> Any:
-            bound = partial(call, *args, **kwargs)
-            return self._held(bound() if name in _IN_PLACE else self._loop.call(bound))
-
-        is_async = inspect.iscoroutinefunction(member)
-        return wraps(member)(self._passed_over(call) if is_async else plain)
+        return MethodType(_stand_in(type(self), name, member.__func__), self)
 
     def _held(self, value: Any) -> Any:
         if type(value) is list:
             return [self._held(each) for each in value]
         if type(value) is Pieces:
             return self._pieces(self._loop, value)
-        if isinstance(value, AbstractContextManager):
-            return self._within(Block(self._loop, _as_async(value)))
-        if isinstance(value, AbstractAsyncContextManager):
-            return self._inside(Block(self._loop, value))
-        return type(self)(self._loop, value) if _has_async_methods(value.__class__) else value
+        match _nature_of(value.__class__):
+            case "block":
+                return self._within(Block(self._loop, _as_async(value)))
+            case "async block":
+                return self._inside(Block(self._loop, value))
+            case "on the loop":
+                return type(self)(self._loop, value)
+        return value
+
+    def _job(self, name: str, args: Iterable[Any], kwargs: Mapping[str, Any]) -> Callable[[], Any]:
+        """A call of the target's method, with the objects that any handles stand for."""
+        named = {key: _real(each) for key, each in kwargs.items()} if kwargs else kwargs
+        return partial(getattr(self._target, name), *map(_real, args), **named)
 
     @contextmanager
     def _within(self, block: Block) -> Iterator[Any]:
@@ -79,9 +79,10 @@ class Handle(ABC):
         """Buffer the next item, so that it is not lost if its reader is cancelled meanwhile."""
         self._fetched.append(await anext(self._target))
 
+    @staticmethod
     @abstractmethod
-    def _passed_over(self, call: Callable[..., Any]) -> Callable[..., Any]:
-        """The program's form of an async method."""
+    def _passed_over(name: str) -> Callable[..., Any]:
+        """The program's form of the async method `name`."""
 
     @abstractmethod
     def _inside(self, block: Block) -> Any:
@@ -109,9 +110,10 @@ class AsyncHandle(Handle):
             await self._loop.run(self._fetch)
         return self._fetched.popleft()
 
-    def _passed_over(self, call: Callable[..., Any]) -> Callable[..., Any]:
-        async def method(*args: Any, **kwargs: Any) -> Any:
-            return self._held(await self._loop.run(partial(call, *args, **kwargs)))
+    @staticmethod
+    def _passed_over(name: str) -> Callable[..., Any]:
+        async def method(self: Handle, /, *args: Any, **kwargs: Any) -> Any:
+            return self._held(await self._loop.run(self._job(name, args, kwargs)))
 
         return method
 
@@ -138,9 +140,10 @@ class BlockingHandle(Handle):
             except StopAsyncIteration:
                 raise StopIteration from None
 
-    def _passed_over(self, call: Callable[..., Any]) -> Callable[..., Any]:
-        def method(*args: Any, **kwargs: Any) -> Any:
-            return self._held(self._loop.run_blocking(partial(call, *args, **kwargs)))
+    @staticmethod
+    def _passed_over(name: str) -> Callable[..., Any]:
+        def method(self: Handle, /, *args: Any, **kwargs: Any) -> Any:
+            return self._held(self._loop.run_blocking(self._job(name, args, kwargs)))
 
         return method
 
@@ -177,5 +180,21 @@ def _real(value: Any) -> Any:
 
 
 @cache
-def _has_async_methods(kind: type) -> bool:
-    return bool(inspect.getmembers(kind, inspect.iscoroutinefunction))
+def _stand_in(kind: type[Handle], name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The method that a handle has for `function`, with its signature and its docstring."""
+
+    def plain(self: Handle, /, *args: Any, **kwargs: Any) -> Any:
+        job = self._job(name, args, kwargs)
+        return self._held(job() if name in _IN_PLACE else self._loop.call(job))
+
+    is_async = inspect.iscoroutinefunction(function)
+    return wraps(function)(kind._passed_over(name) if is_async else plain)
+
+
+@cache
+def _nature_of(kind: type) -> Literal["block", "async block", "on the loop", "value"]:
+    if issubclass(kind, AbstractContextManager):
+        return "block"
+    if issubclass(kind, AbstractAsyncContextManager):
+        return "async block"
+    return "on the loop" if inspect.getmembers(kind, inspect.iscoroutinefunction) else "value"

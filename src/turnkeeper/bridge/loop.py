@@ -7,7 +7,6 @@
   forked child, which does not have that thread.
 """
 
-import asyncio
 import os
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
@@ -19,9 +18,9 @@ from typing import Any
 import anyio
 import trio
 from anyio.from_thread import BlockingPortal, start_blocking_portal
-from anyio.lowlevel import current_token
 
 from turnkeeper import tracing
+from turnkeeper.bridge.wakes import finished, share_wakes
 from turnkeeper.disk import forked_error
 from turnkeeper.errors import UnavailableError
 
@@ -43,7 +42,6 @@ class Loop:
     def __init__(self, name: str) -> None:
         self.name, self._pid = name, os.getpid()
         self._waiting: deque[PendingCall] = deque()
-        self._wakes: dict[asyncio.AbstractEventLoop, list[Callable[[], object]]] = {}
         self._failure: BaseException | None = None
 
     @property
@@ -53,6 +51,7 @@ class Loop:
 
     async def serve(self, *, task_status: trio.TaskStatus[None]) -> None:
         self._token, self._thread = trio.lowlevel.current_trio_token(), get_ident()
+        share_wakes()
         async with trio.open_nursery() as self._nursery:
             task_status.started()
             await trio.sleep_forever()
@@ -86,19 +85,6 @@ class Loop:
         if not self.is_inherited:
             with suppress(trio.RunFinishedError):
                 self._token.run_sync_soon(function)
-
-    def wake(self, program: asyncio.AbstractEventLoop, function: Callable[[], object]) -> None:
-        """Call `function` on `program`. What one turn of this loop asks for shares a wake-up."""
-        if get_ident() != self._thread:
-            _call_on(program, [function])
-        elif program in self._wakes:
-            self._wakes[program].append(function)
-        else:
-            self._wakes[program] = [function]
-            try:
-                self._token.run_sync_soon(lambda: _call_on(program, self._wakes.pop(program)))
-            except trio.RunFinishedError:
-                _call_on(program, self._wakes.pop(program))
 
     async def run(self, job: Job) -> Any:
         call = self.start(job)
@@ -154,15 +140,6 @@ class Loop:
         call.future.set_exception(UnavailableError(f"The block of {self.name}() {why}"))
 
 
-def _call_on(program: asyncio.AbstractEventLoop, functions: list[Callable[[], object]]) -> None:
-    def call_all() -> None:
-        for function in functions:
-            function()
-
-    with suppress(RuntimeError):  # The program has closed its loop.
-        program.call_soon_threadsafe(call_all)
-
-
 @contextmanager
 def open_loop(name: str) -> Iterator[Loop]:
     """`name` is that of the function whose block the loop is for."""
@@ -189,15 +166,3 @@ def open_portal(backend: str, thread_name: str) -> Iterator[BlockingPortal]:
                 import ctypes
 
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(stack.pop_all()))
-
-
-async def finished(future: Future[Any]) -> None:
-    """Wait for a future on whichever loop this is. Cancelling the wait leaves the future alone."""
-    done, token = anyio.Event(), current_token()
-
-    def wake(future: Future[Any]) -> None:
-        with suppress(anyio.RunFinishedError):
-            token.try_run_sync_soon(done.set)
-
-    future.add_done_callback(wake)
-    await done.wait()

@@ -15,6 +15,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from turnkeeper.bridge.loop import Loop, PendingCall
+from turnkeeper.bridge.wakes import call_on
 
 _END = ""
 """No piece is empty."""
@@ -82,4 +83,4 @@ class AsyncPieces(_ReadAhead, AsyncIterator[str]):
 
     def _put(self, piece: str) -> None:
         super()._put(piece)
-        self._loop.wake(self._program, self._news.set)
+        call_on(self._program, self._news.set)

@@ -217,7 +217,7 @@ class _Asker:
 
     async def _attempt(self, model: Model, alone: bool) -> AssistantMessage:
         turn, host, progress = self._turn, self._host, self._progress
-        written, markup = "", MarkupFilter()
+        info, written, markup = model.info, "", MarkupFilter()
         is_shown = not demands.is_forced(self._choice)  # Text in place of a call is discarded.
 
         def on_text(piece: str) -> None:
@@ -228,16 +228,16 @@ class _Asker:
             host.on_text(progress.text)
 
         on_text("")
-        self._sent = host.messages(model.info)
+        self._sent = host.messages(info)
         messages = without_earlier(self._sent) if alone else self._sent
-        specs, settings = [tool.spec for tool in turn.offered(model.info)], turn.settings
+        specs, settings = [tool.spec for tool in turn.offered(info)], turn.settings
         if self._choice:
-            demands.require_offered(self._choice, [spec.name for spec in specs], model.info.ref)
+            demands.require_offered(self._choice, [spec.name for spec in specs], info.ref)
         request = ModelRequest(
             turn.system,
             [*messages, *self._retry] if self._retry else messages,
             specs,
-            settings.max_output_tokens or model.info.max_output_tokens,
+            settings.max_output_tokens or info.max_output_tokens,
             turn.thinking_level,
             temperature=settings.temperature,
             tool_choice=self._choice if specs else None,
@@ -246,8 +246,8 @@ class _Asker:
             session_key=turn.context.session_key,
         )
         completion = await model.complete(request, on_text)
-        message = _as_message(completion, model.info, turn.clock.now_ms())
-        if fault := _fault_of(completion, message, request, model.info):
+        message = _as_message(completion, info, turn.clock.now_ms())
+        if fault := _fault_of(completion, message, request, info):
             self._discard(message)
             raise fault
         if alone:

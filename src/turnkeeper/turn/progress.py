@@ -5,6 +5,8 @@ from itertools import takewhile
 from operator import eq
 from typing import Any
 
+from msgspec.structs import astuple
+
 from turnkeeper.transcript.messages import AssistantMessage, Cost, ToolResultMessage, Usage
 from turnkeeper.transcript.silence import deliverable, is_silence, streamable
 from turnkeeper.turn.repetition import Repetition
@@ -87,10 +89,6 @@ def _joined(earlier: str, later: str) -> str:
 def _summed(calls: Sequence[Usage]) -> Usage:
     if len(calls) == 1:
         return calls[0]
-
-    def total(parts: Sequence[Usage | Cost], name: str) -> Any:
-        return sum(getattr(part, name) for part in parts)
-
-    costs = [call.cost for call in calls]
-    counts = {name: total(calls, name) for name in Usage.__struct_fields__ if name != "cost"}
-    return Usage(**counts, cost=Cost(*(total(costs, name) for name in Cost.__struct_fields__)))
+    *counts, costs = zip(*map(astuple, calls), strict=True)
+    totals: list[Any] = [*map(sum, counts), Cost(*map(sum, zip(*map(astuple, costs), strict=True)))]
+    return Usage(*totals)

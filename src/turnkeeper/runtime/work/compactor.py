@@ -62,7 +62,8 @@ class Compactor:
     def request_tokens(self, budget: Budget) -> int:
         """The size of the next request, in which oversized tool results are shortened."""
         context = self._port.context
-        tokens = context.size(self.overhead_tokens).tokens
+        size = context.size()
+        tokens = size.tokens if size.counted else size.tokens + self.overhead_tokens
         if budget.needs_compaction(tokens):
             fitted = total_tokens(fit_results(context.messages, budget))
             if spared := total_tokens(context.messages) - fitted:
