@@ -115,7 +115,37 @@ async def test_a_statement_is_cut_if_the_lease_meets_silence_but_not_a_full_serv
         with pytest.raises(UnavailableError) if is_cut else nullcontext():
             await pool.run(slow)
         assert lease.trouble == "No connection."
+        assert pool.silence == (lease.trouble if is_cut else None)
         nursery.cancel_scope.cancel()
+
+
+@pytest.mark.postgres
+async def test_a_statement_that_a_pooler_keeps_waiting_is_cut_while_the_lease_is_refused(
+    database, monkeypatch
+):
+    def refuse():
+        raise WritesRefusedError("Try again later.")
+
+    def kept_waiting(sql):
+        pool.close()
+        pool.connect = refuse
+        sql.execute("SELECT pg_sleep(20)")
+
+    monkeypatch.setattr("turnkeeper.storage.postgres.lease._SILENT_SECONDS", 0.2)
+    async with open_database(database, Disk()) as pool, trio.open_nursery() as nursery:
+        nursery.start_soon(Lease(pool, list, list).keep)
+        with pytest.raises(UnavailableError, match="not available"):
+            await pool.run(kept_waiting)
+        nursery.cancel_scope.cancel()
+
+
+@pytest.mark.postgres
+async def test_while_the_database_is_silent_only_urgent_jobs_ask_it(database):
+    async with open_database(database, Disk()) as pool:
+        pool.silence = "No answer."
+        with pytest.raises(UnavailableError, match="No answer"):
+            await pool.run(lambda sql: sql.execute("SELECT 1"))
+        assert await pool.run(lambda sql: sql.execute("SELECT 1").fetchone(), urgent=True) == (1,)
 
 
 @pytest.mark.postgres

@@ -67,6 +67,9 @@ class Database:
         """Where the tables are. Unless it is given, the first connection finds out."""
         self.is_pooled = False
         """Whether the latest connection to `url` led to a pooler."""
+        self.silence: str | None = None
+        """The lease's error, while the database does not even refuse. Jobs that are not urgent
+        then fail at once, or each would wait out a time-out of its own, one after another."""
         self._idle: list[Connection] = []
         self._busy: set[Connection] = set()
         self._threads = trio.CapacityLimiter(THREADS)
@@ -77,16 +80,14 @@ class Database:
         Its statements may commit one by one or together. An `urgent` job does not wait behind long
         reads.
         """
-        async with nullcontext() if urgent else self._threads:
-            return await self.disk.run(partial(self._run, partial(self._statement_wise, job)))
+        return await self._in_a_thread(partial(self._statement_wise, job), urgent)
 
     async def transact(
         self, job: Callable[[Sql], T], *, urgent: bool = False, sync: bool = True
     ) -> T:
         """Without `sync`, a crash of the server may undo it, until any later commit with `sync`."""
         whole = partial(self._in_transaction, job, sync, FROZEN_SECONDS)
-        async with nullcontext() if urgent else self._threads:
-            return await self.disk.run(partial(self._run, whole))
+        return await self._in_a_thread(whole, urgent)
 
     def connect(self, options: dict[str, Any] | None = None) -> Connection:
         """Open a connection, to `url` unless `options` lead elsewhere.
@@ -152,6 +153,12 @@ class Database:
         if state.startswith(_AWAY) if state else isinstance(error, psycopg.OperationalError):
             return WritesRefusedError(f"The database {name} is not available: {why}")
         return StorageError(f"The database {name} refused a statement: {why}")
+
+    async def _in_a_thread(self, job: Callable[[Connection], T], urgent: bool) -> T:
+        async with nullcontext() if urgent else self._threads:
+            if self.silence and not urgent:
+                raise WritesRefusedError(self.silence)
+            return await self.disk.run(partial(self._run, job))
 
     def _run(self, job: Callable[[Connection], T]) -> T:
         try:

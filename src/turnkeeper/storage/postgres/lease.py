@@ -106,6 +106,7 @@ class Lease:
             self._back_at = trio.current_time()
             self._on_lapse()
         self._term, self._renewed_at, self.trouble = (started, lapses), asked_at, None
+        self._database.silence = None
         return bool(is_a_lock_gone)
 
     async def keep(self) -> None:
@@ -122,8 +123,11 @@ class Lease:
                     nursery.start_soon(self._cut_others_short)
             except TurnkeeperError as error:
                 self.trouble = str(error)
-                if trio.current_time() - asked_at > _REFUSAL_SECONDS:  # It timed out.
-                    self._database.cut_silent_connections(_REFUSAL_SECONDS)
+                timed_out = trio.current_time() - asked_at > _REFUSAL_SECONDS
+                self._database.silence = self.trouble if timed_out else None
+                # A pooler without its server refuses some statements, and keeps others waiting.
+                patience_seconds = _REFUSAL_SECONDS if timed_out else _SILENT_SECONDS
+                self._database.cut_silent_connections(patience_seconds)
                 if not was_in_trouble:
                     logger.error("Messages are refused until the database is back. %s", error)
             else:
