@@ -160,6 +160,9 @@ async def test_a_thread_does_not_fork_a_session_that_is_out_of_reach(world):
         _, _, guest = await guest_of(site, "*:u1")
         params = {"sessionKey": "main:thread:u1", "message": "hi", "idempotencyKey": "r"}
         assert "does not reach" in await guest.refusal("chat.send", **params)
+        assert "does not reach" in await guest.refusal("sessions.patch", key="main:thread:u1")
+        await say(site.runtime.session("main:thread:u1"), "the operator starts it")
+        assert (await guest.call("chat.send", **params))["runId"] == "r"
 
 
 @pytest.mark.parametrize("end", ["revoked", "expired"])

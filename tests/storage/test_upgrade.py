@@ -11,6 +11,7 @@ import trio
 from tests.storage.postgres.databases import ask, connected, make_tables, new_database, poll_seldom
 from tests.stores import snapshot
 from tests.world import World, say, texts
+from turnkeeper import Query
 from turnkeeper.admin.doctor import examine
 from turnkeeper.admin.migration.command import migrate_state
 from turnkeeper.config.load import load_config
@@ -103,6 +104,8 @@ async def test_its_rows_keys_deliveries_jobs_tokens_and_notes_are_all_there(worl
         done, storage = runtime.session("done"), runtime.storage
         assert (await runtime.sessions()).total == 7
         assert (await done.info()).row.label == "patched last"
+        by_id = Query(session_id=(await done.info()).row.session_id, search="PATCHED")
+        assert [each.key for each in (await runtime.sessions(by_id)).sessions] == [done.key]
         for key, text in [("early", "before the reset"), ("command", "/new")]:
             assert (await done.send(text, idempotency_key=key)).repeated
         assert await say(done, "answered 字", idempotency_key="answered") == "re: answered 字"

@@ -162,6 +162,9 @@ class Unindexed(Protocol):
     async def recent(self, count: int) -> RowsByKey:
         """Each agent's first `count` sessions of a listing, in reverse."""
 
+    async def rows_now(self, keys: Collection[str]) -> RowsByKey:
+        """These sessions' rows. Indexing reads every row, so they are not cached."""
+
     def has_indexed(self, key: str, data: bytes | None) -> bool:
         """Whether the session is known to have been indexed with this row."""
 

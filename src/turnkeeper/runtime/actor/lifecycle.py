@@ -54,11 +54,9 @@ async def create(
         await become_owner(state, aborting=False)
     if state.row:
         return state.row
-    if parent_key:
-        await state.storage.refresh_row(parent_key)
     if fork and not parent_key:
         raise InvalidRequestError("A fork needs a parent session.")
-    parent = state.storage.row(parent_key) if parent_key else None
+    parent = await state.storage.read_row(parent_key) if parent_key else None
     if parent_key and not parent:
         raise InvalidRequestError(f"There is no parent session {parent_key!r}.")
     row = replace(state.row_or_new(), parent_session_key=parent_key)

@@ -119,10 +119,11 @@ class Searcher:
             unfinished.update(unchecked)
             self._postpone(unchecked)
             if not has_changed:
+                stored = await storage.read_rows([key for key, _ in found])
                 return [
                     SessionHit(key, hit.message_id, hit.role, hit.text, hit.timestamp)
                     for key, hit in found
-                    if key not in unfinished and storage.row_json(key)
+                    if key not in unfinished and key in stored
                 ]
 
     async def _catch_up(self, deadline: float) -> None:
@@ -163,9 +164,9 @@ class Searcher:
         count, has_changed = await self._storage.use_search_index(
             lambda index: index.update(sessions, self._listing), writes=True
         )
-        stored, done = await self._storage.read_rows([due.key for due in sessions[:count]]), {}
+        stored, done = await self._unindexed.rows_now([due.key for due in sessions[:count]]), {}
         for key, data, _ in sessions[:count]:
-            if _has_moved(data, now := stored.get(key)):
+            if _has_moved(data, now := stored[key]):
                 rows[key] = now  # The file that was to be read may have been renamed meanwhile.
             else:
                 done[key] = data
@@ -209,8 +210,7 @@ class Searcher:
         self._audit_at = trio.current_time() + AUDIT_SECONDS
 
     async def _rows(self, keys: Iterable[str]) -> RowsByKey:
-        reachable = [key for key in keys if _is_reachable(key)]
-        return dict.fromkeys(reachable) | await self._storage.read_rows(reachable)
+        return await self._unindexed.rows_now([key for key in keys if _is_reachable(key)])
 
 
 def _is_reachable(key: str) -> bool:

@@ -52,6 +52,9 @@ class FileUnindexed:
             if key.startswith(f"agent:{agent_id}:")
         }
 
+    async def rows_now(self, keys: Collection[str]) -> RowsByKey:
+        return {key: self._storage.row_json(key) for key in keys}
+
     def has_indexed(self, key: str, data: bytes | None) -> bool:
         return (self._seen or {}).get(key) == data
 

@@ -57,24 +57,14 @@ class RowCache:
             self._decoded[key] = row
         return row
 
-    def put(self, key: str, version: int, data: bytes | None, asked_at: int) -> bytes | None:
-        """Take in the database's answer, and return the newest data that is known."""
-        cached = self._young.get(key) or self._old.get(key)
-        if cached and cached.stored_at > asked_at and cached.version > version:
-            return cached.data
-        if cached and cached.data == data:
-            data = cached.data  # An actor's copy is compared with this one by identity.
-        else:
-            self._decoded.pop(key, None)
-        if replaced := self._young.get(key):
-            self._young_bytes -= _size(replaced)
-        elif self._young_bytes >= GENERATION_BYTES:
-            self._drop_old()
-        self.time += 1
-        self._old.pop(key, None)
-        self._young[key] = entry = _Entry(version, data, self.time)
-        self._young_bytes += _size(entry)
-        return data
+    def decoded(self, key: str, data: bytes | None) -> Row | None:
+        """The row in `data`, which is likely to be the cached one."""
+        return self.row(key) if data == self.data(key) else session_row(data)
+
+    def put(self, key: str, version: int, data: bytes | None, asked_at: int) -> None:
+        """Take in the answer to a commit."""
+        self._make_room()
+        self._store(key, version, data, asked_at)
 
     async def read(self, keys: Collection[str]) -> dict[str, bytes]:
         """The stored rows of these sessions. Reads that arrive together share a statement."""
@@ -84,13 +74,30 @@ class RowCache:
     async def _read_batch(self, jobs: list[Collection[str]]) -> list[dict[str, bytes]]:
         keys, asked_at = dict.fromkeys(key for job in jobs for key in job), self.time
         stored = await self._database.run(partial(by_key, keys))
-        rows = {key: self.put(key, *stored.get(key, (0, None)), asked_at) for key in keys}
+        self._make_room()  # Only now, so that all of one batch is there when its callers go on.
+        rows = {key: self._store(key, *stored.get(key, (0, None)), asked_at) for key in keys}
         return [{key: data for key in job if (data := rows[key])} for job in jobs]
 
-    def _drop_old(self) -> None:
-        held = {key: entry for key, entry in self._old.items() if self._is_held(key)}
-        self._old, self._young, self._young_bytes = held | self._young, {}, 0
-        self._decoded.clear()
+    def _store(self, key: str, version: int, data: bytes | None, asked_at: int) -> bytes | None:
+        """Returns the newest data that is known."""
+        cached = self._young.pop(key, None)
+        self._young_bytes -= _size(cached) if cached else 0
+        cached = cached or self._old.pop(key, None)
+        self.time += 1
+        entry = _Entry(version, data, self.time)
+        if cached and cached.stored_at > asked_at and cached.version > version:
+            entry = cached
+        elif not cached or cached.data != data:
+            self._decoded.pop(key, None)
+        self._young[key] = entry
+        self._young_bytes += _size(entry)
+        return entry.data
+
+    def _make_room(self) -> None:
+        if self._young_bytes >= GENERATION_BYTES:
+            held = {key: entry for key, entry in self._old.items() if self._is_held(key)}
+            self._old, self._young, self._young_bytes = held | self._young, {}, 0
+            self._decoded.clear()
 
 
 def _size(entry: _Entry) -> int:

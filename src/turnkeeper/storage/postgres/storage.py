@@ -20,7 +20,7 @@ from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.backups import notes_in_trash
 from turnkeeper.storage.format.layout import Layout, archive_path, transcript_name
 from turnkeeper.storage.format.lines import RETIRED, new_transcript
-from turnkeeper.storage.format.patches import RowPatch, session_row
+from turnkeeper.storage.format.patches import RowPatch
 from turnkeeper.storage.interface import Retirement, Transcript, Unindexed
 from turnkeeper.storage.ownership import Ownership
 from turnkeeper.storage.postgres import row_queries
@@ -74,8 +74,7 @@ class DatabaseStorage(TranscriptReaders, SharedTables):
         await self.rows.read([key])
 
     async def read_row(self, key: str) -> Row | None:
-        await self.rows.read([key])
-        return self.rows.row(key)
+        return self.rows.decoded(key, (await self.rows.read([key])).get(key))
 
     async def read_rows(self, keys: Collection[str]) -> dict[str, bytes]:
         return await self.rows.read(keys)
@@ -84,8 +83,7 @@ class DatabaseStorage(TranscriptReaders, SharedTables):
         return self.rows.row(key)
 
     def own_row(self, key: str) -> Row | None:
-        data = self.node.own_row(key)
-        return self.rows.row(key) if data is self.rows.data(key) else session_row(data)
+        return self.rows.decoded(key, self.node.own_row(key))
 
     def row_json(self, key: str) -> bytes | None:
         return self.rows.data(key)

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from turnkeeper.storage.interface import RowsByKey
-from turnkeeper.storage.postgres.row_queries import counts, for_any
+from turnkeeper.storage.postgres.row_queries import by_key, counts, for_any
 from turnkeeper.storage.search import SearchIndex
 from turnkeeper.storage.sql.connection import Sql
 
@@ -45,8 +45,7 @@ class DatabaseUnindexed:
         cleared = await self._storage.use_search_index(SearchIndex.cleared_keys, writes=False)
         if cleared is None and not is_building:  # Someone may have emptied the index.
             await self._database.transact(lambda sql: sql.execute(_MARK_ALL), sync=False)
-        rows = await self._storage.read_rows(cleared or ())
-        due = {key: rows.get(key) for key in cleared or ()} | await self._page()
+        due = await self.rows_now(cleared or ()) | await self._page()
         return {key: data for key, data in due.items() if backlog.get(key, b"") != data}
 
     async def more(self) -> RowsByKey:
@@ -66,6 +65,10 @@ class DatabaseUnindexed:
             return {key: data for page in pages for key, data in reversed(page)}
 
         return await self._database.run(read)
+
+    async def rows_now(self, keys: Collection[str]) -> RowsByKey:
+        found = await self._database.run(partial(by_key, keys)) if keys else {}
+        return {key: found[key][1] if key in found else None for key in keys}
 
     def has_indexed(self, key: str, data: bytes | None) -> bool:
         return False  # It would only save a search for archives, which is indexed here.

@@ -11,7 +11,7 @@ import psycopg
 import trio
 
 from turnkeeper.disk import Disk
-from turnkeeper.storage.postgres import lifecycle
+from turnkeeper.storage.postgres import candidates, lifecycle, row_cache
 from turnkeeper.storage.postgres.connection import Connection
 from turnkeeper.storage.postgres.database import Database
 from turnkeeper.storage.postgres.schema import DEFAULT_SCHEMA
@@ -27,8 +27,15 @@ _NOTHING = Answer([], 0, None)
 
 @contextmanager
 def connecting_to(server: SimulatedServer, machine: Machine) -> Iterator[None]:
-    """In this block, a runtime that is given a database gets `server`."""
-    with patch.object(lifecycle, "Database", lambda _, disk, *__: _Database(server, machine, disk)):
+    """In this block, a runtime that is given a database gets `server`.
+
+    Its cache holds only a few rows, and maintenance takes a few at a time, as in a large store.
+    """
+    with (
+        patch.object(lifecycle, "Database", lambda _, disk, *__: _Database(server, machine, disk)),
+        patch.object(row_cache, "GENERATION_BYTES", 2000),
+        patch.object(candidates, "PART_SIZE", 2),
+    ):
         yield
 
 

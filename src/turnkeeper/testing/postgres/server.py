@@ -56,12 +56,13 @@ class SimulatedServer:
         self.transcripts: dict[str, bytes] = {}
         """What no crash can take, by the path that each would have in a state directory."""
         self._away_until = defaultdict[int | None, float](lambda: -math.inf)
-        self._commits = self._changes_before = 0
+        self._changes_before = 0
         self._items: list[object] = []
         self._notifications: list[tuple[str, str]] = []
         self._transcripts_changed = False
         self._sqlite = sqlite3.connect(":memory:", isolation_level=None)
         self._sqlite.deserialize(_empty_database())
+        self._sqlite.execute("PRAGMA case_sensitive_like = true")
         self._add_functions()
         self._sqlite.execute("BEGIN")
 
@@ -114,7 +115,6 @@ class SimulatedServer:
     def commit(self, *, sync: bool) -> None:
         """As in PostgreSQL, a transaction that wrote nothing syncs nothing."""
         self._sqlite.execute("RELEASE node")
-        self._commits += 1
         if sync and self.has_written:
             self._sqlite.execute("COMMIT")
             self._sqlite.execute("BEGIN")
@@ -152,7 +152,6 @@ class SimulatedServer:
         def now() -> float:
             return _EPOCH_SECONDS + trio.current_time()
 
-        # Transactions never overlap, so a snapshot is the number of the next one.
         functions: dict[str, Callable[..., Any]] = {
             "now": now,
             "clock_timestamp": now,
@@ -167,10 +166,6 @@ class SimulatedServer:
             "pg_try_advisory_xact_lock": lambda lock: (
                 not (lock in self.lock_holders and self.lock_holders[lock].alive)
             ),
-            "pg_current_xact_id": lambda: self._commits,
-            "pg_current_snapshot": lambda: str(self._commits),
-            "pg_snapshot_xmin": int,
-            "pg_visible_in_snapshot": lambda number, snapshot: number < int(snapshot),
             **dict.fromkeys(_NO_EFFECT, lambda *arguments: True),
         }
         for name, function in functions.items():
