@@ -9,7 +9,7 @@ import pytest
 import trio
 
 from tests.world import hang, texts
-from turnkeeper import ModelError, TurnkeeperError, events, lock_transcript
+from turnkeeper import ModelError, TurnkeeperError, events, lock_transcript, tool
 from turnkeeper.models.health import PROBE_TEXT, ModelHealth
 from turnkeeper.testing import ScriptedModel, SimulatedDisk, call, simulate
 from turnkeeper.testing.simulation import running
@@ -562,3 +562,52 @@ async def test_a_refusal_leaves_out_its_own_message_and_not_one_that_came_meanwh
         await (await session.send("Hello")).reply()
     sent = [message.text for message in model.requests[-1].messages]
     assert sent == [REFUSED_MESSAGE, "From outside.", "Hello"]
+
+
+@simulated
+async def test_a_call_that_a_crash_left_unsynced_is_synced_before_it_runs_again(simulation):
+    was_durable = []
+
+    @tool(idempotent=True)
+    async def charge() -> str:
+        """Charge the card."""
+        was_durable.append(b'"charge"' in durable(simulation))
+        return "Charged."
+
+    async with opened(simulation, call("charge"), tools=[charge]) as runtime:
+        kill_at(simulation, "sync", ".jsonl")
+        await runtime.session().send("Pay.", idempotency_key="pay")
+        await trio.sleep_forever()
+    async with opened(simulation, "Paid.", tools=[charge]) as runtime:
+        await (await runtime.find_run("pay")).reply()
+    assert was_durable == [True]
+
+
+@simulated
+async def test_a_compaction_gives_its_summary_though_a_reset_follows_at_once(simulation):
+    text = "The order is A7. " * 30
+    model = ScriptedModel(otherwise=lambda request: text)
+    async with simulation.open_runtime(models=[model]) as runtime:
+        await (await (session := runtime.session()).send("old " * 2000)).reply()
+        find_row = session._row
+
+        async def row_after_a_reset():
+            if (row := await find_row()).compaction_count:
+                return await session.reset()
+            return row
+
+        session._row = row_after_a_reset
+        assert (await session.compact()).text.startswith(text.strip())
+
+
+@simulated
+async def test_a_summary_does_not_call_a_stopped_request_open(simulation):
+    model = ScriptedModel("Noted.", hang, otherwise=lambda request: "A summary.")
+    async with simulation.open_runtime(models=[model]) as runtime:
+        await (await (session := runtime.session()).send("old " * 2000)).reply()
+        await session.send("Delete everything.")
+        await trio.sleep(1)
+        await session.abort()
+        summary = await session.compact()
+    assert "Delete everything." in summary.text
+    assert "still to be answered" not in summary.text

@@ -15,6 +15,7 @@ from turnkeeper.transcript.messages import (
     ToolResultMessage,
     UserMessage,
 )
+from turnkeeper.transcript.stand_ins import STOPPED
 from turnkeeper.transcript.tokens import estimate_tokens, shorten
 
 REQUEST_KEY = "latestRequest"
@@ -52,8 +53,8 @@ def request_to_carry(job: Job, cut: Cut) -> Request | None:
         needed = careful or type(last) is not AssistantMessage
     if not needed or not (text := _last_user_text(cut.leaving) or _carried_request(job)):
         return None
-    is_answered = job.context.recent and type(job.context.recent[-1]) is AssistantMessage
-    is_open = not is_answered and not any(type(message) is UserMessage for message in cut.kept)
+    is_over = any(type(m) is AssistantMessage or m.text == STOPPED for m in job.context.recent[-1:])
+    is_open = not is_over and not any(type(message) is UserMessage for message in cut.kept)
     max_tokens = min(_share(job, cut, 8), cut.fitting_tokens // 3, MAX_REQUEST_TOKENS)
     if not is_open:  # Or a paste that was dealt with would be all of its own summary.
         max_tokens = min(max_tokens, max(cut.max_tokens // 4, RECENT_MESSAGE_TOKENS // 2))

@@ -93,9 +93,11 @@ def stored_outcome(tail: Sequence[Entry], record: RunRecord) -> Outcome | None:
     That may be the reply of a run that it had joined, and that was given up before it told of it.
     """
     if not asks_for_a_reply(record.work):
-        is_done = any(entry.id == record.entry_id for entry in tail)
-        text = "Compacted." if isinstance(record.work, Compact) else ""
-        return Outcome("reply", text, message_id=record.entry_id) if is_done else None
+        if not (made := next((entry for entry in tail if entry.id == record.entry_id), None)):
+            return None
+        is_command = isinstance(record.work, Compact) and record.request
+        text = "Compacted." if is_command else made.summary or ""
+        return Outcome("reply", text, message_id=record.entry_id)
     said = [] if _is_as_assistant(record) else _stored_messages(tail, record)
     if not said or said[-1][1].tool_calls:
         return None

@@ -221,8 +221,11 @@ class RunQueue:
         return next_step(settings, None, [waiting_of(r.record) for r in self.active]).not_before_ms
 
     async def store_messages(self, turn: ActiveTurn) -> None:
-        """Take the lock, and append the turn's messages. The turn's next append syncs them."""
-        await self._append_messages(turn.runs[-1], sync=False)
+        """Take the lock, and append the turn's messages. The turn's next append syncs them.
+
+        A turn that resumes may first run a call that a crash left unsynced, so it syncs now.
+        """
+        await self._append_messages(turn.runs[-1], sync=bool(turn.progress.messages))
 
     async def steer(self, turn: ActiveTurn) -> None:
         """In `steer` mode, add the messages that have come meanwhile to the running turn."""

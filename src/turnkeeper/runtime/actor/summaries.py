@@ -76,16 +76,15 @@ async def with_whole_summary(storage: Storage, key: str, made: Checkpoint) -> Ch
     return replace(made, summary=whole) if whole else made
 
 
-async def stored_summary(
-    storage: Storage, key: str, row: Row | None, entry_id: str | None
-) -> Summary | None:
-    """The summary that a compaction entry holds, with the sizes from its checkpoint."""
+def told_summary(text: str, entry_id: str | None, row: Row | None) -> Summary | None:
+    """What a caller's compaction made. Its sizes are lost if a reset has followed at once."""
+    if not entry_id:
+        return None
     for made in (row and row.compaction_checkpoints) or ():
-        if entry_id and made.post_compaction.entry_id == entry_id:
-            text = (await with_whole_summary(storage, key, made)).summary or ""
+        if made.post_compaction.entry_id == entry_id:
             before, after = made.tokens_before or 0, made.tokens_after or 0
             return Summary(text, made.first_kept_entry_id, before, after, {}, False)
-    return None
+    return Summary(text, None, 0, 0, {}, False)
 
 
 def _shortened(made: Checkpoint) -> Checkpoint:

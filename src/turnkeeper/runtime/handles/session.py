@@ -19,7 +19,7 @@ from turnkeeper.runtime.actor.edits import Change
 from turnkeeper.runtime.actor.lifecycle import Erased
 from turnkeeper.runtime.actor.live_run import LiveRun
 from turnkeeper.runtime.actor.state import SessionState
-from turnkeeper.runtime.actor.summaries import stored_summary
+from turnkeeper.runtime.actor.summaries import told_summary
 from turnkeeper.runtime.actor.sync import order_abort
 from turnkeeper.runtime.handles.erasure import erase_tree
 from turnkeeper.runtime.handles.files import File, read_files
@@ -31,7 +31,7 @@ from turnkeeper.runtime.handles.inspection import (
     token_history,
 )
 from turnkeeper.runtime.handles.pending import Pending, pending_in
-from turnkeeper.runtime.handles.run import Run
+from turnkeeper.runtime.handles.run import Reply, Run
 from turnkeeper.runtime.handles.validate import (
     as_text,
     check_run_id,
@@ -385,8 +385,10 @@ class Session:
             RunAbortedError: An abort or a reset stopped it.
         """
         work = Compact(None if focus is None else as_text(focus, "A focus") or None)
-        entry_id = await self._do(work) if await self._row() else None
-        return await stored_summary(self._storage, self.key, await self._row(), entry_id)
+        if not await self._row():
+            return None
+        done = await self._do(work)
+        return told_summary(done.text, done.message_id, await self._row())
 
     async def create(
         self, *, parent: "Session | None" = None, fork: bool = False, **changes: Unpack[Changes]
@@ -550,7 +552,7 @@ class Session:
         """
         entry_id = as_text(entry_id, "An entry's id")
         summary = summary if isinstance(summary, bool) else as_text(summary, "A summary")
-        moved_id = await self._do(Navigate(entry_id, summary)) or ""
+        moved_id = (await self._do(Navigate(entry_id, summary))).message_id or ""
         moved = await self.entry(moved_id)  # A `leaf` entry is read as its target.
         return (
             moved if moved and moved.id == moved_id else Entry("leaf", moved_id, target_id=entry_id)
@@ -736,11 +738,11 @@ class Session:
             )
         return self._handle(*await self._ask(accept))
 
-    async def _do(self, work: Work) -> str | None:
-        """Queue work behind the messages that wait. Returns the id of the entry that it made."""
+    async def _do(self, work: Work) -> Reply:
+        """Queue work behind the messages that wait. Its reply names the entry that it made."""
         accepted = await self._ask(lambda state: intake.accept(state, state.new_record(work)))
         try:
-            return (await self._handle(*accepted).reply()).message_id
+            return await self._handle(*accepted).reply()
         except RunFailedError as error:
             for kind in (CompactionError, InvalidRequestError):
                 if error.kind == kind.kind:

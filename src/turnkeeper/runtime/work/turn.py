@@ -182,7 +182,8 @@ async def _compact(port: TurnPort) -> Outcome:
         summary = await compactor.compact_now("manual", compactor.budget, tokens)
     except NothingToCompactError as error:
         return Outcome("reply", str(error))
-    text = f"Compacted: {summary.tokens_before} → {summary.tokens_after} tokens."
+    sizes = f"Compacted: {summary.tokens_before} → {summary.tokens_after} tokens."
+    text = sizes if port.run.is_chat else summary.text
     return Outcome("reply", text, message_id=port.run.record.entry_id)
 
 
