@@ -12,7 +12,7 @@ from turnkeeper import (
     events,
 )
 from turnkeeper.runtime.actor import intake
-from turnkeeper.runtime.supervision.loop import IDLE_SECONDS
+from turnkeeper.runtime.supervision.loop import IDLE_SECONDS, REST_AFTER_SECONDS
 from turnkeeper.runtime.supervision.supervisor import MAX_RESTARTS
 from turnkeeper.testing import InlineDisk, call
 from turnkeeper.transcript.stand_ins import UNKNOWN_OUTCOME
@@ -273,3 +273,28 @@ async def test_a_second_runtime_on_the_directory_is_refused(world):
         with pytest.raises(StorageError, match="already using"):
             async with world.open():
                 pass
+
+
+async def test_an_idle_actor_keeps_its_context_but_no_task_until_it_retires(world):
+    def has_task(key):
+        tasks = [trio.lowlevel.current_root_task()]
+        for task in tasks:
+            tasks += [child for nursery in task.child_nurseries for child in nursery.child_tasks]
+        return any(task.name == key for task in tasks)
+
+    async with world.open() as runtime:
+        session, actors = runtime.session("main"), runtime._supervisor.sessions
+        await (await session.send("first")).reply()
+        state = actors[session.key]
+        assert has_task(session.key)
+        # Mail comes just before the rest, at its start, in it, and just before its end.
+        for pause in (REST_AFTER_SECONDS - 0.001, REST_AFTER_SECONDS, 100, IDLE_SECONDS - 1):
+            await trio.sleep(pause)
+            await (await session.send("again")).reply()
+            assert actors[session.key] is state
+        await trio.sleep(REST_AFTER_SECONDS + 1)
+        assert not has_task(session.key)
+        assert state.writer.opened_for
+        await trio.sleep(IDLE_SECONDS)
+        assert not actors
+        assert len((await session.history()).messages) == 10

@@ -8,8 +8,8 @@ only slows down a client that no person could be driving:
 - Reads are served one at a time, for a fifth of the time, and only while answers are being taken.
 """
 
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
 import trio
 
@@ -38,17 +38,12 @@ class Share:
         full_at = max(each.full_at for each in (self._requests, self._bytes, self._read_seconds))
         return not (self._lines or self._in_flight) and full_at <= trio.current_time()
 
-    @contextmanager
-    def connection(self, unsent_bytes: Callable[[], int] = lambda: 0) -> Iterator["Line"]:
-        """Count a WebSocket, or an HTTP request and its response. Raises `QuotaError`."""
+    def connection(self, unsent_bytes: Callable[[], int] = lambda: 0) -> "Line":
+        """Count a WebSocket, or an HTTP request, until the line is closed. Raises `QuotaError`."""
         if 0 < self._quota.connections <= len(self._lines):
             raise too_many_at_once("connections", "connections open")
         self._lines.add(line := Line(self, unsent_bytes))
-        try:
-            yield line
-        finally:
-            self._lines.remove(line)
-            line.end_message()
+        return line
 
     def check_requests(self) -> None:
         """Raise `QuotaError` if no more requests may start."""
@@ -78,6 +73,16 @@ class Line:
     def __init__(self, share: Share, unsent_bytes: Callable[[], int]) -> None:
         self._share, self.unsent_bytes = share, unsent_bytes
         self._message_bytes = 0
+
+    def __enter__(self) -> "Line":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._share._lines.remove(self)
+        self.end_message()
 
     async def pace_bytes(self, count: int) -> None:
         """Count a part of a message, and wait until the next part may be read."""

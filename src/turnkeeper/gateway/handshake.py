@@ -1,7 +1,6 @@
 """From the challenge to `hello-ok`."""
 
 import logging
-from contextlib import ExitStack
 
 import msgspec
 
@@ -53,7 +52,6 @@ async def shake_hands(
     authenticator: Authenticator,
     wire: Wire,
     peer: RemotePeer,
-    until_closed: ExitStack,
 ) -> Connection | None:
     """Answer the client's `connect`. Returns `None`, with the wire closed, if it is refused."""
     clock, request = hub.runtime.clock, None
@@ -68,7 +66,7 @@ async def shake_hands(
         scopes = params.scopes if params.role == "operator" else ()
         grant = await authenticator.log_in(peer, secret, params.auth.token, scopes)
         if share := hub.gate.share(grant):
-            wire.line = until_closed.enter_context(share.connection(lambda: wire.backlog_bytes))
+            wire.line = share.connection(lambda: wire.backlog_bytes)
         connection = Connection(wire, grant, params.caps)
         connection.is_openclaws_tui = params.client.id == "openclaw-tui"
         hello = await _hello(Call(hub, connection), params, authenticator.kind)

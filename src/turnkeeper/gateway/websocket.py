@@ -1,7 +1,6 @@
 """One WebSocket's life: the upgrade, the handshake, its requests, and its close."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 
 import trio
 
@@ -37,24 +36,21 @@ class WebSockets:
         `head` is its HTTP request. The client must finish its handshake by `deadline`.
         """
         hub, connection = self._hub, None
-        with ExitStack() as until_closed:
-            async with trio.open_nursery() as nursery:
-                wire = Wire(stream, peer.address, self._writers, nursery)
-                wire.reading.deadline = deadline
-                try:
-                    with wire.reading:
-                        if wire.upgrade(head):
-                            connection = await shake_hands(
-                                hub, self._authenticator, wire, peer, until_closed
-                            )
-                        if connection:
-                            on_authenticated()
-                            del head, peer, on_authenticated  # The connection may last for months.
-                            await Requests(hub, connection, nursery).serve()
-                    await wire.finish()
-                finally:
-                    wire.abandon()
+        async with trio.open_nursery() as nursery:
+            wire = Wire(stream, peer.address, self._writers, nursery)
+            wire.reading.deadline = deadline
+            try:
+                with wire.reading:
+                    if wire.upgrade(head):
+                        connection = await shake_hands(hub, self._authenticator, wire, peer)
+                    if connection:
+                        on_authenticated()
+                        del head, peer, on_authenticated  # The connection may last for months.
+                        await Requests(hub, connection, nursery).serve()
+                await wire.finish()
                 if connection:  # A client may send its messages and leave without the answers.
                     with trio.move_on_after(_LAST_REQUESTS_SECONDS):
                         await connection.wait_for_ordered_requests()
-                nursery.cancel_scope.cancel()
+            finally:
+                wire.release()
+            nursery.cancel_scope.cancel()

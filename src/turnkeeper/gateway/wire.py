@@ -44,7 +44,7 @@ class Code(IntEnum):
 
 
 class Wire:
-    """Call `upgrade`, read inside `reading`, then `finish`; and `abandon` in any case."""
+    """Call `upgrade`, read inside `reading`, then `finish`; and `release` in any case."""
 
     def __init__(
         self, stream: trio.abc.Stream, peer: str, writers: Writers, nursery: trio.Nursery
@@ -132,10 +132,12 @@ class Wire:
         with trio.move_on_after(GOODBYE_SECONDS):
             await self._outbox.wait_until_empty()
 
-    def abandon(self) -> None:
-        """Queue nothing more, and drop what has not begun to leave."""
+    def release(self) -> None:
+        """Drop what has not begun to leave, and stop counting against an end user's quota."""
         self.closed = True
         self._outbox.discard()
+        if self.line:
+            self.line.close()
 
     async def _read(self) -> None:
         """Give the parser more bytes, or close."""

@@ -32,6 +32,7 @@ class Mailbox:
         self._may_sleep_on: Callable[[float], bool] = lambda deadline: False
         self._deadline = math.inf
         self._child_has_a_step = False
+        self._on_rest_end: Callable[[], None] | None = None
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -44,7 +45,7 @@ class Mailbox:
             raise UnavailableError(f"The session has {MAX_STEPS} requests waiting. Try again.")
         answer: Answer[T] = Answer()
         self._steps.append((step, answer))
-        self._reader.unpark()
+        self._wake_actor()
         return answer
 
     def wake(self, step: Callable[[], Awaitable[Any]] = trio.lowlevel.checkpoint) -> Answer[Any]:
@@ -94,6 +95,15 @@ class Mailbox:
             await self._reader.park()
         return bool(self._steps)
 
+    def rest(self, deadline: float, on_end: Callable[[], None]) -> None:
+        """Wait with no task: call `on_end` once, at the next mail or else at the deadline."""
+        self._on_rest_end, self._alarm_at = on_end, deadline
+        self._alarms.set(deadline, self._ring)
+
+    @property
+    def is_resting(self) -> bool:
+        return self._on_rest_end is not None
+
     def _post_first(self, step: Callable[[], Awaitable[T]]) -> Answer[T]:
         answer = self.post(step, urgent=True)
         self._steps.insert(0, self._steps.pop())
@@ -102,6 +112,13 @@ class Mailbox:
     def _ring(self) -> None:
         if self._alarm_at <= trio.current_time():  # Or else an earlier alarm took its place.
             self._alarm_at = math.inf
+            self._wake_actor()
+
+    def _wake_actor(self) -> None:
+        if on_end := self._on_rest_end:
+            self._on_rest_end = None
+            on_end()
+        else:
             self._reader.unpark()
 
     async def deliver(self) -> None:

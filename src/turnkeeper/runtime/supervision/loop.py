@@ -2,7 +2,7 @@
 
 The loop knows none of the steps, so a feature is a module of steps and not a branch here. Between
 steps it starts the next turn, minds the write lock's time limit, repeats commits that failed, and
-retires the actor once it is idle.
+ends once the actor is idle. The actor then retires, or *rests*: it keeps its state, but no task.
 """
 
 import logging
@@ -24,34 +24,46 @@ IDLE_SECONDS = 300
 IDLE_SECONDS_WITH_ATTACHMENTS = 1
 """Pictures cost more to keep in memory than to read again."""
 RETRY_SECONDS = 2
+REST_AFTER_SECONDS = 2
+"""A quicker conversation keeps its task, which saves starting one for each turn."""
 
 
-async def run_actor(state: SessionState, retire: Callable[[], None], *, has_crashed: bool) -> None:
-    """Return once idle. `retire` is called with no checkpoint since the mailbox was seen empty.
+async def run_actor(state: SessionState, retire: Callable[[], None], *, has_crashed: bool) -> bool:
+    """Return once idle, with whether the actor is to rest. If it is not, it has called `retire`,
+    with no checkpoint since the mailbox was seen empty.
 
-    An actor that has crashed, or has read its transcript, stays for `IDLE_SECONDS`: to keep the
-    count of its crashes, or to save reading it again. One that only patched a row leaves at once.
+    An actor that has read its transcript rests, to save reading it again. One that has crashed
+    keeps its task for `IDLE_SECONDS`, and so the count of its crashes. Any other leaves at once.
     """
-    stays, may_sleep_on = has_crashed, partial(_may_sleep_on, state)
+    stays, rests, may_sleep_on = has_crashed, False, partial(_may_sleep_on, state)
     try:
         async with trio.open_nursery() as state.nursery:
             while True:
                 await _move_on(state)
                 stays |= state.writer.opened_for is not None
                 now, lock_deadline = trio.current_time(), _lock_deadline(state)
-                deadline = min(now + _patience(state, stays), lock_deadline)
+                patience = _patience(state, stays)
+                may_rest = patience == IDLE_SECONDS and not (state.queue or has_crashed)
+                deadline = min(now + (REST_AFTER_SECONDS if may_rest else patience), lock_deadline)
                 if now >= lock_deadline:
                     logger.warning("%s held its write lock for maxHoldMs; releasing it", state.key)
                     await state.writer.release()
                 elif await state.mailbox.wait(deadline, may_sleep_on):
                     await state.mailbox.deliver()
                 elif not (state.queue or state.nursery.child_tasks):
-                    return retire()
+                    if may_rest and state.expects_more and state.writer.opened_for is not None:
+                        await state.writer.release()
+                        rests = True
+                    else:
+                        retire()
+                    break
                 elif _waits_for_storage(state):
                     await _try_again(state)
     finally:
-        with trio.CancelScope(shield=True):
-            await state.close_transcript()
+        if not rests:
+            with trio.CancelScope(shield=True):
+                await state.close_transcript()
+    return rests
 
 
 def _patience(state: SessionState, stays: bool) -> float:

@@ -28,7 +28,7 @@ from turnkeeper.runtime.services.events import RowChanged
 from turnkeeper.runtime.services.mailbox import Mailbox
 from turnkeeper.runtime.services.shared import Services
 from turnkeeper.runtime.subjects import work_for, work_in
-from turnkeeper.runtime.supervision.loop import run_actor
+from turnkeeper.runtime.supervision.loop import IDLE_SECONDS, REST_AFTER_SECONDS, run_actor
 from turnkeeper.tasks import Answer
 
 logger = logging.getLogger(__name__)
@@ -115,8 +115,8 @@ class Supervisor:
                 # Not for those that have come to other runtimes since: they may never stop coming.
                 states = [state for state in self.sessions.values() if state.is_owner]
             for state in list(self.sessions.values()):  # Let the steps in hand be finished.
-                is_at_work = state.mailbox or state.writer.opened_for
-                if self.sessions.get(state.key) is state and is_at_work:
+                is_awake = self.sessions.get(state.key) is state and not state.mailbox.is_resting
+                if is_awake and (state.mailbox or state.writer.opened_for):
                     await _looked(state.mailbox.wake())
 
     async def hand_over(self) -> None:
@@ -160,9 +160,11 @@ class Supervisor:
         work_in(self.services.config.state_dir)
         tracing.call_from(None)  # The actor outlives the span of the message that started it.
         crashes: list[float] = []
-        while self.sessions.get(state.key) is state:
+        retire = partial(self._retire, state)
+        while self.sessions.get(state.key) is state and not state.mailbox.is_resting:
             try:
-                await run_actor(state, partial(self._retire, state), has_crashed=bool(crashes))
+                if await run_actor(state, retire, has_crashed=bool(crashes)) and not state.mailbox:
+                    self._rest(state)
             except* Exception:
                 logger.exception("The actor of %s crashed", state.key)
                 state.queue.interrupt()
@@ -170,6 +172,18 @@ class Supervisor:
                 if len(crashes) > MAX_RESTARTS and crashes[-1] - crashes[0] < RESTART_SECONDS:
                     await self._give_up_for_now(state)
                     crashes.clear()
+
+    def _rest(self, state: SessionState) -> None:
+        """Keep an idle actor's state, and no task, until it gets mail or it is time to retire."""
+        del state.nursery  # It would keep the task in memory.
+        deadline = trio.current_time() + IDLE_SECONDS - REST_AFTER_SECONDS
+        state.mailbox.rest(deadline, partial(self._end_rest, state))
+
+    def _end_rest(self, state: SessionState) -> None:
+        if not state.mailbox:
+            self._retire(state)
+        elif not self._stopped:
+            self._start(state)
 
     def _retire(self, state: SessionState) -> None:
         del self.sessions[state.key]
