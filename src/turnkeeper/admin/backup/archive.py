@@ -10,10 +10,12 @@ import stat
 import zipfile
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
+from typing import BinaryIO
 
 import msgspec
 
@@ -27,6 +29,7 @@ from turnkeeper.jsontext import well_formed
 MANIFEST = "turnkeeper-backup.json"
 FORMAT = 1
 
+_FILES_AT_ONCE = 32
 _ATTEMPTS = 10
 _CHUNK_BYTES = 1024 * 1024
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, msgspec.DecodeError)
@@ -144,9 +147,10 @@ def _unpack(source: Path, disk: Disk, state_dir: Path, on_progress: OnProgress) 
         manifest = msgspec.json.decode(text, type=_Manifest)
         disk.make_folder(str(state_dir))
         with TemporaryDirectory(prefix=".restoring.", dir=state_dir) as scratch:
-            for done, file in enumerate(manifest.files, 1):
-                _extract(archive, file, disk, Path(scratch))
-                on_progress(done, len(manifest.files))
+            for start in range(0, len(manifest.files), _FILES_AT_ONCE):
+                batch = manifest.files[start : start + _FILES_AT_ONCE]
+                _extract_durably(archive, batch, disk, Path(scratch))
+                on_progress(start + len(batch), len(manifest.files))
             for folder, _, _ in os.walk(scratch):
                 disk.sync_folder(folder)
             for name in disk.names(scratch):
@@ -155,14 +159,28 @@ def _unpack(source: Path, disk: Disk, state_dir: Path, on_progress: OnProgress) 
     return manifest.backup
 
 
-def _extract(archive: zipfile.ZipFile, file: _File, disk: Disk, folder: Path) -> None:
+def _extract_durably(
+    archive: zipfile.ZipFile, files: list[_File], disk: Disk, folder: Path
+) -> None:
+    """Syncs that run together share the disk's flushes, which take most of a restore's time."""
+    with ExitStack() as opened, ThreadPoolExecutor(len(files)) as threads:
+        outputs = [_extract(archive, file, disk, folder, opened) for file in files]
+        for sync in [threads.submit(disk.sync, each.fileno(), each.name) for each in outputs]:
+            sync.result()
+
+
+def _extract(
+    archive: zipfile.ZipFile, file: _File, disk: Disk, folder: Path, opened: ExitStack
+) -> BinaryIO:
+    """Write one file, and return it. `opened` closes it."""
     name = PurePosixPath(file.name)
     if name.is_absolute() or ".." in name.parts or "\0" in file.name:
         raise zipfile.BadZipFile(f"it has a file named {file.name!r}")
     disk.make_folder(str((path := folder / name).parent))
     path.touch(0o700 if file.is_executable else 0o600, exist_ok=False)
-    with archive.open(f"state/{file.name}") as member, path.open("wb") as output:
+    output = opened.enter_context(path.open("wb"))
+    with archive.open(f"state/{file.name}") as member:
         shutil.copyfileobj(member, output, _CHUNK_BYTES)
-        output.flush()
-        os.utime(path, ns=(file.modified_ns, file.modified_ns))
-        disk.sync(output.fileno(), str(path))
+    output.flush()
+    os.utime(path, ns=(file.modified_ns, file.modified_ns))
+    return output
