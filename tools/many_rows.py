@@ -44,8 +44,10 @@ _CONFIG = {"models": {"providers": {"p": _UNCALLED}}, "agents": {"defaults": {"m
 
 # `storage/postgres/row_table.py` and `catalogue.py` say what these columns and links hold.
 _LINK = "('x' || left(encode(sha256(convert_to({}, 'UTF8')), 'hex'), 16))::bit(64)::bigint"
-_COPIED = """convert_to(replace(replace(convert_from({}, 'UTF8'), '{key}', key), '{id}', id),
-'UTF8')"""
+_COPIED = "convert_to(replace(replace({}, '{key}', key), '{id}', id), 'UTF8')"
+_UPDATED_AT = "updated_at - n * 1000::bigint"
+_ROW = f"""replace(convert_from(data, 'UTF8'), '"updatedAt": ' || updated_at,
+'"updatedAt": ' || {_UPDATED_AT})"""
 _FILL = f"""
 CREATE TEMPORARY TABLE copies AS SELECT *, {_LINK.format("'file ' || id || '.jsonl'")} AS file_link
 FROM (SELECT n, 'agent:main:web:u' || lpad(n::text, 8, '0') || ':chat' AS key,
@@ -53,13 +55,13 @@ FROM (SELECT n, 'agent:main:web:u' || lpad(n::text, 8, '0') || ':chat' AS key,
 INSERT INTO sessions (session_key, row_version, has_row) SELECT key, 1, true FROM copies;
 INSERT INTO session_rows (session_key, agent_id, version, data, row_group, archived, pinned_at,
     updated_at, searched_id, searched_text, unindexed)
-SELECT key, agent_id, 1, {_COPIED.replace("{}", "data")}, row_group, archived, pinned_at,
-    updated_at - n * 1000::bigint, id, key, true FROM copies, session_rows AS model;
+SELECT key, agent_id, 1, {_COPIED.replace("{}", _ROW)}, row_group, archived, pinned_at,
+    {_UPDATED_AT}, id, key, true FROM copies, session_rows AS model;
 INSERT INTO row_links SELECT link, key, 'main' FROM copies,
 LATERAL (VALUES (file_link), ({_LINK.format("'id ' || id")})) AS links (link) ORDER BY 1;
 UPDATE row_counts SET total = total + {{count}};
 INSERT INTO pieces SELECT n, 0, 0, {_COPIED.replace("{}", "whole")} FROM copies,
-(SELECT string_agg(data, '' ORDER BY start) AS whole FROM pieces) AS model;
+(SELECT convert_from(string_agg(data, '' ORDER BY start), 'UTF8') AS whole FROM pieces) AS model;
 INSERT INTO transcripts (id, folder, name, kind, name_link, owner, owner_kind)
 SELECT n, '{FOLDER}', id || '.jsonl', 'transcript', file_link, key, 'personal' FROM copies;
 INSERT INTO transcript_links SELECT file_link, n FROM copies ORDER BY 1;
@@ -167,7 +169,8 @@ async def do_each_kind_of_work(runtime: turnkeeper.Runtime) -> list[str]:
     await timed("An erasure", partial(runtime.erase, "web:leaving:chat"), 1)
     await timed("A clean-up on demand", runtime.cleanup, 1)
     await timed(f"Reading {len(keys):,} rows", read_many, 1)
-    await trio.sleep(2)  # For the maintenance that follows writes.
+    await timed("A search, while its index is built", partial(runtime.search, "fox", wait=False), 1)
+    await trio.sleep(5)  # For that, and for the maintenance that follows writes.
     peak = peak_megabytes(os.getpid())
     return [*lines, f"With {total:,} sessions, all that took the runtime to {peak:.0f} MB at most"]
 

@@ -111,6 +111,8 @@ class Inventory(msgspec.Struct, frozen=True):
     """How many of the store's rows are left out."""
     other_capped: int = 0
     """How many rows use up the cap, besides those here that may be removed."""
+    is_capping: bool = False
+    """Whether an earlier part set the cap off, so that it applies down to the cap itself."""
     budget_step: BudgetStep | None = None
     """Set if the store went past its disk budget, and is being freed one part at a time."""
     has_more: bool = False

@@ -38,9 +38,9 @@ class Occasion(msgspec.Struct, frozen=True, kw_only=True):
     leads to are removed only for the disk budget."""
     fix_missing: bool = False
 
-    def cap_trigger(self, limits: Limits) -> int:
+    def cap_trigger(self, limits: Limits, is_capping: bool) -> int:
         """The count of rows from which the cap applies."""
-        return limits.cap + 1 if self.on_demand else limits.high_water
+        return limits.cap + 1 if self.on_demand or is_capping else limits.high_water
 
     def may_remove(self, row: StoredRow) -> bool:
         return not row.protected and row.key not in self.busy
@@ -96,7 +96,8 @@ class _Planner:
     def limit_rows(self) -> None:
         limits, now_ms = self._limits, self._occasion.now_ms
         counted, others = self._counted(), self._inventory.other_capped
-        if pressed := len(counted) + others >= self._occasion.cap_trigger(limits):
+        trigger = self._occasion.cap_trigger(limits, self._inventory.is_capping)
+        if pressed := len(counted) + others >= trigger:
             for row in counted:
                 if is_probe(row.key) and now_ms - (row.updated_at or now_ms) > PROBE_AGE_MS:
                     self._remove(row, "probe")

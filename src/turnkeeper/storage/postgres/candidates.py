@@ -58,6 +58,8 @@ class Candidates:
         self._prefix = f"agent:{agent_id}:"
         self._read_up_to: dict[tuple[str, str], tuple[int, str]] = {}
         """The time and name at which each kind of candidate has stopped."""
+        self.is_capping = False
+        """See `Inventory`."""
 
     def count_capped(self, limits: Limits, occasion: Occasion | None, sql: Sql) -> int:
         """How many rows use up the cap.
@@ -105,7 +107,8 @@ class Candidates:
     def _rows(self, limits: Limits, occasion: Occasion, most: int, sql: Sql) -> dict[str, bytes]:
         """Those that are past their age, and as many of the oldest as the cap would take."""
         capped, spared = self.count_capped(limits, occasion, sql), self._spared(occasion)
-        excess = capped - limits.cap if capped >= occasion.cap_trigger(limits) else 0
+        self.is_capping = capped >= occasion.cap_trigger(limits, self.is_capping)
+        excess = capped - limits.cap if self.is_capping else 0
         expired_before, rows = occasion.now_ms - limits.age.ms, dict[str, bytes]()
         for group in ("synthetic", "personal"):
             left = excess - len(rows.keys() - spared) if group in _capped_groups(limits) else 0

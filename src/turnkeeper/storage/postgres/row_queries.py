@@ -61,11 +61,11 @@ def select(query: Query, sql: Sql) -> Listing:
             totals[agent_id] += count
     if not totals:
         return Listing([], 0)
-    indexed, others = [*_indexed_conditions(query)], [*_other_conditions(query)]
-    where, given = _all_of([("archived = ?", [query.archived]), *indexed, *others])
+    filters = [*_conditions(query)]
+    where, given = _all_of([("archived = ?", [query.archived]), *filters])
     matching, with_agents = f"session_rows WHERE agent_id = ANY(?) AND {where}", [[*totals], *given]
     offset, limit = as_bigint(query.offset), LARGEST if query.limit is None else query.limit
-    if indexed:
+    if filters:
         # `+ 0` keeps the planner from walking all rows in order, in the hope of early matches.
         columns = "session_key, agent_id, pinned_at + 0 AS pinned_at, updated_at"
         ranks, parameters = f"SELECT {columns} FROM {matching}", with_agents
@@ -79,7 +79,7 @@ def select(query: Query, sql: Sql) -> Listing:
     seen = offset + len(page) if page else 0
     if len(page) < limit and (page or not offset):
         total = seen
-    elif indexed or others:
+    elif filters:
         (total,) = sql.execute(f"SELECT count(*) FROM {matching}", with_agents).fetchone()
     else:
         total = totals.total()
@@ -121,8 +121,7 @@ def range_of(prefix: str) -> tuple[str, str]:
     return prefix, stem[:-1] + chr(0xE000 if following == 0xD800 else following)
 
 
-def _indexed_conditions(query: Query) -> Iterator[_Condition]:
-    """Those that an index of their own answers."""
+def _conditions(query: Query) -> Iterator[_Condition]:
     if query.keys is not None:
         yield "session_key = ANY(?)", [[storable(key) for key in query.keys]]
     if query.label:
@@ -133,15 +132,12 @@ def _indexed_conditions(query: Query) -> Iterator[_Condition]:
         "state": query.state,
     }
     yield from ((_HAS_LINK, [link(kind, name)]) for kind, name in linked.items() if name)
+    if since := as_bigint(query.updated_since):
+        # Two ranges of the index that has the rows in order.
+        is_recent = "updated_at >= ?"
+        yield f"(pinned_at > 0 AND {is_recent} OR pinned_at = 0 AND {is_recent})", [since, since]
     if query.key_pattern:
         yield from _pattern_conditions(query.key_pattern)
-
-
-def _other_conditions(query: Query) -> Iterator[_Condition]:
-    """Those that are tested while the rows are read in order."""
-    if since := as_bigint(query.updated_since):
-        # The comparison of pairs says where in the index to stop.
-        yield "(pinned_at, updated_at) >= (0, ?) AND updated_at >= ?", [since, since]
     if words := (wanted := storable(query.search or "").casefold()).split():
         has_words = " AND ".join(["strpos(searched_text, ?) > 0"] * len(words))
         yield f"(strpos(searched_id, ?) > 0 OR {has_words})", [wanted, *words]

@@ -111,7 +111,10 @@ class DatabaseSurvey(FolderSurvey):
         total = (await self._storage.row_counts()).get(self._agent_id, 0)
         counted = [row for row in rows if limits.caps(row.key) and occasion.may_remove(row)]
         return replace(
-            inventory, other_rows=total - len(inventory.rows), other_capped=capped - len(counted)
+            inventory,
+            is_capping=candidates.is_capping,
+            other_rows=total - len(inventory.rows),
+            other_capped=capped - len(counted),
         )
 
     async def rows_naming(self, names: Collection[str]) -> list[StoredRow]:

@@ -8,6 +8,8 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
+import trio
+
 from turnkeeper.storage.interface import RowsByKey
 from turnkeeper.storage.postgres.row_queries import by_key, counts, for_any
 from turnkeeper.storage.search import SearchIndex
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from turnkeeper.storage.postgres.storage import DatabaseStorage
 
 PAGE_SESSIONS = 2048
+_MARKED_AT_ONCE = 10_000
 
 _OWN_KEY = "starts_with(session_key, 'agent:' || agent_id || ':')"
 _PAGE = """SELECT session_key, version, data FROM session_rows WHERE unindexed
@@ -26,7 +29,8 @@ AND {_OWN_KEY} ORDER BY pinned_at DESC, updated_at DESC, session_key LIMIT ?"""
 # A row that is being written is marked by that write, and waiting for it could deadlock.
 _MARK_ALL = f"""UPDATE session_rows SET unindexed = true WHERE (session_key, agent_id) IN
 (SELECT session_key, agent_id FROM session_rows
-WHERE NOT unindexed AND data IS NOT NULL AND {_OWN_KEY} FOR UPDATE SKIP LOCKED)"""
+WHERE NOT unindexed AND data IS NOT NULL AND {_OWN_KEY}
+LIMIT {_MARKED_AT_ONCE} FOR UPDATE SKIP LOCKED)"""
 _VERSIONS = """SELECT session_key, version FROM session_rows
 WHERE session_key = ANY(?) AND unindexed FOR UPDATE SKIP LOCKED"""
 _DONE = "UPDATE session_rows SET unindexed = false WHERE session_key = ANY(?)"
@@ -44,7 +48,7 @@ class DatabaseUnindexed:
     async def due(self, backlog: RowsByKey, is_building: bool) -> RowsByKey:
         cleared = await self._storage.use_search_index(SearchIndex.cleared_keys, writes=False)
         if cleared is None and not is_building:  # Someone may have emptied the index.
-            await self._database.transact(lambda sql: sql.execute(_MARK_ALL), sync=False)
+            await self._mark_all()
         due = await self.rows_now(cleared or ()) | await self._page()
         return {key: data for key, data in due.items() if backlog.get(key, b"") != data}
 
@@ -80,6 +84,13 @@ class DatabaseUnindexed:
 
     def to_audit(self) -> Collection[str]:
         return ()  # No other program writes transcripts here.
+
+    async def _mark_all(self) -> None:
+        def mark_some(sql: Sql) -> int:
+            return sql.execute(_MARK_ALL).rowcount
+
+        while await self._database.transact(mark_some, sync=False) == _MARKED_AT_ONCE:
+            await trio.lowlevel.checkpoint()
 
     async def _page(self) -> RowsByKey:
         page = await self._database.run(lambda sql: sql.execute(_PAGE, (PAGE_SESSIONS,)).fetchall())
