@@ -1,4 +1,4 @@
-"""Small additions to trio: tasks that end with a block, a one-shot answer, and a lull."""
+"""Small additions to trio: tasks that end with a block, cheap waits, and a one-shot answer."""
 
 import math
 from collections.abc import AsyncIterator, Iterator
@@ -55,6 +55,33 @@ async def while_loop_is_busy(seconds: float) -> None:
 async def wait_until_rescheduled() -> Any:
     """Sleep, even if cancelled, until `trio.lowlevel.reschedule`. Returns what that was given."""
     return await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
+
+
+class Sleeper:
+    """Where one task waits to be woken. It is a `ParkingLot` for one, and much cheaper."""
+
+    __slots__ = ("task",)
+
+    def __init__(self) -> None:
+        self.task: trio.lowlevel.Task | None = None
+        """The task that is asleep here, if any."""
+
+    @trio.lowlevel.enable_ki_protection
+    async def sleep(self) -> None:
+        """Return at the next `wake`. This may be cancelled."""
+        self.task = trio.lowlevel.current_task()
+        await trio.lowlevel.wait_task_rescheduled(self._abort)
+
+    @trio.lowlevel.enable_ki_protection
+    def wake(self) -> None:
+        """Wake the task, if one is asleep."""
+        if task := self.task:
+            self.task = None
+            trio.lowlevel.reschedule(task)
+
+    def _abort(self, _: object) -> trio.lowlevel.Abort:
+        self.task = None
+        return trio.lowlevel.Abort.SUCCEEDED
 
 
 class Answer(Generic[T]):

@@ -23,6 +23,8 @@ def policy_for(key: str, row: Row, config: SessionConfig) -> ResetPolicy:
 
     A session that no written policy covers is never reset.
     """
+    if not (config.reset or config.reset_by_channel or config.reset_by_type or config.idle_minutes):
+        return _NEVER
     layers = [config.reset]
     if config.reset_by_channel and (
         by_channel := config.reset_by_channel.get(keys.channel_of(key) or row.last_channel or "")

@@ -15,7 +15,7 @@ import trio
 
 from turnkeeper.disk import Disk
 from turnkeeper.errors import UnavailableError
-from turnkeeper.tasks import open_services, wait_until_rescheduled, while_loop_is_busy
+from turnkeeper.tasks import Sleeper, open_services, wait_until_rescheduled, while_loop_is_busy
 
 J = TypeVar("J")
 T = TypeVar("T")
@@ -45,7 +45,7 @@ class Batcher(Generic[J]):
         self._handle, self._ignores_cancellation = handle, ignores_cancellation
         self._jobs: list[J] = []
         self._tasks: list[trio.lowlevel.Task] = []
-        self._idle = trio.lowlevel.ParkingLot()
+        self._idle = Sleeper()
         """Where `serve` waits while it has nothing to do."""
         self._caller_has_a_batch = self._closed = self._was_shared = False
 
@@ -53,7 +53,7 @@ class Batcher(Generic[J]):
         """Wait for the job's result. Cancellation waits too: the job is done either way."""
         if self._closed:
             raise UnavailableError("The runtime has stopped.")
-        is_quiet = not (self._was_shared or self._caller_has_a_batch) and self._idle
+        is_quiet = not (self._was_shared or self._caller_has_a_batch) and self._idle.task
         if is_quiet and self._ignores_cancellation:
             self._caller_has_a_batch = True
             try:
@@ -62,12 +62,12 @@ class Batcher(Generic[J]):
                 self._caller_has_a_batch = False
                 if self._jobs or self._closed:
                     self._was_shared = True
-                    self._idle.unpark()
+                    self._idle.wake()
         else:
             self._jobs.append(job)
             self._tasks.append(task := trio.lowlevel.current_task())
-            if self._idle and not self._caller_has_a_batch:
-                self._idle.unpark()
+            if not self._caller_has_a_batch:
+                self._idle.wake()
             results = task.custom_sleep_data = []
             await wait_until_rescheduled()
         if isinstance(results[0], Exception):
@@ -79,7 +79,7 @@ class Batcher(Generic[J]):
         with trio.CancelScope(shield=True):
             while self._jobs or self._caller_has_a_batch or not self._closed:
                 if self._caller_has_a_batch or not self._jobs:
-                    await self._idle.park()
+                    await self._idle.sleep()
                     continue
                 if len(self._jobs) > 1 or self._was_shared:
                     await while_loop_is_busy(_GATHER_SECONDS)
@@ -97,7 +97,7 @@ class Batcher(Generic[J]):
 
     def close(self) -> None:
         self._closed = True
-        self._idle.unpark()
+        self._idle.wake()
 
 
 class Lanes:

@@ -1,6 +1,7 @@
 """The lines of a transcript."""
 
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -111,8 +112,12 @@ class Entry(msgspec.Struct, frozen=True, dict=True, rename="camel", omit_default
 
 def iso_time(epoch_ms: int) -> str:
     """As JavaScript writes it: `2027-01-01T23:07:15.780Z`."""
-    moment = _EPOCH + timedelta(milliseconds=epoch_ms)
-    return moment.isoformat(timespec="milliseconds")[:-6] + "Z"
+    return f"{_iso_second(epoch_ms // 1000)}.{epoch_ms % 1000:03}Z"
+
+
+@lru_cache(maxsize=2)  # Every append and every lock is dated.
+def _iso_second(epoch_seconds: int) -> str:
+    return (_EPOCH + timedelta(seconds=epoch_seconds)).isoformat()[:-6]
 
 
 def epoch_ms(iso: str) -> int | None:

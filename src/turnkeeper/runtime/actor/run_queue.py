@@ -55,6 +55,7 @@ from turnkeeper.transcript.messages import AssistantMessage
 
 logger = logging.getLogger(__name__)
 
+_ENDINGS = (machine.Finish, machine.Abort)
 _IN_TRANSCRIPT = (Placement.WRITTEN, Placement.STORED)
 _NEEDS_NO_COPY = (Placement.STORED, Placement.NONE)
 
@@ -592,7 +593,7 @@ class RunQueue:
     # The machine
 
     def _apply(self, run: LiveRun, event: machine.Event) -> None:
-        if is_colleagues_reply(run.work) and isinstance(event, machine.Finish | machine.Abort):
+        if isinstance(event, _ENDINGS) and is_colleagues_reply(run.work):
             event = replace(
                 event, outcome=outcomes.said(run.record, run.request.text, event.outcome)
             )

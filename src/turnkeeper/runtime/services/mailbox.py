@@ -16,7 +16,7 @@ import trio
 
 from turnkeeper.errors import TurnkeeperError, UnavailableError
 from turnkeeper.runtime.services.alarms import Alarms
-from turnkeeper.tasks import Answer
+from turnkeeper.tasks import Answer, Sleeper
 
 T = TypeVar("T")
 
@@ -27,9 +27,9 @@ class Mailbox:
     def __init__(self, alarms: Alarms) -> None:
         self._alarms, self._alarm_at = alarms, math.inf
         self._steps: list[tuple[Callable[[], Awaitable[Any]], Answer[Any]]] = []
-        self._reader = trio.lowlevel.ParkingLot()
+        self._reader = Sleeper()
         self._closed: TurnkeeperError | None = None
-        self._may_sleep_on: Callable[[float], bool] = lambda deadline: False
+        self._may_sleep_on: Callable[[float], bool]
         self._deadline = math.inf
         self._child_has_a_step = False
         self._on_rest_end: Callable[[], None] | None = None
@@ -60,7 +60,7 @@ class Mailbox:
 
         A child needs no `shield` where only the end of the actor itself can cancel it.
         """
-        if self._steps or self._child_has_a_step or not self._reader:
+        if self._steps or self._child_has_a_step or not self._reader.task:
             return await self.post(step, urgent=True).wait()
         self._child_has_a_step, failure = True, None
         try:
@@ -92,7 +92,7 @@ class Mailbox:
             if deadline < self._alarm_at and trio.current_time() < deadline:
                 self._alarm_at = deadline
                 self._alarms.set(deadline, self._ring)
-            await self._reader.park()
+            await self._reader.sleep()
         return bool(self._steps)
 
     def rest(self, deadline: float, on_end: Callable[[], None]) -> None:
@@ -119,7 +119,7 @@ class Mailbox:
             self._on_rest_end = None
             on_end()
         else:
-            self._reader.unpark()
+            self._reader.wake()
 
     async def deliver(self) -> None:
         """Take the next step. An error that nobody foresaw is raised here too: it is a crash."""

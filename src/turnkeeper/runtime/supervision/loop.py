@@ -40,7 +40,7 @@ async def run_actor(state: SessionState, retire: Callable[[], None], *, has_cras
         async with trio.open_nursery() as state.nursery:
             while True:
                 await _move_on(state)
-                stays |= state.writer.opened_for is not None
+                stays |= bool(state.queue.turn or state.writer.opened_for)
                 now, lock_deadline = trio.current_time(), _lock_deadline(state)
                 patience = _patience(state, stays)
                 may_rest = patience == IDLE_SECONDS and not (state.queue or has_crashed)

@@ -104,10 +104,10 @@ class SessionTurnHost(TurnHost):
 
     def _is_smaller_fallback(self, model: ModelInfo) -> bool:
         """A fallback, or one run's model, sees what fits it. Nothing is compacted for it."""
+        if model is (own := self.compactor.model) or model.ref == own.ref:
+            return False
         window = budget_for(model, self._session.agent).window_tokens
-        return (
-            model.ref != self.compactor.model.ref and window < self.compactor.budget.window_tokens
-        )
+        return window < self.compactor.budget.window_tokens
 
     async def store(
         self, message: AssistantMessage | ToolResultMessage, entry_id: str | None = None

@@ -5,6 +5,8 @@
 - Fields that Turnkeeper does not know, and values of the wrong type, stay in the row.
 """
 
+from itertools import compress
+from operator import ne
 from typing import Any, TypeVar
 
 import msgspec
@@ -36,8 +38,9 @@ class RowPatch(msgspec.Struct, frozen=True, array_like=True):
         session_id = before.session_id if before else None
         if after is None:
             return cls(key, session_id, None)
-        pairs = zip(_NAMES, astuple(before) if before else _NO_ROW, astuple(after), strict=True)
-        return cls(key, session_id, {name: new for name, old, new in pairs if old != new})
+        old, new = astuple(before) if before else _NO_ROW, astuple(after)
+        changed = compress(zip(_NAMES, new, strict=True), map(ne, old, new))
+        return cls(key, session_id, dict(changed))
 
     @property
     def makes_row(self) -> bool:

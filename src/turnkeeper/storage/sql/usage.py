@@ -26,6 +26,7 @@ from turnkeeper.clock import Clock
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.runs.usage import ERASED, Account, Spend, UsageQuery, UsageReport, day_of
 from turnkeeper.storage.sql.connection import Sql, Transact, for_each_row, storable
+from turnkeeper.tasks import Sleeper
 from turnkeeper.transcript.messages import Usage
 
 logger = logging.getLogger(__name__)
@@ -85,7 +86,7 @@ class Ledger:
         self._clock, self._transact, self._read, self._commit = clock, transact, read, commit
         self._open = Batch(os.urandom(6).hex(), 1, {})
         self._numbered: list[Batch] = []
-        self._charged = trio.lowlevel.ParkingLot()
+        self._charged = Sleeper()
 
     def charge(self, account: Account, model: str, usage: Usage, *, estimated: bool) -> None:
         """Add one model call, whose `usage` has its cost."""
@@ -94,8 +95,10 @@ class Ledger:
         line = _Line(key, day, agent_id, _name(sender), purpose, _name(model))
         tokens = (usage.input, usage.output, usage.cache_read, usage.cache_write)
         amounts = (1, *tokens, sum(tokens) * estimated, usage.cost.total * _NANODOLLARS)
-        _add_to(self._open.lines, line, [round(min(_MAX_AMOUNT, max(0, n))) for n in amounts])
-        self._charged.unpark()
+        _add_to(
+            self._open.lines, line, [round(min(n, _MAX_AMOUNT)) if n > 0 else 0 for n in amounts]
+        )
+        self._charged.wake()
 
     def unsaved(self) -> Sequence[Batch]:
         """For the backend to `write` in its next commit, and then to report as `saved`."""
@@ -118,7 +121,7 @@ class Ledger:
         try:
             while True:
                 if not (self._open.lines or self._numbered):
-                    await self._charged.park()
+                    await self._charged.sleep()
                 newest = self._open.number
                 await trio.sleep(SAVE_SECONDS)
                 if self._numbered or self._open.number == newest:
