@@ -1,6 +1,6 @@
 """Events go to the nodes that listen to them, from the moment that they do, and to no others.
 
-These run in real time, because subscriptions are dated by the database's clock.
+Most run in real time, because subscriptions are dated by the database's clock.
 """
 
 import json
@@ -10,9 +10,10 @@ import pytest
 import trio
 
 import turnkeeper
+from tests.cluster.racing import started
 from tests.gateway.peers import serving
 from tests.http.web import Web, chat_post
-from tests.storage.postgres.databases import ask
+from tests.storage.postgres.databases import ask, cut_off, expire
 from tests.world import World, hang, say
 from turnkeeper import events
 from turnkeeper.clock import Clock
@@ -181,3 +182,19 @@ async def test_subscriptions_come_back_after_the_server_has_lost_them(gateways, 
             ask(database, "DELETE FROM peer_subscriptions; UPDATE nodes SET expires_at = now()")
             await say(a.runtime.session(), "Hello")
             await reach(lambda: heard)
+
+
+async def test_nodes_share_the_polls_until_a_lease_runs_out(
+    cluster, database, autojump_clock, monkeypatch
+):
+    found = []
+    async with cluster("abcd") as (a, *_, d):
+        await started(a)
+        await trio.sleep(10)
+        monkeypatch.setattr(a.storage.node, "polled", lambda _, own: found.append(bool(own)))
+        await trio.sleep(12)
+        assert (len(found), sum(found)) == (12, 4)
+        with cut_off(d):
+            expire(database, d)
+            await trio.sleep(6)
+        assert found[12:] == [True] * 6

@@ -13,6 +13,7 @@ from turnkeeper.runtime.services.outages import Outages
 from turnkeeper.runtime.work import navigation, parking
 from turnkeeper.storage.files.erasure import FileErasure
 from turnkeeper.storage.postgres import lease, writes
+from turnkeeper.storage.postgres.subscriptions import StoredSubscriptions
 from turnkeeper.testing.chaos.checker.verdict import Promise
 from turnkeeper.testing.chaos.cluster import run_cluster_seed
 from turnkeeper.testing.chaos.seeds import run_seed
@@ -129,6 +130,11 @@ def the_owner_answers_an_abort_order_and_stops_nothing(patch):
     patch(RunQueue, "abort", lambda queue, runs: abort(queue, [] if queue in obeying else runs))
 
 
+def a_subscription_counts_only_from_a_moment_later(patch):
+    add = StoredSubscriptions._add
+    patch(StoredSubscriptions, "_add", lambda self, topics, since: add(self, topics, since + 1))
+
+
 @pytest.mark.chaos
 @pytest.mark.parametrize(
     ("mutate", "promise", "run"),
@@ -143,6 +149,7 @@ def the_owner_answers_an_abort_order_and_stops_nothing(patch):
         (an_erasure_removes_no_file, Promise.NO_LOSS_OR_LEAK, run_seed),
         (no_run_waits_for_an_outage, Promise.OUTAGE, run_seed),
         (any_failure_is_taken_for_an_outage, Promise.OUTAGE, run_seed),
+        (a_subscription_counts_only_from_a_moment_later, Promise.ONCE_IN_ORDER, run_cluster_seed),
         (no_fence, Promise.ONCE_IN_ORDER, run_cluster_seed),
         (no_death_is_noticed, Promise.OWN_TROUBLE, run_cluster_seed),
         (a_silent_node_is_taken_for_dead, Promise.ONE_WRITER, run_cluster_seed),

@@ -1,7 +1,9 @@
 """Notices and mail from the other nodes, and for them. Neither goes to a node that it is not for.
 
-- A notice says that a session has news. Nothing depends on one arriving: a poll each second finds
-  every session that has work and no living owner, or whose runs have changed.
+- A notice says that a session has news. Nothing depends on one arriving: a poll finds every session
+  that has work and no living owner, or whose runs have changed.
+- A poll reads all the cluster's unfinished runs, so a node with N peers makes only every Nth. It
+  makes one each second while a lease has lately run out, or a notice may have been lost.
 - Mail carries events. It may be lost, and nothing durable relies on it. A notification holds under
   8,000 bytes, so mail goes through a table, and an empty notification says that there is some.
 - A node that cannot `LISTEN`, as behind a pooler, subscribes to the topic `_NOTICES`. It is then
@@ -38,11 +40,15 @@ IDLE_MAIL_POLL_SECONDS = 0.2
 News = Literal["unowned", "for owner", "for watchers", "joined", "left"]
 
 _IDLE_SECONDS = 10
+_POLLS_IN_DOUBT = 5
 _NOTICES = "notices"
 
 _AT_WORK = f"""SELECT session_key, {IS_ALIVE}, runs_version FROM sessions
 WHERE session_key IN (SELECT session_key FROM runs WHERE expires_at IS NULL)
-AND (owner = ? OR NOT {IS_ALIVE})"""
+AND (owner = ? OR NOT {IS_ALIVE})
+AND (? OR EXISTS (
+    SELECT FROM nodes WHERE expires_at BETWEEN now() - interval '30 seconds' AND now()
+))"""
 _OURS = "SELECT session_key, runs_version FROM sessions WHERE owner = ?"
 _EACH_NOTICE = "unnest(?::text[], ?::text[]) AS notices (reader, notice)"
 _NOTIFY = f"""SELECT pg_notify(
@@ -78,6 +84,9 @@ class Peers:
         self._has_mail, self._look_now = trio.Event(), trio.Event()
         self._expects_mail_until = -math.inf
         self._idle_polls_due = 0
+        self._polls_skipped = 0
+        self._polls_owed = _POLLS_IN_DOUBT
+        """So many of the next polls are made, however many peers there are."""
 
     async def join(self) -> None:
         """Take a lease, and tell the others. They keep events for this node once they know."""
@@ -102,10 +111,13 @@ class Peers:
                 await self._correspondent.send_last()
             await self._database.run(resign, urgent=True)
 
-    async def at_work(self) -> tuple[list[str], dict[str, int]]:
-        """The sessions that have work and no owner; and ours, with the version of their runs."""
+    async def at_work(self, *, surely: bool = True) -> tuple[list[str], dict[str, int]]:
+        """The sessions that have work and no owner; and ours, with the version of their runs.
+
+        Unless `surely`, it finds none if no lease has lately run out.
+        """
         found = await self._database.run(
-            lambda sql: sql.execute(_AT_WORK, (self._id,)).fetchall(), urgent=True
+            lambda sql: sql.execute(_AT_WORK, (self._id, surely)).fetchall(), urgent=True
         )
         unowned = [key for key, is_owned, _ in found if not is_owned]
         return unowned, {key: runs_version for key, is_owned, runs_version in found if is_owned}
@@ -117,6 +129,7 @@ class Peers:
     def lapsed(self) -> None:
         """This node was out of touch. The next poll tells of its sessions without work too."""
         self._idle_polls_due += 1
+        self._polls_owed = _POLLS_IN_DOUBT
         self.subscriptions.store_again()
 
     def watch(self, key: str, since: float) -> None:
@@ -139,7 +152,10 @@ class Peers:
 
     async def _poll(self, listener: PeerListener) -> None:
         self._look_now = trio.Event()
-        unowned, own = await self.at_work()
+        is_due = self._polls_owed > 0 or self._polls_skipped + 1 >= self._lease.peers
+        unowned, own = await self.at_work(surely=is_due)
+        self._polls_skipped = 0 if is_due else self._polls_skipped + 1
+        self._polls_owed = max(self._polls_owed - is_due, 1 if unowned else 0)
         if due := self._idle_polls_due:
             own |= await self._database.run(lambda sql: sql.execute(_OURS, (self._id,)).fetchall())
             self._idle_polls_due -= due
@@ -151,6 +167,7 @@ class Peers:
 
     async def _listen(self, listener: PeerListener) -> None:
         await self._direct.listen(partial(self._hear, listener=listener))
+        self._polls_owed = _POLLS_IN_DOUBT
         await trio.sleep(POLL_SECONDS)
 
     def _hear(self, text: str, listener: PeerListener) -> None:

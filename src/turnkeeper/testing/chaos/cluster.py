@@ -173,7 +173,8 @@ class ClusterTrial(Trial):
     def _was_calm(self, since: float, until: float) -> bool:
         """Whether both nodes were up, and in touch with the database, all that time."""
         return not any(
-            fault.asked_seconds <= until and since <= fault.ends_seconds + NOTICE_SECONDS
+            fault.asked_seconds <= until
+            and since <= max(fault.ends_seconds, fault.asked_seconds + NOTICE_SECONDS)
             for fault in self.ledger.find("", *OUT_OF_TOUCH, "kill", "power cut", "cancel", "start")
         )
 
@@ -219,8 +220,7 @@ class ClusterMoves(Moves):
     _trial: ClusterTrial
 
     def chosen(self) -> Weights:
-        follow = self._trial.follow
-        return super().chosen() | {lambda: follow(self._session()): 4, lambda: follow(None): 1}
+        return super().chosen() | {self._follow: 6}
 
     def optional(self) -> Weights:
         return (
@@ -234,6 +234,12 @@ class ClusterMoves(Moves):
                 lambda: self._trial.break_direct_connection(self._pick(self._trial.nodes)): 2,
             }
         )
+
+    def _follow(self) -> None:
+        """A message is sent at the same instant, so that there is something to miss."""
+        session = self._session()
+        self._trial.follow(self._pick((session, None)))
+        self._trial.start(partial(Clients.send, session=session))
 
     def _part(self, fault: str) -> None:
         """Now, or at a later write, so that the node is likely to be in the middle of a turn."""
