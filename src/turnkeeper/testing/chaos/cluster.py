@@ -78,9 +78,8 @@ class ClusterTrial(Trial):
             for node in self.nodes:
                 self.start(partial(Clients.send, session=session, racing=True), node)
 
-    def follow(self, session: str | None) -> None:
-        """Have a listener on one node follow a session, or all, for a while."""
-        node, seconds = self.random.choice(self.nodes), self.random.uniform(0, 6)
+    def follow(self, session: str | None, node: Node, seconds: float) -> None:
+        """Have a listener on `node` follow a session, or all."""
         if self.is_serving(node):
             follow = partial(self._followers.follow, node, self._runtimes[node], session, seconds)
             self.clients[node].start(lambda _: follow())
@@ -202,6 +201,13 @@ class ClusterTrial(Trial):
         faults = self.ledger.find("", *OUT_OF_TOUCH)
         return any(each.ends_seconds >= started.asked_seconds for each in faults)
 
+    async def _probe(self, session: str) -> None:
+        """Faults excuse most of what followers miss in a script. Here there are none."""
+        await trio.sleep(2 * NOTICE_SECONDS)
+        for node in self.nodes:
+            self.follow(session, node, seconds=1)
+        await super()._probe(session)
+
     async def _await_idleness(self) -> None:
         await trio.sleep(POLL_SECONDS + 1)  # For the deliveries.
         statement = """SELECT session_key FROM runs WHERE expires_at IS NULL UNION
@@ -238,7 +244,8 @@ class ClusterMoves(Moves):
     def _follow(self) -> None:
         """A message is sent at the same instant, so that there is something to miss."""
         session = self._session()
-        self._trial.follow(self._pick((session, None)))
+        node, seconds = self._pick(self._trial.nodes), self._random.uniform(0, 6)
+        self._trial.follow(self._pick((session, None)), node, seconds)
         self._trial.start(partial(Clients.send, session=session))
 
     def _part(self, fault: str) -> None:
