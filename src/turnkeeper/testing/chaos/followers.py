@@ -1,5 +1,6 @@
 """Listeners that come and go on one node, and what they must hear of the other's events."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from turnkeeper.testing.chaos.stage import Node, Stage
 
 _ARRIVAL_SECONDS = 5
 """An event reaches a listener within this time, even through the slowest database of the seeds."""
+_COMMIT_SECONDS = 0.5
+"""A node may read a run's outcome from storage this long before the owner publishes it."""
 
 
 class _Published(NamedTuple):
@@ -19,6 +22,7 @@ class _Published(NamedTuple):
     seconds: float
     session: str
     name: str
+    is_entry: bool
 
 
 class Followers:
@@ -34,9 +38,8 @@ class Followers:
 
         def record(event: Event) -> None:
             if node.is_up and (name := _name_of(event)):
-                self._published.append(
-                    _Published(node, trio.current_time(), event.session_key, name)
-                )
+                now, is_entry = trio.current_time(), isinstance(event, EntryStored)
+                self._published.append(_Published(node, now, event.session_key, name, is_entry))
             pass_on(event)
 
         runtime._events.on_own_event = record
@@ -46,6 +49,7 @@ class Followers:
     ) -> None:
         """Listen to one session, or to all. Of the first `seconds`, nothing may be missed."""
         heard, first, events = list[str | None](), len(self._published), runtime._events
+        began = trio.current_time()
         topics = [session] if session else [topic_of(EntryStored), topic_of(RunEnded)]
         self._stage.ledger.note(f"{node.process.pid} follows {session or 'every session'}")
         with (
@@ -55,24 +59,27 @@ class Followers:
             await trio.sleep(seconds)
             published = self._published[first:]
             await trio.sleep(_ARRIVAL_SECONDS)
+        times_published = Counter(each.name for each in self._published)
         due = [
-            each.name
+            each
             for each in published
             if each.node is not node
             and session in (None, each.session)
+            and times_published[each.name] == 1  # An erased run's id may be used again.
+            and (each.is_entry or each.seconds > began + _COMMIT_SECONDS)
             and self._was_calm(each.seconds, each.seconds + _ARRIVAL_SECONDS)
         ]
         self._check(node, due, heard)
 
-    def _check(self, node: Node, due: Sequence[str], heard: Sequence[str | None]) -> None:
-        for name in due:
-            times = heard.count(name)
-            node.require(Promise.ONCE_IN_ORDER, times == 1, f"a listener got {name} {times} times")
-        # A node may learn of a run's end from storage, ahead of the run's events.
-        entries = [heard.index(name) for name in due if name.startswith("entry") and name in heard]
-        if entries:
-            in_order = entries == sorted(entries)
-            node.require(Promise.ONCE_IN_ORDER, in_order, f"a listener got {due} out of order")
+    def _check(self, node: Node, due: Sequence[_Published], heard: Sequence[str | None]) -> None:
+        last_place: dict[str, int] = {}
+        for each in due:
+            times = heard.count(each.name)
+            node.require(Promise.ONCE_IN_ORDER, times == 1, f"{each.name} was heard {times} times")
+            if times and each.is_entry:
+                in_order = (place := heard.index(each.name)) > last_place.get(each.session, -1)
+                node.require(Promise.ONCE_IN_ORDER, in_order, f"{each.name} was heard too early")
+                last_place[each.session] = place
 
 
 def _name_of(event: Event) -> str | None:
