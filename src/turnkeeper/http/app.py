@@ -15,7 +15,7 @@ from turnkeeper.access.auth import Authenticator, UnauthenticatedError
 from turnkeeper.access.grant import ForbiddenError, Grant
 from turnkeeper.access.origin import RemotePeer, remote_peer
 from turnkeeper.errors import InvalidRequestError, RunFailedError, UnavailableError
-from turnkeeper.http import cors, routes
+from turnkeeper.http import cors
 from turnkeeper.http.exchange import Exchange, HttpError, Receive, Scope, Send
 from turnkeeper.http.request import HttpRequest
 from turnkeeper.http.retries import Retries
@@ -53,6 +53,8 @@ class App:
             self._hub.requests_in_flight -= 1
 
     async def _serve(self, exchange: Exchange, call: Call, user_id: str | None) -> None:
+        from turnkeeper.http import routes  # A gateway that serves only WebSockets never needs it.
+
         address = (exchange.scope.get("client") or ("",))[0]
         peer = remote_peer(address, exchange.headers, self._config.trusted_proxies)
         allowed = self._config.control_ui.allowed_origins
@@ -93,6 +95,8 @@ async def open_app(hub: Hub, authenticator: Authenticator) -> AsyncIterator[App]
 
 
 async def _refuse(exchange: Exchange, error: Exception, failure: Failure) -> None:
+    from turnkeeper.http import routes
+
     wait_ms = failure.retry_after_ms or (failure.details or {}).get("retryAfterMs")
     status = HTTPStatus.TOO_MANY_REQUESTS if wait_ms else _status_of(error)
     if wait_ms:

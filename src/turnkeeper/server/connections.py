@@ -19,7 +19,6 @@ from turnkeeper.errors import UnavailableError
 from turnkeeper.gateway.websocket import HANDSHAKE_SECONDS, WebSockets
 from turnkeeper.gateway.wire import GOODBYE_SECONDS
 from turnkeeper.http.exchange import AsgiApp, headers_of
-from turnkeeper.http.routes import PREFIXES
 from turnkeeper.methods.hub import Hub
 from turnkeeper.server.http1 import Http1
 from turnkeeper.server.pages import Pages
@@ -95,7 +94,7 @@ class Connections:
                 return None
             headers = headers_of(scope["headers"])
             is_websocket = headers.get("upgrade", "").lower() == "websocket"
-            is_api = scope["path"].startswith(PREFIXES)
+            is_api = not is_websocket and _is_api(scope["path"])
             if (is_websocket or is_api) and len(self._authenticated) >= self._limit:
                 await http.refuse(HTTPStatus.SERVICE_UNAVAILABLE, "too many connections")
                 return None
@@ -128,6 +127,12 @@ class Connections:
             self._unauthenticated.pop(life, None)
             self._authenticated.add(life)
             life.deadline = math.inf
+
+
+def _is_api(path: str) -> bool:
+    from turnkeeper.http.routes import PREFIXES  # Its handlers take time and memory to import.
+
+    return path.startswith(PREFIXES)
 
 
 async def _linger(stream: trio.abc.Stream) -> None:

@@ -27,12 +27,13 @@ from turnkeeper.server.connections import MAX_CONNECTIONS, Connections
 from turnkeeper.server.listener import listen, url_of
 from turnkeeper.server.logs import open_embedded_log
 from turnkeeper.storage.backups import replace_file
-from turnkeeper.tasks import open_services
+from turnkeeper.tasks import open_services, while_loop_is_busy
 
 logger = logging.getLogger(__name__)
 
 _LAST_ANSWERS_SECONDS = 0.25
 _ACCEPT_PAUSE_SECONDS = 0.1
+_HANDSHAKE_SECONDS = 0.002
 _TURNS_DESCRIPTORS = 8192
 
 
@@ -117,6 +118,8 @@ async def _accept(listener: socket.socket, connections: Connections, nursery: tr
             else:
                 failing = False
                 nursery.start_soon(connections.serve, trio.SocketStream(accepted), address[0])
+                # Handshakes then take turns, and a burst of them holds up nobody's reply.
+                await while_loop_is_busy(_HANDSHAKE_SECONDS)
 
 
 def _connection_limit() -> int:
