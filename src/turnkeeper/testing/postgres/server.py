@@ -62,7 +62,6 @@ class SimulatedServer:
         self._transcripts_changed = False
         self._sqlite = sqlite3.connect(":memory:", isolation_level=None)
         self._sqlite.deserialize(_empty_database())
-        self._sqlite.execute("PRAGMA case_sensitive_like = true")
         self._add_functions()
         self._sqlite.execute("BEGIN")
 
