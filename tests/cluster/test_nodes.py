@@ -18,6 +18,9 @@ from turnkeeper.testing import call
 
 pytestmark = pytest.mark.postgres
 
+LISTENING = """SELECT 1 FROM pg_stat_activity
+WHERE query ^@ 'LISTEN' AND datname = current_database()"""
+
 
 async def test_messages_sent_to_any_node_run_once_and_in_order(cluster, autojump_clock):
     async with cluster("abc") as nodes:
@@ -45,11 +48,7 @@ async def test_notifications_alone_carry_messages_deltas_and_aborts(cluster, mon
     with trio.fail_after(30):
         async with cluster("a", disk=Disk(), clock=Clock()) as (a,):
             first = await started(a)
-            await reach(
-                lambda: ask(
-                    a.config.storage.url, "SELECT 1 FROM pg_stat_activity WHERE query ^@ 'LISTEN'"
-                )
-            )
+            await reach(lambda: ask(a.config.storage.url, LISTENING))
             async with cluster("b", disk=Disk(), clock=Clock()) as (b,):
                 a.model.seconds = 2
                 second = await b.session().send("tell me a long story, a piece at a time")

@@ -127,6 +127,7 @@ def poll_seldom(monkeypatch):
     ]:
         monkeypatch.setattr(module, name, day)
     monkeypatch.setattr(lease, "_STALE_SECONDS", 2 * day)
+    monkeypatch.setattr(peers.Peers, "_seconds_to_mail_poll", lambda self: day)
 
 
 class DatabaseWorld(World):
