@@ -175,7 +175,9 @@ def main() -> None:
     with new_processes(options.nodes) as nodes, multiprocessing.Manager() as shared:
         line = shared.Barrier(options.nodes + 1, timeout=PATIENCE_SECONDS)
         for _ in range(options.rounds):
-            rounds.append([measure(options, nodes, line, together=each) for each in (False, True)])
+            apart, together = (measure(options, nodes, line, together=t) for t in (False, True))
+            print(f"{apart.node_ms:.2f} ms apart, {together.node_ms:.2f} ms together", flush=True)
+            rounds.append((apart, together))
     for label, costs in zip(("Apart:   ", "Together:"), zip(*rounds, strict=True), strict=True):
         print(label, Cost(*map(statistics.median, zip(*costs, strict=True))))
     ratios = sorted(together.node_ms / apart.node_ms for apart, together in rounds)

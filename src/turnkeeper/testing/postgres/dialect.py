@@ -73,7 +73,6 @@ _SCHEMA_RULES = (
     (r" WITH \(fillfactor = \d+\)|UNLOGGED ", ""),
     (r' COLLATE "C"', ""),
     (r"CREATE INDEX \w+ ON \w+ USING gin [^;]*;", ""),
-    (r"CREATE INDEX [^;]* LIKE [^;]*;", ""),  # Older SQLite has no case-sensitive LIKE in an index.
     (r"ALTER TABLE \w+ (SET \(|ALTER COLUMN)[^;]*;", ""),
 )
 _CASCADES = """
