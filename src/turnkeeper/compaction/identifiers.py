@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from turnkeeper.patterns import lazy_pattern
 from turnkeeper.transcript.messages import AssistantMessage, Message, ToolResultMessage
 
 MAX_WORD_CHARS = 256  # Anything longer is data, not a name.
@@ -19,11 +20,11 @@ _IN_URL = rf"[^\s<>\"'`|\\()\[\]{{}}\u00ab\u00bb\u2010-\u2027{_UNSPACED}]"
 _URL = rf"{_SCHEME}(?=[\w/\[])(?:{_IN_URL}++|[(\[{{]{_IN_URL}{{0,200}}+[)\]}}])++"
 _LETTERS = rf"(?!{_SCHEME})[^\W{_UNSPACED}]++"
 _PATH_PART = r"(?<=[/\\])[\u3040-\u9fff\uac00-\ud7a3]{1,32}+(?=[./\\_-]\w)"
-_WORD = re.compile(rf"({_URL})|(?:{_LETTERS}|[.:/\\@#~+%$-]|{_PATH_PART})++")
+_WORD = lazy_pattern(rf"({_URL})|(?:{_LETTERS}|[.:/\\@#~+%$-]|{_PATH_PART})++")
 
 _UNIT = r"%|st|nd|rd|th|[ap]m|[kcm]?[gms]|[kmgt]b|[hkx]|min|-[a-z-]+"
-_QUANTITY = re.compile(rf"[$~+]?\d{{1,3}}(?:[.:-]\d\d?)?(?:{_UNIT})?", re.IGNORECASE)
-_NAMED = re.compile(
+_QUANTITY = lazy_pattern(rf"[$~+]?\d{{1,3}}(?:[.:-]\d\d?)?(?:{_UNIT})?", re.IGNORECASE)
+_NAMED = lazy_pattern(
     r"""
       ^(?:~|\.\.?)?/[\w.] | \\\w            # a path from a root
     | /[^/]*+/\w                            # a relative path
@@ -36,8 +37,8 @@ _NAMED = re.compile(
     """,
     re.VERBOSE,
 )
-_DIGIT = re.compile(r"\d")
-_GAP = re.compile(r"\s")
+_DIGIT = lazy_pattern(r"\d")
+_GAP = lazy_pattern(r"\s")
 
 
 def find_identifiers(text: str) -> list[str]:

@@ -1,11 +1,11 @@
 """The tools with which a model keeps a session's memory notes."""
 
-import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import cache, partial
 
 from turnkeeper import jsontext
 from turnkeeper.errors import ToolError
+from turnkeeper.patterns import lazy_pattern
 from turnkeeper.storage.interface import Notes
 from turnkeeper.tools.function import FunctionTool
 from turnkeeper.tools.tool import Arguments, Tool
@@ -17,7 +17,7 @@ _MAX_QUERY_CHARS = 200
 _LINE_CHARS = 2000
 
 # Chinese and Japanese have no spaces, so there each pair of characters is a term.
-_TERM = re.compile(r"(?=([\u3040-\u9fff]{2}))|([^\W\u3040-\u9fff]+)")
+_TERM = lazy_pattern(r"(?=([\u3040-\u9fff]{2}))|([^\W\u3040-\u9fff]+)")
 
 
 def memory_tools(notes: Notes, today: str, writable: bool) -> list[Tool]:

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from turnkeeper.config.files import read_settings
 from turnkeeper.config.tree import Node
+from turnkeeper.patterns import lazy_pattern
 
 _BLANK = r"(?:[\s\ufeff]|//[^\r\n]*|/\*.*?\*/)*+"
-_TOKEN = re.compile(
+_TOKEN = lazy_pattern(
     rf"""{_BLANK}("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[][{{}}:,]|[^][{{}}:,\s/]+)""", re.DOTALL
 )
 

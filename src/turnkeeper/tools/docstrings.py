@@ -4,14 +4,16 @@ import re
 import textwrap
 from collections.abc import Collection
 
+from turnkeeper.patterns import lazy_pattern
+
 _TITLES = "(?:Args|Arguments|Parameters|Params|Keyword Args|Keyword Arguments|Attributes)"
 _INDENTED = r"(?:\n+[ \t]+.*)"
-_GOOGLE = re.compile(rf"^{_TITLES}:[ \t]*({_INDENTED}+)", re.MULTILINE)
-_GOOGLE_ENTRY = re.compile(rf"^(\w+) *(?:\(.*?\))? *:(.*{_INDENTED}*)", re.MULTILINE)
-_NUMPY = re.compile(rf"^{_TITLES}\n-+\n((?:(?!.+\n-{{3,}}$).*\n?)*)", re.MULTILINE)
-_NUMPY_ENTRY = re.compile(rf"^(\w+)(?: *:.*)?({_INDENTED}+)", re.MULTILINE)
-_SPHINX_ENTRY = re.compile(rf"^:(?:param|arg) (?:[^:\n]* )?(\w+):(.*{_INDENTED}*)", re.MULTILINE)
-_SPHINX_TYPE = re.compile(r"^:type \w+:.*", re.MULTILINE)
+_GOOGLE = lazy_pattern(rf"^{_TITLES}:[ \t]*({_INDENTED}+)", re.MULTILINE)
+_GOOGLE_ENTRY = lazy_pattern(rf"^(\w+) *(?:\(.*?\))? *:(.*{_INDENTED}*)", re.MULTILINE)
+_NUMPY = lazy_pattern(rf"^{_TITLES}\n-+\n((?:(?!.+\n-{{3,}}$).*\n?)*)", re.MULTILINE)
+_NUMPY_ENTRY = lazy_pattern(rf"^(\w+)(?: *:.*)?({_INDENTED}+)", re.MULTILINE)
+_SPHINX_ENTRY = lazy_pattern(rf"^:(?:param|arg) (?:[^:\n]* )?(\w+):(.*{_INDENTED}*)", re.MULTILINE)
+_SPHINX_TYPE = lazy_pattern(r"^:type \w+:.*", re.MULTILINE)
 
 
 def split_docstring(docstring: str, names: Collection[str]) -> tuple[str, dict[str, str]]:

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from turnkeeper.patterns import lazy_pattern
 from turnkeeper.transcript.messages import Block, Text
 
 _NAME = r"(?:\w{1,12}:)?(?:think(?:ing)?|thoughts?|antthinking)"
@@ -29,20 +30,20 @@ _DIRECTIVE = (
     rf"< ?/? ?final{_ATTRIBUTES}>|<{_NAME} ?/>|\[\[ ?(?:reply_to_current|audio_as_voice|"
     r"reply_to ?:[^\]\n]{0,200}|/?tts(?::[^\]\n]{0,200})?) ?\]\]"
 )
-_TOKEN = re.compile(
+_TOKEN = lazy_pattern(
     rf"(?=[<\[◁`~\"\n])(?:(?P<open>{_OPEN})|(?P<close>{_CLOSE})|(?P<directive>{_DIRECTIVE})"
     r"|(?P<ticks>`+|~{3,})|(?P<string>\" ?: ?\")|(?P<indented>\n\n(?: {4}|\t)))",
     re.IGNORECASE,
 )
-_END_OF_REASONING = re.compile(rf"(?=[<\[◁])(?<!`)(?:{_CLOSE})", re.IGNORECASE)
-_END_OF_STRING = re.compile(r'(?:[^"\\\n]++|\\.)*+["\n]')
-_END_OF_INDENTED = re.compile(r"\n(?= {0,3}[^ \t\n])")
-_START_OF_TAG = re.compile(
+_END_OF_REASONING = lazy_pattern(rf"(?=[<\[◁])(?<!`)(?:{_CLOSE})", re.IGNORECASE)
+_END_OF_STRING = lazy_pattern(r'(?:[^"\\\n]++|\\.)*+["\n]')
+_END_OF_INDENTED = lazy_pattern(r"\n(?= {0,3}[^ \t\n])")
+_START_OF_TAG = lazy_pattern(
     rf"(?:< ?/? ?[\w:|]{{0,30}}(?: ?/)?|< ?/? ?(?:{_NAME}|final){_ATTRIBUTES}|<\|channel>\w{{0,6}}"
     r"|◁/?\w{0,5}|\[/?\w{0,5}|\[\[[^\]\n]{0,220}\]?)\Z",
     re.IGNORECASE,
 )
-_BEFORE_A_MENTION = re.compile(r"""(?:\w | ["'(“‘])\Z""")
+_BEFORE_A_MENTION = lazy_pattern(r"""(?:\w | ["'(“‘])\Z""")
 _MAX_TAG_CHARS = 256
 
 

@@ -1,6 +1,5 @@
 """From text to the words that a full-text index is given, and is asked for."""
 
-import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC
@@ -9,6 +8,7 @@ from itertools import filterfalse, pairwise
 import msgspec
 
 from turnkeeper import jsontext
+from turnkeeper.patterns import lazy_pattern
 from turnkeeper.transcript.recall import Hit
 
 MAX_QUERY_CHARS = 1000
@@ -18,11 +18,11 @@ PREFIX_CHARS = 4
 # Scripts that do not put spaces around words, or not before particles: Thai, Lao, Burmese, Khmer,
 # Japanese, Chinese and Korean. Each character is indexed as a word, and pairs are looked for.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
-_UNSPACED_RUN = re.compile(f"[{_UNSPACED}]+")
-_WORD = re.compile(r"[^\W_]+")
-_CHUNK = re.compile(r"[^\W_](?:\S*[^\W_])?")
-_CONTRACTION = re.compile(r"['’](?:s|t|d|m|re|ve|ll)\b")
-_OPAQUE = re.compile(r"\d|[_/.:@\\]")
+_UNSPACED_RUN = lazy_pattern(f"[{_UNSPACED}]+")
+_WORD = lazy_pattern(r"[^\W_]+")
+_CHUNK = lazy_pattern(r"[^\W_](?:\S*[^\W_])?")
+_CONTRACTION = lazy_pattern(r"['’](?:s|t|d|m|re|ve|ll)\b")
+_OPAQUE = lazy_pattern(r"\d|[_/.:@\\]")
 _JOINER = "\ue000"  # A private-use character, which the index takes for a letter.
 _MONTHS = "january february march april may june july august september october november december"
 _STOP_WORDS = frozenset(

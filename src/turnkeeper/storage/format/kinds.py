@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from turnkeeper import jsontext
 from turnkeeper.disk import FileReader
+from turnkeeper.patterns import lazy_pattern
 from turnkeeper.sessions.inventory import FileKind, StoredFile
 from turnkeeper.storage.format.lines import OWNER, Owner
 from turnkeeper.transcript.entries import Entry, Header, epoch_ms
@@ -18,13 +19,13 @@ SESSION_FILE = re.compile(rb'("sessionFile"\s*:\s*)("(?:[^"\\]|\\.)*")')
 
 OPENING_BYTES = 16 * 1024
 _CLOSING_BYTES = 4096
-_ARCHIVE = re.compile(
+_ARCHIVE = lazy_pattern(
     r"(.+\.jsonl)\.(?:(reset|deleted|bak)\.(\d{4}-\d\d-\d\dT)([\d.-]+Z)|bak-\d+-\d+)", re.DOTALL
 )
 _ARCHIVE_KINDS: dict[str, FileKind] = {"reset": "reset", "deleted": "deleted"}
-_SIDECAR = re.compile(r"(.+)\.trajectory(?:\.jsonl|-path\.json)", re.DOTALL)
-_CHECKPOINT = re.compile(r".+\.checkpoint\.[0-9a-f-]{36}\.jsonl", re.IGNORECASE)
-_TRACED_KEY = re.compile(rb'"sessionKey"\s*:\s*("(?:[^"\\]|\\.)*")')
+_SIDECAR = lazy_pattern(r"(.+)\.trajectory(?:\.jsonl|-path\.json)", re.DOTALL)
+_CHECKPOINT = lazy_pattern(r".+\.checkpoint\.[0-9a-f-]{36}\.jsonl", re.IGNORECASE)
+_TRACED_KEY = lazy_pattern(rb'"sessionKey"\s*:\s*("(?:[^"\\]|\\.)*")')
 _SETTINGS = ("session", "model_change", "thinking_level_change")
 _TEXT = msgspec.json.Decoder(str)
 
