@@ -9,7 +9,7 @@ import trio
 from tests.storage.postgres.databases import ask
 from tests.stores import add_row, ago, archived, limits, put_rows, write_file
 from tests.world import World, say
-from turnkeeper import Query
+from turnkeeper import Query, UnavailableError
 from turnkeeper.runtime.background import search
 from turnkeeper.storage.postgres import candidates, row_cache, unindexed
 from turnkeeper.storage.postgres.connection import Connection
@@ -176,6 +176,24 @@ async def test_the_disk_budget_is_freed_in_parts_and_in_order(world, monkeypatch
     assert plan.planned_files
     assert set(before[0]) - set(keys) == plan.planned_rows.keys()
     assert set(before[1]) - set(names) == plan.planned_files.keys()
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+async def test_old_probes_go_first_and_a_pass_ends_even_if_none_can(world, monkeypatch, is_refused):
+    async def refuse(*arguments, **options):
+        raise UnavailableError("Not now.")
+
+    monkeypatch.setattr(candidates, "PART_SIZE", 3)
+    for number in range(7):
+        add_row(world.folder, f"hook:{number}", f"h{number}", days=9)
+        add_row(world.folder, f"explicit:model-run-{number:036}", f"p{number}", days=2)
+    async with world.open(limits(maxEntries=7)) as runtime:
+        if is_refused:
+            runtime.storage.move = refuse
+        await runtime.session().patch(label="a write")
+        await trio.sleep(5)
+    assert sum("hook" in key for key in world.rows()) == 7
+    assert sum("model-run" in key for key in world.rows()) == 7 * is_refused
 
 
 async def test_no_work_reads_more_of_a_larger_store(world, monkeypatch):

@@ -28,8 +28,8 @@ WHERE agent_id = ? AND row_group = '{}' AND archived = false AND pinned_at = 0
 AND updated_at >= ? AND (updated_at, session_key) > (?, ?)
 ORDER BY updated_at, session_key LIMIT ?"""
 _OLD_PROBES = """SELECT session_key, data FROM session_rows
-WHERE agent_id = ? AND session_key >= ? AND session_key < ? AND row_group = 'synthetic'
-AND updated_at + 0 BETWEEN 1 AND ? LIMIT ?"""
+WHERE agent_id = ? AND session_key > ? AND session_key < ? AND row_group = 'synthetic'
+AND updated_at + 0 BETWEEN 1 AND ? ORDER BY session_key LIMIT ?"""
 _OLD_ARCHIVES = f"""SELECT archived_at, name FROM {ARCHIVES_OF}
 AND archived_at < ? AND (archived_at, name) > (?, ?) ORDER BY archived_at, name LIMIT ?"""
 _HAS_NO_ROW = "NOT EXISTS (SELECT FROM row_links WHERE link = name_link AND agent_id = ?)"
@@ -97,7 +97,9 @@ class Candidates:
                 self._read_up_to[place] = files[-1]
                 step = BudgetStep((personal,), files_until=files[-1][0])
                 return Part({}, [name for _, name in files], True, step)
-            if rows := self._oldest("budget", group, PART_SIZE, -math.inf, PART_SIZE, sql):
+            if rows := self._with_oldest(
+                {}, ("budget", group), PART_SIZE, -math.inf, PART_SIZE, sql
+            ):
                 return Part(rows, [], True, BudgetStep((personal,)))
         return Part({}, [], has_more=False)
 
@@ -106,27 +108,38 @@ class Candidates:
 
     def _rows(self, limits: Limits, occasion: Occasion, most: int, sql: Sql) -> dict[str, bytes]:
         """Those that are past their age, and as many of the oldest as the cap would take."""
-        capped, spared = self.count_capped(limits, occasion, sql), self._spared(occasion)
+        capped = self.count_capped(limits, occasion, sql)
         self.is_capping = capped >= occasion.cap_trigger(limits, self.is_capping)
         excess = capped - limits.cap if self.is_capping else 0
-        expired_before, rows = occasion.now_ms - limits.age.ms, dict[str, bytes]()
+        rows = self._old_probes(occasion.now_ms, most, sql) if excess else {}
+        expired_before = occasion.now_ms - limits.age.ms
         for group in ("synthetic", "personal"):
-            left = excess - len(rows.keys() - spared) if group in _capped_groups(limits) else 0
-            count = left + len(spared) if left > 0 else 0
+            is_capped = excess and group in _capped_groups(limits)
+            count = excess + len(self._spared(occasion)) if is_capped else 0
             before = expired_before if group == "synthetic" or limits.age.written else -math.inf
-            if len(rows) < most and (count or before > -math.inf):
-                rows |= self._oldest("limits", group, count, before, most - len(rows), sql)
-        if excess:
-            probes = row_queries.range_of(self._prefix + PROBE_PREFIX)
-            given = (self._agent_id, *probes, occasion.now_ms - PROBE_AGE_MS - 1, most)
-            rows.update(sql.execute(_OLD_PROBES, given).fetchall())
+            if len(rows) < most and (len(rows) < count or before > -math.inf):
+                rows = self._with_oldest(rows, ("limits", group), count, before, most, sql)
         return rows
 
-    def _oldest(
-        self, purpose: str, group: str, count: int, before: float, most: int, sql: Sql
+    def _old_probes(self, now_ms: int, most: int, sql: Sql) -> dict[str, bytes]:
+        start, end = row_queries.range_of(self._prefix + PROBE_PREFIX)
+        _, last = self._read_up_to.get(("probes", ""), (0, start))
+        given = (self._agent_id, last, end, now_ms - PROBE_AGE_MS - 1, most)
+        if page := sql.execute(_OLD_PROBES, given).fetchall():
+            self._read_up_to["probes", ""] = (0, page[-1][0])
+        return dict(page)
+
+    def _with_oldest(
+        self,
+        found: dict[str, bytes],
+        place: tuple[str, str],
+        count: int,
+        before: float,
+        most: int,
+        sql: Sql,
     ) -> dict[str, bytes]:
-        """A group's next `count` rows, and any more that were last updated `before`."""
-        rows, statement, place = dict[str, bytes](), _OLDEST_ROWS.format(group), (purpose, group)
+        """`found` with a group's next rows: up to `count`, and any that were updated `before`."""
+        rows, statement = dict(found), _OLDEST_ROWS.format(place[1])
         while True:
             last = self._read_up_to.get(place, _START)
             page = sql.execute(statement, (self._agent_id, last[0], *last, _PAGE_ROWS)).fetchall()

@@ -8,7 +8,7 @@ when the store is past its disk budget.
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from msgspec.structs import replace
 
@@ -51,8 +51,8 @@ class DatabaseSurvey(FolderSurvey):
         self.location = storage.location(agent_id)
         self._stored_folder = storage.reader.stored_as(self.folder)
         self._candidates = Candidates(agent_id, self._stored_folder, main_key)
-        self._is_freeing_space = False
-        """Whether this pass has found the store past its budget, and not yet reached the target."""
+        self._phase: Literal["limits", "budget next", "budget"] = "limits"
+        """Ages and the cap come first. The budget then starts if the store is still past it."""
 
     async def off_loop(self, job: Callable[[], T]) -> T:
         return await self._storage.disk.run(job)
@@ -95,12 +95,15 @@ class DatabaseSurvey(FolderSurvey):
         run, candidates = self._storage.database.run, self._candidates
         if with_files:
             await catalogue.catch_up(self._reader)
-        part = await run(partial(candidates.by_age_and_cap, limits, occasion, with_files))
-        if is_over or (self._is_freeing_space and used_bytes > limits.target_bytes):
-            if part.rows or part.file_names:  # These go first, and may make room enough.
+        if self._phase == "limits":
+            part = await run(partial(candidates.by_age_and_cap, limits, occasion, with_files))
+            self._phase = "limits" if part.has_more else "budget next"
+            if is_over:
                 part = part._replace(has_more=True, budget_step=NOT_YET)
-            else:
-                part, self._is_freeing_space = await run(candidates.for_budget), True
+        elif is_over or (self._phase == "budget" and used_bytes > limits.target_bytes):
+            part, self._phase = await run(candidates.for_budget), "budget"
+        else:
+            return Inventory(())
         rows = await self._stored_rows(part.rows)
         inventory = Inventory(rows, budget_step=part.budget_step, has_more=part.has_more)
         if with_files:
@@ -112,7 +115,7 @@ class DatabaseSurvey(FolderSurvey):
         counted = [row for row in rows if limits.caps(row.key) and occasion.may_remove(row)]
         return replace(
             inventory,
-            is_capping=candidates.is_capping,
+            is_capping=candidates.is_capping and self._phase != "budget",
             other_rows=total - len(inventory.rows),
             other_capped=capped - len(counted),
         )
