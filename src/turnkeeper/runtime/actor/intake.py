@@ -42,7 +42,7 @@ async def accept(state: SessionState, record: RunRecord) -> Accepted:
     came_from = request.route if request and request.origin == "person" else None
     if isinstance(record.work, FollowUp):  # The person may have moved to another channel since.
         came_from = None
-    row = routed_row(state.row_or_new(), state.key, came_from)
+    row = routed_row(before or state.row_or_new(), state.key, came_from)
     run = await state.queue.accept(record, None if row == before else row)
     if isinstance(run, RunRecord):
         return await _same_run(state, record, run), True

@@ -77,7 +77,7 @@ class Mailbox:
             await failure.wait()
         elif self._steps:  # One of them may be an abort.
             await self._post_first(_do_nothing).wait()
-        elif trio.current_time() >= self._deadline or not self._may_sleep_on(self._deadline):
+        elif not self._may_sleep_on(self._deadline) or trio.current_time() >= self._deadline:
             self._post_first(_do_nothing)
         return result
 

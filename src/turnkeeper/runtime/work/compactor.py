@@ -41,7 +41,8 @@ class Compactor:
 
     def __init__(self, port: TurnPort, spec: TurnSpec) -> None:
         self._port, self._session, self._run, self._spec = port, port.session, port.run, spec
-        self._compactions, self._config = port.compactions, port.session.agent.compaction
+        self._compactions, self._agent = port.compactions, port.session.agent
+        self._config = self._agent.compaction
         self._models = _session_models(port.session, port.run.request.model)
         self._span = tracing.traceparent()  # The actor, which starts a compaction, is outside it.
         self.squeezed_tokens = 0
@@ -53,7 +54,7 @@ class Compactor:
 
     @property
     def budget(self) -> Budget:
-        return budget_for(self.model, self._session.agent)
+        return budget_for(self.model, self._agent)
 
     @property
     def overhead_tokens(self) -> int:

@@ -44,6 +44,7 @@ class SessionTurnHost(TurnHost):
     def __init__(self, port: TurnPort, spec: TurnSpec) -> None:
         self._port, self._spec = port, spec
         self._session, self._turn, self._run = port.session, port.turn, port.run
+        self._agent = port.session.agent
         self.compactor = Compactor(port, spec)
         self.model = spec.models[0].info
         """The model that was asked last."""
@@ -90,7 +91,7 @@ class SessionTurnHost(TurnHost):
         self._turn.between_calls = trio.Event()
 
     def messages(self, model: ModelInfo) -> Sequence[Message]:
-        self.model, self._turn.model, agent = model, model.ref, self._session.agent
+        self.model, self._turn.model, agent = model, model.ref, self._agent
         budget = budget_for(model, agent)
         messages = setup.messages_for(self._port.context, budget, agent)
         squeezed = self.compactor.squeezed_tokens
@@ -106,7 +107,7 @@ class SessionTurnHost(TurnHost):
         """A fallback, or one run's model, sees what fits it. Nothing is compacted for it."""
         if model is (own := self.compactor.model) or model.ref == own.ref:
             return False
-        window = budget_for(model, self._session.agent).window_tokens
+        window = budget_for(model, self._agent).window_tokens
         return window < self.compactor.budget.window_tokens
 
     async def store(
@@ -204,8 +205,8 @@ class SessionTurnHost(TurnHost):
 
     async def _precheck(self, model: ModelInfo) -> None:
         """Wait for room only if the request would not fit. The provider has the last word."""
-        compactor, config = self.compactor, self._session.agent.compaction
-        budget = budget_for(model, self._session.agent)
+        compactor, config = self.compactor, self._agent.compaction
+        budget = budget_for(model, self._agent)
         if (overhead := self._spec.overhead_tokens(model)) >= budget.window_tokens:
             raise RunFailedError(
                 "overflow",
@@ -231,7 +232,7 @@ class SessionTurnHost(TurnHost):
                 return  # It has been reported, and the estimate may be wrong.
 
     async def _recover(self, overflow: ModelError) -> None:
-        compactor, agent = self.compactor, self._session.agent
+        compactor, agent = self.compactor, self._agent
         if self._is_smaller_fallback(self.model):
             self._fallback_overflows += 1
             return

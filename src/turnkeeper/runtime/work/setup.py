@@ -52,7 +52,8 @@ async def prepare_turn(
     context = ToolContext(session.key, agent.id, run_id, request.sender, request.metadata or {})
     if request.parents:
         context = replace(context, parent_keys=tuple(run.session_key for run in request.parents))
-    instructions, day = await _instructions(session, context, request), _date(session)
+    zone = _zone(session)
+    instructions, day = await _instructions(session, context, request), _date(session, zone)
     if request.model and request.origin in ("cron", "heartbeat"):
         models = session.services.catalog.chain(agent, primary=request.model)
     else:
@@ -63,7 +64,7 @@ async def prepare_turn(
     if depth := len(request.parents):
         own = [t for t in own if not isinstance(t, Subagent) or t.is_for(agent.id, depth)]
     notes = _SessionNotes(session)
-    built_in = _built_in_tools(session, notes, day, replaced={tool.name for tool in given})
+    built_in = _built_in_tools(session, notes, day, zone, replaced={tool.name for tool in given})
     built_in = [tool for tool in built_in if permits(policies, tool.name)]
     if not models[0].info.keeps_notes:
         built_in = [tool for tool in built_in if tool.name != APPEND_TOOL]
@@ -123,7 +124,7 @@ def notes_of(session: SessionView) -> Notes:
 
 
 def today(session: SessionView) -> str:
-    return _date(session).isoformat()
+    return _date(session, _zone(session)).isoformat()
 
 
 def allows(session: SessionView, tool_name: str) -> bool:
@@ -175,16 +176,16 @@ def _zone(session: SessionView) -> tzinfo | None:
     return ZoneInfo(name) if name else session.clock.zone
 
 
-def _date(session: SessionView) -> date:
-    return datetime.fromtimestamp(session.clock.now_ms() / 1000, _zone(session)).date()
+def _date(session: SessionView, zone: tzinfo | None) -> date:
+    return datetime.fromtimestamp(session.clock.now_ms() / 1000, zone).date()
 
 
 def _built_in_tools(
-    session: SessionView, notes: Notes, day: date, replaced: Container[str]
+    session: SessionView, notes: Notes, day: date, zone: tzinfo | None, replaced: Container[str]
 ) -> Sequence[Tool]:
     """Those that the agent's settings call for, unless the program has one of the same name."""
-    agent, access = session.agent, session.agent.sandbox.workspace_access
-    tools = [history_tool(session.storage, session.key, _zone(session))]
+    access = (agent := session.agent).sandbox.workspace_access
+    tools = [history_tool(session.storage, session.key, zone)]
     if agent.compaction.memory_flush.enabled and access != "none":
         tools += memory_tools(notes, day.isoformat(), writable=access == "rw")
     return [tool for tool in tools if tool.name not in replaced]
