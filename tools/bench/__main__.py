@@ -20,7 +20,7 @@ from tempfile import TemporaryDirectory
 
 import msgspec
 
-from tools.bench import peers
+from tools.bench import peers, realistic
 from tools.bench.report import OPENCLAWS, Results, markdown
 from tools.bench.running import mock_model, run
 from tools.bench.trial import ROOT, Bench, openclaw_package
@@ -44,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--openclaw", type=Path, metavar="DIR", help="a folder that tools/openclaw.sh filled")
     add("--repeats", type=int, help="default: 3")
     add("--seconds", type=float, help="how long a load lasts; default: 5")
+    add("--sessions", type=int, default=realistic.SESSIONS, help="in `realistic`; default: 64")
     add("--quick", action="store_true", help="tiny sizes, once: a check, not a measurement")
     add("--scratch", default="/var/tmp", metavar="DIR", help="on a real disk; default: /var/tmp")
     add("--out", type=Path, default=ROOT / "dist/bench", metavar="DIR", help="default: dist/bench")
@@ -96,8 +97,9 @@ def main() -> None:
         parser.error(f"{', '.join(sorted(missing))}: not in the folder that --openclaw names")
     if args.openclaw and titles.keys().isdisjoint(OPENCLAWS):
         parser.error(f"{args.openclaw} holds no OpenClaw; run tools/openclaw.sh on it")
-    if any(amount is not None and amount <= 0 for amount in (args.repeats, args.seconds)):
-        parser.error("--repeats and --seconds must be above 0")
+    amounts = (args.repeats, args.seconds, args.sessions)
+    if any(amount is not None and amount <= 0 for amount in amounts):
+        parser.error("--repeats, --seconds and --sessions must be above 0")
     workloads = args.workloads or list(WORKLOADS)
     wanted = {target for name in workloads for target in WORKLOADS[name][1]}
     titles = {t: title for t, title in titles.items() if t in wanted & set(args.targets or wanted)}
@@ -114,7 +116,9 @@ def main() -> None:
         os.environ["HOME"] = folder
         with mock_model(scratch) as urls:
             openclaw = (args.openclaw or scratch).resolve()
-            bench = Bench(scratch, openclaw, *urls, args.seconds or seconds, args.quick)
+            bench = Bench(
+                scratch, openclaw, *urls, args.seconds or seconds, args.quick, args.sessions
+            )
             for _ in run(bench, workloads, args.repeats or repeats, results):
                 encoded = msgspec.json.format(msgspec.json.encode(results))
                 (args.out / "results.json").write_bytes(encoded)

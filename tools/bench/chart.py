@@ -54,7 +54,7 @@ def _panel(axes: Axes, figure: Figure, titles: dict[str, str], most_bars: int) -
     axes.bar_label(bars, [number(value) + unit for value in values], padding=4, color=_INK)
     better = "more" if figure.more_is_better else "less"
     axes.set_title(f"{figure.name}\n", loc="left", x=-0.45, size=11, weight="bold", linespacing=0.8)
-    axes.text(-0.45, 1.03, f"{better} is better", size=9, style="italic", transform=axes.transAxes)
+    axes.text(-0.45, 1.0, f"{better} is better", size=9, style="italic", transform=axes.transAxes)
     widest = max(max(figure.values[target]) for target in targets)
     axes.set(xlim=(0, widest * 1.3), ylim=(most_bars - 0.5, -0.5), xticks=[], frame_on=False)
     axes.tick_params(length=0, labelcolor=_INK)

@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 from websockets.exceptions import WebSocketException
 
+from tools.bench import realistic
 from tools.bench.client import Client
 from tools.bench.model import AUTHORITY
 from tools.bench.script import Script, WrongAnswerError
@@ -47,6 +48,7 @@ class Bench:
     model_tls_url: str
     seconds: float
     quick: bool
+    realistic_sessions: int = realistic.SESSIONS
 
 
 @dataclass

@@ -10,7 +10,6 @@ from tools.bench import peers
 from tools.bench.client import Client, key_of
 from tools.bench.embedded import LIBRARIES, record_busy_turns, record_idle_turns
 from tools.bench.load import converse, nth_turn, percentile_ms, repeat, timed
-from tools.bench.realistic import SESSIONS as REALISTIC_SESSIONS
 from tools.bench.realistic import record_realistic_turns
 from tools.bench.script import Script, expect
 from tools.bench.slow_disk import DELAY_SECONDS
@@ -44,7 +43,7 @@ async def turns(trial: Trial) -> None:
 async def realistic(trial: Trial) -> None:
     """64 turns at once, each with 8,000 tokens, ten tools, a call and 400 paced chunks over TLS."""
     await trial.prepare(url=trial.bench.model_tls_url)
-    sessions = trial.size(REALISTIC_SESSIONS)
+    sessions = trial.size(trial.bench.realistic_sessions)
     if trial.target in LIBRARIES:
         await _embedded(trial, "realistic", trial.bench.model_tls_url, sessions)
         return
