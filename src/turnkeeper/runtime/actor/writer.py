@@ -22,6 +22,8 @@ class TranscriptWriter:
         self._transcript: Transcript | None = None
         self.opened_for: Row | None = None
         """The row that named the open transcript. The session's row may have changed since."""
+        self._without_media: tuple[int, Entry | None] = (0, None)
+        """How many entries the context had when it last held no media, and the last of them."""
 
     @property
     def transcript(self) -> Transcript:
@@ -38,7 +40,14 @@ class TranscriptWriter:
         transcript = self._transcript
         if transcript is None or transcript.size_bytes < _SMALL_BYTES:
             return False
-        return any(e.message and e.message.has_media for e in transcript.context.entries)
+        entries, (count, last) = transcript.context.entries, self._without_media
+        has_only_grown = 0 < count <= len(entries) and entries[count - 1] is last
+        if any(
+            e.message and e.message.has_media for e in entries[count if has_only_grown else 0 :]
+        ):
+            return True
+        self._without_media = len(entries), entries[-1] if entries else None
+        return False
 
     def open(self, row: Row | None) -> Transcript:
         """Open the transcript that `row` names, unless one is open already."""
@@ -68,4 +77,4 @@ class TranscriptWriter:
 
     async def close(self) -> None:
         await self.release()
-        self._transcript = self.opened_for = None
+        self._transcript, self.opened_for, self._without_media = None, None, (0, None)
