@@ -11,6 +11,7 @@ import turnkeeper
 import turnkeeper.disk
 from tests.gateway.peers import serving
 from tests.world import MAIN, defaults, row_of, say
+from turnkeeper.runtime.actor import writer
 from turnkeeper.storage.files import scrubber
 from turnkeeper.storage.format import reader
 from turnkeeper.storage.format.attachments import without_attachments
@@ -76,6 +77,17 @@ async def test_an_idle_session_keeps_no_pictures_in_memory(world):
         assert runtime.activity().actors == 1
         await say(runtime.session("photos"), "And now?")
         assert "Look" in world.sent()[0]
+
+
+async def test_a_picture_is_noticed_after_a_long_conversation_of_words(world, monkeypatch):
+    monkeypatch.setattr(writer, "_SMALL_BYTES", 0)
+    async with world.open() as runtime:
+        await say(runtime.session(), "Hello")
+        await trio.sleep(1.5)
+        assert runtime.activity().actors == 1
+        await say(runtime.session(), "Look", images=[PHOTO])
+        await trio.sleep(1.5)
+        assert runtime.activity().actors == 0
 
 
 async def test_reads_do_not_parse_the_pictures_that_they_leave_out(world, parsed):
