@@ -1,4 +1,6 @@
 import errno
+import gc
+import weakref
 
 import pytest
 import trio
@@ -298,3 +300,15 @@ async def test_an_idle_actor_keeps_its_context_but_no_task_until_it_retires(worl
         await trio.sleep(IDLE_SECONDS)
         assert not actors
         assert len((await session.history()).messages) == 10
+
+
+async def test_an_actor_that_retires_frees_its_context_without_the_garbage_collector(world):
+    async with world.open() as runtime:
+        await say(session := runtime.session("main"), "one")
+        transcript = weakref.ref(runtime._supervisor.sessions[session.key].writer.transcript)
+        gc.disable()  # An idle process never collects.
+        try:
+            await trio.sleep(IDLE_SECONDS + 1)
+            assert transcript() is None
+        finally:
+            gc.enable()

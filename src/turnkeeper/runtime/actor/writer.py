@@ -77,4 +77,8 @@ class TranscriptWriter:
 
     async def close(self) -> None:
         await self.release()
+        self.forget()
+
+    def forget(self) -> None:
+        """Free the context of a transcript that has been released."""
         self._transcript, self.opened_for, self._without_media = None, None, (0, None)

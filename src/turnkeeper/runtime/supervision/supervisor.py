@@ -181,6 +181,7 @@ class Supervisor:
 
     def _end_rest(self, state: SessionState) -> None:
         if not state.mailbox:
+            state.writer.forget()  # The state refers to itself, so only the collector frees that.
             self._retire(state)
         elif not self._stopped:
             self._start(state)
