@@ -1,5 +1,6 @@
 """Slow replies, on real sockets. The clock is trio's mock, so time passes only when a test says."""
 
+import socket
 import ssl
 from contextlib import asynccontextmanager
 
@@ -13,6 +14,8 @@ from tests.models.setting import ask
 from turnkeeper.errors import ModelError
 from turnkeeper.models.dialects.dialect import Dialect
 from turnkeeper.models.gathering import gather_seconds
+from turnkeeper.models.transport.channel import TlsChannel
+from turnkeeper.models.transport.exchange import connection_failure
 from turnkeeper.models.transport.poller import ROUND_SECONDS, TICK_SECONDS, Poller
 
 HEAD = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
@@ -139,6 +142,24 @@ async def test_little_gathers_however_fast_the_server_is(converse, mock_clock):
         await talk.send(word("a" * 40_000), 1.2 * TICK_SECONDS)
         await talk.send(word("b" * 40_000), 1.2 * TICK_SECONDS)
         assert len("".join(talk.pieces)) > 80_000
+
+
+async def test_a_reply_that_comes_in_a_burst_is_read_without_a_pause(converse, mock_clock):
+    async with converse(mock_clock) as talk:
+        await talk.begin()
+        await talk.send(word("a" * 40_000), 2 * ROUND_SECONDS)
+        await talk.send(word("."))
+        assert talk.pieces[-1] == "."
+        await talk.send(word(" Slower"))
+        assert talk.pieces[-1] == "."
+
+
+async def test_a_server_that_hangs_up_before_the_handshake_is_reported_as_that():
+    ours, theirs = socket.socketpair()
+    theirs.close()
+    with ours, pytest.raises(BrokenPipeError) as caught:
+        await TlsChannel(ours, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), "localhost").shake_hands()
+    assert str(connection_failure(caught.value)) == "Broken pipe"
 
 
 @pytest.mark.parametrize("converse", ["https"], indirect=True)

@@ -20,6 +20,8 @@ MAX_DOCUMENT_BYTES = 4 << 20
 _GOODBYE_SECONDS = 0.25
 """How long the body's end may follow its last event, for the connection to be kept."""
 _WINDOW_SECONDS = 2
+_BURST_BYTES = 16_384
+"""After a read this large, more is probably waiting, as when a cache replays a whole reply."""
 _SILENCE_SLACK = 1.01
 """Moving a deadline is costly, so that of a flowing reply is set a little late, and seldom."""
 
@@ -106,7 +108,7 @@ class Streamer:
                 now, reads = trio.current_time(), reads + 1
                 patience = _GOODBYE_SECONDS if reply.closed else self._silence_seconds
                 gather = gather_seconds(now - began_at, reads, self._streams, has_text=has_text)
-                if reply.ending or not gather:
+                if reply.ending or not gather or len(data) >= _BURST_BYTES:
                     deadline.deadline = now + patience
                 else:
                     if deadline.deadline < now + gather + patience:

@@ -6,6 +6,7 @@ Every method here raises `OSError`, which includes `ssl.SSLError`, if the connec
 
 import socket
 import ssl
+from contextlib import suppress
 
 import trio
 
@@ -58,10 +59,9 @@ class TlsChannel(Channel):
     async def shake_hands(self) -> None:
         """Set up TLS, and check the server's certificate."""
         while True:
-            try:
+            with suppress(ssl.SSLWantReadError):
                 return self._tls.do_handshake()
-            except ssl.SSLWantReadError:
-                await self.wait_readable()
+            await self.wait_readable()
             if records := super().receive_nowait():
                 self._incoming.write(records)
             elif records is not None:
@@ -88,7 +88,7 @@ class TlsChannel(Channel):
                 pieces.append(piece := decrypt(_RECORD_BYTES))
                 self._is_closed = not piece
         except ssl.SSLWantReadError:
-            pass  # The rest is part of a record, or was TLS's own business.
+            pass  # The rest is part of a record, or a record that holds no data.
         return b"".join(pieces) or None
 
 
