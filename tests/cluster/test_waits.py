@@ -7,7 +7,8 @@ import turnkeeper
 from turnkeeper import InvalidRequestError
 from turnkeeper.clock import Clock
 from turnkeeper.disk import Disk
-from turnkeeper.testing import call
+from turnkeeper.runtime.background.expiry import LOOK_SECONDS
+from turnkeeper.testing import FakeClock, InlineDisk, ScriptedModel, call
 
 pytestmark = pytest.mark.postgres
 
@@ -44,3 +45,24 @@ async def test_twenty_clients_on_three_nodes_settle_one_approval_once(cluster, d
             assert (len(refused), ran) == (deniers, [] if was_denied else [number])
             for node in nodes:
                 assert (await node.waits.get(wait_id)).ran is not was_denied
+
+
+async def test_a_wait_expires_after_the_program_that_opened_it_has_left(
+    cluster, database, tmp_path, autojump_clock
+):
+    @turnkeeper.tool(approval=True, expires_seconds=10)
+    async def refund() -> str:
+        return "Refunded."
+
+    # Not one of `cluster`, whose nodes listen to every event.
+    options = {"models": [ScriptedModel()], "disk": InlineDisk(), "clock": FakeClock()}
+    options |= {"database": database, "tools": [refund]}
+    async with turnkeeper.open_runtime(tmp_path, **options) as gateway:
+        await trio.sleep(1)
+        async with cluster("b", tools=[refund], clock=gateway.clock) as (program,):
+            program.model.script += [call("refund"), "Asked."]
+            (wait_id,) = (await (await program.session().send("Refund.")).reply()).waits
+        await trio.sleep(LOOK_SECONDS + 5)
+        wait = await gateway.waits.get(wait_id)
+        assert wait.status == "expired"
+        assert await (await gateway.find_run(wait.follow_up_id, wait.session_key)).reply()

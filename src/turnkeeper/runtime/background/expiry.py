@@ -37,8 +37,10 @@ class Expiry:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor, self._services = supervisor, supervisor.services
         self._table = supervisor.services.storage.waits
+        self._is_shared = bool(self._services.config.storage.url)
+        """Other runtimes may come and go unseen, so storage is asked every `LOOK_SECONDS`."""
         self._due_ms = -math.inf
-        """When the first open wait expires. It may be too early, and is never too late."""
+        """When the first open wait that this runtime knows of expires. It may be too early."""
         self._sleep = trio.CancelScope()
         self._deleted: set[str] = set()
         self._owing = trio.Event()
@@ -74,7 +76,7 @@ class Expiry:
             now_ms = clock.now_ms()
             try:
                 await self._cancel_for_deleted()
-                if self._due_ms <= now_ms or self._services.storage.ownership.has_peers:
+                if self._due_ms <= now_ms or self._is_shared:
                     await self._expire_due(now_ms)
             except Exception as error:  # An error that left this task would stop the runtime.
                 _warn("Waits cannot be expired", error)
@@ -110,11 +112,10 @@ class Expiry:
 
     async def _tell_what_is_owed(self) -> None:
         while True:
-            has_peers = self._services.storage.ownership.has_peers
             self._owing, self._retry_at = trio.Event(), math.inf
             async with trio.open_nursery() as nursery:
                 await self._go_through_owed(nursery)
-            look_at = trio.current_time() + (LOOK_SECONDS if has_peers else math.inf)
+            look_at = trio.current_time() + (LOOK_SECONDS if self._is_shared else math.inf)
             with trio.move_on_at(min(look_at, self._retry_at)):
                 await self._owing.wait()
 
