@@ -131,13 +131,14 @@ async def _direct_connection(database: Database) -> list[Finding]:
 
 
 def _tables(database: Database, sql: Sql) -> Iterator[Finding]:
-    place, names = database.schema, (schema.own_tables(),)
-    version = schema.stored_version(place, sql)
+    place = database.schema
+    version = schema.stored_version(place, sql) or 0
+    names = (schema.own_tables(version),)
     if others := sorted(schema.schemas_with_tables(sql).keys() - {place}):
         message = f"Other schemas have tables of Turnkeeper's too. This config uses {place}."
         yield _finding("note", message, *others)
+    schema.require_free_names(place, version, sql)
     if not version:
-        schema.require_free_names(place, sql)
         if sql.execute(_MAY_CREATE, (place,)).fetchone()[0]:
             yield _finding("note", f"The first start makes the tables, in the schema {place}.")
         else:
@@ -172,7 +173,7 @@ def _tables(database: Database, sql: Sql) -> Iterator[Finding]:
 
 
 def _publications(version: int, sql: Sql) -> Iterator[Finding]:
-    published = sql.execute(_PUBLISHED, (schema.own_tables(),)).fetchall()
+    published = sql.execute(_PUBLISHED, (schema.own_tables(version),)).fetchall()
     if publications := sorted({name for name, _, _ in published}):
         message = "These publications copy Turnkeeper's tables, and so conversations, elsewhere."
         yield _finding("note", message, *publications)

@@ -41,6 +41,8 @@ async def test_tables_of_version_1_are_not_migrated(url):
     assert await found("problem", url) == ""
     assert "Other schemas have tables" in await found("note", url, schema="turnkeeper")
     assert ask(url, "SELECT count(*) FROM turnkeeper_versions") == [(1,)]
+    ask(url, "CREATE TABLE links (url text)")
+    assert "have their names: links" in await found("problem", url)
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,13 @@ import pytest
 import trio
 
 from tests.storage.postgres.databases import SCRIPT, as_shop, ask, new_database, poll_seldom
-from tests.world import World, say, texts
+from tests.world import World, say, texts, until
 from turnkeeper import ConfigError, StorageError
 from turnkeeper.admin.migration.command import migrate_state
 from turnkeeper.config.load import load_config
 from turnkeeper.disk import Disk
+from turnkeeper.storage.postgres import lifecycle
+from turnkeeper.storage.postgres.database import Database
 from turnkeeper.storage.postgres.direct import CHANNEL, DirectConnection
 from turnkeeper.storage.postgres.lifecycle import open_database
 from turnkeeper.storage.postgres.schema import own_tables
@@ -236,6 +238,46 @@ async def test_the_tables_of_version_1_are_found_where_they_are(world, url, shop
     await talk(world, shop, schema="turnkeeper")
     with pytest.raises(ConfigError, match="public and turnkeeper each have tables"):
         await talk(world, shop)
+
+
+async def test_version_1_beside_tables_with_the_new_names_says_how_to_move_out(world, url, shop):
+    ask(shop, VERSION_1.read_text())
+    ask(shop, "UPDATE nodes SET expires_at = now()")
+    ask(shop, "CREATE TABLE links AS SELECT 'ours' AS url; CREATE VIEW usage AS SELECT 1")
+    with pytest.raises(ConfigError, match="have their names: links, usage") as refusal:
+        await talk(world, shop)
+    assert ask(shop, "TABLE turnkeeper_versions") == [(1,)]
+
+    ask(shop, str(refusal.value).partition("\n")[2])
+    async with world.open(database=shop) as runtime:
+        assert await texts(runtime.session("done")) == ["answered 字", "re: answered 字"]
+    assert ask(url, "SELECT tablename FROM pg_tables WHERE schemaname = 'public'") == [("links",)]
+    assert ask(shop, "TABLE links") == [("ours",)]
+
+
+async def test_a_migration_may_take_longer_than_any_other_statement(url, monkeypatch):
+    ask(url, VERSION_1.read_text())
+    ask(url, "UPDATE nodes SET expires_at = now()")
+    ask(url, f"ALTER DATABASE {url.rpartition('/')[2]} SET statement_timeout = '1min'")
+    has_no_limit = "current_setting('statement_timeout') = '0'"
+    ask(url, f"ALTER TABLE turnkeeper_versions ADD CHECK ({has_no_limit}) NOT VALID")
+    watched = []
+    monkeypatch.setattr(lifecycle, "STATEMENT_SECONDS", 0.1)
+    monkeypatch.setattr(Database, "cut_silent_connections", lambda pool: watched.append(pool))
+
+    async def start():
+        async with open_database(url, Disk()):
+            pass
+
+    with trio.fail_after(30), psycopg.connect(url) as holder:
+        holder.execute("LOCK TABLE recall_passages")
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(start)
+            await until(lambda: watched and ask(url, "SELECT 1 FROM pg_locks WHERE NOT granted"))
+            is_cut = any(pool._busy for pool in watched)
+            holder.commit()
+    assert not is_cut
+    assert ask(url, "SELECT count(*) FROM turnkeeper_versions") == [(2,)]
 
 
 # Logical replication

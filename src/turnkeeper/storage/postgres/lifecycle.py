@@ -10,10 +10,14 @@ from turnkeeper.config.schema import Config
 from turnkeeper.disk import Disk
 from turnkeeper.storage.batches import serving
 from turnkeeper.storage.postgres.database import STATEMENT_SECONDS, Database
-from turnkeeper.storage.postgres.schema import advance_sequences, migrate
+from turnkeeper.storage.postgres.schema import advance_sequences, is_outdated, migrate
 from turnkeeper.storage.postgres.storage import DatabaseStorage
 from turnkeeper.storage.postgres.vacuum import keep_vacuumed
+from turnkeeper.storage.sql.connection import Sql
 from turnkeeper.tasks import open_services
+
+_LONGER_LIMITS = """SET LOCAL statement_timeout = 0;
+SET LOCAL idle_in_transaction_session_timeout = '1min'"""
 
 
 @asynccontextmanager
@@ -42,8 +46,22 @@ async def open_database(
 ) -> AsyncIterator[Database]:
     """A database whose tables are up to date."""
     async with reach_database(Database(url, disk, schema, direct_url)) as database:
-        await database.transact(lambda sql: migrate(database.schema, sql))
+        if await database.run(lambda sql: is_outdated(database.schema, sql)):
+            await _upgrade(Database(url, disk, database.schema))
+        else:
+            await database.transact(lambda sql: migrate(database.schema, sql))
         yield database
+
+
+async def _upgrade(database: Database) -> None:
+    """Migrate with no limit on a statement's time: indexing a large table may take minutes."""
+
+    def upgrade(sql: Sql) -> None:
+        sql.execute(_LONGER_LIMITS)
+        migrate(database.schema, sql)
+
+    with closing(database):  # Not `reach_database`, which would cut a silent connection.
+        await database.transact(upgrade)
 
 
 @asynccontextmanager

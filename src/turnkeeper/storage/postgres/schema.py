@@ -33,8 +33,10 @@ OR EXISTS (SELECT FROM pg_catalog.pg_namespace WHERE nspname = '{DEFAULT_SCHEMA}
 _HAS_TABLE = """SELECT EXISTS (SELECT FROM pg_catalog.pg_tables
     WHERE schemaname = nspname AND tablename = 'turnkeeper_versions'),
 has_schema_privilege(oid, 'USAGE') FROM pg_catalog.pg_namespace WHERE nspname = ?"""
-_TAKEN = """SELECT tablename::text FROM pg_catalog.pg_tables
-WHERE schemaname = ? AND tablename = ANY(?) ORDER BY 1"""
+# Every table and view has a type of its name, and a table cannot take the name of any type.
+_TAKEN = """SELECT typname::text FROM pg_catalog.pg_type
+JOIN pg_catalog.pg_namespace AS place ON place.oid = typnamespace
+WHERE nspname = ? AND typname = ANY(?) ORDER BY 1"""
 _SEQUENCES = """SELECT table_name::text, column_name::text, name FROM (
     SELECT table_name, column_name,
         pg_catalog.pg_get_serial_sequence(format('%I.%I', table_schema, table_name), column_name)
@@ -123,13 +125,30 @@ def require_utf8(sql: Sql) -> None:
         raise StorageError("The database must be created with ENCODING 'UTF8'.")
 
 
-def require_free_names(schema: str, sql: Sql) -> None:
-    """Before the tables are made: raises `ConfigError` if an application has used their names."""
-    if taken := [name for (name,) in sql.execute(_TAKEN, (schema, own_tables())).fetchall()]:
-        raise ConfigError(
-            f"The schema {schema} already has tables that are not Turnkeeper's, but have their "
-            f"names: {', '.join(taken)}. Name another schema in storage.schema."
-        )
+def require_free_names(schema: str, version: int, sql: Sql) -> None:
+    """Raises `ConfigError` if an application has used a name that a migration is about to need."""
+    existing = own_tables(version) if version else []
+    new = sorted({*own_tables()} - {*existing})
+    if not (taken := [name for (name,) in sql.execute(_TAKEN, (schema, new)).fetchall()]):
+        return
+    problem = (
+        f"The schema {schema} already has tables that are not Turnkeeper's, but have their names: "
+        f"{', '.join(taken)}."
+    )
+    if not existing:
+        raise ConfigError(f"{problem} Name another schema in storage.schema.")
+    target = DEFAULT_SCHEMA if schema != DEFAULT_SCHEMA else f"{DEFAULT_SCHEMA}_tables"
+    moves = [f"ALTER TABLE {identifier(schema)}.{name} SET SCHEMA {target};" for name in existing]
+    raise ConfigError(
+        f"{problem} Nothing was changed. With all nodes stopped, move Turnkeeper's tables with "
+        f"these statements, and then set storage.schema to {target}.\n"
+        + "\n".join(["BEGIN;", f"CREATE SCHEMA IF NOT EXISTS {target};", *moves, "COMMIT;"])
+    )
+
+
+def is_outdated(schema: str, sql: Sql) -> bool:
+    """Whether there are tables, and `migrate` has to bring them to a newer version."""
+    return 0 < (stored_version(schema, sql) or 0) < migrations.VERSION
 
 
 def migrate(schema: str, sql: Sql) -> None:
@@ -144,10 +163,10 @@ def migrate(schema: str, sql: Sql) -> None:
         version = 0
     if version == migrations.VERSION:
         return
+    require_free_names(schema, version, sql)
     if version:
         _refuse_beside_older_nodes(sql, version)
     else:
-        require_free_names(schema, sql)
         sql.execute("CREATE TABLE turnkeeper_versions (version INTEGER PRIMARY KEY)")
     migrations.apply(sql, "postgres", version)
     if version == 1:
@@ -167,9 +186,9 @@ def advance_sequences(sql: Sql) -> None:
         )
 
 
-def own_tables() -> list[str]:
-    """The names of all our tables, some of which may share a schema with an application's."""
-    script = "".join(each.shared + each.postgres for each in migrations.MIGRATIONS)
+def own_tables(version: int = migrations.VERSION) -> list[str]:
+    """The names of all our tables at `version`. They may share a schema with an application's."""
+    script = "".join(each.shared + each.postgres for each in migrations.MIGRATIONS[:version])
     changes = re.findall(r"^(CREATE|DROP) (?:UNLOGGED )?TABLE (\w+)", script, re.MULTILINE)
     exists = {"turnkeeper_versions": True} | {name: verb == "CREATE" for verb, name in changes}
     return sorted(filter(exists.get, exists))
