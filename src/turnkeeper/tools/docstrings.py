@@ -27,7 +27,7 @@ def split_docstring(docstring: str, names: Collection[str]) -> tuple[str, dict[s
         return ""
 
     def take_section(section: re.Match[str]) -> str:
-        entries = _GOOGLE_ENTRY if section.re is _GOOGLE else _NUMPY_ENTRY
+        entries = _GOOGLE_ENTRY if section.re.pattern == _GOOGLE.pattern else _NUMPY_ENTRY
         return entries.sub(take_entry, textwrap.dedent(section[1]))
 
     rest = _NUMPY.sub(take_section, _GOOGLE.sub(take_section, docstring))
