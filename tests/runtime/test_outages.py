@@ -167,7 +167,7 @@ async def test_a_poisoned_message_fails_alone_and_parks_nobody(world, provider, 
         return await provider(request)
 
     world.model.otherwise = line
-    async with world.open() as runtime:
+    async with world.open(defaults(timeoutSeconds=30)) as runtime:
         if after_an_outage:
             provider.fail()
             run = await parked(runtime.session("early"))

@@ -33,8 +33,8 @@ async def outlast_outages(
 ) -> T:
     """Return what `attempt` returns, and park the run whenever it fails for an outage.
 
-    `attempt` must carry on from what is stored. The turn's time limit is moved back by the
-    time spent parked unless the caller set it.
+    `attempt` must carry on from what is stored. The time between attempts does not count
+    towards the turn's time limit, unless the caller set that.
     """
     session, outages = port.session, port.session.services.outages
     for round_number in count():
@@ -54,19 +54,21 @@ async def outlast_outages(
                 raise
         # A request that fails whenever it is sent must not keep everyone else paused or slowed.
         rest_seconds = min(2.0 ** min(round_number, 10) - 1, LONGEST_REST_SECONDS)
+        time_left = port.scope.deadline - trio.current_time()
+        if is_agents_limit := port.run.request.timeout_seconds is None:
+            port.scope.deadline = math.inf
         if not outage:
             port.give_up_slot()
             await trio.sleep(rest_seconds)
         elif not _was_cut_short(failed, models):
             await _park(port, outage, until_ms, rest_seconds)
+        if is_agents_limit:
+            port.scope.deadline = trio.current_time() + time_left
     raise AssertionError("unreachable")
 
 
 async def _park(port: TurnPort, outage: Outage, until_ms: int, rest_seconds: float) -> None:
-    session, time_limit = port.session, port.scope
-    time_left = time_limit.deadline - trio.current_time()
-    if own_limit := port.run.request.timeout_seconds is None:
-        time_limit.deadline = math.inf
+    session = port.session
     await port.park(outage, until_ms)
     deadline = trio.current_time() + (until_ms - session.clock.now_ms()) / 1000
     await trio.sleep_until(min(trio.current_time() + rest_seconds, deadline))
@@ -76,8 +78,6 @@ async def _park(port: TurnPort, outage: Outage, until_ms: int, rest_seconds: flo
     await port.turn.slot.take()
     await port.resume()
     await port.lock()
-    if own_limit:
-        time_limit.deadline = trio.current_time() + time_left
 
 
 def _was_cut_short(failed: ChainError, models: Sequence[Model]) -> bool:
