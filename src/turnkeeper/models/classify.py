@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from turnkeeper.errors import ModelFault
 from turnkeeper.models.error_body import read_complaint
 from turnkeeper.models.sizes import read_output_cap, read_sizes
+from turnkeeper.patterns import lazy_pattern
 
 Refused = Literal[
     # Parts that a request can do without.
@@ -65,7 +66,7 @@ class Fault(msgspec.Struct, frozen=True):
 
 
 def _any(*patterns: str) -> re.Pattern[str]:
-    return re.compile("|".join(patterns))
+    return lazy_pattern("|".join(patterns))
 
 
 _BILLING = _any(
@@ -126,7 +127,7 @@ _MODERATION = _any(
     r"data.?inspection.?failed|(?:inappropriate|prohibited|sensitive|unsafe).content|high risk",
     r"invalid_prompt|safety (?:system|reasons|filter|check)|policy.violation|敏感",
 )
-_USERS_NAMES = re.compile(
+_USERS_NAMES = lazy_pattern(
     r"""\b(function|tool|property|properties)(?: name| named| call)?:? ?(['"`])[\w.-]+\2"""
     r"|\bcontext=\([^)]*\)|(?<=[.\]])(?:input_schema|parameters)[.\[][^\s:]*"
 )
@@ -180,7 +181,7 @@ _REFUSALS: dict[Refused, re.Pattern[str]] = {
         r"tools param requires|tool choice requires",
     ),
 }
-_WAIT = re.compile(
+_WAIT = lazy_pattern(
     r"(?:(?:again|retry|resets?) (?:in|after)|retry_?(?:delay|after):|wait) "
     r"((?:\d++(?:\.\d++)? ?[a-z]*+){1,3})"
 )

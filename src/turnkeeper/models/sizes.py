@@ -4,12 +4,14 @@ import re
 
 import msgspec
 
+from turnkeeper.patterns import lazy_pattern
+
 _N = r"(\d{1,3}(?:,\d{3})+|\d{1,12})(?!\d|,\d{3}|\.[1-9]|k\b| ?(?:[kmg]i?b\b|bytes|char))"
 
 
 def _any(*patterns: str) -> list[re.Pattern[str]]:
     """`#` stands for the count that is wanted. Earlier patterns are surer."""
-    return [re.compile(pattern.replace("#", rf"(?<![\d.-]){_N}")) for pattern in patterns]
+    return [lazy_pattern(pattern.replace("#", rf"(?<![\d.-]){_N}")) for pattern in patterns]
 
 
 _LIMIT = _any(
