@@ -7,6 +7,9 @@ import trio.testing
 
 SHARED = Path(__file__).parents[2] / "shared"
 
+# Tests start many processes, each of which would otherwise compile all that it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 
 def _run_on_mock_time(test, *, clock, **options):
     return trio.run(test, clock=clock or trio.testing.MockClock(autojump_threshold=0), **options)
