@@ -34,6 +34,10 @@ def failures(reports):
     return {report.name: str(report.violations[0]) for report in reports if report.violations}
 
 
+async def elsewhere(*arguments):
+    return "agent:main:elsewhere"
+
+
 def chaos(*arguments):
     return CliRunner().invoke(main, ["chaos", *arguments])
 
@@ -59,7 +63,7 @@ def test_reminders_arrive_once_through_crashes_and_outages():
     ("name", "broken"),
     [
         ("runtime.background.cron.running.retry_at_ms", lambda *_: None),
-        ("runtime.background.announcements.session_of", lambda *_: "agent:main:elsewhere"),
+        ("runtime.background.announcements.session_of", elsewhere),
         ("runtime.work.turn.was_sent", lambda *_: False),
         ("transcript.replay.is_quiet_heartbeat", lambda *_: False),
     ],

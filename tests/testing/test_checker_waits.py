@@ -8,6 +8,7 @@ from turnkeeper.runs.waits import opened
 from turnkeeper.storage.sql.waits import WaitTable
 from turnkeeper.testing.chaos.checker.verdict import Promise
 from turnkeeper.testing.chaos.seeds import run_seed, settings_of
+from turnkeeper.testing.chaos.steps import cases_of, run_case
 
 START = WaitTable.start
 
@@ -35,7 +36,6 @@ def with_other_arguments(*arguments):
     ("name", "broken"),
     [
         ("turn.calls.approver_of", nothing),
-        ("storage.sql.waits.WaitTable.start", always_the_first),
         ("runs.waits.opened", with_other_arguments),
         ("runtime.actor.decisions.check_repeat", lambda *_: None),
         ("runtime.actor.waits.cancel_all", nothing),
@@ -55,3 +55,11 @@ def test_broken_waits_fail_a_seed_that_whole_ones_pass(monkeypatch, name, broken
         seed = next((s for s in CI_SEEDS if settings_of(s).wait_seconds and fails(s)), None)
     assert seed is not None
     assert not fails(seed)
+
+
+@pytest.mark.chaos
+def test_an_approved_call_that_runs_again_after_a_kill_is_noticed(monkeypatch):
+    kills = [case for case in cases_of("approval") if case.fault == "kill"]
+    monkeypatch.setattr(WaitTable, "start", always_the_first)
+    violations = (each for case in kills for each in run_case(case).violations)
+    assert any("ran 2 times" in str(each) for each in violations)
