@@ -611,3 +611,24 @@ async def test_a_summary_does_not_call_a_stopped_request_open(simulation):
         summary = await session.compact()
     assert "Delete everything." in summary.text
     assert "still to be answered" not in summary.text
+
+
+@simulated
+async def test_an_edit_that_outlives_its_row_names_no_parent_in_the_next_transcript(simulation):
+    config = {"agents": {"defaults": {"maxConcurrent": 1}}}
+    async with opened(simulation, "Fine.", hang, config=config) as runtime:
+        await (await (session := runtime.session()).send("one")).reply()
+        old = await session.history()
+        path, disk = (await session.info()).row.session_file, SimulatedDisk(simulation)
+        await (blocker := runtime.session("blocker")).send("It takes the only slot.")
+        await trio.sleep(5)
+        await session.edit(old.entries[0].id, "two")
+        await trio.sleep(5)
+        async with lock_transcript(path, clock=simulation.clock, disk=disk):
+            delete_rows(simulation)
+            await blocker.abort()
+            await (await session.send("three")).reply()
+        edit, *_ = (await session.history()).entries
+        written = simulation.files.read((await session.info()).row.session_file)
+    assert edit.message.text == "two"
+    assert f'"id":"{edit.parent_id}"'.encode() in written

@@ -492,7 +492,8 @@ class RunQueue:
         sync: bool,
         release: bool = False,
     ) -> None:
-        entries = [outcomes.message_entry(run.record) for run in runs]
+        row = self._writer.opened_for
+        entries = [outcomes.message_entry(_bound_for(run.record, row)) for run in runs]
         try:
             await self._writer.append(
                 [*entries, closing] if closing else entries, sync=sync, release=release
@@ -647,4 +648,12 @@ def _awaited_by(record: RunRecord, row: Row | None) -> RunRecord:
     if not (row and record.request):
         return record
     place = Row(session_id=row.session_id, session_file=row.session_file)
-    return replace(record, awaited_by=place)
+    return replace(_bound_for(record, row), awaited_by=place)
+
+
+def _bound_for(record: RunRecord, row: Row | None) -> RunRecord:
+    """If a row was deleted by hand and made anew, an edit has no entry there to go back to."""
+    work, awaited = record.work, record.awaited_by
+    if isinstance(work, Edit) and row and awaited and awaited.session_id != row.session_id:
+        return replace(record, work=Edit(work.replaced_id))
+    return record
