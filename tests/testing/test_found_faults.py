@@ -632,3 +632,20 @@ async def test_an_edit_that_outlives_its_row_names_no_parent_in_the_next_transcr
         written = simulation.files.read((await session.info()).row.session_file)
     assert edit.message.text == "two"
     assert f'"id":"{edit.parent_id}"'.encode() in written
+
+
+@simulated
+async def test_a_run_that_recovery_ended_with_no_turn_can_be_retried(simulation):
+    async with opened(simulation, hang) as runtime:
+        await runtime.session().send("one", idempotency_key="one")
+        await trio.sleep(1)
+        simulation.kill()
+    simulation.clock.jump(2 * 24 * 3600)
+    kill_at(simulation, "open", ".jsonl")  # As it looks for the reply of the run that is given up.
+    with suppress(ProcessLookupError):
+        async with opened(simulation):
+            await trio.sleep_forever()
+    async with opened(simulation) as runtime:
+        run = await runtime.find_run("one")
+        assert (await run.outcome()).error_kind == "interrupted"
+        assert (await (await run.retry()).reply()).text == "re: one"

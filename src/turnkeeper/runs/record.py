@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from turnkeeper import jsontext
 from turnkeeper.runs.settings import Output, Settings
-from turnkeeper.runs.work import Message, Work, is_colleagues_reply
+from turnkeeper.runs.work import Message, Retry, Work, asks_for_a_reply, is_colleagues_reply
 from turnkeeper.sessions.routing import Inbound
 from turnkeeper.sessions.rows import Row
 from turnkeeper.transcript.messages import Block, Document, Image, Sender, Text, Usage
@@ -224,3 +224,12 @@ def _asked(request: Request) -> tuple[object, ...]:
     """What makes two messages the same. Stored fingerprints of plain ones must stay valid."""
     plain = (request.text, request.images + request.files, request.sender and request.sender.id)
     return (*plain, request.output.schema) if request.output else plain
+
+
+def failed_turn_of(leader: RunRecord, last: RunRecord) -> FailedTurn | None:
+    """What a retry needs of a turn for the runs from `leader` to `last`, if it can have one."""
+    work, request = leader.work, leader.request
+    if not (request and request.respond and asks_for_a_reply(work)):
+        return None
+    message_id = work.message_id if isinstance(work, Retry) else last.entry_id
+    return FailedTurn(request.without_content(), message_id, f"retry:{leader.entry_id}")

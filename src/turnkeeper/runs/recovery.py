@@ -10,7 +10,7 @@ from collections.abc import Container, Iterable, Sequence
 from msgspec.structs import replace
 
 from turnkeeper.config.schema import Config
-from turnkeeper.runs.record import Outcome, RunRecord
+from turnkeeper.runs.record import Outcome, RunRecord, failed_turn_of
 from turnkeeper.sessions.keys import agent_of
 
 MAX_AGE_MS = 24 * 3600 * 1000
@@ -56,9 +56,9 @@ def _recovered(run: RunRecord, is_head: bool, agent_ids: Container[str], now: in
     if run.after_clean_stop or run.parked_by:  # It was not running when the process ended.
         run, is_head = replace(run, after_clean_stop=False, parked_by=None, isolated=False), False
     if run.given_up and is_head:  # Even the search for its stored reply ended in a crash.
-        return replace(run, outcome=interrupted(run.given_up, now))
+        return _ended(run, run.given_up, now)
     if (agent_id := agent_of(run.session_key)) not in agent_ids:
-        return replace(run, outcome=interrupted(f"There is no longer an agent {agent_id!r}.", now))
+        return _ended(run, f"There is no longer an agent {agent_id!r}.", now)
     if now - run.accepted_at > MAX_AGE_MS:
         why = "The message was more than a day old when the runtime came back, so it was not run."
     elif run.isolated:
@@ -66,3 +66,7 @@ def _recovered(run: RunRecord, is_head: bool, agent_ids: Container[str], now: in
     else:
         return replace(run, interruptions=run.interruptions + is_head)
     return replace(run, given_up=why)
+
+
+def _ended(run: RunRecord, why: str, now: int) -> RunRecord:
+    return replace(run, outcome=interrupted(why, now), failed_turn=failed_turn_of(run, run))

@@ -33,7 +33,7 @@ from turnkeeper.errors import StorageError, TurnkeeperError
 from turnkeeper.runs import machine, recovery
 from turnkeeper.runs.machine import Effect, Ended, Ending, MessageEvent, Parked, Placement, Queued
 from turnkeeper.runs.queue_policy import is_for_a_person, next_step, principal_of, waiting_of
-from turnkeeper.runs.record import FailedTurn, Outage, Outcome, RunRecord
+from turnkeeper.runs.record import Outage, Outcome, RunRecord, failed_turn_of
 from turnkeeper.runs.work import (
     AbortOrder,
     Edit,
@@ -169,7 +169,7 @@ class RunQueue:
             self._runs.append(run)
             return run
         self._apply(run, machine.Finish(replace(answer, ended_at=self._session.clock.now_ms())))
-        await save(ended := self._record_to_commit(run, None))
+        await save(ended := self._record_to_commit(run, ()))
         run.record = ended
         self._apply(run, machine.Commit())
         return run
@@ -377,9 +377,8 @@ class RunQueue:
         session, turn = self._session, self.turn
         if turn and not isinstance(turn.leader.run_state.phase, Ending):
             turn = None
-        failed_turn = self._failed_turn(turn) if turn else None
         records = {
-            run: self._record_to_commit(run, failed_turn if turn and run in turn.runs else None)
+            run: self._record_to_commit(run, turn.runs if turn and run in turn.runs else [run])
             for run in self._runs
             if isinstance(run.run_state.phase, Ending) or _is_finished(run)
         }
@@ -399,26 +398,19 @@ class RunQueue:
         for run in ending:
             self._apply(run, machine.Commit())
 
-    def _record_to_commit(self, run: LiveRun, failed_turn: FailedTurn | None) -> RunRecord:
+    def _record_to_commit(self, run: LiveRun, together: Sequence[LiveRun]) -> RunRecord:
+        """`together` has the runs that one retry would take up, leader first."""
         record, phase = run.record, run.run_state.phase
         if isinstance(phase, Ending):
+            failed_turn = None
+            if together and phase.outcome.status == "error":
+                failed_turn = failed_turn_of(together[0].record, together[-1].record)
             record = replace(record, outcome=phase.outcome, failed_turn=failed_turn, parked_by=None)
         else:
             record = _saved_again(record)
         if run.run_state.placement in _NEEDS_NO_COPY:
             return replace(record, request=None, awaited_by=None)
         return _awaited_by(record, self._destination())
-
-    def _failed_turn(self, turn: ActiveTurn) -> FailedTurn | None:
-        leader, phase = turn.leader, turn.leader.run_state.phase
-        if not (isinstance(phase, Ending) and phase.outcome.status == "error"):
-            return None
-        if not (asks_for_a_reply(leader.work) and leader.request.respond):
-            return None
-        work = leader.work
-        message_id = work.message_id if isinstance(work, Retry) else turn.runs[-1].record.entry_id
-        retry_id = f"retry:{leader.record.entry_id}"
-        return FailedTurn(leader.request.without_content(), message_id, retry_id)
 
     def _row_after(self, turn: ActiveTurn, ended: RunRecord) -> Row | None:
         row = self._session.row
