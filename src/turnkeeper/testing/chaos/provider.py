@@ -38,7 +38,7 @@ from turnkeeper.transcript.messages import (
 
 USE_A_TOOL = "use a tool"
 POISON = "poison"
-"""Every model answers 500 to a message that starts with this."""
+"""Every model answers 500 to a person's message that starts with this."""
 WINDOW_TOKENS = 3000
 
 _ERRORS: tuple[ModelFault, ...] = ("server_error", "unreachable", "auth", "billing", "bad_request")
@@ -190,7 +190,8 @@ class Provider:
         if tokens > WINDOW_TOKENS or strikes("overflow", session):
             work.fault = "overflow"
             raise ModelError("overflow", "The request is too long.", attempted_tokens=tokens)
-        if work.kind == "turn" and POISON in work.request[-1].text[:40]:
+        last = work.request[-1]
+        if (work.kind, last.role) == ("turn", "user") and POISON in last.text[:40]:
             raise ModelError("server_error", "The provider cannot take this message.")
         if strikes("provider error", session):
             await trio.sleep(self._random.uniform(0, 0.2))
