@@ -649,3 +649,22 @@ async def test_a_run_that_recovery_ended_with_no_turn_can_be_retried(simulation)
         run = await runtime.find_run("one")
         assert (await run.outcome()).error_kind == "interrupted"
         assert (await (await run.retry()).reply()).text == "re: one"
+
+
+@simulated
+async def test_a_failed_turn_whose_message_is_summarised_can_be_retried(simulation):
+    def answer(request):
+        return next(answers) if request.system.startswith("Chat") else "A summary."
+
+    too_long = ModelError("overflow", "Too long.", limit_tokens=4000)
+    answers = iter([too_long, ModelError("auth", "Wrong key."), "Done."])
+    options = {"models": [ScriptedModel(otherwise=answer)], "instructions": "Chat."}
+    compaction = {"truncateAfterCompaction": True, "memoryFlush": {"enabled": False}}
+    config = {"agents": {"defaults": {"compaction": compaction}}}
+    async with simulation.open_runtime(config=config, **options) as runtime:
+        run = await (session := runtime.session()).send("long " * 5000)
+        assert (await run.outcome()).error_kind == "auth"
+        first = (await session.info()).row.session_id
+        assert (await (await run.retry()).reply()).text == "Done."
+        await trio.sleep(1)
+        assert (await session.info()).row.session_id != first

@@ -12,6 +12,7 @@ from turnkeeper.sessions.rows import Checkpoint, CheckpointPlace, Row
 from turnkeeper.storage.interface import Storage
 from turnkeeper.transcript.context import Context
 from turnkeeper.transcript.entries import Entry
+from turnkeeper.transcript.messages import AssistantMessage, UserMessage
 
 logger = logging.getLogger(__name__)
 
@@ -45,9 +46,18 @@ async def rotate_if_due(state: SessionState) -> None:
     """Files rotate between turns, so that recovery finds all of a run in one."""
     if state.rotation_due and not state.queue.has_begun_a_message:
         try:
-            await transcripts.rotate(state)
+            if not _ends_a_summarised_turn_in_failure(state.writer.transcript.context):
+                await transcripts.rotate(state)
         except TurnkeeperError as error:
             logger.warning("%s keeps its transcript for now: %s", state.key, error)
+
+
+def _ends_a_summarised_turn_in_failure(context: Context) -> bool:
+    """A retry needs that turn's message, which a rotation would leave behind."""
+    messages = [entry.message for entry in context.entries if entry.message]
+    if not messages or any(isinstance(message, UserMessage) for message in messages):
+        return False
+    return isinstance(last := messages[-1], AssistantMessage) and last.stop_reason == "error"
 
 
 async def record_flush(state: SessionState, succeeded: bool) -> None:
