@@ -668,3 +668,21 @@ async def test_a_failed_turn_whose_message_is_summarised_can_be_retried(simulati
         assert (await (await run.retry()).reply()).text == "Done."
         await trio.sleep(1)
         assert (await session.info()).row.session_id != first
+
+
+@simulated
+async def test_a_trim_whose_row_is_deleted_meanwhile_does_not_say_it_had_nothing_to_cut(simulation):
+    async def trim():
+        with pytest.raises(TurnkeeperError, match="deleted during its trim"):
+            await session.trim(3)
+
+    async with opened(simulation) as runtime, trio.open_nursery() as nursery:
+        for text in ("one", "two"):
+            await (await (session := runtime.session()).send(text)).reply()
+        await trio.sleep(5)
+        path, disk = (await session.info()).row.session_file, SimulatedDisk(simulation)
+        async with lock_transcript(path, clock=simulation.clock, disk=disk):
+            nursery.start_soon(trim)
+            await trio.sleep(1)
+            delete_rows(simulation)
+            await runtime.session("another").info()

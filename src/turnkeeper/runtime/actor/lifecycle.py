@@ -145,6 +145,8 @@ async def trim(state: SessionState, max_lines: int) -> int | None:
 
     async def cut() -> int | None:
         try:
+            if state.row is None:
+                raise UnavailableError(f"Session {state.key!r} was deleted during its trim.")
             if not (source := await what_stays()):  # The aborted runs have added their messages.
                 return None
             (entries, file), row = source, _successor(state, source)

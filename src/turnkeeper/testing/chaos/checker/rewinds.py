@@ -59,9 +59,13 @@ def check_withdrawn(ledger: Ledger, verdict: Verdict) -> None:
         until = min(
             (c.asked for c in others if c is not edit and c.over > edit.asked), default=NEVER
         )
+        # A thread or a fork that is removed begins anew from its parent, whose text stands.
+        removals = ledger.find(edit.session, "delete", "erase", "row deleted")
         for work in ledger.work:
             if work.session == edit.session and edit.told < work.began < until:
                 sent = {tag.lower() for said in work.request for tag in tags_in(said.text)}
+                if any(edit.asked < c.over and c.asked < work.began for c in removals):
+                    sent = {tag for tag in sent if ledger.owners[tag] == edit.session}
                 back = [] if ledger.was_out_of_touch(work) else sorted(sent & edit.withdrawn)
                 where = f"the {work.kind} request at {work.began}"
                 verdict.require(
