@@ -8,7 +8,7 @@ import trio
 
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.storage.files.writer import TranscriptWriter, lock_transcript
-from turnkeeper.testing.chaos.checker.ledger import NEVER
+from turnkeeper.testing.chaos.checker.ledger import NEVER, STRAY
 from turnkeeper.testing.chaos.checker.rows import UNKNOWN_FIELD
 from turnkeeper.testing.chaos.checker.transcripts import Json, parse
 from turnkeeper.testing.chaos.stage import ACQUIRE_MS, STALE_MS, STORE, Stage
@@ -79,7 +79,7 @@ class Outsiders:
             case "killed":
                 self._stage.simulation.watchers.append(kill_while_writing)
             case "breaks a pair":
-                name = f"stray-{process.pid}"
+                name = f"{STRAY}{process.pid}"
                 call = AssistantMessage((ToolCall(name, "work", {}),), stop_reason="toolUse")
                 result = ToolResultMessage((Text("Nothing asked for this."),), name)
                 await writer.append(call if self._random.random() < 0.5 else result)

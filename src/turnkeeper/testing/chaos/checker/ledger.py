@@ -24,6 +24,8 @@ UNFIT = "unfit-to-store"
 REASONING = "<think>Not for people.</think>"
 """Before the text of each message that has markup."""
 
+STRAY = "stray-"
+"""Begins the id of a tool call that another program appends."""
 CALLERS_SUMMARY = "That branch led nowhere."
 REWINDS = ("navigate", "trim", "restore", "edit")
 """The calls that take text out of the context, and go on with the rest."""
@@ -183,6 +185,11 @@ class Said(NamedTuple):
     role: Literal["user", "assistant", "tool"]
     text: str
     call_ids: tuple[str, ...]
+
+    @property
+    def is_an_answer(self) -> bool:
+        """A stray call, which another program wrote, answers nothing."""
+        return self.role == "assistant" and not any(c.startswith(STRAY) for c in self.call_ids)
 
 
 @dataclass(eq=False)
@@ -401,7 +408,7 @@ class Ledger:
             tag
             for work in self.work
             if work.fault == "filtered" and work.began < before
-            for said in takewhile(lambda said: said.role != "assistant", reversed(work.request))
+            for said in takewhile(lambda said: not said.is_an_answer, reversed(work.request))
             for tag in tags_in(said.text)
             if tag.islower()
         }

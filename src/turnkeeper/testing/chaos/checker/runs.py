@@ -160,11 +160,17 @@ def _inherited(ledger: Ledger, message: Message) -> list[Work]:
 
 
 def _retried(ledger: Ledger, message: Message) -> list[Work]:
-    """The calls that a retry goes on from: of the failed turn, and of its earlier retries."""
+    """The calls that a retry goes on from: of the failed turn, and of its other retries."""
     if not message.retries:
         return []
     turn = _first_turn(ledger, message)
     runs = [m for m in ledger.messages_of(message.session) if _first_turn(ledger, m) is turn]
+    runs += [  # A follow-up adds no person's message, so a retry also goes on from one that failed.
+        other
+        for other in ledger.messages_of(message.session)
+        if _first_turn(ledger, other).follows and not other.is_answered_by(NEVER)
+        if turn.earliest < other.ending_told <= message.ending_told
+    ]
     keys = {run.key for run in runs}
     own = [
         w for w in ledger.work if (w.kind, w.session) == ("turn", turn.session) and w.key in keys
