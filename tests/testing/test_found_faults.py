@@ -686,3 +686,23 @@ async def test_a_trim_whose_row_is_deleted_meanwhile_does_not_say_it_had_nothing
             await trio.sleep(1)
             delete_rows(simulation)
             await runtime.session("another").info()
+
+
+@simulated
+async def test_a_search_finds_the_archive_of_a_reset_that_comes_while_it_indexes(simulation):
+    async def then_reset(job, *, writes):
+        result = await use_index(job, writes=writes)
+        if writes and resets:
+            await resets.pop()()
+        return result
+
+    async with opened(simulation) as runtime:
+        for key in ("agent:main:ada", "agent:main:bob"):
+            await (await runtime.session(key).send("apples")).reply()
+        await runtime.session("agent:main:ada").reset()  # Her archive has the folder listed.
+        resets, use_index = (
+            [runtime.session("agent:main:bob").reset],
+            runtime.storage.use_search_index,
+        )
+        runtime.storage.use_search_index = then_reset
+        assert len(await runtime.search("apples")) == 2

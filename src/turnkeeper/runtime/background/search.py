@@ -149,6 +149,7 @@ class Searcher:
         One slice is done however late it is. Returns whether anything changed.
         """
         has_changed = False
+        self._listing.expire()  # It may be older than these rows.
         while rows:
             has_changed |= await self._update_slice(rows)
             if trio.current_time() >= deadline:
@@ -168,6 +169,7 @@ class Searcher:
         for key, data, _ in sessions[:count]:
             if _has_moved(data, now := stored[key]):
                 rows[key] = now  # The file that was to be read may have been renamed meanwhile.
+                self._listing.expire()
             else:
                 done[key] = data
         await self._unindexed.note_indexed(done)
