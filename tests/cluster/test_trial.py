@@ -1,6 +1,8 @@
 """One short trial of real processes; and that its audit notices each kind of fault."""
 
 import copy
+import gc
+import warnings
 
 import pytest
 import trio
@@ -14,7 +16,12 @@ pytestmark = pytest.mark.postgres
 
 @pytest.fixture(scope="module")
 def trial():
-    return trio.run(run_trial)
+    # Among thousands of connections that the faults break, one is sometimes left to the collector.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "unclosed <socket", ResourceWarning)
+        finished = trio.run(run_trial)
+        gc.collect()
+    return finished
 
 
 def test_no_promise_is_broken_by_any_fault(trial):

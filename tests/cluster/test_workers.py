@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -95,12 +96,13 @@ def test_workers_share_chats_and_one_finishes_the_turn_of_another_that_is_killed
         (pid, first), (_, second) = connect_to_each_worker(stack, port).items()
         for _ in range(2):
             for client in (first, second):
-                assert "re: " in client.post("/bot/api/chat", json=chat_post("Hello")).text
+                stream = client.post("/bot/api/chat", json=chat_post("Hello")).text
+                assert "".join(re.findall(r'"delta":"(.*?)"', stream)) == "re: Hello"
         assert len(provider.requests) == 1
 
         provider.script(Say("Thinking", hold=threading.Event()), "It is done.")
         with first.stream("POST", "/bot/api/chat", json=chat_post("Slowly", "m2")) as response:
-            assert any("Thinking" in line for line in response.iter_lines())
+            assert any('"text-delta"' in line for line in response.iter_lines())
         with second.stream("GET", "/bot/api/chat/c1/stream") as resumed:
             os.kill(pid, signal.SIGKILL)
             assert '"finish"' in resumed.read().decode()
