@@ -16,7 +16,7 @@ from contextlib import suppress
 
 import trio
 
-from turnkeeper.tasks import while_loop_is_busy
+from turnkeeper.tasks import Sleeper, while_loop_is_busy
 
 logger = logging.getLogger(__name__)
 
@@ -40,18 +40,18 @@ class Writers:
 class _Writer:
     def __init__(self, nursery: trio.Nursery, gather_seconds: float) -> None:
         self._due: list[Outbox] = []
-        self._idle = trio.lowlevel.ParkingLot()
+        self._idle = Sleeper()
         nursery.start_soon(self._write, gather_seconds)
 
     def add(self, outbox: "Outbox") -> None:
         if not self._due:
-            self._idle.unpark()
+            self._idle.wake()
         self._due.append(outbox)
 
     async def _write(self, gather_seconds: float) -> None:
         while True:
             if not self._due:
-                await self._idle.park()
+                await self._idle.sleep()
             await while_loop_is_busy(gather_seconds)
             await self._write_due()
 

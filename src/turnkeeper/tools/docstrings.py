@@ -3,6 +3,7 @@
 import re
 import textwrap
 from collections.abc import Collection
+from functools import partial
 
 from turnkeeper.patterns import lazy_pattern
 
@@ -26,11 +27,11 @@ def split_docstring(docstring: str, names: Collection[str]) -> tuple[str, dict[s
         described[entry[1]] = " ".join(entry[2].split())
         return ""
 
-    def take_section(section: re.Match[str]) -> str:
-        entries = _GOOGLE_ENTRY if section.re.pattern == _GOOGLE.pattern else _NUMPY_ENTRY
+    def take_section(entries: re.Pattern[str], section: re.Match[str]) -> str:
         return entries.sub(take_entry, textwrap.dedent(section[1]))
 
-    rest = _NUMPY.sub(take_section, _GOOGLE.sub(take_section, docstring))
+    rest = _GOOGLE.sub(partial(take_section, _GOOGLE_ENTRY), docstring)
+    rest = _NUMPY.sub(partial(take_section, _NUMPY_ENTRY), rest)
     rest = _SPHINX_TYPE.sub("", _SPHINX_ENTRY.sub(take_entry, rest))
     if not described:
         return docstring, {}

@@ -98,9 +98,8 @@ class RunQueue:
     @property
     def is_for_a_program(self) -> bool:
         """Whether this runtime lacks the code that the runs need. It may only abort them."""
-        if self._session.services.has_code or True not in [r.record.needs_code for r in self._runs]:
-            return False
-        return recovery.are_for_a_program([run.record for run in self.active], has_code=False)
+        records = (run.record for run in self.active)
+        return recovery.are_for_a_program(records, has_code=self._session.services.has_code)
 
     @property
     def has_begun_a_message(self) -> bool:
