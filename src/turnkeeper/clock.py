@@ -22,3 +22,12 @@ class Clock:
         """A version 4 UUID: unique, but no secret."""
         digits = f"{self._random.getrandbits(128) & _UUID4_CLEAR | _UUID4_SET:032x}"
         return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
+
+
+def zone_named(name: str | None, default: tzinfo | None) -> tzinfo | None:
+    """The time zone of an IANA name that the config has checked, or `default` for no name."""
+    if not name:
+        return default
+    from zoneinfo import ZoneInfo  # Slow to import, and most configs name no zone.
+
+    return ZoneInfo(name)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from turnkeeper.config.schema import ModelConfig
 from turnkeeper.errors import ModelError
 from turnkeeper.models.classify import Fault, Refused
-from turnkeeper.models.dialects import DIALECTS
+from turnkeeper.models.dialects import dialect_of
 from turnkeeper.models.dialects.dialect import Body, Dialect
 from turnkeeper.models.downgrade import Concession, concessions, corrected, fit, lower_budget
 from turnkeeper.models.explain import explain
@@ -105,7 +105,7 @@ class HttpModel:
         self.info = info
         self.endpoint = endpoint
         self._settings = settings
-        self._dialect = DIALECTS[info.api](info, settings, endpoint, rules)
+        self._dialect = dialect_of(info.api)(info, settings, endpoint, rules)
         self._streamer = Streamer(self._dialect, transport)
         self._must_ask_window = settings.context_window is None and (
             endpoint.is_local or info.api == "ollama"

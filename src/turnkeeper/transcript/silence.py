@@ -1,7 +1,6 @@
 """`NO_REPLY`: how a model says that it has nothing to deliver."""
 
-import re
-
+from turnkeeper.patterns import lazy_pattern
 from turnkeeper.transcript.markup import without_markup
 
 TOKEN = "NO_REPLY"
@@ -11,9 +10,9 @@ HEARTBEAT_TOKEN = "HEARTBEAT_OK"
 _WRAPPER = r"[*_`\"']{0,3}"
 _WRAPPED = rf"{_WRAPPER}{TOKEN}[.!。]?{_WRAPPER}[.!。]?"
 # Beside other words on its line, only the token in capitals counts: `no_reply` may be a name.
-_LEADING = re.compile(rf"\s*(?:(?i:{_WRAPPED})[^\S\n]*(?:\n\s*|\Z)|{_WRAPPED}[\s:]+)+")
-_TRAILING = re.compile(rf"(?:\s*\n\s*(?i:{_WRAPPED})|\s+{TOKEN}[.!。]?)+\s*\Z")
-_FENCE = re.compile(r"\A```(?:json|text)?|```\Z")
+_LEADING = lazy_pattern(rf"\s*(?:(?i:{_WRAPPED})[^\S\n]*(?:\n\s*|\Z)|{_WRAPPED}[\s:]+)+")
+_TRAILING = lazy_pattern(rf"(?:\s*\n\s*(?i:{_WRAPPED})|\s+{TOKEN}[.!。]?)+\s*\Z")
+_FENCE = lazy_pattern(r"\A```(?:json|text)?|```\Z")
 _ENVELOPE = f'{{"action":"{TOKEN}"}}'.lower()
 _TOKEN_CHARS = f"{TOKEN}{TOKEN.lower()}*`\"'"
 _FIRST_CHARS = "Nn{*_`\"'"

@@ -1,14 +1,19 @@
 """Each API's spelling of requests and events. Dialects do no I/O."""
 
-from turnkeeper.models.dialects.anthropic import AnthropicMessages
-from turnkeeper.models.dialects.dialect import Dialect
-from turnkeeper.models.dialects.ollama import OllamaChat
-from turnkeeper.models.dialects.openai import OpenAICompletions
-from turnkeeper.models.dialects.responses import OpenAIResponses
+from importlib import import_module
 
-DIALECTS: dict[str, type[Dialect]] = {
-    "openai-completions": OpenAICompletions,
-    "openai-responses": OpenAIResponses,
-    "anthropic-messages": AnthropicMessages,
-    "ollama": OllamaChat,
+from turnkeeper.models.dialects.dialect import Dialect
+
+_PLACES = {
+    "openai-completions": ("openai", "OpenAICompletions"),
+    "openai-responses": ("responses", "OpenAIResponses"),
+    "anthropic-messages": ("anthropic", "AnthropicMessages"),
+    "ollama": ("ollama", "OllamaChat"),
 }
+
+
+def dialect_of(api: str) -> type[Dialect]:
+    """The dialect of a provider's `api` setting. Most programs use one, so it is imported here."""
+    module, name = _PLACES[api]
+    dialect: type[Dialect] = getattr(import_module(f"{__name__}.{module}"), name)
+    return dialect

@@ -98,6 +98,8 @@ class RunQueue:
     @property
     def is_for_a_program(self) -> bool:
         """Whether this runtime lacks the code that the runs need. It may only abort them."""
+        if not self._runs:
+            return False
         records = (run.record for run in self.active)
         return recovery.are_for_a_program(records, has_code=self._session.services.has_code)
 

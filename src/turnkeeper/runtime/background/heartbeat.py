@@ -3,10 +3,10 @@
 import logging
 import re
 from datetime import datetime, tzinfo
-from zoneinfo import ZoneInfo
 
 import trio
 
+from turnkeeper.clock import zone_named
 from turnkeeper.config.schema import AgentConfig, HeartbeatConfig
 from turnkeeper.errors import TurnkeeperError
 from turnkeeper.runs.record import Request
@@ -158,7 +158,7 @@ def is_active(agent: AgentConfig, now_ms: int, host_zone: tzinfo | None) -> bool
     """Whether this time is within the agent's `heartbeat.activeHours`."""
     hours = agent.heartbeat.active_hours
     name = {"user": agent.user_timezone, "local": None}.get(hours.timezone, hours.timezone)
-    now = f"{datetime.fromtimestamp(now_ms / 1000, ZoneInfo(name) if name else host_zone):%H:%M}"
+    now = f"{datetime.fromtimestamp(now_ms / 1000, zone_named(name, host_zone)):%H:%M}"
     if hours.start < hours.end:
         return hours.start <= now < hours.end
     return not hours.end <= now < hours.start  # The span crosses midnight.

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Container, Mapping, Sequence
 from datetime import date, datetime, tzinfo
 from math import inf
-from zoneinfo import ZoneInfo
 
 import trio
 from msgspec.structs import replace
 
 from turnkeeper import jsontext
+from turnkeeper.clock import zone_named
 from turnkeeper.compaction.budget import Budget
 from turnkeeper.compaction.fit import fit_results
 from turnkeeper.compaction.notes import APPEND_TOOL, memory_tools
@@ -172,8 +172,7 @@ async def _note_of_closed_waits(session: SessionView, context: Context) -> str:
 
 
 def _zone(session: SessionView) -> tzinfo | None:
-    name = session.agent.user_timezone
-    return ZoneInfo(name) if name else session.clock.zone
+    return zone_named(session.agent.user_timezone, session.clock.zone)
 
 
 def _date(session: SessionView, zone: tzinfo | None) -> date:
