@@ -285,6 +285,76 @@ async def test_a_stream_keeps_its_text_for_a_cancelled_reader_and_repeats_its_er
                 await anext(pieces)
 
 
+class Words:
+    """A model that streams each word that it is given, and ends at an empty one."""
+
+    info = ModelInfo("my", "model")
+
+    def __init__(self):
+        self.words = asyncio.Queue()
+
+    async def complete(self, request, on_text):
+        on_text(text := "One")
+        while word := await self.words.get():
+            on_text(word)
+            text += word
+        return Completion((Text(text),))
+
+
+def readers_of(run):
+    """How many tasks on the trio loop wait for the run's text."""
+    for _ in range(3):  # A call that was started or cancelled before takes its steps meanwhile.
+        count = run._loop.call(lambda: len(run._target._feed.changed))
+    return count
+
+
+@on_asyncio
+async def test_a_stream_that_asyncio_abandons_leaves_no_task(opening):
+    async def read(run, began):
+        async for _ in run.stream():
+            began.set()
+
+    async with opening(models=[model := Words()]) as runtime:
+        run = await runtime.session().send("count")
+        async for _ in run.stream():
+            assert readers_of(run) == 1
+            break
+        assert readers_of(run) == 0
+
+        async with asyncio.TaskGroup() as group:
+            reader = group.create_task(read(run, began := asyncio.Event()))
+            await began.wait()
+            reader.cancel()
+        del reader  # It keeps the traceback of its cancellation, and that keeps the stream.
+        await asyncio.sleep(0)
+        assert readers_of(run) == 0
+
+        model.words.put_nowait("")
+        assert (await run.reply()).text == "One"
+
+
+def test_a_stream_that_a_thread_abandons_leaves_no_task(opening):
+    with opening(models=[Words()], drain_seconds=0) as runtime:
+        run = runtime.session().send("count")
+        for _ in run.stream():
+            assert readers_of(run) == 1
+            break
+        assert readers_of(run) == 0
+
+
+@on_asyncio
+async def test_a_stream_goes_on_in_another_asyncio_loop_than_its_first(opening):
+    async def first(pieces):
+        return await anext(pieces)
+
+    async with opening(models=[model := Words()]) as runtime:
+        pieces = (await runtime.session().send("count")).stream()
+        assert await asyncio.to_thread(asyncio.run, first(pieces)) == "One"
+        for word in (" two", ""):
+            asyncio.get_running_loop().call_soon(model.words.put_nowait, word)
+        assert [piece async for piece in pieces] == [" two"]
+
+
 def test_threads_that_wait_on_a_stream_are_all_told_of_its_end(opening):
     class Mine:
         info = ModelInfo("my", "model")
