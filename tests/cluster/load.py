@@ -4,25 +4,22 @@ import json
 import random
 import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 
 import trio
-from trio_websocket import ConnectionClosed, HandshakeError, connect_websocket
+from trio_websocket import ConnectionClosed
 
 from tests.cluster.machines import TOKEN
 from tests.mock_provider import Say, last_user_text
+from turnkeeper import UnavailableError, jsontext
+from turnkeeper.client.link import Dialling, open_link
+from turnkeeper.protocol.frames import request
 from turnkeeper.testing.chaos.checker.transcripts import text_of
 
 PATIENCE_SECONDS = 2
 """Then a client takes its request to another gateway, though the first may yet act on it."""
-_HELLO = {
-    "minProtocol": 4,
-    "maxProtocol": 4,
-    "client": {"id": "test", "version": "1", "platform": "linux", "mode": "backend"},
-    "scopes": ["operator.admin"],
-    "auth": {"token": TOKEN},
-}
 
 
 @dataclass
@@ -61,17 +58,23 @@ class Line:
 
     def __init__(self, gateway, on_chat):
         self.gateway, self._on_chat = gateway, on_chat
-        self._socket, self._ids, self._waiting = None, count(), {}
+        self._link, self._ids, self._waiting = None, count(), {}
 
     async def serve(self):
+        dialling = Dialling(
+            url=f"ws://127.0.0.1:{self.gateway.port}",
+            auth={"token": TOKEN},
+            scopes=["operator.admin"],
+            caps=[],
+            tls=None,
+            timeout_seconds=30,
+            reconnect_seconds=0,
+        )
         while True:
-            async with trio.open_nursery() as nursery:
-                try:
-                    address = ("127.0.0.1", self.gateway.port, "/")
-                    await self._read(await connect_websocket(nursery, *address, use_ssl=False))
-                except (OSError, ConnectionClosed, HandshakeError):
-                    self._socket = None
-                    nursery.cancel_scope.cancel()
+            with suppress(UnavailableError):
+                async with open_link(dialling) as self._link:
+                    await self._read()
+            self._link = None
             await trio.sleep(0.2)
 
     async def ask(self, method, params, seconds=PATIENCE_SECONDS):
@@ -80,27 +83,21 @@ class Line:
         self._waiting[request_id] = lambda frame: (answers.append(frame), answered.set())
         with trio.move_on_after(seconds):
             try:
-                if self._socket:
-                    await self._socket.send_message(_request(request_id, method, params))
+                if self._link:
+                    await self._link.send(request(request_id, method, params))
                     await answered.wait()
             except ConnectionClosed:
                 pass
         del self._waiting[request_id]
         return answers[-1]
 
-    async def _read(self, socket):
-        try:
-            await socket.send_message(_request("hello", "connect", _HELLO))
-            while True:
-                frame = json.loads(await socket.get_message())
-                if frame.get("id") == "hello":
-                    self._socket = socket
-                elif frame.get("id") in self._waiting:
-                    self._waiting[frame["id"]](frame)
-                elif frame.get("event") == "chat":
-                    self._on_chat(self.gateway, frame["payload"])
-        finally:
-            await trio.aclose_forcefully(socket._stream)
+    async def _read(self):
+        while True:
+            frame = json.loads(jsontext.encode(await self._link.receive()))
+            if frame.get("id") in self._waiting:
+                self._waiting[frame["id"]](frame)
+            elif frame.get("event") == "chat":
+                self._on_chat(self.gateway, frame["payload"])
 
 
 class Clients:
@@ -171,7 +168,3 @@ class Clients:
 
 def params_of(sent):
     return {"sessionKey": sent.key, "message": sent.text, "idempotencyKey": sent.run_id}
-
-
-def _request(request_id, method, params):
-    return json.dumps({"type": "req", "id": request_id, "method": method, "params": params})

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import warnings
 
 import pytest
 import trio
@@ -16,11 +15,8 @@ pytestmark = pytest.mark.postgres
 
 @pytest.fixture(scope="module")
 def trial():
-    # Among thousands of connections that the faults break, one is sometimes left to the collector.
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "unclosed <socket", ResourceWarning)
-        finished = trio.run(run_trial)
-        gc.collect()
+    finished = trio.run(run_trial)
+    gc.collect()  # So a socket that the trial left open fails these tests, and no others.
     return finished
 
 
