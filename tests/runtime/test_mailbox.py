@@ -32,7 +32,7 @@ class Actor:
 
 
 @pytest.fixture
-async def actor(nursery, autojump_clock):
+async def actor(nursery):
     nursery.start_soon((alarms := Alarms()).serve)
     return Actor(alarms)
 
@@ -44,7 +44,7 @@ async def start(actor, nursery):
 
 @pytest.mark.parametrize(("may_sleep_on", "after"), [(True, []), (False, ["looked"])])
 async def test_a_cancelled_child_finishes_its_step_and_wakes_the_actor_only_for_work(
-    actor, nursery, may_sleep_on, after
+    actor, nursery, autojump_clock, may_sleep_on, after
 ):
     actor.may_sleep_on = may_sleep_on
     await start(actor, nursery)
@@ -55,7 +55,9 @@ async def test_a_cancelled_child_finishes_its_step_and_wakes_the_actor_only_for_
     assert actor.log == ["child's step", *after]
 
 
-async def test_a_step_that_came_meanwhile_waits_and_then_goes_before_the_child(actor, nursery):
+async def test_a_step_that_came_meanwhile_waits_and_then_goes_before_the_child(
+    actor, nursery, autojump_clock
+):
     async def abort():
         actor.log.append("abort")
 
@@ -69,7 +71,9 @@ async def test_a_step_that_came_meanwhile_waits_and_then_goes_before_the_child(a
     assert [each for each in actor.log if each != "looked"] == ["child's step", "abort"]
 
 
-async def test_the_actors_deadline_waits_for_the_step_and_is_not_lost(actor, nursery):
+async def test_the_actors_deadline_waits_for_the_step_and_is_not_lost(
+    actor, nursery, autojump_clock
+):
     actor.deadline = trio.current_time() + 1
     await start(actor, nursery)
     await actor.mailbox.take(actor.slow_step)
