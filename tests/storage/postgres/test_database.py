@@ -9,11 +9,13 @@ import trio
 import turnkeeper
 from tests.storage.postgres.databases import ask, new_database
 from turnkeeper import ConfigError, StorageError, UnavailableError
+from turnkeeper.clock import Clock
 from turnkeeper.disk import Disk
 from turnkeeper.errors import WritesRefusedError
 from turnkeeper.storage.postgres import vacuum
 from turnkeeper.storage.postgres.lease import Lease
 from turnkeeper.storage.postgres.lifecycle import open_database
+from turnkeeper.storage.steady_clock import SteadyClock
 from turnkeeper.testing import ScriptedModel
 
 SECRET = "hunter2"
@@ -154,6 +156,7 @@ async def test_a_frozen_nodes_locks_are_freed_even_in_the_middle_of_a_statement(
         sql.execute("SELECT pg_advisory_xact_lock(?)", (in_a_statement,))
         if in_a_statement:
             sql.execute("SELECT pg_sleep(20)")
+            raise AssertionError("The statement ran to its end.")
         while ask(database, "SELECT 1 FROM pg_locks WHERE pid = %s", sql.raw.info.backend_pid):
             time.sleep(0.1)
         sql.execute("SELECT 1")
@@ -168,7 +171,7 @@ async def test_a_frozen_nodes_locks_are_freed_even_in_the_middle_of_a_statement(
         trio.open_nursery() as tidier,
     ):
         ask(database, "INSERT INTO nodes VALUES (%s, now(), 2)", lapsed.node_id)
-        tidier.start_soon(vacuum.keep_vacuumed, living, turnkeeper.clock.Clock())
+        tidier.start_soon(vacuum.keep_vacuumed, living, SteadyClock(Clock()))
         async with trio.open_nursery() as nursery:
             nursery.start_soon(frozen, living, 0)
             nursery.start_soon(frozen, lapsed, 1)
