@@ -6,6 +6,7 @@
 """
 
 import re
+from functools import cache
 
 from psycopg.sql import Identifier, Literal
 
@@ -45,11 +46,13 @@ _SEQUENCES = """SELECT table_name::text, column_name::text, name FROM (
 ) AS found (table_name, column_name, name) WHERE has_sequence_privilege(name, 'UPDATE')"""
 
 
+@cache
 def identifier(name: str) -> str:
     """`name` as SQL, whatever is in it."""
     return Identifier(name).as_string()
 
 
+@cache
 def literal(text: str) -> str:
     """`text` as SQL, for a statement that cannot have parameters."""
     return Literal(text).as_string()
