@@ -28,7 +28,9 @@ from turnkeeper.tasks import wait_until_rescheduled
 
 T = TypeVar("T")
 
-Mode = Literal["read", "read-link", "append", "append-or-create", "create", "overwrite"]
+Mode = Literal[
+    "read", "read-link", "append", "append-or-create", "create", "overwrite", "create-to-overwrite"
+]
 _FLAGS: dict[Mode, int] = {
     "read": os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK,
     "read-link": os.O_RDONLY | os.O_NONBLOCK,
@@ -36,6 +38,7 @@ _FLAGS: dict[Mode, int] = {
     "append-or-create": os.O_RDWR | os.O_APPEND | os.O_NOFOLLOW | os.O_CREAT,
     "create": os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_EXCL,
     "overwrite": os.O_RDWR,
+    "create-to-overwrite": os.O_RDWR | os.O_CREAT | os.O_EXCL,
 }
 _REMEMBERED_FOLDERS = 4096
 _BYTES_A_SYNC = 4 * 1024 * 1024  # Every other sync on the disk waits behind a large one.
@@ -200,9 +203,10 @@ class Disk:
             written += os.write(fd, memoryview(data)[written:])
 
     def write_at(self, fd: int, offset: int, data: bytes) -> None:
-        """For a file that was opened to `overwrite`."""
-        os.lseek(fd, offset, os.SEEK_SET)
-        self.write(fd, data)
+        """For a file that was opened to overwrite."""
+        written = os.pwrite(fd, data, offset)
+        while written < len(data):
+            written += os.pwrite(fd, memoryview(data)[written:], offset + written)
 
     def truncate(self, fd: int, size: int) -> None:
         os.ftruncate(fd, size)
@@ -256,6 +260,10 @@ class Disk:
 
     def rename(self, path: str, new_path: str) -> None:
         os.replace(path, new_path)
+
+    def link(self, path: str, new_path: str) -> None:
+        """Give a file a second name. Raises `FileExistsError` if that is taken."""
+        os.link(path, new_path)
 
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError):

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import subprocess
@@ -59,6 +60,58 @@ async def test_however_a_run_ends_its_lock_goes_and_the_next_starts_at_once(worl
         started = trio.current_time()
         assert await say(runtime.session(), "next") == "re: next"
         assert trio.current_time() == started
+
+
+async def held_lock(world, session):
+    """The status and the claim of the lock file during one more turn, which is then aborted."""
+    world.model.script.append(hang)
+    asked = len(world.model.requests)
+    run = await session.send("wait")
+    await until(lambda: len(world.model.requests) > asked)
+    [path] = world.locks()
+    held = path.stat(), json.loads(path.read_text())
+    with pytest.raises(SessionBusyError, match=f"process {os.getpid()} holds"):
+        async with lock(world, await path_of(session), acquire_timeout_ms=0):
+            pass
+    await run.abort()
+    return held
+
+
+async def test_turns_share_one_spare_file_and_each_has_its_own_claim(world):
+    async with world.open() as runtime:
+        first, claim = await held_lock(world, runtime.session("a"))
+        await trio.sleep(60)
+        second, later_claim = await held_lock(world, runtime.session("b"))
+        [spare] = (world.state / "turnkeeper/locks").iterdir()
+        assert first.st_ino == second.st_ino == spare.stat().st_ino
+        assert later_claim["createdAt"] > claim["createdAt"]
+    assert not spare.exists()
+
+
+async def test_a_lock_that_a_crash_left_is_not_revived_by_its_spare(world):
+    async with world.open() as runtime:
+        await say(runtime.session("a"), "one")
+        path = await path_of(runtime.session("a"))
+    os.link(plant(world, path, pid=dead_pid(), flock=True), world.state / "turnkeeper/locks/0")
+    async with world.open() as runtime:
+        await say(runtime.session("b"), "one")
+        started = trio.current_time()
+        assert await say(runtime.session("a"), "two") == "re: two"
+        assert trio.current_time() == started
+
+
+@pytest.mark.parametrize("number", [errno.EXDEV, errno.EPERM, errno.ENOENT])
+async def test_locks_work_where_a_link_cannot_be_made(world, monkeypatch, number):
+    def refuse(*paths):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(os, "link", refuse)
+    async with world.open() as runtime:
+        for _ in range(2):
+            status, claim = await held_lock(world, runtime.session())
+            assert (status.st_nlink, claim["pid"]) == (1, os.getpid())
+        assert not world.locks()
+        assert not list((world.state / "turnkeeper/locks").iterdir())
 
 
 async def test_a_lock_held_too_long_gives_one_busy_error_and_loses_nothing(world):

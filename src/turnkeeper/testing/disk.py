@@ -50,10 +50,10 @@ class SimulatedDisk(Disk):
     def open(self, path: str, mode: Mode) -> int:
         self.process.require_alive()
         if file := self._files.find(path):
-            if mode == "create":
+            if mode.startswith("create"):
                 raise os_error(errno.EEXIST, path)
             self._machine.step(self.process, "open", path)
-        elif mode in ("create", "append-or-create"):
+        elif "create" in mode:
             self._machine.step(self.process, "create", path, grows=self._maybe())
             file = self._files.make(path)
         else:
@@ -72,15 +72,21 @@ class SimulatedDisk(Disk):
         return file.data[offset : offset + count]
 
     def write(self, fd: int, data: bytes) -> None:
+        self.write_at(fd, len(self._opened(fd)[0].data), data)
+
+    def write_at(self, fd: int, offset: int, data: bytes) -> None:
         file, power_cuts = self._opened(fd)[0], self._machine.power_cuts
+
+        def put(part: bytes) -> None:
+            self._files.change(file, file.data[:offset] + part + file.data[offset + len(part) :])
+
         try:
             self._step("write", fd, grows=True)
         except OSError:
             if self._machine.power_cuts == power_cuts and data and self._maybe():
-                part = data[: self._machine.chance.randrange(len(data))]
-                self._files.change(file, file.data + part)
+                put(data[: self._machine.chance.randrange(len(data))])
             raise
-        self._files.change(file, file.data + data)
+        put(data)
 
     def truncate(self, fd: int, size: int) -> None:
         file = self._step("truncate", fd)
@@ -115,6 +121,10 @@ class SimulatedDisk(Disk):
     def rename(self, path: str, new_path: str) -> None:
         self._machine.step(self.process, "rename", path)
         self._files.rename(path, new_path)
+
+    def link(self, path: str, new_path: str) -> None:
+        self._machine.step(self.process, "create", new_path, grows=self._maybe())
+        self._files.link(path, new_path)
 
     def remove(self, path: str) -> None:
         self._machine.step(self.process, "remove", path)

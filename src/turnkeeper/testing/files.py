@@ -96,6 +96,13 @@ class Files:
             raise os_error(errno.ENOENT, path)
         self._change({self._place(path): None, self._place(new_path): file})
 
+    def link(self, path: str, new_path: str) -> None:
+        if (file := self.find(path)) is None:
+            raise os_error(errno.ENOENT, path)
+        if self.find(new_path):
+            raise os_error(errno.EEXIST, new_path)
+        self._change({self._place(new_path): file})
+
     def remove(self, path: str) -> None:
         if isinstance(file := self.find(path), Folder):
             raise os_error(errno.EISDIR, path)

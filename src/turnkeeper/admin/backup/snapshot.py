@@ -42,7 +42,8 @@ from turnkeeper.transcript.parse import parse_entry
 _JOURNAL = "turnkeeper/journal.sqlite"
 _NOT_COPIED = (
     *(f"{_JOURNAL}{suffix}" for suffix in ("", "-wal", "-shm")),
-    *(f"turnkeeper/{name}" for name in ("recall", "runtime.lock", "gateway.json", "gateway.log*")),
+    *(f"turnkeeper/{name}" for name in ("recall", "locks", "runtime.lock")),
+    *(f"turnkeeper/{name}" for name in ("gateway.json", "gateway.log*")),
     *(f"agents/*/sessions/{name}" for name in ("sessions.json", "*.lock", "*.tmp", "*.partial")),
 )
 """Caches, locks, logs and drafts; and the journal and the stores, which are copied apart."""

@@ -20,6 +20,7 @@ from turnkeeper.clock import Clock
 from turnkeeper.config.schema import WriteLockConfig
 from turnkeeper.disk import Disk, Stamp
 from turnkeeper.errors import SessionBusyError, TranscriptRetiredError
+from turnkeeper.storage.files.lock_files import LockFile, LockFiles
 from turnkeeper.transcript.entries import epoch_ms, iso_time
 
 UNREADABLE_GRACE_MS = 5000
@@ -43,8 +44,11 @@ _CLAIM = msgspec.json.Decoder(Claim, strict=False)
 class LockFactory:
     """Writes this process's lock files, and judges those of others."""
 
-    def __init__(self, disk: Disk, clock: Clock, config: WriteLockConfig) -> None:
+    def __init__(
+        self, disk: Disk, clock: Clock, config: WriteLockConfig, spares_folder: str | None = None
+    ) -> None:
         self.disk, self.clock, self.config = disk, clock, config
+        self.files = LockFiles(disk, spares_folder)
         self._started = disk.process_start(disk.pid) or None
 
     def claim(self) -> bytes:
@@ -105,13 +109,13 @@ class WriteLock:
         self._locks, self._disk, self._create = locks, locks.disk, create
         self.fd = -1
         self._inode = 0
-        self._lock_fd = -1
+        self._file: LockFile | None = None
         self._lock_stamp: Stamp | None = None
         self.acquisitions = 0
 
     @property
     def held(self) -> bool:
-        return self._lock_fd >= 0
+        return self._file is not None
 
     def enter(self) -> Stamp:
         """Take the fence, and the lock if it is not held. Returns the transcript's stamp.
@@ -139,8 +143,9 @@ class WriteLock:
 
     def give_up(self) -> None:
         """Remove the lock file, between `enter` and `leave`. The transcript stays open."""
-        self._disk.remove(self._lock_path)
-        self._forget_lock()
+        assert self._file is not None
+        self._locks.files.remove(self._lock_path, self._file)
+        self._file = None
 
     def release(self) -> None:
         """Remove the lock file. If the fence is busy the file stays, unlocked, and is stale."""
@@ -194,26 +199,20 @@ class WriteLock:
 
     def _acquire(self) -> None:
         self._forget_lock()
+        files, claim = self._locks.files, self._locks.claim()
         try:
-            fd = self._disk.open(self._lock_path, "create")
+            self._file = files.make(self._lock_path, claim)
         except FileExistsError:
             self._locks.refuse_if_held(self._lock_path)
             self._disk.remove(self._lock_path)
-            fd = self._disk.open(self._lock_path, "create")
-        try:
-            self._disk.try_lock(fd)  # Nobody tests the flock of a file that is still empty.
-            self._disk.write(fd, self._locks.claim())
-        except Exception:
-            self._disk.close(fd)
-            self._disk.remove(self._lock_path)
-            raise
-        self._lock_fd, self._lock_stamp = fd, self._disk.stamp(fd)
+            self._file = files.make(self._lock_path, claim)
+        self._lock_stamp = self._disk.stamp(self._file.fd)
         self.acquisitions += 1
 
     def _forget_lock(self) -> None:
-        if self.held:
-            fd, self._lock_fd = self._lock_fd, -1
-            self._disk.close(fd)
+        if file := self._file:
+            self._file = None
+            self._locks.files.abandon(file)
 
     def _close_transcript(self) -> None:
         if self.fd >= 0:

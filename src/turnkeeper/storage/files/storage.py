@@ -79,7 +79,7 @@ class FileStorage(TranscriptReaders, SharedTables):
         self.stores: dict[str, Store] = {}
         self.on_edited: Callable[[Collection[str]], None] = lambda keys: None
         self.ownership: Ownership = SoleOwner(self.refresh_row)
-        self.locks = LockFactory(disk, clock, config.session.write_lock)
+        self.locks = LockFactory(disk, clock, config.session.write_lock, self.layout.spare_locks)
         self.recall = RecallIndex(self.layout, disk)
         self._at_search_index = trio.Lock()
         self._claimed_labels: dict[tuple[str, str], str] = {}

@@ -22,6 +22,7 @@ class Layout:
         """What OpenClaw knows nothing of."""
         self.journal = f"{self.own}/journal.sqlite"
         self.search_index = f"{self.own}/recall/all.sqlite"
+        self.spare_locks = f"{self.own}/locks"
         self.runtime_lock = f"{self.own}/runtime.lock"
 
     def sessions(self, agent_id: str) -> str:

@@ -261,8 +261,10 @@ class Trial(Stage):
         self.verdict.require(Promise.OWN_TROUBLE, not locks, f"the idle runtime holds {locks}")
 
     def _locks(self) -> list[str]:
-        held = self.nodes[0].process.descriptors.values()
-        return [path for _, path in held if ".jsonl.lock" in path]
+        """The lock files that the node has open, under any of their names."""
+        files, held = self.files, dict(self.nodes[0].process.descriptors.values())
+        named = [path for path in files.under("/") if files.find(path) in held]
+        return [path for path in (*held.values(), *named) if ".jsonl.lock" in path]
 
     async def _all_serving(self) -> None:
         def is_steady(node: Node) -> bool:
