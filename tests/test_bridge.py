@@ -212,7 +212,7 @@ async def test_async_functions_run_on_the_programs_loop_and_others_in_threads(op
         api.on("before_compaction", lambda _: noting("installed hook"))
 
     entry_points = [SimpleNamespace(name="installed", load=lambda: installed)]
-    monkeypatch.setattr("importlib.metadata.entry_points", lambda group: entry_points)
+    monkeypatch.setattr("turnkeeper.plugins.registry.installed_plugins", lambda: entry_points)
     async with opening(
         [call("renamed"), call("blocks"), call("history_search", query="hello")],
         "word " * 500,

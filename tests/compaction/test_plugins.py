@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import trio
 
@@ -12,6 +14,7 @@ from tests.compaction.conversations import (
 )
 from turnkeeper.compaction.compact import compact
 from turnkeeper.errors import CompactionError, ConfigError
+from turnkeeper.plugins.installed import installed_plugins
 from turnkeeper.plugins.registry import CancelCompaction, Plugins, load_plugins
 
 
@@ -150,3 +153,15 @@ async def test_installed_plugins_are_found_and_a_broken_one_is_skipped(
 
     assert (await compact(job)).text.startswith("Terse.")
     assert "'broken' could not be loaded" in caplog.text
+
+
+@pytest.mark.parametrize("folder", ["a-1.dist-info", "a.egg-info", "A-1.DIST-INFO"])
+@pytest.mark.parametrize("zipped", [False, True])
+def test_a_plugin_is_found_however_its_package_was_installed(tmp_path, monkeypatch, folder, zipped):
+    (metadata := tmp_path / "site" / folder).mkdir(parents=True)
+    (metadata / "METADATA").write_text("Name: a\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text("[turnkeeper.plugins]\nmine = a:register\n")
+    site = str(metadata.parent)
+    monkeypatch.syspath_prepend(shutil.make_archive(site, "zip", site) if zipped else site)
+
+    assert [entry_point.name for entry_point in installed_plugins()] == ["mine"]

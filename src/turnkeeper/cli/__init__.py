@@ -1,5 +1,6 @@
 """The turnkeeper command. Each subcommand is the `command` of one module, loaded when it runs."""
 
+import gc
 from importlib import import_module
 from typing import Any
 
@@ -34,7 +35,18 @@ COMMANDS = {
 }
 
 
+_GC_THRESHOLD = 100_000
+
+
 class _Main(LazyGroup):
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        """Run as the whole process. Most of its objects are modules and rows, and not garbage."""
+        gc.set_threshold(_GC_THRESHOLD)
+        try:
+            return super().__call__(*args, **options)
+        finally:
+            gc.freeze()  # Spares the collections that Python makes as it exits.
+
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         command = super().get_command(ctx, cmd_name)
         if cmd_name == "gateway" and isinstance(command, click.Group):

@@ -67,7 +67,6 @@ def command(
         import trio
 
         trio.run(_serve, program, listener, log)
-    gc.freeze()  # Spares the collection that Python makes as it exits.
 
 
 async def _serve(program: Program, listener: socket.socket, log: "Log") -> None:

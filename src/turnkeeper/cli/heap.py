@@ -20,5 +20,5 @@ async def return_free_pages() -> None:
     import trio
 
     while _glibc:
-        await trio.sleep(_TRIM_SECONDS)
         _glibc.malloc_trim(0)
+        await trio.sleep(_TRIM_SECONDS)

@@ -10,6 +10,7 @@ import trio
 
 from turnkeeper import jsontext
 from turnkeeper.errors import CompactionError, ConfigError
+from turnkeeper.plugins.installed import installed_plugins
 from turnkeeper.runs.usage import Grouping, UsageFilters, UsageReport
 from turnkeeper.tools.results import ToolResult
 from turnkeeper.tools.user_code import call_function
@@ -17,7 +18,6 @@ from turnkeeper.transcript.messages import Message, Sender, Usage
 
 logger = logging.getLogger(__name__)
 
-ENTRY_POINT_GROUP = "turnkeeper.plugins"
 OBSERVER_TIMEOUT_SECONDS = 30
 
 HookName = Literal[
@@ -250,13 +250,11 @@ Plugin = Callable[[Plugins], None]
 
 def load_plugins(in_code: Iterable[Plugin] = ()) -> Plugins:
     """Run the plugins passed in code, then the installed ones, skipping any that break."""
-    from importlib.metadata import entry_points  # Slow to import, and most commands never need it.
-
     plugins = Plugins()
     given = list(in_code)
     for plugin in given:
         _register(plugin, plugins)
-    for entry_point in entry_points(group=ENTRY_POINT_GROUP):
+    for entry_point in installed_plugins():
         try:
             if (plugin := entry_point.load()) not in given:
                 _register(plugin, plugins)

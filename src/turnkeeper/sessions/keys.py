@@ -9,6 +9,7 @@ from typing import Literal
 
 from turnkeeper.config.schema import Config
 from turnkeeper.errors import InvalidRequestError
+from turnkeeper.patterns import lazy_pattern
 
 MAX_KEY_CHARS = 512
 MAX_USER_ID_CHARS = 256
@@ -19,7 +20,7 @@ _PLAIN = frozenset((string.ascii_lowercase + string.digits + "_-@.").encode())
 # After `web:`, these would make a key read as a group, a thread or a routed chat.
 _KEY_WORDS = ("direct", "dm", "group", "channel", "room", "thread", "topic", ".", "..")
 _AGENT_ID = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_UNPRINTABLE = lazy_pattern(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _CLIMBS = re.compile(r"(?:^|[:/\\])\.\.(?:$|[:/\\])")
 # OpenClaw keeps the case of these two kinds of id, and so must we to find its rows.
 _CASED_ID = re.compile(r"(signal:group|matrix:(?:channel|group|room)):(.+)", re.IGNORECASE)
@@ -35,10 +36,15 @@ KeyKind = Literal["direct", "group", "thread"]
 
 def canonical_key(key: str, config: Config, agent_id: str | None = None) -> str:
     """Lower-case `key`, and give a bare one its agent. `main` is the agent's main session."""
-    key = key.strip()
+    agent, rest = _agent_and_name(key.strip(), agent_id, config.default_agent_id)
+    return main_key(agent, config) if rest == "main" else f"agent:{agent}:{rest}"
+
+
+@lru_cache(maxsize=256)  # One request asks several times.
+def _agent_and_name(key: str, agent_id: str | None, default_agent_id: str) -> tuple[str, str]:
     if not key or len(key) > MAX_KEY_CHARS:
         raise InvalidRequestError(f"A session key has 1 to {MAX_KEY_CHARS} characters.")
-    if _UNPRINTABLE.search(key):
+    if not key.isprintable() and _UNPRINTABLE.search(key):
         raise InvalidRequestError(f"Session key {key!r} has a control character in it.")
     if _CLIMBS.search(key):
         raise InvalidRequestError(f"Session key {key!r} has '..' in it; a key is not a path.")
@@ -47,12 +53,11 @@ def canonical_key(key: str, config: Config, agent_id: str | None = None) -> str:
         if agent_id and agent_id.lower() != agent.lower():
             raise InvalidRequestError(f"Session key {key!r} is not of agent {agent_id!r}.")
     else:
-        agent, rest = agent_id or config.default_agent_id, key
+        agent, rest = agent_id or default_agent_id, key
     if not rest or not _AGENT_ID.fullmatch(agent := agent.lower()):
         raise InvalidRequestError(f"Session key {key!r} is not of the form agent:<id>:<name>.")
     cased = _CASED_ID.fullmatch(rest)
-    rest = f"{cased[1].lower()}:{cased[2]}" if cased else rest.lower()
-    return main_key(agent, config) if rest == "main" else f"agent:{agent}:{rest}"
+    return agent, f"{cased[1].lower()}:{cased[2]}" if cased else rest.lower()
 
 
 def user_name(user_id: str) -> str:

@@ -19,10 +19,12 @@ logger = logging.getLogger(__name__)
 Enough = Callable[[Sequence[Entry]], bool]
 """Says whether the end of a branch is all that a reader needs."""
 
+_Blocks = Iterator[tuple[int, list[bytes]]]
 
 FIRST_READ_BYTES = 32 * 1024
 SCAN_BYTES = 1024 * 1024
 _ID_WITHIN_BYTES = 1024
+_HIDDEN_LINES = 6  # About how many of a page's lines are not shown, such as changes of model.
 # A thread that never waits makes every other one wait 5 ms after each of its system calls.
 _LINES_BETWEEN_PAUSES, _PAUSE_SECONDS = 200, 0.0005
 
@@ -34,15 +36,17 @@ def read_tail(
     enough: Enough,
     leaf_id: str | None = None,
     attachments: bool = True,
+    likely_lines: int = 0,
 ) -> tuple[Branch, list[int]]:
     """The end of a branch, and the offsets of the lines on the way that cannot be read.
 
     Without `attachments`, only the entry `leaf_id` keeps the bytes of its pictures and documents.
+    If `likely_lines` lines turn out to be enough, no more are parsed.
     """
     entries: list[Entry] = []
     damaged: list[int] = []
-    leaf, next_look = jsontext.encode(leaf_id) if leaf_id else None, 0
-    for offset, lines in _blocks_of_lines(disk, fd, size):
+    leaf, next_look = jsontext.encode(leaf_id) if leaf_id else None, likely_lines * 4 // 5
+    for offset, lines in _split_after(likely_lines, _blocks_of_lines(disk, fd, size)):
         is_whole, earlier = not offset, list[Entry]()
         for number, line in enumerate(lines, 1):
             if number % _LINES_BETWEEN_PAUSES == 0:
@@ -63,7 +67,22 @@ def read_tail(
     return active_branch(numbered(entries), whole=True, leaf_id=leaf_id), damaged
 
 
-def _blocks_of_lines(disk: FileReader, fd: int, size: int) -> Iterator[tuple[int, list[bytes]]]:
+def _split_after(count: int, blocks: _Blocks) -> _Blocks:
+    """The same lines, with a block that ends after `count` of them.
+
+    The block at the file's start stays whole, so that a short file is always read to its root.
+    """
+    for offset, lines in blocks:
+        if offset and 0 < count < len(lines):
+            earlier = lines[:-count]
+            yield offset + sum(map(len, earlier)) + len(earlier), lines[-count:]
+            yield offset, earlier
+        else:
+            yield offset, lines
+        count -= len(lines)
+
+
+def _blocks_of_lines(disk: FileReader, fd: int, size: int) -> _Blocks:
     """Whole lines, a block at a time from the file's end, with the offset of each block's first."""
     start, step = size, FIRST_READ_BYTES
     cut_line: list[bytes] = []  # The pieces of a line whose start has not been read yet.
@@ -86,11 +105,14 @@ def read_tail_of(
     enough: Enough,
     leaf_id: str | None = None,
     attachments: bool = True,
+    likely_lines: int = 0,
 ) -> Branch:
     """For readers, who take no lock: a last line that is still being written is passed over."""
     with suppress(FileNotFoundError), disk.opened(path, "read") as fd:
         if stamp := disk.stamp(fd):
-            branch, damaged = read_tail(disk, fd, stamp.size, enough, leaf_id, attachments)
+            branch, damaged = read_tail(
+                disk, fd, stamp.size, enough, leaf_id, attachments, likely_lines
+            )
             if damaged or branch.orphans:
                 _report_once(path, tuple(damaged), tuple(branch.orphans))
             return branch
@@ -98,9 +120,10 @@ def read_tail_of(
 
 
 def read_newest(disk: FileReader, path: str, limit: int, attachments: bool = True) -> History:
-    branch = read_tail_of(
-        disk, path, lambda tail: sum(map(is_shown, tail)) > limit, None, attachments
-    )
+    def enough(tail: Sequence[Entry]) -> bool:
+        return len(tail) > limit and sum(map(is_shown, tail)) > limit
+
+    branch = read_tail_of(disk, path, enough, None, attachments, limit + _HIDDEN_LINES)
     shown = list(filter(is_shown, branch.entries))
     return History(shown[-limit:], len(shown) > limit, len(shown) if branch.reaches_root else None)
 
