@@ -68,9 +68,9 @@ class Query(msgspec.Struct, frozen=True, kw_only=True):
             and (self.state != "failed" or row.status in FAILED)
             and (self.state != "paused" or row.paused_at is not None)
             and (row.updated_at or 0) >= (self.updated_since or 0)
-            and self.label in (None, row.label)
-            and self.session_id in (None, row.session_id)
-            and self.spawned_by in (None, row.spawned_by, row.parent_session_key)
+            and self.label in (None, "", row.label)
+            and self.session_id in (None, "", row.session_id)
+            and self.spawned_by in (None, "", row.spawned_by, row.parent_session_key)
             and (not self.search or _has_words(key, row, self.search))
         )
 

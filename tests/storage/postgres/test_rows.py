@@ -27,6 +27,8 @@ QUERIES = [
     {"agent_ids": ["ops", "nobody\0"]},
     {"updated_since": ago(3)},
     {"label": "label 7"},
+    {"label": ""},
+    {"label": "", "session_id": "", "spawned_by": "", "updated_since": ago(3)},
     {"label": "no\0such"},
     {"session_id": "ID-11"},
     {"session_id": "id-11"},
