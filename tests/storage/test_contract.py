@@ -103,8 +103,9 @@ async def test_an_outcome_and_its_delivery_are_one_commit(world):
     async with owning(world) as storage:
         await storage.accept(run, ROW)
         await storage.commit(MAIN, [ended(world, run)])
-        waiting = await storage.deliveries.waiting(after=0, channel="SMS", account=None)
-    assert [(each.run_id, each.text) for _, each in waiting] == [("k", "ok")]
+        reader = storage.reader_of(storage.deliveries.unconfirmed("SMS", None))
+        delivery, no_more = await reader.take(), await reader.take()
+    assert (delivery.run_id, delivery.text, no_more) == ("k", "ok", None)
 
 
 async def test_a_patch_keeps_unknown_fields_and_lists_follow_it(world):

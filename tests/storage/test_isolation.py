@@ -51,7 +51,7 @@ async def test_an_id_that_cannot_be_stored_is_merely_not_found(world, text):
         assert await storage.cron.find(text) is await storage.tokens.find(text) is None
         assert not await storage.tokens.revoke(text)
         assert not await storage.deliveries.confirm(text)
-        assert await storage.deliveries.waiting(after=0, channel=text, account=text) == []
+        assert await storage.reader_of(storage.deliveries.unconfirmed(text, text)).take() is None
 
 
 async def test_the_timers_outlive_an_unexpected_error(world, monkeypatch, caplog):
@@ -89,7 +89,7 @@ async def kept(runtime):
     keys = " ".join(await storage.keys_matching("main", "*"))
     found = {
         "key": await runtime.find_run("k"),
-        "delivery": await storage.deliveries.waiting(after=0, channel="sms", account=None),
+        "delivery": await storage.reader_of(storage.deliveries.unconfirmed("sms", None)).take(),
         "row": "ada" in keys,
         "archive": any(file.kind == "reset" for file in await storage.survey("main").files()),
         "cron session": "cron:" in keys,

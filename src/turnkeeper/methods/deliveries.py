@@ -32,5 +32,8 @@ async def deliveries_confirm(call: Call, params: Confirm) -> Json:
 
 
 async def _deliver(caller: Caller, reader: Deliveries) -> None:
-    async for delivery in reader:
-        await caller.tell_when_ready(Event("delivery", delivery, numbered=False))
+    try:
+        async for delivery in reader:
+            await caller.tell_when_ready(Event("delivery", delivery, numbered=False))
+    finally:
+        reader._close()  # The adapter may connect to another node next.

@@ -21,6 +21,7 @@ from turnkeeper.sessions.maintenance import Occasion
 from turnkeeper.sessions.rows import Row
 from turnkeeper.storage.format.reader import Enough
 from turnkeeper.storage.ownership import Ownership
+from turnkeeper.storage.sql.backlogs import Backlog, BacklogReader
 from turnkeeper.storage.sql.children import Children
 from turnkeeper.storage.sql.cron import CronTables
 from turnkeeper.storage.sql.deliveries import Outbox
@@ -411,6 +412,9 @@ class Storage(Rows, Runs, Transcripts, Pasts, Workspaces, Upkeep, Holdings, Addr
     links: Links
     tokens: Tokens
     usage: Ledger
+
+    def reader_of(self, backlog: Backlog[T]) -> BacklogReader[T]:
+        """A new reader. Each item goes to the readers of one runtime. Any thread may call this."""
 
     def tables_at(self) -> tuple[str, str]:
         """The kind of database that holds runs and jobs, and where it is, for people to read."""

@@ -2,22 +2,20 @@
 
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
-from functools import partial
 
-import trio
-
+from turnkeeper.runtime.handles.backlogs import next_item
 from turnkeeper.runtime.services.events import RunEnded
 from turnkeeper.runtime.services.shared import Services
 from turnkeeper.storage.sql.deliveries import Delivery
-
-POLL_SECONDS = 5
 
 
 class Deliveries(AsyncIterator[Delivery]):
     """An endless iterator of finished replies: the unconfirmed ones, oldest first, then new ones.
 
     `Runtime.deliveries` makes it. Delivery is at least once: what is not confirmed comes again to
-    the next reader, for 7 days.
+    the next reader, for 7 days. Where several nodes have a reader, each reply goes to one of them,
+    and a chat's replies stay in order. Another node gets what a reader has not confirmed once that
+    reader is dropped, or its node has stopped or died.
     """
 
     def __init__(
@@ -28,17 +26,15 @@ class Deliveries(AsyncIterator[Delivery]):
         before_handing_out: Callable[[Delivery], Awaitable[None]],
     ) -> None:
         self._services, self._before_handing_out = services, before_handing_out
-        self._waiting = partial(
-            services.storage.deliveries.waiting, channel=channel, account=account
-        )
-        self._after = 0
+        storage = services.storage
+        self._reader = storage.reader_of(storage.deliveries.unconfirmed(channel, account))
         self._fetched: deque[Delivery] = deque()
 
     async def __anext__(self) -> Delivery:
-        await trio.lowlevel.checkpoint()
-        while not self._fetched:
-            await self._fetch_or_wait()
-        delivery = self._fetched.popleft()
+        if self._fetched:
+            delivery = self._fetched.popleft()
+        else:  # The scheduler tells of a failed job without a run.
+            delivery = await next_item(self._services, self._reader, RunEnded, polls=True)
         try:
             await self._before_handing_out(delivery)
         except BaseException:
@@ -58,13 +54,6 @@ class Deliveries(AsyncIterator[Delivery]):
         delivery_id = delivery if isinstance(delivery, str) else delivery.id
         return await self._services.storage.deliveries.confirm(delivery_id)
 
-    async def _fetch_or_wait(self) -> None:
-        services, ended = self._services, trio.Event()
-
-        with services.events.listen(lambda event: ended.set(), RunEnded):
-            for number, delivery in await self._waiting(after=self._after):
-                self._after = number
-                self._fetched.append(delivery)
-            if not self._fetched:
-                with trio.move_on_after(POLL_SECONDS):
-                    await ended.wait()
+    def _close(self) -> None:
+        """Let the other nodes have what is unconfirmed now, and not only once this is dropped."""
+        self._reader.close()

@@ -1,20 +1,18 @@
 """The public handle on a runtime's waits."""
 
 import builtins
-from collections import deque
 from collections.abc import AsyncIterator
-
-import trio
 
 from turnkeeper.errors import InvalidRequestError
 from turnkeeper.runs.waits import Wait
 from turnkeeper.runs.work import Decision, Verdict
 from turnkeeper.runtime.actor.decisions import settle
 from turnkeeper.runtime.actor.waits import no_such_wait
+from turnkeeper.runtime.handles.backlogs import next_item
 from turnkeeper.runtime.handles.run import Run
 from turnkeeper.runtime.handles.session import Session
 from turnkeeper.runtime.handles.validate import as_text
-from turnkeeper.runtime.services.events import Event, WaitChanged
+from turnkeeper.runtime.services.events import WaitChanged
 from turnkeeper.runtime.services.shared import Services
 from turnkeeper.runtime.supervision.supervisor import Supervisor
 from turnkeeper.sessions.keys import canonical_key
@@ -22,8 +20,6 @@ from turnkeeper.tools.results import Part, UnsendableError, as_result
 
 MAX_NAME_CHARS = 512
 MAX_REASON_CHARS = 10_000
-POLL_SECONDS = 5
-"""Another runtime's event may be lost, so a reader looks this often where there are others."""
 
 
 class Waits:
@@ -109,7 +105,10 @@ class Waits:
         return await self._settle(wait, "resolved", by=by, result=content)
 
     def notices(self) -> "Notices":
-        """Return an endless iterator of the open waits that no adapter has confirmed yet."""
+        """Return an endless iterator of the open waits that no adapter has confirmed yet.
+
+        Where several nodes have a reader, each wait goes to one of them, as a delivery does.
+        """
         return Notices(self._services)
 
     async def confirm(self, wait: Wait | str) -> bool:
@@ -142,40 +141,16 @@ class Waits:
 class Notices(AsyncIterator[Wait]):
     """Each open wait that is not confirmed, oldest first, and then new ones as they open.
 
-    A wait comes once to each reader, and again to later readers until `Waits.confirm` is called.
+    A wait comes again to later readers until `Waits.confirm` is called.
     """
 
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._seen: set[str] = set()
-        self._fetched: deque[str] = deque()
+        self._reader = services.storage.reader_of(services.storage.waits.unconfirmed())
 
     async def __anext__(self) -> Wait:
-        await trio.lowlevel.checkpoint()
-        while True:
-            while not self._fetched:
-                await self._fetch_or_wait()
-            stored = await self._services.storage.waits.find(self._fetched[0])
-            self._fetched.popleft()
-            if stored and stored.stage == "open":
-                return stored.wait
-
-    async def _fetch_or_wait(self) -> None:
-        services, opened = self._services, trio.Event()
-
-        def notice(event: Event) -> None:
-            if isinstance(event, WaitChanged) and event.wait.status == "open":
-                opened.set()
-
-        with services.events.listen(notice, WaitChanged):
-            unconfirmed = await services.storage.waits.unconfirmed()
-            self._fetched += [wait_id for wait_id in unconfirmed if wait_id not in self._seen]
-            self._seen = set(unconfirmed)
-            while not (self._fetched or opened.is_set()):
-                with trio.move_on_after(POLL_SECONDS):
-                    await opened.wait()
-                if services.storage.ownership.has_peers:
-                    return
+        reader = self._reader
+        return await next_item(self._services, reader, WaitChanged, polls=reader.is_shared)
 
 
 def _id_of(wait: Wait | str) -> str:

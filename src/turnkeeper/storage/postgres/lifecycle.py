@@ -88,6 +88,7 @@ async def open_postgres(
             async with open_services() as nursery:
                 nursery.start_soon(storage.node.lease.keep)
                 nursery.start_soon(keep_vacuumed, storage.database, storage.steady_clock)
+                nursery.start_soon(storage.handouts.keep_swept)
                 yield storage
         finally:
             await storage.node.peers.depart()

@@ -16,8 +16,8 @@ from turnkeeper.storage.postgres.connection import Connection
 from turnkeeper.storage.sql import migrations
 from turnkeeper.storage.sql.connection import Sql
 
-MIGRATING, DELIVERING, LABELLING, VACUUMING, INDEXING, CATALOGUING = (
-    0x7475726E6B00 + number for number in range(6)
+MIGRATING, LABELLING, VACUUMING, INDEXING, CATALOGUING = (
+    0x7475726E6B00 + number for number in range(5)
 )
 """Advisory locks."""
 DEFAULT_SCHEMA = "turnkeeper"

@@ -27,6 +27,7 @@ from turnkeeper.storage.postgres import row_queries
 from turnkeeper.storage.postgres.chunks import Append, new_transcript_id
 from turnkeeper.storage.postgres.database import Database
 from turnkeeper.storage.postgres.erasure import DatabaseErasure
+from turnkeeper.storage.postgres.handouts import Handouts, NodeReader
 from turnkeeper.storage.postgres.node import ClusterNode
 from turnkeeper.storage.postgres.notes import WORKSPACE, DatabaseNotes
 from turnkeeper.storage.postgres.reader import ChunkReader
@@ -36,6 +37,7 @@ from turnkeeper.storage.postgres.survey import DatabaseSurvey
 from turnkeeper.storage.postgres.transcript import DatabaseTranscript
 from turnkeeper.storage.postgres.writes import SessionWrite
 from turnkeeper.storage.readers import TranscriptReaders
+from turnkeeper.storage.sql.backlogs import Backlog, BacklogReader
 from turnkeeper.storage.sql.connection import Sql
 from turnkeeper.storage.sql.tables import SharedTables
 from turnkeeper.storage.sql.usage import Ledger
@@ -62,6 +64,7 @@ class DatabaseStorage(TranscriptReaders, SharedTables):
         self.usage = Ledger(clock, database.transact, database.run, lambda: self.node.save_usage())
         self.node: ClusterNode = ClusterNode(database, self.rows, self.steady_clock, self.usage)
         self.ownership: Ownership = self.node
+        self.handouts = Handouts(database, self.node.lease)
         self.recall = DatabaseRecall(self.layout, self.reader, database)
         self.on_edited: Callable[[Collection[str]], None] = lambda keys: None
 
@@ -136,6 +139,9 @@ class DatabaseStorage(TranscriptReaders, SharedTables):
 
     async def abandoned_runs(self) -> Sequence[RunRecord]:
         return ()  # They come with their sessions: see `Ownership.unowned`.
+
+    def reader_of(self, backlog: Backlog[T]) -> BacklogReader[T]:
+        return NodeReader(self.handouts, backlog)
 
     # Transcripts
 

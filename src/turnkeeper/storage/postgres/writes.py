@@ -30,7 +30,7 @@ from turnkeeper.storage.postgres import chunks, row_table
 from turnkeeper.storage.postgres.lease import IS_ALIVE
 from turnkeeper.storage.postgres.peers import Notice, announce
 from turnkeeper.storage.postgres.row_table import RowChange
-from turnkeeper.storage.postgres.schema import DELIVERING, LABELLING
+from turnkeeper.storage.postgres.schema import LABELLING
 from turnkeeper.storage.sql import inbox, usage
 from turnkeeper.storage.sql.connection import Sql, for_each_row
 
@@ -211,11 +211,7 @@ def _check_labels(sql: Sql, pairs: _Pairs) -> None:
 
 
 def _write_runs(sql: Sql, pairs: _Pairs, floor_ms: int) -> None:
-    runs = [run for write, _ in pairs for run in write.runs]
-    if any(run.reply_to and run.outcome for run in runs):
-        # Readers go through deliveries by number, so those must commit in that order.
-        sql.execute("SELECT pg_advisory_xact_lock(?)", (DELIVERING,))
-    inbox.save(sql, runs, floor_ms)
+    inbox.save(sql, [run for write, _ in pairs for run in write.runs], floor_ms)
     for write, result in pairs:
         if write.new_run or write.runs:
             result.runs_version = result.after(result.runs_version)

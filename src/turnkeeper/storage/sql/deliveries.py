@@ -1,5 +1,6 @@
 """Replies that wait for a channel adapter to confirm them, in SQL."""
 
+import zlib
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -9,7 +10,8 @@ from turnkeeper import jsontext
 from turnkeeper.runs.record import Origin, RunRecord
 from turnkeeper.runs.work import Command
 from turnkeeper.sessions.routing import Inbound
-from turnkeeper.storage.sql.connection import Sql, Transact, for_each_row, query, storable, write
+from turnkeeper.storage.sql.backlogs import Backlog
+from turnkeeper.storage.sql.connection import Sql, Transact, for_each_row, storable, write
 from turnkeeper.storage.steady_clock import SteadyClock
 from turnkeeper.transcript.messages import Sender
 
@@ -88,11 +90,18 @@ def delivery_of(run: RunRecord) -> Delivery | None:
     )
 
 
+def chat_of(channel: str, account: str | None, peer: str) -> int:
+    """A hash of where a delivery goes. Chats that share one are merely kept in order together."""
+    address = f"{channel.strip().lower()}\n{account or ''}\n{peer}"
+    return zlib.crc32(address.encode(errors="surrogatepass"))
+
+
 def add(sql: Sql, finished: Sequence[Delivery], floor_ms: int) -> None:
     """Call it in the transaction that saves the runs' outcomes."""
     for_each_row(
         sql,
-        """INSERT INTO deliveries (entry_id, session_key, channel, account, created_at, delivery)
+        """INSERT INTO deliveries
+        (entry_id, session_key, channel, account, chat, created_at, delivery)
         VALUES {} ON CONFLICT DO NOTHING""",
         [
             (
@@ -100,6 +109,7 @@ def add(sql: Sql, finished: Sequence[Delivery], floor_ms: int) -> None:
                 delivery.session_key,
                 delivery.route.channel.strip().lower(),
                 delivery.route.account or "",
+                chat_of(delivery.route.channel, delivery.route.account, delivery.route.peer),
                 max(delivery.created_at, floor_ms),
                 jsontext.encode(delivery),
             )
@@ -118,23 +128,19 @@ class Outbox:
     def __init__(self, transact: Transact, clock: SteadyClock) -> None:
         self._transact, self._clock = transact, clock
 
-    async def waiting(
-        self, *, after: int, channel: str | None, account: str | None
-    ) -> list[tuple[int, Delivery]]:
-        """The next few that are unconfirmed, oldest first, each with the number to go on after."""
-        rows = await query(
-            self._transact,
-            """SELECT number, delivery FROM deliveries
-            WHERE number > ? AND created_at + ? >= ?
-            AND channel = coalesce(?, channel) AND account = coalesce(?, account)
-            ORDER BY number LIMIT 100""",
-            after,
-            KEPT_MS,
-            self._clock.now_ms(),
-            channel and storable(channel.strip().lower()),
-            account and storable(account),
+    def unconfirmed(self, channel: str | None, account: str | None) -> Backlog[Delivery]:
+        """The deliveries of a channel and an account. `None` stands for any."""
+        filters = (channel and storable(channel.strip().lower()), account and storable(account))
+        return Backlog(
+            table="deliveries",
+            condition="""created_at >= ?
+            AND channel = coalesce(?, channel) AND account = coalesce(?, account)""",
+            values=lambda: (self._clock.now_ms() - KEPT_MS, *filters),
+            columns="delivery",
+            item_of=_DELIVERY.decode,
+            ordered_by="chat",
+            read_ahead=100,
         )
-        return [(number, _DELIVERY.decode(delivery)) for number, delivery in rows]
 
     async def confirm(self, delivery_id: str) -> bool:
         """Delete the delivery. Returns `False` if there is none with this id."""

@@ -3,10 +3,11 @@
 import hashlib
 from collections.abc import Collection, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from turnkeeper.runs.record import RunRecord
 from turnkeeper.storage.sql import inbox, records
+from turnkeeper.storage.sql.backlogs import Backlog, BacklogReader, SoleReader
 from turnkeeper.storage.sql.children import Children
 from turnkeeper.storage.sql.connection import Transact, query, write
 from turnkeeper.storage.sql.cron import CronTables
@@ -15,6 +16,8 @@ from turnkeeper.storage.sql.links import Links
 from turnkeeper.storage.sql.tokens import Tokens
 from turnkeeper.storage.sql.waits import WaitTable
 from turnkeeper.storage.steady_clock import HOLD_SECONDS, SteadyClock
+
+T = TypeVar("T")
 
 
 class SharedTables:
@@ -36,6 +39,9 @@ class SharedTables:
         ended_at = await self._transact(lambda sql: inbox.last_sure_time(sql, HOLD_SECONDS * 1000))
         if ended_at is not None:
             self.steady_clock.continue_from(ended_at)
+
+    def reader_of(self, backlog: Backlog[T]) -> BacklogReader[T]:
+        return SoleReader(self._transact, backlog)
 
     async def find_run(self, key: str | None, run_id: str) -> RunRecord | None:
         now_ms = self.steady_clock.now_ms()

@@ -1,10 +1,12 @@
 """The migration from version 1 of the schema to version 2. See `migrations` for the rules."""
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from turnkeeper.storage.sql.connection import Sql
+from turnkeeper.storage.sql.deliveries import chat_of
 
 SHARED = """
 -- The SHA-256 of each model address that has ever answered. '*' stands for every address.
@@ -13,6 +15,9 @@ CREATE TABLE answered_addresses (digest TEXT PRIMARY KEY);
 -- The sessions of sub-agents, each with a hash of its parent's key.
 CREATE TABLE children (child_key TEXT PRIMARY KEY, parent_digest TEXT NOT NULL);
 CREATE INDEX children_by_parent ON children (parent_digest);
+
+-- A hash of a delivery's channel, account and peer.
+ALTER TABLE deliveries ADD COLUMN chat BIGINT NOT NULL DEFAULT 0;
 
 -- The direct chats that `Runtime.link` has joined, and one row that counts the changes to them.
 CREATE TABLE links (
@@ -107,6 +112,11 @@ ALTER TABLE nodes ALTER COLUMN version DROP DEFAULT;
 ALTER TABLE nodes ADD COLUMN holds_lock BOOLEAN NOT NULL DEFAULT false;
 ALTER TABLE nodes ADD COLUMN lapses BIGINT NOT NULL DEFAULT 0;
 
+-- The node whose readers have the delivery, or the notice of the wait. See `postgres/handouts.py`.
+ALTER TABLE deliveries ADD COLUMN taken_by TEXT;
+ALTER TABLE waits ADD COLUMN taken_by TEXT;
+CREATE INDEX deliveries_by_chat ON deliveries (chat);
+
 -- A node's events go only to the nodes that have subscribed to them.
 DROP TABLE broadcasts;
 CREATE UNLOGGED TABLE peer_subscriptions (
@@ -199,6 +209,11 @@ def rewrite(sql: Sql) -> None:
     unfinished = sql.execute("SELECT number, record FROM runs WHERE expires_at IS NULL").fetchall()
     for number, record in unfinished:
         sql.execute("UPDATE runs SET record = ? WHERE number = ?", (_with_work(record), number))
+    waiting = sql.execute("SELECT number, channel, account, delivery FROM deliveries").fetchall()
+    for number, channel, account, delivery in waiting:
+        with suppress(msgspec.DecodeError):  # A damaged one is left for `doctor`.
+            chat = chat_of(channel, account, msgspec.json.decode(delivery)["route"]["peer"])
+            sql.execute("UPDATE deliveries SET chat = ? WHERE number = ?", (chat, number))
 
 
 def _with_work(record: bytes) -> bytes:

@@ -22,6 +22,7 @@ from turnkeeper import jsontext
 from turnkeeper.runs.record import Outcome, Request, RunRecord
 from turnkeeper.runs.waits import Wait
 from turnkeeper.runs.work import Decision, FollowUp
+from turnkeeper.storage.sql.backlogs import Backlog
 from turnkeeper.storage.sql.connection import Sql, Transact, for_each_row, query, storable, write
 from turnkeeper.storage.steady_clock import SteadyClock
 
@@ -178,10 +179,17 @@ class WaitTable:
         statement = "UPDATE waits SET stage = 'done' WHERE id = ? AND stage = 'untold'"
         await write(self._transact, statement, wait_id)
 
-    async def unconfirmed(self) -> list[str]:
-        """The ids of the open waits that no adapter has confirmed, oldest first."""
-        statement = "SELECT id FROM waits WHERE stage = 'open' AND confirmed = 0 ORDER BY number"
-        return [wait_id for (wait_id,) in await query(self._transact, statement)]
+    def unconfirmed(self) -> Backlog[Wait]:
+        """The open waits that no adapter has confirmed."""
+        return Backlog(
+            table="waits",
+            condition="stage = 'open' AND confirmed = 0",
+            values=tuple,
+            columns="opening",
+            item_of=lambda opening: _OPENING.decode(opening).wait,
+            ordered_by="number",  # No wait has to come after another.
+            read_ahead=1,  # A wait that was settled meanwhile must not be handed out.
+        )
 
     async def confirm(self, wait_id: str) -> bool:
         statement = "UPDATE waits SET confirmed = 1 WHERE id = ? AND confirmed = 0"

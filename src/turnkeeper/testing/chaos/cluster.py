@@ -17,7 +17,7 @@ from typing import Any, Self
 
 import trio
 
-from turnkeeper.runtime.handles.deliveries import POLL_SECONDS
+from turnkeeper.runtime.handles.backlogs import POLL_SECONDS
 from turnkeeper.runtime.runtime import Runtime
 from turnkeeper.storage.postgres.lease import LEASE_SECONDS
 from turnkeeper.tasks import open_services
