@@ -99,3 +99,22 @@ def test_json_has_no_control_and_parses_to_the_same_text(capsys):
     printed = capsys.readouterr().out
     assert printed.strip().isprintable()
     assert json.loads(printed) == text
+
+
+def test_a_gateway_imports_nothing_that_its_settings_do_not_need(tmp_path):
+    program = """
+import sys, trio, turnkeeper
+from turnkeeper.server.server import open_gateway
+model = {"baseUrl": "http://127.0.0.1:9/v1", "api": "openai-completions", "models": [{"id": "x"}]}
+async def main():
+    config = {"models": {"providers": {"m": model}}}
+    async with turnkeeper.open_runtime(sys.argv[1], config=config) as runtime:
+        async with open_gateway(runtime, port=0):
+            runtime.models.chain(runtime.config.agents["main"])
+            print(*sys.modules)
+trio.run(main)
+"""
+    imported = set(subprocess.check_output([sys.executable, "-c", program, tmp_path]).split())
+    assert b"turnkeeper.models.dialects.openai" in imported
+    unused = {b"importlib.metadata", b"zoneinfo", b"turnkeeper.models.dialects.anthropic"}
+    assert not imported & unused

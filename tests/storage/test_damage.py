@@ -247,3 +247,26 @@ async def test_a_reader_is_told_once_of_a_message_that_it_cannot_be_shown(world,
     async with world.open() as runtime:
         assert await texts(runtime.session()) == await texts(runtime.session()) == ["reply"]
     assert caplog.text.count("1 damaged line") == 1
+
+
+@pytest.mark.parametrize("limit", [1, 20, 50, 51, 120])
+@pytest.mark.parametrize("hidden", [0, 30])
+async def test_a_first_page_is_whole_however_many_lines_are_not_shown(world, limit, hidden):
+    marks = [{"type": "custom", "id": f"c{n}"} for n in range(hidden)]
+    world.seed([*exchange(400, " pad" * 100), *marks])
+    async with world.open() as runtime:
+        page = await runtime.session().history(limit)
+    assert [each.id for each in page.entries] == ids(400)[-limit:]
+    assert page.has_more
+
+
+@pytest.mark.parametrize("back", [3, 30])
+async def test_a_reader_names_the_byte_at_which_a_damaged_line_starts(world, caplog, back):
+    entries = [*exchange(400, " pad" * 100), *({"type": "custom", "id": f"c{n}"} for n in range(9))]
+    entries[-9 - back]["message"]["role"] = "SHOUTED"
+    path = world.seed(entries)
+    async with world.open() as runtime:
+        await runtime.session().history(20)
+    data = path.read_bytes()
+    start = data.rindex(b"\n", 0, data.index(b"SHOUTED")) + 1
+    assert f"the first is at byte {start}" in caplog.text

@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 GOODBYE_SECONDS = 1
 
 _READ_BYTES = 64 * 1024
+_FRAMES_PER_TURN = 8  # One read may hold thousands of frames, and other tasks need turns.
 _TEXT, _CLOSE = 0x81, 0x88  # Whole frames, by RFC 6455.
 _MAX_HEADER_BYTES = 14
 _MAX_REASON_BYTES = 123
@@ -54,6 +55,7 @@ class Wire:
         self._outbox = Outbox(stream, peer, writers, nursery, self._stop_writing)
         self._allowance: int | None = MAX_HANDSHAKE_BYTES + _MAX_HEADER_BYTES
         """How many more bytes the client may send before it is admitted."""
+        self._frames_since_turn = 0
         self.reading = trio.CancelScope()
         """Is cancelled once no more of the client's messages are wanted."""
         self.closed = False
@@ -84,16 +86,17 @@ class Wire:
 
     async def receive(self) -> bytes | None:
         """The next message, whether text or binary; or `None`, with the wire closed."""
-        message, has_waited = bytearray(), False
+        message = bytearray()
         while not self.reading.cancel_called:
             event = next(self._parser.events(), None)
             if event is None:
                 await self._read()
-                has_waited = True
+                self._frames_since_turn = 0
                 continue
-            if not has_waited:  # One read may hold thousands of frames, and others need turns.
+            if self._frames_since_turn == _FRAMES_PER_TURN:
                 await trio.lowlevel.checkpoint()
-            has_waited = False
+                self._frames_since_turn = 0
+            self._frames_since_turn += 1
             if isinstance(event, events.Message):
                 message += event.data.encode() if isinstance(event.data, str) else event.data
                 if len(message) > MAX_FRAME_BYTES:

@@ -21,7 +21,7 @@ _PLAIN = frozenset((string.ascii_lowercase + string.digits + "_-@.").encode())
 _KEY_WORDS = ("direct", "dm", "group", "channel", "room", "thread", "topic", ".", "..")
 _AGENT_ID = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
 _UNPRINTABLE = lazy_pattern(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
-_CLIMBS = re.compile(r"(?:^|[:/\\])\.\.(?:$|[:/\\])")
+_CLIMBS = lazy_pattern(r"(?:^|[:/\\])\.\.(?:$|[:/\\])")
 # OpenClaw keeps the case of these two kinds of id, and so must we to find its rows.
 _CASED_ID = re.compile(r"(signal:group|matrix:(?:channel|group|room)):(.+)", re.IGNORECASE)
 _THREAD = re.compile(r"(.+):(thread|topic):(.+?)")
@@ -46,7 +46,7 @@ def _agent_and_name(key: str, agent_id: str | None, default_agent_id: str) -> tu
         raise InvalidRequestError(f"A session key has 1 to {MAX_KEY_CHARS} characters.")
     if not key.isprintable() and _UNPRINTABLE.search(key):
         raise InvalidRequestError(f"Session key {key!r} has a control character in it.")
-    if _CLIMBS.search(key):
+    if ".." in key and _CLIMBS.search(key):
         raise InvalidRequestError(f"Session key {key!r} has '..' in it; a key is not a path.")
     if key[:6].lower() == "agent:":
         agent, _, rest = key[6:].partition(":")

@@ -10,7 +10,7 @@ from turnkeeper.sessions.rows import Row
 from turnkeeper.transcript.entries import iso_time
 
 _SESSION_ID = re.compile(r"[a-z0-9][a-z0-9._-]{0,127}", re.IGNORECASE)
-_SESSION_FILE = re.compile(r"(?:^|[/\\])([^/\\\0]{1,200}\.jsonl)\Z")
+_FILE_NAME = re.compile(r"[^\0]{1,200}\.jsonl")
 _MAX_TOPIC_CHARS = 64
 
 
@@ -43,8 +43,9 @@ class Layout:
 
 def transcript_name(key: str, row: Row) -> str:
     """Only the last part of `sessionFile` counts, so a moved directory keeps its history."""
-    if row.session_file and (named := _SESSION_FILE.search(row.session_file)):
-        return named[1]
+    named = (row.session_file or "").rpartition("/")[2].rpartition("\\")[2]
+    if _FILE_NAME.fullmatch(named):
+        return named
     stem = row.session_id if _SESSION_ID.fullmatch(row.session_id) else _digest(row.session_id)
     if topic := keys.topic_of(key):
         stem += f"-topic-{quote(topic, safe='')[:_MAX_TOPIC_CHARS]}"

@@ -6,7 +6,7 @@
 """
 
 from itertools import compress
-from operator import ne
+from operator import is_not
 from typing import Any, TypeVar
 
 import msgspec
@@ -39,8 +39,8 @@ class RowPatch(msgspec.Struct, frozen=True, array_like=True):
         if after is None:
             return cls(key, session_id, None)
         old, new = astuple(before) if before else _NO_ROW, astuple(after)
-        changed = compress(zip(_NAMES, new, strict=True), map(ne, old, new))
-        return cls(key, session_id, dict(changed))
+        replaced = compress(range(len(new)), map(is_not, old, new))  # Far quicker than `!=` on all.
+        return cls(key, session_id, {_NAMES[at]: new[at] for at in replaced if old[at] != new[at]})
 
     @property
     def makes_row(self) -> bool:
