@@ -12,7 +12,7 @@ from turnkeeper.runtime.actor.run_queue import RunQueue
 from turnkeeper.runtime.services.outages import Outages
 from turnkeeper.runtime.work import navigation, parking
 from turnkeeper.storage.files.erasure import FileErasure
-from turnkeeper.storage.postgres import lease, writes
+from turnkeeper.storage.postgres import handouts, lease, writes
 from turnkeeper.storage.postgres.subscriptions import StoredSubscriptions
 from turnkeeper.testing.chaos.checker.verdict import Promise
 from turnkeeper.testing.chaos.cluster import run_cluster_seed
@@ -135,6 +135,14 @@ def a_subscription_counts_only_from_a_moment_later(patch):
     patch(StoredSubscriptions, "_add", lambda self, topics, since: add(self, topics, since + 1))
 
 
+def a_living_node_loses_the_items_that_it_took(patch):
+    patch(handouts, "_HOLDER_IS_ALIVE", "false")
+
+
+def a_dead_node_keeps_the_items_that_it_took(patch):
+    patch(handouts, "_HOLDER_IS_ALIVE", "true")
+
+
 @pytest.mark.chaos
 @pytest.mark.parametrize(
     ("mutate", "promise", "run"),
@@ -150,6 +158,8 @@ def a_subscription_counts_only_from_a_moment_later(patch):
         (no_run_waits_for_an_outage, Promise.OUTAGE, run_seed),
         (any_failure_is_taken_for_an_outage, Promise.OUTAGE, run_seed),
         (a_subscription_counts_only_from_a_moment_later, Promise.ONCE_IN_ORDER, run_cluster_seed),
+        (a_living_node_loses_the_items_that_it_took, Promise.ONCE_IN_ORDER, run_cluster_seed),
+        (a_dead_node_keeps_the_items_that_it_took, Promise.DURABLE, run_cluster_seed),
         (no_fence, Promise.ONCE_IN_ORDER, run_cluster_seed),
         (no_death_is_noticed, Promise.OWN_TROUBLE, run_cluster_seed),
         (a_silent_node_is_taken_for_dead, Promise.ONE_WRITER, run_cluster_seed),

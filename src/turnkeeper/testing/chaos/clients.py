@@ -17,6 +17,7 @@ from turnkeeper.runtime.runtime import Runtime
 from turnkeeper.runtime.services.events import Event, RunEnded, RunParked, WaitChanged
 from turnkeeper.runtime.supervision.supervisor import RESTART_SECONDS
 from turnkeeper.sessions.routing import Inbound
+from turnkeeper.storage.sql.deliveries import Delivery
 from turnkeeper.storage.sql.tables import SharedTables
 from turnkeeper.testing.chaos.checker.erasure import check_erased
 from turnkeeper.testing.chaos.checker.ledger import (
@@ -90,7 +91,7 @@ class Clients:
         return done
 
     def reconnect(self) -> None:
-        if self._node is self._stage.nodes[0]:
+        if len(self._stage.nodes) == 1:  # Otherwise each node has an `Adapter`.
             self.start(Clients._take_deliveries)
         for message in list(self._ledger.messages.values()):
             if message.is_awaited:
@@ -478,18 +479,23 @@ class Clients:
 
         self.start(follow)
 
+    def note_delivery(self, delivery: Delivery) -> None:
+        message = self._ledger.run_of(delivery.session_key, delivery.run_id)
+        what = (delivery.route.peer, delivery.status, delivery.text)
+        self._ledger.ask("delivery", message.session, message.tag).result = what
+
+    async def confirm(self, delivery: Delivery) -> None:
+        message = self._ledger.run_of(delivery.session_key, delivery.run_id)
+        confirming = self._runtime.deliveries().confirm(delivery)
+        await self._do("confirm", message.session, message.tag, confirming)
+
     async def _take_deliveries(self) -> None:
         """As a channel adapter does."""
-        ledger = self._ledger
         while self._node.is_up:
-            deliveries = self._runtime.deliveries()
             with suppress(TurnkeeperError, UnheardError):
-                async for delivery in deliveries:
+                async for delivery in self._runtime.deliveries():
                     if not self._node.is_up:
                         return
-                    message = ledger.run_of(delivery.session_key, delivery.run_id)
-                    session, tag = message.session, message.tag
-                    what = (delivery.route.peer, delivery.status, delivery.text)
-                    ledger.ask("delivery", session, tag).result = what
-                    await self._do("confirm", session, tag, deliveries.confirm(delivery))
+                    self.note_delivery(delivery)
+                    await self.confirm(delivery)
             await trio.sleep(1)

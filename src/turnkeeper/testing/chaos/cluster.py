@@ -21,6 +21,8 @@ from turnkeeper.runtime.handles.backlogs import POLL_SECONDS
 from turnkeeper.runtime.runtime import Runtime
 from turnkeeper.storage.postgres.lease import LEASE_SECONDS
 from turnkeeper.tasks import open_services
+from turnkeeper.testing.chaos.adapters import Adapter
+from turnkeeper.testing.chaos.checker.handouts import check_handouts
 from turnkeeper.testing.chaos.checker.ledger import OUT_OF_TOUCH, Call
 from turnkeeper.testing.chaos.checker.verdict import Promise
 from turnkeeper.testing.chaos.clients import Clients
@@ -139,8 +141,7 @@ class ClusterTrial(Trial):
 
     def _is_still_serving(self, node: Node, clients: Clients | None) -> bool:
         """Whether the runtime that had these clients still runs, and is not about to stop."""
-        is_stopping = node.stop.is_set() or node.scope.cancel_called
-        return self.is_serving(node) and self.clients[node] is clients and not is_stopping
+        return self.is_serving(node) and self.clients[node] is clients and node.is_steady
 
     def durable_transcripts(self) -> Mapping[str, bytes]:
         return self.server.transcripts
@@ -166,6 +167,7 @@ class ClusterTrial(Trial):
     ) -> AbstractContextManager[None]:
         self._runtimes[node] = runtime
         self._followers.watch(node, runtime)
+        Adapter(self, node, runtime, clients).start()
         listen = runtime.listen if node in self._hears_all else runtime._events.listen_here
         return listen(clients.hear)
 
@@ -183,6 +185,10 @@ class ClusterTrial(Trial):
     async def _end_faults(self) -> None:
         """A script's faults seldom come alone. So some seeds end with one that does, in a turn."""
         await super()._end_faults()
+        untold = await self._left_over(
+            "SELECT id FROM waits WHERE stage = 'open' AND confirmed = 0"
+        )
+        self.verdict.require(Promise.WAITS, not untold, f"no adapter was told of {untold}")
         sessions = [message.session for message in self.ledger.messages.values()]
         if not sessions or self.random.random() < 0.6:
             return
@@ -209,14 +215,24 @@ class ClusterTrial(Trial):
         await super()._probe(session)
 
     async def _await_idleness(self) -> None:
+        await self._left_over("SELECT 1 FROM deliveries WHERE taken_by IS NOT NULL")
         await trio.sleep(POLL_SECONDS + 1)  # For the deliveries.
-        statement = """SELECT session_key FROM runs WHERE expires_at IS NULL UNION
-        SELECT session_key FROM sessions JOIN nodes ON id = owner AND expires_at > now()"""
+        held = await self._left_over(
+            """SELECT session_key FROM runs WHERE expires_at IS NULL UNION
+            SELECT session_key FROM sessions JOIN nodes ON id = owner AND expires_at > now()"""
+        )
+        self.verdict.require(Promise.OWN_TROUBLE, not held, f"{held} still have a run or an owner")
+
+    async def _left_over(self, statement: str) -> list[Any]:
+        """The rows that `statement` still finds, once the nodes have had time to deal with them."""
         with trio.move_on_after(_HAND_OVER_SECONDS):
             while self.server.select(statement):  # noqa: ASYNC110
                 await trio.sleep(1)
-        held = self.server.select(statement)
-        self.verdict.require(Promise.OWN_TROUBLE, not held, f"{held} still have a run or an owner")
+        return self.server.select(statement)
+
+    def _check(self) -> None:
+        super()._check()
+        check_handouts(self.ledger, self.verdict)
 
     def _busy_nodes(self, session: str | None) -> list[Node]:
         return list(dict.fromkeys(node for node, done in self._begun[session] if not done.is_set()))

@@ -95,6 +95,11 @@ class Node:
         """While a dead runtime unwinds, nothing that it says reaches anyone."""
         return self.process.alive
 
+    @property
+    def is_steady(self) -> bool:
+        """Whether it is up, and not about to stop."""
+        return self.is_up and not (self.stop.is_set() or self.scope.cancel_called)
+
     def require(self, promise: Promise, holds: object, otherwise: str) -> None:
         """Check something that the runtime said or did."""
         if self.is_up:

@@ -268,7 +268,7 @@ class Trial(Stage):
 
     async def _all_serving(self) -> None:
         def is_steady(node: Node) -> bool:
-            return self.is_serving(node) and not (node.stop.is_set() or node.scope.cancel_called)
+            return self.is_serving(node) and node.is_steady
 
         await self._until(lambda: all(map(is_steady, self.nodes)), "the runtime did not start")
 
