@@ -238,3 +238,18 @@ async def test_trimming_keeps_the_last_lines(world):
         assert await runtime.session().trim(100) is None
         assert await runtime.session().trim(6) == len(lines(await path_of(runtime.session())))
         assert await texts(runtime.session()) == ["m16", "m17", "m18", "m19"]
+
+
+async def test_a_thread_whose_channel_is_deleted_as_it_forks_starts_empty(world):
+    async def read_and_then_delete(key):
+        del storage.read_row
+        row = await storage.read_row(key)
+        await channel.delete()
+        return row
+
+    async with world.open() as runtime:
+        await say(channel := runtime.session("slack:channel:c1"), "earlier")
+        thread, storage = runtime.session("slack:channel:c1:thread:7"), runtime.storage
+        storage.read_row = read_and_then_delete
+        await say(thread, "hello")
+        assert await texts(thread) == ["hello", "re: hello"]

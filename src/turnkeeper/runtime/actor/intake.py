@@ -35,7 +35,8 @@ async def accept(state: SessionState, record: RunRecord) -> Accepted:
         raise
     parent_key = None if state.row else keys.thread_parent(state.key)
     if parent_key and await state.storage.read_row(parent_key):
-        await lifecycle.create(state, {}, parent_key, fork=True)
+        with suppress(InvalidRequestError):  # The parent has just been deleted.
+            await lifecycle.create(state, {}, parent_key, fork=True)
     before, request = state.row, record.request
     if is_paused(before):
         record = unanswered(record)
