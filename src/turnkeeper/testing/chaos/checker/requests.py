@@ -80,6 +80,9 @@ def _check_context(ledger: Ledger, verdict: Verdict, work: Work, where: str) -> 
     due = _remembered(ledger, session, message.earliest, work.began)
     if not message.follows:
         due.add(message.asking_tag)
+    elif ledger.nodes > 1 and message.earliest == message.follows.since.asked:
+        # Any node may expire a wait, so its follow-up can pass a send that is still on its way.
+        due = _remembered(ledger, session, message.earliest, work.began, acknowledged=True)
     for fork in ledger.find(session, "fork"):
         if fork.told < message.earliest and _fresh_since(ledger, session, work.began) < fork.asked:
             first = ledger.find(session, "fork")[0].asked
@@ -120,13 +123,21 @@ def _last_rewind(ledger: Ledger, session: str, now: float) -> Call | None:
 
 
 def _remembered(
-    ledger: Ledger, session: str, arrived_by: int, now: float, *, ended: bool = False
+    ledger: Ledger,
+    session: str,
+    arrived_by: int,
+    now: float,
+    *,
+    ended: bool = False,
+    acknowledged: bool = False,
 ) -> set[str]:
     """The messages and replies that must be in the context, themselves or summarised."""
     since = _fresh_since(ledger, session, now)
 
     def is_due(message: Message) -> bool:
         if ended and not message.is_answered_by(arrived_by):
+            return False
+        if acknowledged and message.acknowledged > arrived_by:
             return False
         return not message.is_command and since <= message.earliest and message.latest < arrived_by
 

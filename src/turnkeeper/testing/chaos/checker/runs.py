@@ -218,7 +218,13 @@ def _check_delivery(ledger: Ledger, verdict: Verdict, message: Message, ending: 
     confirmed = min(confirmations, default=NEVER)
     for call in found:
         peer, status, text = call.result
-        require(Promise.DURABLE, call.asked < confirmed, f"{tag} came again once confirmed")
+        # A node may take a delivery, freeze past its lease, and only then hand it out.
+        was_frozen = any(
+            fault.asked < confirmed and call.asked_seconds <= fault.ends_seconds
+            for fault in ledger.find("", "frozen node")
+        )
+        is_in_time = call.asked < confirmed or was_frozen
+        require(Promise.DURABLE, is_in_time, f"{tag} came again once confirmed")
         shows_own_text = status == "reply" or message.is_command
         is_right = text == ending.text if shows_own_text else ending.text not in text
         require(
