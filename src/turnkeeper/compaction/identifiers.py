@@ -12,6 +12,8 @@ PER_RESULT = 20
 """How many identifiers of one tool result go before older ones, so that a listing is no flood."""
 
 _PIECE_CHARS = 20_000
+_HASH_CHARS = 7
+"""A shorter word of letters alone is never an identifier."""
 
 # Scripts without spaces end a word, except as part of a path. No pattern here can backtrack far.
 _UNSPACED = "\u0e00-\u0eff\u1100-\u11ff\u2e80-\ud7ff\uf900-\ufaff\uff00-\uffef"
@@ -44,12 +46,16 @@ _GAP = lazy_pattern(r"\s")
 def find_identifiers(text: str) -> list[str]:
     """Those of `text`, in order, with repeats."""
     found = []
-    for match in _WORD.finditer(text):
+    # Most of a text is short plain words, which are far quicker to drop than to match.
+    rest = " ".join(
+        [word for word in text.split() if len(word) >= _HASH_CHARS or not word.isalpha()]
+    )
+    for match in _WORD.finditer(rest):
         word = match[0]
         if match[1]:
             if len(word) <= MAX_URL_CHARS:
                 found.append(word.rstrip(".,;:!?*"))
-        elif len(word) <= MAX_WORD_CHARS and not (word.isalpha() and len(word) < 7):
+        elif len(word) <= MAX_WORD_CHARS and not (word.isalpha() and len(word) < _HASH_CHARS):
             word = word.lstrip(":-_").rstrip(".:-_")
             if _is_identifier(word):
                 found.append(word)
