@@ -43,7 +43,6 @@ def open_program(
         overrides = {"storage": {"url": database}} if database else None
         yield Program(load_config(state_dir, overrides), {})
         return
-    from turnkeeper.bridge.callbacks import open_program_loop
     from turnkeeper.runtime.opening import settings_of
 
     module, app = _load(reference)
@@ -53,6 +52,8 @@ def open_program(
     if (app.loop or _loop_of(app, module)) == "trio":
         yield Program(config, options)
     else:
+        from turnkeeper.bridge.callbacks import open_program_loop  # It imports asyncio.
+
         with open_program_loop() as loop:
             yield Program(config, loop.adopt_options(options))
 

@@ -29,7 +29,7 @@ Measure = Callable[[Trial, int], Awaitable[dict[str, float]]]
 async def marathon(trial: Trial) -> None:
     """One conversation of 10,000 turns on an 8k window; every fiftieth calls a tool."""
     await trial.prepare(window=8192)
-    trial.app = "one_tool"
+    trial.app = "one_tool_on_trio"  # So that the memory is the gateway's, without asyncio's.
     client, total = await trial.start_warm(), trial.size(10_000)
     seconds, failures, early_mb = list[float](), list[str](), 0.0
     for number in range(total):
