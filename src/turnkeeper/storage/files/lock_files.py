@@ -67,7 +67,7 @@ class LockFiles:
     def clear(self) -> None:
         """Remove the spares, and any that a crash has left. No lock may be made meanwhile."""
         while self._spares:
-            self.abandon(self._spares.pop())
+            self._disk.close(self._spares.pop().fd)
         with suppress(OSError):
             for name in self._disk.names(self._folder) if self._folder else ():
                 self._disk.remove(f"{self._folder}/{name}")
@@ -84,7 +84,7 @@ class LockFiles:
     def _locked(self, spare: LockFile) -> LockFile:
         try:
             self._disk.try_lock(spare.fd)
-        except OSError:
+        except Exception:
             self.abandon(spare)
             raise
         return spare
@@ -94,7 +94,7 @@ class LockFiles:
         try:
             self._disk.write_at(spare.fd, 0, claim)
             self._disk.link(spare.spare_path, path)
-        except OSError:
+        except Exception:
             self.abandon(spare)
             raise
         return spare
