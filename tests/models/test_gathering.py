@@ -2,7 +2,11 @@
 
 import socket
 import ssl
-from contextlib import asynccontextmanager
+from collections import Counter
+from contextlib import ExitStack, asynccontextmanager
+from contextvars import ContextVar
+from functools import partial
+from tempfile import TemporaryFile
 
 import pytest
 import trio
@@ -69,14 +73,21 @@ def converse(request, connect, tmp_path):
         block["baseUrl"] = f"{request.param}://127.0.0.1:{listener.socket.getsockname()[1]}"
         model = connect(block=block, environ={"SSL_CERT_FILE": str(tmp_path / "ca.pem")})
         talk = Conversation(clock)
+
+        @asynccontextmanager
+        async def next_call():
+            async with await listener.accept() as tcp:
+                is_tls = request.param == "https"
+                server = trio.SSLStream(tcp, context, server_side=True) if is_tls else tcp
+                await server.receive_some()
+                yield server
+
+        talk.model, talk.next_call = model, next_call
         async with listener, trio.open_nursery() as nursery:
             talk.scope = nursery.cancel_scope
             nursery.start_soon(talk.ask, model)
-            async with await listener.accept() as talk.tcp:
-                talk.server = talk.tcp
-                if request.param == "https":
-                    talk.server = trio.SSLStream(talk.tcp, context, server_side=True)
-                await talk.server.receive_some()
+            async with next_call() as talk.server:
+                talk.tcp = getattr(talk.server, "transport_stream", talk.server)
                 yield talk
                 nursery.cancel_scope.cancel()
 
@@ -181,13 +192,20 @@ async def ended_tls(stream):
         await stream.unwrap()
 
 
+@pytest.fixture
+def readable():
+    """Makes descriptors that always have something to read."""
+    with ExitStack() as files:
+        yield lambda: files.enter_context(TemporaryFile()).fileno()
+
+
 @pytest.mark.parametrize("cancelled", [(), (0,), (0, 3), (0, 2, 3)])
-async def test_the_others_are_read_whichever_waiters_leave(cancelled, autojump_clock):
+async def test_the_others_are_read_whichever_waiters_leave(cancelled, autojump_clock, readable):
     poller, left, scopes = Poller(), {}, [trio.CancelScope() for _ in range(4)]
 
     async def wait(number):
         with scopes[number]:
-            await poller.poll(lambda: trio.current_time() >= 1 + number, 60)
+            await poller.poll(readable(), lambda: trio.current_time() >= 1 + number, int, 60)
             left[number] = trio.current_time()
 
     async with trio.open_nursery() as nursery:
@@ -200,19 +218,68 @@ async def test_the_others_are_read_whichever_waiters_leave(cancelled, autojump_c
     assert all(0 <= at - (1 + number) <= 1.01 * TICK_SECONDS for number, at in left.items())
 
 
-async def test_waiters_leave_together_and_none_before_its_time(autojump_clock):
+async def test_waiters_leave_together_and_none_before_its_time(autojump_clock, readable):
     poller, times = Poller(), set()
 
     async def wait(start):
         await trio.sleep(start)
-        await poller.poll(lambda: False, 0.15)
+        await poller.poll(readable(), bool, int, 0.15)
         assert 0.15 <= trio.current_time() - start <= 0.15 + ROUND_SECONDS + TICK_SECONDS
         times.add(trio.current_time())
 
     async with trio.open_nursery() as nursery:
-        for number in range(100):
-            nursery.start_soon(wait, number / 1000)
+        for number in range(20):
+            nursery.start_soon(wait, number / 200)
     assert len(times) <= 3
+
+
+async def test_a_crowds_pieces_are_spread_over_ticks_and_none_is_passed_over(
+    autojump_clock, readable
+):
+    poller, passed = Poller(), []
+
+    def pass_on(number):
+        passed.append((number, trio.current_time()))
+        return 0.001
+
+    with trio.move_on_after(1):
+        async with trio.open_nursery() as nursery:
+            for number in range(100):
+                nursery.start_soon(poller.poll, readable(), bool, partial(pass_on, number), 0.001)
+    by_stream, by_tick = (Counter(column) for column in zip(*passed, strict=True))
+    assert len(by_stream) == 100
+    assert min(by_stream.values()) > max(by_stream.values()) / 2
+    assert max(by_tick.values()) <= 25
+
+
+async def test_a_reader_keeps_its_context_and_its_error_while_another_task_reads(
+    converse, mock_clock
+):
+    name, seen = ContextVar("name"), []
+
+    def on_text(text):
+        seen.append((name.get(None), text))
+        if text == " three":
+            raise KeyError(text)
+
+    async def follow(model):
+        name.set("follower")
+        with pytest.raises(KeyError):
+            await ask(model, on_text=on_text)
+        seen.append("raised")
+
+    async with converse(mock_clock) as talk, trio.open_nursery() as nursery:
+        await talk.begin()
+        nursery.start_soon(follow, talk.model)
+        async with talk.next_call() as other:
+            await other.send_all(HEAD + word("One"))
+            await talk.send(word("."), 2 * ROUND_SECONDS)
+            for text in (" two", " three"):
+                await other.send_all(word(text))
+                await talk.send(word("."), 2 * ROUND_SECONDS)
+            assert seen == [*(("follower", text) for text in ("One", " two", " three")), "raised"]
+        await talk.send(chunk(ENDING) + chunk(b""), 1.2 * TICK_SECONDS)
+        assert talk.result == "One two..."
 
 
 def test_a_young_reply_gathers_less_and_a_crowd_more():

@@ -127,5 +127,5 @@ async def open_hub(runtime: Runtime) -> AsyncIterator[Hub]:
         ):
             nursery.start_soon(hub._send_ticks)
             nursery.start_soon(hub._watch_tokens)
-            nursery.start_soon(hub.run_events.flush_deltas)
+            nursery.start_soon(hub.run_events.alarms.serve)
             yield hub

@@ -30,92 +30,130 @@ class Streamer:
     """The requests to one model."""
 
     def __init__(self, dialect: Dialect, transport: Transport) -> None:
-        self._dialect = dialect
+        self.dialect = dialect
         self._transport = transport
-        self._silence_seconds = dialect.endpoint.silence_seconds
-        self._streams = 0
+        self.silence_seconds = dialect.endpoint.silence_seconds
+        self.streams = 0
+        """How many calls are under way."""
 
     async def call(self, body: bytes, on_text: Callable[[str], None]) -> Reply | Fault:
         reply, response = Reply(), None
-        self._streams += 1
+        self.streams += 1
         try:
-            with trio.move_on_after(self._silence_seconds) as deadline:
-                response = await self._transport.send(self._dialect.chat_route, body)
+            with trio.move_on_after(self.silence_seconds) as deadline:
+                response = await self._transport.send(self.dialect.chat_route, body)
                 if response.status >= 300:
                     return await _refusal(response)
-                if fault := await self._read(response, reply, on_text, deadline):
+                if fault := await _Reading(self, response, reply, on_text, deadline).to_end():
                     return fault
         except TransportError as error:
             if not reply.ending:
                 kind: ModelFault = "server_error" if response else "unreachable"
                 return Fault(kind, str(error), waiting_helps=error.waiting_helps)
         finally:
-            self._streams -= 1
+            self.streams -= 1
             if response:
                 await response.release()
         if reply.ending:
             return reply
         if deadline.cancelled_caught:
-            return Fault("timeout", f"nothing came for {self._silence_seconds:g} s")
+            return Fault("timeout", f"nothing came for {self.silence_seconds:g} s")
         return Fault("server_error", "the stream ended before the reply was complete")
 
     async def ask_window(self) -> int | None:
         """The context window that the server says it has. Many do not say."""
         with trio.move_on_after(_WINDOW_SECONDS):
             try:
-                response = await self._transport.send(self._dialect.window_route, b"")
+                response = await self._transport.send(self.dialect.window_route, b"")
                 try:
-                    return self._dialect.read_window(await _document(response, b""))
+                    return self.dialect.read_window(await _document(response, b""))
                 finally:
                     await response.release()
             except (TransportError, msgspec.DecodeError, UnicodeDecodeError):
                 pass
         return None
 
-    async def _read(
+
+class _Reading:
+    """The reading of one answer into `reply`. It moves `deadline` on while the model speaks."""
+
+    def __init__(
         self,
+        streamer: Streamer,
         response: Response,
         reply: Reply,
         on_text: Callable[[str], None],
         deadline: trio.CancelScope,
-    ) -> Fault | None:
+    ) -> None:
+        self._streamer, self._dialect, self._response = streamer, streamer.dialect, response
+        self._reply, self._on_text, self._deadline = reply, on_text, deadline
+        self._framing = self._dialect.framing()
+        self._received = self._reads = 0
+        self._has_text = self._is_over = False
+        self._fault: Fault | None = None
+
+    async def to_end(self) -> Fault | None:
+        response = self._response
         data = await _first_bytes(response)
-        dialect, framing = self._dialect, self._dialect.framing()
-        if is_document := isinstance(framing, ServerSentEvents) and data[:1] in b"{[<":
-            events, data = [await _document(response, data)], b""
-        else:
-            events = framing.feed(data)
-        received, reads, has_text, began_at = 0, 0, False, trio.current_time()
-        while True:
-            for event in dialect.read_text(events, reply):
-                try:
-                    dialect.read(event, reply)
-                except (ErrorEvent, msgspec.DecodeError) as error:
-                    return _bad_event(event, error, cut_short=not data and not is_document)
-            if reply.fresh_text:
-                text = "".join(reply.fresh_text)
-                reply.fresh_text.clear()
-                on_text(text)
-                has_text = True
-            if is_document and not reply.ending:
-                return classify(None, events[0].decode(errors="replace"), response.headers)
-            if not data or (reply.closed and response.exhausted):
-                return None
-            if (received := received + len(data)) > MAX_STREAM_BYTES:
-                text = f"its reply is over {MAX_STREAM_BYTES >> 20} MB"
-                return Fault("server_error", text, waiting_helps=False)
-            if events:  # A comment shows that the server is there, not that the model is.
-                now, reads = trio.current_time(), reads + 1
-                patience = _GOODBYE_SECONDS if reply.closed else self._silence_seconds
-                gather = gather_seconds(now - began_at, reads, self._streams, has_text=has_text)
-                if reply.ending or not gather or len(data) >= _BURST_BYTES:
-                    deadline.deadline = now + patience
-                else:
-                    if deadline.deadline < now + gather + patience:
-                        deadline.deadline = now + gather + patience * _SILENCE_SLACK
-                    await response.gather(gather)
-            data = await response.read()
-            events = [] if reply.closed else framing.feed(data)
+        if isinstance(self._framing, ServerSentEvents) and data[:1] in b"{[<":
+            return self._take_document(await _document(response, data))
+        self._began_at = trio.current_time()
+        seconds = self._take(data)
+        while not self._is_over:
+            if seconds:
+                await response.gather(seconds, self._take)
+            if not self._is_over:
+                seconds = self._take(await response.read())
+        return self._fault
+
+    def _take_document(self, body: bytes) -> Fault | None:
+        if (fault := self._take_events([body], is_last=False)) or self._reply.ending:
+            return fault
+        return classify(None, body.decode(errors="replace"), self._response.headers)
+
+    def _take(self, data: bytes) -> float:
+        """A `Take`, for which `b""` is the end of the body."""
+        reply = self._reply
+        events = [] if reply.closed else self._framing.feed(data)
+        self._fault = self._take_events(events, is_last=not data)
+        self._received += len(data)
+        if self._fault or not data or (reply.closed and self._response.exhausted):
+            self._is_over = True
+        elif self._received > MAX_STREAM_BYTES:
+            text = f"its reply is over {MAX_STREAM_BYTES >> 20} MB"
+            self._fault, self._is_over = Fault("server_error", text, waiting_helps=False), True
+        elif events:  # A comment shows that the server is there, not that the model is.
+            return self._plan_next_read(is_burst=len(data) >= _BURST_BYTES)
+        return 0
+
+    def _take_events(self, events: list[bytes], *, is_last: bool) -> Fault | None:
+        dialect, reply = self._dialect, self._reply
+        for event in dialect.read_text(events, reply):
+            try:
+                dialect.read(event, reply)
+            except (ErrorEvent, msgspec.DecodeError) as error:
+                return _bad_event(event, error, cut_short=is_last)
+        if reply.fresh_text:
+            text = "".join(reply.fresh_text)
+            reply.fresh_text.clear()
+            self._on_text(text)
+            self._has_text = True
+        return None
+
+    def _plan_next_read(self, *, is_burst: bool) -> float:
+        """Move the deadline, and return how long the next piece should gather."""
+        reply, deadline, now = self._reply, self._deadline, trio.current_time()
+        self._reads += 1
+        patience = _GOODBYE_SECONDS if reply.closed else self._streamer.silence_seconds
+        seconds = gather_seconds(
+            now - self._began_at, self._reads, self._streamer.streams, has_text=self._has_text
+        )
+        if reply.ending or is_burst or not seconds:
+            deadline.deadline = now + patience
+            return 0
+        if deadline.deadline < now + seconds + patience:
+            deadline.deadline = now + seconds + patience * _SILENCE_SLACK
+        return seconds
 
 
 async def _first_bytes(response: Response) -> bytes:

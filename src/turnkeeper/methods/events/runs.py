@@ -4,11 +4,11 @@ Invariants:
 
 - A run has exactly one last `chat` event, and all of its text is sent as deltas before that.
 - A run's deltas add up to its text. Text that starts again is marked with `replace`.
-- A run gets at most one delta in `DELTA_SECONDS`. `flush_deltas` sends what was held back.
+- A run gets at most one delta in `DELTA_SECONDS`. An alarm sends what was held back.
 """
 
-from collections import deque
 from collections.abc import Collection
+from functools import partial
 
 import trio
 
@@ -20,6 +20,7 @@ from turnkeeper.protocol.events import Event
 from turnkeeper.protocol.messages import MAX_TEXT_CHARS, Json, said, said_by_gateway
 from turnkeeper.runs.record import Outcome
 from turnkeeper.runtime.services import events
+from turnkeeper.runtime.services.alarms import Alarms
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.transcript.entries import Entry
 from turnkeeper.turn.progress import continuation
@@ -32,7 +33,7 @@ _GRAIN_SECONDS = 0.01  # Deltas that fall due this close together share a wake-u
 class RunStream:
     """What callers have been sent of one run."""
 
-    __slots__ = ("ids", "is_throttled", "quiet_until", "run", "sent", "seq", "text")
+    __slots__ = ("ids", "is_held_back", "quiet_until", "run", "sent", "seq", "text")
 
     def __init__(self, key: str, run_id: str, is_heartbeat: bool = False) -> None:
         self.run = (key, run_id)
@@ -45,8 +46,8 @@ class RunStream:
         self.seq = 0
         self.text = self.sent = ""
         """The reply so far, and how much of it has gone out as deltas."""
-        self.is_throttled = False
-        """True from a delta until `quiet_until`."""
+        self.is_held_back = False
+        """True while an alarm is set for text that came before `quiet_until`."""
         self.quiet_until = float("-inf")
 
 
@@ -56,8 +57,7 @@ class RunEvents:
     def __init__(self, audience: Audience, clock: Clock) -> None:
         self._audience, self._clock = audience, clock
         self._running: dict[RunKey, RunStream] = {}
-        self._throttled: deque[RunStream] = deque()
-        self._flusher = trio.lowlevel.ParkingLot()
+        self.alarms = Alarms()
         self.last_heartbeat: Outcome | None = None
 
     def __call__(self, event: events.Event) -> None:
@@ -102,20 +102,6 @@ class RunEvents:
         payload = {**RunStream(key, run_id).ids, "seq": 1, **outcomes.terminal(outcome)}
         return Event("chat", payload, numbered=False)
 
-    async def flush_deltas(self) -> None:
-        """Send what the throttle held back, for as long as the gateway serves."""
-        while True:
-            if not self._throttled:
-                await self._flusher.park()
-            await trio.sleep(
-                max(self._throttled[0].quiet_until - trio.current_time(), _GRAIN_SECONDS)
-            )
-            now = trio.current_time()
-            while self._throttled and self._throttled[0].quiet_until <= now:
-                stream = self._throttled.popleft()
-                stream.is_throttled = False
-                self._streamed(stream, stream.text)
-
     def _stream_of(self, key: str, run_id: str) -> RunStream:
         """Made on first use, because a run may have begun before the gateway did."""
         stream = self._running.get((key, run_id))
@@ -130,13 +116,22 @@ class RunEvents:
     def _streamed(self, stream: RunStream, text: str) -> None:
         stream.text = text
         # After a retry the text starts again, and nothing is sent until it differs.
-        is_news = not stream.is_throttled and not stream.sent.startswith(text)
+        if stream.is_held_back or stream.sent.startswith(text):
+            return
         # Each delta repeats the whole text, so those of a very long reply come ever more seldom.
-        if is_news and not _LONG_CHARS < len(stream.sent) <= len(text) < 1.1 * len(stream.sent):
+        if _LONG_CHARS < len(stream.sent) <= len(text) < 1.1 * len(stream.sent):
+            return
+        if (now := trio.current_time()) >= stream.quiet_until:
             self._delta(stream)
-            stream.is_throttled, stream.quiet_until = True, trio.current_time() + DELTA_SECONDS
-            self._throttled.append(stream)
-            self._flusher.unpark()
+            stream.quiet_until = now + DELTA_SECONDS
+        else:
+            stream.is_held_back = True
+            due_at = (stream.quiet_until // _GRAIN_SECONDS + 1) * _GRAIN_SECONDS
+            self.alarms.set(due_at, partial(self._let_through, stream))
+
+    def _let_through(self, stream: RunStream) -> None:
+        stream.is_held_back = False
+        self._streamed(stream, stream.text)
 
     def _delta(self, stream: RunStream) -> None:
         text, sent = stream.text, stream.sent

@@ -20,6 +20,9 @@ class Channel:
 
     def __init__(self, tcp: socket.socket) -> None:
         self._tcp = tcp
+        self.fd = tcp.fileno()
+        self.has_ended_tls = False
+        """The server may then keep the socket open, so that it never becomes readable."""
 
     async def send(self, data: bytes) -> None:
         """Return once the kernel has all of `data`."""
@@ -53,8 +56,6 @@ class TlsChannel(Channel):
         super().__init__(tcp)
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=host)
-        self._is_closed = False
-        """Whether the server has ended TLS. It may keep the socket open until we do."""
 
     async def shake_hands(self) -> None:
         """Set up TLS, and check the server's certificate."""
@@ -74,19 +75,19 @@ class TlsChannel(Channel):
     async def wait_readable(self) -> None:
         if self._outgoing.pending:  # The server may be waiting for our part of a handshake.
             await super().send(self._outgoing.read())
-        if not self._is_closed:
+        if not self.has_ended_tls:
             await super().wait_readable()
 
     def receive_nowait(self) -> bytes | None:
-        records = b"" if self._is_closed else Channel.receive_nowait(self)
+        records = b"" if self.has_ended_tls else Channel.receive_nowait(self)
         if not records:
             return records  # HTTP tells a whole body from a cut one, so TLS need not.
         incoming, decrypt, pieces = self._incoming, self._tls.read, []
         incoming.write(records)
         try:
-            while incoming.pending and not self._is_closed:
+            while incoming.pending and not self.has_ended_tls:
                 pieces.append(piece := decrypt(_RECORD_BYTES))
-                self._is_closed = not piece
+                self.has_ended_tls = not piece
         except ssl.SSLWantReadError:
             pass  # The rest is part of a record, or a record that holds no data.
         return b"".join(pieces) or None

@@ -2,7 +2,7 @@
 
 import zlib
 
-from turnkeeper.models.transport.exchange import Response, TransportError
+from turnkeeper.models.transport.exchange import Response, Take, TransportError
 
 _MAX_READ_BYTES = 262_144
 """Of each read's result, so that the reader's size limits apply before memory is spent."""
@@ -27,7 +27,7 @@ class _Decompressed:
     def exhausted(self) -> bool:
         return self._response.exhausted and self._decoder.eof and not self._unread
 
-    async def gather(self, seconds: float) -> None:
+    async def gather(self, seconds: float, take: Take | None = None) -> None:
         if not self._unread:
             await self._response.gather(seconds)
 

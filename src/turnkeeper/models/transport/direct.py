@@ -3,6 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from contextvars import Context, copy_context
+from functools import partial
 
 import httptools
 import trio
@@ -16,6 +18,7 @@ from turnkeeper.models.transport.exchange import (
     MAX_IDLE_SECONDS,
     Response,
     Route,
+    Take,
     Tls,
     TransportError,
     connection_failure,
@@ -104,11 +107,11 @@ class _Connection:
         self.status = 0
         self._headers: list[tuple[bytes, bytes]] = []
         self._ended = False
-        self._failure: TransportError | None = None
+        self._failure: Exception | None = None
         """It is raised once the body that came before it has been read."""
         self._reusable = False
         self._unread_bytes = 0
-        """How much has arrived since `read` last returned."""
+        """How much has arrived since the body was last taken."""
 
     @property
     def headers(self) -> Mapping[str, str]:
@@ -131,17 +134,15 @@ class _Connection:
             raise
         return decompressed(self)
 
-    async def gather(self, seconds: float) -> None:
+    async def gather(self, seconds: float, take: Take | None = None) -> None:
         if not self._ended and not self._failure:
-            await self._poller.poll(self._receive_nowait, seconds)
+            pass_on = partial(self._pass_on, take, copy_context())
+            await self._poller.poll(self._channel.fd, self._receive_nowait, pass_on, seconds)
 
     async def read(self) -> bytes:
         while not self._body and not self._ended:
             await self._receive()
-        data = b"".join(self._body)
-        self._body.clear()
-        self._unread_bytes = 0
-        return data
+        return self._take_body()
 
     async def release(self) -> None:
         if self._reusable and self.exhausted and not self._failure:
@@ -151,6 +152,20 @@ class _Connection:
 
     def close(self) -> None:
         self._channel.close()
+
+    def _take_body(self) -> bytes:
+        data = b"".join(self._body)
+        self._body.clear()
+        self._unread_bytes = 0
+        return data
+
+    def _pass_on(self, take: Take | None, context: Context) -> float:
+        """Another task may call this, so `take` gets the reader's context, and errors go there."""
+        try:
+            return context.run(take, self._take_body()) if take and self._body else 0
+        except Exception as error:
+            self._failure = error
+            return 0
 
     async def _receive(self) -> None:
         if self._failure:
@@ -167,7 +182,7 @@ class _Connection:
         """Take in what has arrived. Returns whether the reader should have it without delay."""
         try:
             if (data := self._channel.receive_nowait()) is None:
-                return False
+                return self._channel.has_ended_tls
             self._parser.feed_data(data)
         except OSError as error:
             self._failure = connection_failure(error)
@@ -176,7 +191,8 @@ class _Connection:
         else:
             if data:
                 self._unread_bytes += len(data)
-                return self._ended or self._unread_bytes > _MAX_GATHERED_BYTES
+                is_much = self._unread_bytes > _MAX_GATHERED_BYTES
+                return self._ended or is_much or self._channel.has_ended_tls
             if self.status:
                 self._ended = True  # Only the reader can tell whether the body is whole.
             else:

@@ -1,7 +1,7 @@
 """What the request loop needs of HTTP. Deadlines and size limits are the caller's."""
 
 import ssl
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import msgspec
@@ -14,6 +14,9 @@ CONNECT_SECONDS = 15
 MAX_IDLE_CONNECTIONS = 256
 MAX_IDLE_SECONDS = 55
 """Routers forget quiet connections without a word, and a request on one would hang."""
+
+Take = Callable[[bytes], float]
+"""Uses a part of a body. Returns how many seconds the next part should gather, or 0 for none."""
 
 
 class TransportError(Exception):
@@ -44,8 +47,12 @@ class Response(Protocol):
     def exhausted(self) -> bool:
         """Whether `read` is known to have nothing more."""
 
-    async def gather(self, seconds: float) -> None:
-        """Let more of the body arrive before the next `read`. Its end cuts the wait short."""
+    async def gather(self, seconds: float, take: Take | None = None) -> None:
+        """Let more of the body arrive before the next `read`. Its end cuts the wait short.
+
+        The response may give `take` what has arrived in that time, in place of a `read`, and go on
+        for as long as that asks. It stops when nothing has arrived.
+        """
 
     async def read(self) -> bytes:
         """What has arrived of the body, or `b""` at its end. Raises `TransportError`."""

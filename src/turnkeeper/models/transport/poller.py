@@ -1,17 +1,21 @@
-"""Reads every flowing reply's socket on one short tick, so that no task wakes for each token.
+"""Reads every flowing reply on one short tick, so that no task wakes for a token or a piece.
 
 Invariants:
 
 - While any task waits here, exactly one of them is the leader. It sleeps from tick to tick and
-  reads for all. So the poller has no task of its own, and costs nothing while no reply flows.
-- A waiter leaves at the tick that finds its reply ended, or else at the first one after its time.
-- The times of long waits are rounded up to the end of a round of ticks. Many readers then wake
-  together, and their pieces share sends and crossings to other threads.
+  works for all. So the poller has no task of its own, and costs nothing while no reply flows.
+- A tick asks once which sockets have something, reads those, and then passes on the pieces that
+  are due. A waiter leaves at the tick that finds its reply ended, silent, or in need of its task.
+- The times of long waits are rounded up to the end of a round of ticks, so that pieces share sends
+  and crossings to other threads. But one tick passes on only a share of a crowd's pieces, oldest
+  first, because a reply that has ended waits until the tick is over.
 - A leader that leaves, for whatever reason, hands over to the newest waiter.
 """
 
 import math
+import select
 from collections.abc import Callable
+from operator import attrgetter
 
 import trio
 
@@ -20,13 +24,17 @@ TICK_SECONDS = 0.014
 ROUND_SECONDS = 4 * TICK_SECONDS
 _TICK_SECONDS_PER_WAITER = 0.00005
 """Past some 300 replies the tick grows, so that reading never takes over a tenth of the core."""
+_PIECES_PER_TICK = 24
+_SHARE_PER_TICK = 1 / 8
 
 
 class _Waiter:
-    __slots__ = ("receive", "until", "woken")
+    __slots__ = ("due_at", "fd", "pass_on", "receive", "woken")
 
-    def __init__(self, receive: Callable[[], bool], until: float) -> None:
-        self.receive, self.until = receive, until
+    def __init__(
+        self, fd: int, receive: Callable[[], bool], pass_on: Callable[[], float], due_at: float
+    ) -> None:
+        self.fd, self.receive, self.pass_on, self.due_at = fd, receive, pass_on, due_at
         self.woken = trio.Event()
         """Is set when the waiter may leave, or must lead."""
 
@@ -35,40 +43,63 @@ class Poller:
     """One serves all the connections of a runtime."""
 
     def __init__(self) -> None:
-        self._waiters: dict[_Waiter, None] = {}
+        self._waiters: dict[int, _Waiter] = {}
+        self._sockets = select.poll()
         self._leader: _Waiter | None = None
 
-    async def poll(self, receive: Callable[[], bool], seconds: float) -> None:
-        """Have `receive` called on each tick, until it returns `True` or `seconds` have passed.
+    async def poll(
+        self, fd: int, receive: Callable[[], bool], pass_on: Callable[[], float], seconds: float
+    ) -> None:
+        """Have `receive` called on each tick at which `fd` is readable, until it returns `True`.
 
-        It is called from any task, so it must neither wait nor raise.
+        `pass_on` is called after `seconds`. It returns the seconds until its next call, or 0 to
+        end the wait. Both are called from any task, so they must neither wait nor raise.
         """
-        until = trio.current_time() + seconds
-        is_long = seconds >= ROUND_SECONDS / 2
-        waiter = _Waiter(receive, _rounded_up(until, ROUND_SECONDS) if is_long else until)
-        self._waiters[waiter] = None
+        due_at = _due_at(trio.current_time(), seconds)
+        self._waiters[fd] = waiter = _Waiter(fd, receive, pass_on, due_at)
+        self._sockets.register(fd, select.POLLIN)
         try:
             if self._leader:
                 await waiter.woken.wait()
             else:
                 self._leader = waiter
-            while waiter in self._waiters:
+            while fd in self._waiters:
                 tick = max(TICK_SECONDS, len(self._waiters) * _TICK_SECONDS_PER_WAITER)
-                next_tick = _rounded_up(trio.current_time() + tick / 10, tick)
-                await trio.sleep_until(min(next_tick, waiter.until))
+                now = trio.current_time()
+                next_tick = _rounded_up(now + tick / 10, tick)
+                is_alone = len(self._waiters) == 1
+                await trio.sleep_until(min(next_tick, waiter.due_at) if is_alone else next_tick)
                 self._tick()
         finally:
-            self._waiters.pop(waiter, None)
+            if fd in self._waiters:
+                self._let_go(waiter)
             if self._leader is waiter:
-                self._leader = next(reversed(self._waiters), None)
+                self._leader = next(reversed(self._waiters.values()), None)
                 if self._leader:
                     self._leader.woken.set()
 
     def _tick(self) -> None:
-        now = trio.current_time()
-        for waiter in [each for each in self._waiters if each.receive() or each.until <= now]:
-            del self._waiters[waiter]
-            waiter.woken.set()
+        waiters, now = self._waiters, trio.current_time()
+        for fd, _ in self._sockets.poll(0):
+            if waiters[fd].receive():
+                self._let_go(waiters[fd])
+        due = [waiter for waiter in waiters.values() if waiter.due_at <= now]
+        due.sort(key=attrgetter("due_at"))
+        for waiter in due[: max(_PIECES_PER_TICK, int(len(waiters) * _SHARE_PER_TICK))]:
+            if seconds := waiter.pass_on():
+                waiter.due_at = _due_at(now, seconds)
+            else:
+                self._let_go(waiter)
+
+    def _let_go(self, waiter: _Waiter) -> None:
+        del self._waiters[waiter.fd]
+        self._sockets.unregister(waiter.fd)
+        waiter.woken.set()
+
+
+def _due_at(now: float, seconds: float) -> float:
+    is_long = seconds >= ROUND_SECONDS / 2
+    return _rounded_up(now + seconds, ROUND_SECONDS) if is_long else now + seconds
 
 
 def _rounded_up(time: float, step: float) -> float:

@@ -15,6 +15,7 @@ from turnkeeper.models.transport.exchange import (
     MAX_IDLE_SECONDS,
     Response,
     Route,
+    Take,
     Tls,
     TransportError,
     connection_failure,
@@ -94,7 +95,7 @@ class _Response:
         self._pool = pool
         self._keep = keep
 
-    async def gather(self, seconds: float) -> None:
+    async def gather(self, seconds: float, take: Take | None = None) -> None:
         """httpx2 reads one chunk at a time, however many have come, so waiting gains nothing."""
 
     async def read(self) -> bytes:
