@@ -78,6 +78,24 @@ async def test_it_goes_back_past_a_compaction_or_a_rotation(world, rotates, numb
         assert await finds(session, "m0") == bool(number)
 
 
+@pytest.mark.parametrize("summary", [False, "A dead end.", True])
+async def test_a_navigation_to_a_copied_message_keeps_the_summary_before_it(world, summary):
+    compaction = {"keepRecentTokens": 500, "truncateAfterCompaction": True}
+    async with world.open(
+        defaults(compaction=compaction | {"memoryFlush": {"enabled": False}})
+    ) as runtime:
+        session = runtime.session()
+        for each in range(4):
+            await say(session, f"m{each}{PAD}")
+        copied = await entry_of(session, "m3")
+        world.model.script.append("A summary.")
+        assert await session.compact()
+        for _ in range(2):
+            await session.navigate(copied, summary=summary)
+            await say(session, "next")
+            assert "".join(world.sent()).count("A summary.") == 1
+
+
 async def test_a_fork_keeps_its_summary_when_a_copied_message_is_edited(world):
     async with world.open(defaults(compaction={"keepRecentTokens": 500})) as runtime:
         parent, fork = runtime.session(), runtime.session("fork")

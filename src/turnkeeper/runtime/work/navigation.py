@@ -13,6 +13,7 @@ from turnkeeper.runs.work import Navigate
 from turnkeeper.runtime.actor.ports import TurnPort
 from turnkeeper.runtime.actor.view import SessionView
 from turnkeeper.runtime.work.setup import callable_models
+from turnkeeper.storage.format.lines import OWNER
 from turnkeeper.tools.context import ToolContext
 from turnkeeper.transcript.context import Context, covers_context, has_unanswered_calls
 from turnkeeper.transcript.entries import Entry
@@ -21,6 +22,7 @@ from turnkeeper.transcript.messages import UserMessage
 QUOTED_TOKENS = 1000
 """A branch this short is its own best summary."""
 ATTEMPTS = 3
+EARLIER = "What came before all the messages above:"
 
 
 async def navigate(port: TurnPort, work: Navigate) -> Outcome:
@@ -48,10 +50,30 @@ async def _entry_that_moves(session: SessionView, entry_id: str, work: Navigate)
     current = Context.of((await storage.tail(key, row, covers_context)).entries)
     if summary is True:
         summary = await _summarise(session, _left_behind(current, target))
+    elif earlier := await _summary_before_copies(session, target):
+        summary = f"{summary or ''}\n\n{EARLIER} {earlier}".lstrip()
     if not (summary or has_unanswered_calls(target)):
         return Entry("leaf", entry_id, target_id=target_id)
     from_id = current.leaf_id or target_id
     return Entry("branch_summary", entry_id, target_id, summary=summary or "", from_id=from_id)
+
+
+async def _summary_before_copies(session: SessionView, branch: Sequence[Entry]) -> str | None:
+    """The summary that a branch lacks if it ends among the entries of a fork or a rotation.
+
+    Those are copied ahead of the summary of what came before them.
+    """
+    data = branch[0].data if branch[0].custom_type == OWNER else None
+    last_copy = data.get("copiedUntil") if isinstance(data, dict) else None
+    ids = {entry.id for entry in branch}
+    if not isinstance(last_copy, str) or last_copy in ids:
+        return None
+    tail = await session.storage.tail(session.key, session.row_or_new(), covers_context, last_copy)
+    copies = Context.of(tail.entries)
+    is_among_them = any(entry.id == branch[-1].id for entry in copies.entries)
+    if is_among_them and copies.compaction and copies.compaction.id not in ids:
+        return copies.summary
+    return None
 
 
 def _left_behind(current: Context, target: Sequence[Entry]) -> Context:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
+from turnkeeper.runtime.work.navigation import EARLIER
 from turnkeeper.testing.chaos.checker.erasure import check_erased
 from turnkeeper.testing.chaos.checker.ledger import (
     CALLERS_SUMMARY,
@@ -146,8 +147,17 @@ def _check_order(
 
 
 def _check_branch_summaries(ledger: Ledger, verdict: Verdict, transcript: Transcript) -> None:
+    copied_summary, copies = context_of(transcript.copied)
+    summarised = {tag for tag in tags_in(copied_summary.lower()) if tag[0] in "mrf"}
     for entry, left, _ in transcript.moves:
-        if entry["type"] == "branch_summary" and entry["summary"] not in ("", CALLERS_SUMMARY):
+        is_move = entry["type"] in ("leaf", "branch_summary") and transcript.wrote(entry["id"])
+        of_branch = entry.get("summary", "").partition(EARLIER)[0].strip()
+        is_written = of_branch not in ("", CALLERS_SUMMARY)
+        target = entry.get("targetId", entry.get("parentId"))
+        if is_move and not is_written and any(copy["id"] == target for copy in copies):
+            lost = sorted(summarised - visible_tags(transcript.branch_to(entry["id"])))
+            verdict.require(Promise.REAL_SUMMARY, not lost, f"move {entry['id']} forgot {lost}")
+        if entry["type"] == "branch_summary" and is_written:
             before = visible_tags(transcript.branch_to(left)) - ledger.refused_tags()
             missing = sorted(before - visible_tags(transcript.branch_to(entry["id"])))
             where = f"branch summary {entry['id']} in {transcript.path}"
