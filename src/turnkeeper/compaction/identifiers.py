@@ -46,10 +46,8 @@ _GAP = lazy_pattern(r"\s")
 def find_identifiers(text: str) -> list[str]:
     """Those of `text`, in order, with repeats."""
     found = []
-    # Most of a text is short plain words, which are far quicker to drop than to match.
-    rest = " ".join(
-        [word for word in text.split() if len(word) >= _HASH_CHARS or not word.isalpha()]
-    )
+    # Most of a text is plain words, which are far quicker to drop than to match.
+    rest = " ".join([word for word in text.split() if not _is_plain(word)])
     for match in _WORD.finditer(rest):
         word = match[0]
         if match[1]:
@@ -76,6 +74,13 @@ def newest_first(previous_summary: str, messages: Sequence[Message]) -> Iterator
     for text in (previous_summary, *floods):
         for piece in _pieces_backwards(text):
             yield find_identifiers(piece)[::-1]
+
+
+def _is_plain(word: str) -> bool:
+    """Whether it is letters alone, and can be neither a hash nor a random key."""
+    return word.isalpha() and (
+        len(word) < _HASH_CHARS or (word.isascii() and word.islower() and max(word) > "f")
+    )
 
 
 def _is_identifier(word: str) -> bool:
