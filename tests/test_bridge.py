@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
@@ -35,7 +36,10 @@ from turnkeeper import (
     cron,
     events,
 )
+from turnkeeper.bridge.loop import open_loop
+from turnkeeper.bridge.runs import Watch
 from turnkeeper.disk import Disk
+from turnkeeper.runtime.services.run_feed import RunFeed
 from turnkeeper.testing import ScriptedModel, call
 
 PATIENCE_SECONDS = 30
@@ -301,45 +305,40 @@ class Words:
         return Completion((Text(text),))
 
 
-def readers_of(run):
-    """How many tasks on the trio loop wait for the run's text."""
-    for _ in range(3):  # A call that was started or cancelled before takes its steps meanwhile.
-        count = run._loop.call(lambda: len(run._target._feed.changed))
-    return count
+def waiters_for(run):
+    feed = run._target._feed
+    return len(feed.changed) + len(feed.watchers | run._loop.watchers)
 
 
 @on_asyncio
-async def test_a_stream_that_asyncio_abandons_leaves_no_task(opening):
-    async def read(run, began):
-        async for _ in run.stream():
-            began.set()
-
+async def test_a_wait_that_asyncio_abandons_leaves_nothing_behind(opening):
     async with opening(models=[model := Words()]) as runtime:
         run = await runtime.session().send("count")
-        async for _ in run.stream():
-            assert readers_of(run) == 1
-            break
-        assert readers_of(run) == 0
-
-        async with asyncio.TaskGroup() as group:
-            reader = group.create_task(read(run, began := asyncio.Event()))
-            await began.wait()
-            reader.cancel()
-        del reader  # It keeps the traceback of its cancellation, and that keeps the stream.
+        pieces = run.stream()
+        assert await anext(pieces) == "One"
+        assert waiters_for(run) == 0
+        waits = [asyncio.ensure_future(each) for each in (anext(pieces), run.reply())]
         await asyncio.sleep(0)
-        assert readers_of(run) == 0
+        assert waiters_for(run) == 2
+        for wait in waits:
+            wait.cancel()
+        await asyncio.wait(waits)
+        assert waiters_for(run) == 0
 
-        model.words.put_nowait("")
-        assert (await run.reply()).text == "One"
+        for word in (" two", ""):
+            model.words.put_nowait(word)
+        assert (await run.reply()).text == "One two"
+        assert [piece async for piece in pieces] == [" two"]
 
 
-def test_a_stream_that_a_thread_abandons_leaves_no_task(opening):
-    with opening(models=[Words()], drain_seconds=0) as runtime:
-        run = runtime.session().send("count")
-        for _ in run.stream():
-            assert readers_of(run) == 1
-            break
-        assert readers_of(run) == 0
+def test_a_wait_for_a_run_that_nothing_ends_is_over_when_the_loop_stops():
+    feed = RunFeed("agent:main:main", "forgotten")
+    with ThreadPoolExecutor() as pool:
+        with open_loop("open_runtime") as loop:
+            waiter = pool.submit(Watch(loop, feed, feed.has_ended).wait_blocking)
+            while not feed.watchers:
+                time.sleep(0.001)
+        assert isinstance(waiter.exception(), UnavailableError)
 
 
 @on_asyncio

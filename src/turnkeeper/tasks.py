@@ -110,6 +110,10 @@ class Answer(Generic[T]):
 
     async def wait(self) -> T:
         await self._given.wait()
+        return self.result()
+
+    def result(self) -> T:
+        """Return the value or raise the error, which must have been given."""
         if self._error is not None:
             raise self._error
         return self._value

@@ -1,7 +1,8 @@
 """What a program holds in place of an object that lives on the trio loop.
 
 - An object lives on the loop if it has an async method. Any other value is returned as it is.
-- A handle runs each method and `with` block of its object on the loop, and wraps the results.
+- A handle runs each method and `with` block of its object on the loop, and wraps the results. Only
+  the waits for a run's text and end stay in the caller's thread: see `bridge.runs`.
 - An item that an iterator has fetched is kept until it is read, even if its reader was cancelled.
 """
 
@@ -23,11 +24,17 @@ from typing import Any, Literal, Self
 
 from turnkeeper.bridge.blocks import Block
 from turnkeeper.bridge.loop import Loop
-from turnkeeper.bridge.pieces import AsyncPieces, BlockingPieces
-from turnkeeper.runtime.handles.run import Pieces
+from turnkeeper.bridge.runs import AsyncPieces, BlockingPieces, Watch
+from turnkeeper.runtime.handles.run import Pieces, Run
 
 _IN_PLACE = frozenset({"session", "route", "deliveries", "stream", "outcome_nowait"})
 """Methods that use nothing the loop changes. They run in the caller's thread, and never wait."""
+_Read = Callable[[Run], Any]
+_AT_THE_END: dict[Callable[..., Any], _Read] = {
+    Run.outcome: lambda run: run._feed.ended.result(),
+    Run.reply: Run._reply,
+}
+"""Methods that only wait for a run's end, and how the caller's own thread then gets the result."""
 
 
 class Handle(ABC):
@@ -84,6 +91,14 @@ class Handle(ABC):
     def _passed_over(name: str) -> Callable[..., Any]:
         """The program's form of the async method `name`."""
 
+    @staticmethod
+    @abstractmethod
+    def _at_the_end(read: _Read) -> Callable[..., Any]:
+        """The program's form of a method that waits for its run's end, and returns `read(run)`."""
+
+    def _end(self) -> Watch:
+        return Watch(self._loop, feed := self._target._feed, feed.has_ended)
+
     @abstractmethod
     def _inside(self, block: Block) -> Any:
         """The program's form of an `async with` block."""
@@ -117,6 +132,14 @@ class AsyncHandle(Handle):
 
         return method
 
+    @staticmethod
+    def _at_the_end(read: _Read) -> Callable[..., Any]:
+        async def method(self: Handle) -> Any:
+            await self._end().wait()
+            return read(self._target)
+
+        return method
+
     @asynccontextmanager
     async def _inside(self, block: Block) -> AsyncIterator[Any]:
         async with block.awaiting() as value:
@@ -144,6 +167,14 @@ class BlockingHandle(Handle):
     def _passed_over(name: str) -> Callable[..., Any]:
         def method(self: Handle, /, *args: Any, **kwargs: Any) -> Any:
             return self._held(self._loop.run_blocking(self._job(name, args, kwargs)))
+
+        return method
+
+    @staticmethod
+    def _at_the_end(read: _Read) -> Callable[..., Any]:
+        def method(self: Handle) -> Any:
+            self._end().wait_blocking()
+            return read(self._target)
 
         return method
 
@@ -187,6 +218,8 @@ def _stand_in(kind: type[Handle], name: str, function: Callable[..., Any]) -> Ca
         job = self._job(name, args, kwargs)
         return self._held(job() if name in _IN_PLACE else self._loop.call(job))
 
+    if read := _AT_THE_END.get(function):
+        return wraps(function)(kind._at_the_end(read))
     is_async = inspect.iscoroutinefunction(function)
     return wraps(function)(kind._passed_over(name) if is_async else plain)
 

@@ -43,6 +43,9 @@ class Loop:
         self.name, self._pid = name, os.getpid()
         self._waiting: deque[PendingCall] = deque()
         self._failure: BaseException | None = None
+        self.has_stopped = False
+        self.watchers: set[Callable[[], None]] = set()
+        """Each is called when the loop stops."""
 
     @property
     def is_inherited(self) -> bool:
@@ -52,9 +55,14 @@ class Loop:
     async def serve(self, *, task_status: trio.TaskStatus[None]) -> None:
         self._token, self._thread = trio.lowlevel.current_trio_token(), get_ident()
         share_wakes()
-        async with trio.open_nursery() as self._nursery:
-            task_status.started()
-            await trio.sleep_forever()
+        try:
+            async with trio.open_nursery() as self._nursery:
+                task_status.started()
+                await trio.sleep_forever()
+        finally:
+            self.has_stopped = True
+            for watcher in self.watchers.copy():
+                watcher()
 
     def check_caller(self) -> None:
         """Raise if the loop could never answer whoever calls this."""
@@ -80,6 +88,10 @@ class Loop:
         """End every call, now and from now on, with an `UnavailableError`."""
         self._failure = self._failure or failure
         self.soon(self._nursery.cancel_scope.cancel)
+
+    def stopped_error(self) -> UnavailableError:
+        why = f"was stopped by an error. {self._failure}" if self._failure else "has ended."
+        return UnavailableError(f"The block of {self.name}() {why}")
 
     def soon(self, function: Callable[[], object]) -> None:
         if not self.is_inherited:
@@ -136,8 +148,7 @@ class Loop:
                 self._refuse(call)
 
     def _refuse(self, call: PendingCall) -> None:
-        why = f"was stopped by an error. {self._failure}" if self._failure else "has ended."
-        call.future.set_exception(UnavailableError(f"The block of {self.name}() {why}"))
+        call.future.set_exception(self.stopped_error())
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Waking the program's asyncio loop from the trio loop.
+"""Waking the program's asyncio loop, or its threads, from the trio loop.
 
 - A wake-up is a system call, and hands the interpreter to the other thread. So all that one pass of
   the trio loop asks for shares one, which is made when that loop next looks for I/O.
@@ -21,10 +21,14 @@ _Functions = list[Callable[[], object]]
 class _Wakes(trio.abc.Instrument):
     def __init__(self) -> None:
         self.due: dict[asyncio.AbstractEventLoop, _Functions] = {}
+        self.due_here: _Functions = []
 
     def before_io_wait(self, timeout: float) -> None:
         while self.due:
             _wake(*self.due.popitem())
+        if self.due_here:
+            _call_all(self.due_here)
+            self.due_here.clear()
 
     def after_run(self) -> None:
         self.before_io_wait(0)
@@ -52,16 +56,25 @@ def call_on(program: asyncio.AbstractEventLoop, function: Callable[[], object]) 
         _wake(program, [function])
 
 
+def call_after_this_pass(function: Callable[[], object]) -> None:
+    """Call `function`, which wakes a thread, once the trio loop's tasks have had their step."""
+    if wakes := _this_thread.wakes:
+        wakes.due_here.append(function)
+    else:
+        function()
+
+
 async def finished(future: Future[Any]) -> None:
     """Wait on asyncio for a future. Cancelling the wait leaves the future alone."""
     program = asyncio.get_running_loop()
     done = program.create_future()
-    future.add_done_callback(lambda _: call_on(program, partial(_set, done)))
+    future.add_done_callback(lambda _: call_on(program, partial(set_done, done)))
     await done
 
 
-def _set(done: asyncio.Future[None]) -> None:
-    if not done.cancelled():
+def set_done(done: asyncio.Future[None]) -> None:
+    """End the wait for `done`, unless it has ended already."""
+    if not done.done():
         done.set_result(None)
 
 

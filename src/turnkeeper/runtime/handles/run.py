@@ -96,7 +96,12 @@ class Run:
             RunFailedError: The run ended with an error, whose `kind` names the cause.
             UnavailableError: The runtime stopped first.
         """
-        outcome = await self.outcome()
+        await self.outcome()
+        return self._reply()
+
+    def _reply(self) -> Reply:
+        """Of a run that has ended."""
+        outcome = self._feed.ended.result()
         if outcome.status == "aborted":
             raise RunAbortedError
         if outcome.status == "error":
@@ -143,14 +148,27 @@ class Pieces(AsyncIterator[str]):
     """What `Run.stream` returns. No piece is empty."""
 
     def __init__(self, run: Run, feed: RunFeed) -> None:
-        self._run, self._feed = run, feed
+        self._run, self.feed = run, feed
         self._told = ""
 
     async def __anext__(self) -> str:
-        while not self._feed.ended.given and self._told.startswith(self._feed.text):
-            await self._feed.changed.park()
-        text = (await self._run.reply()).text if self._feed.ended.given else self._feed.text
-        if not text or text == self._told:
+        while not self.has_news():
+            await self.feed.changed.park()
+        if self.feed.has_ended():
+            await self._run.outcome()
+        if (piece := self.take()) is None:
             raise StopAsyncIteration
+        return piece or await anext(self)
+
+    def has_news(self) -> bool:
+        return self.feed.has_ended() or not self._told.startswith(self.feed.text)
+
+    def take(self) -> str | None:
+        """The next piece; `""` if there is none yet, and `None` at the end. Raises as `reply`."""
+        if self.feed.has_ended():
+            if (text := self._run._reply().text) in ("", self._told):
+                return None
+        elif self._told.startswith(text := self.feed.text):
+            return ""
         told, self._told = self._told, text
-        return continuation(told, text) or await anext(self)
+        return continuation(told, text)

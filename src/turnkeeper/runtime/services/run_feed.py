@@ -1,5 +1,7 @@
 """What those who wait for a run can see of it."""
 
+from collections.abc import Callable
+
 import trio
 
 from turnkeeper.runs.record import Outcome, Request
@@ -19,15 +21,19 @@ class RunFeed:
         self.ended: Answer[Outcome] = Answer()
         self.changed = trio.lowlevel.ParkingLot()
         """Woken by each of the methods below."""
+        self.watchers: set[Callable[[], None]] = set()
+        """Called by them too, for those who wait in other threads. Any thread may add one."""
+
+    def has_ended(self) -> bool:
+        return self.ended.given
 
     def show(self, text: str) -> None:
         self.text = text
-        if self.changed:  # This is called for every chunk, and mostly nobody waits.
-            self.changed.unpark_all()
+        self._tell()
 
     def show_parked(self, parked: RunParked | None) -> None:
         self.parked = parked
-        self.changed.unpark_all()
+        self._tell()
 
     def end(self, outcome: Outcome | Exception) -> None:
         """An exception means that the outcome will not be known here. The first end stands."""
@@ -37,3 +43,9 @@ class RunFeed:
         else:
             self.ended.fail(outcome)
         self.show_parked(None)
+
+    def _tell(self) -> None:
+        if self.changed:
+            self.changed.unpark_all()
+        for watcher in self.watchers.copy() if self.watchers else ():
+            watcher()
