@@ -1,3 +1,4 @@
+import gc
 import inspect
 import os
 from pathlib import Path
@@ -5,7 +6,10 @@ from pathlib import Path
 import pytest
 import trio.testing
 
+from turnkeeper.disk import Disk
+
 SHARED = Path(__file__).parents[2] / "shared"
+STORAGE_TESTS = Path(__file__).parent / "storage"
 
 # Tests start many processes, each of which would otherwise compile all that it imports.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -47,6 +51,10 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item not in others]
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk every module and test that was imported.
+
+
 def pytest_itemcollected(item):
     if "world" in item.fixturenames and inspect.iscoroutinefunction(item.function):
         item.add_marker(pytest.mark.trio(run=_run_on_mock_time))
@@ -62,6 +70,26 @@ def clean_environment(monkeypatch, tmp_path):
         ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("OPENCLAW_STATE_DIR", str(tmp_path / "default-state"))
+
+
+@pytest.fixture(autouse=True)
+def no_syncs(request, monkeypatch):
+    """Only the storage's own tests, and the processes that tests start, wait for real syncs.
+
+    A sync shows only after a power cut, and those are simulated. On a busy disk, syncs would be a
+    third of the tests' time.
+    """
+    connect = Disk.connect
+
+    def connect_without_syncs(disk, path, *, read_only=False):
+        database = connect(disk, path, read_only=read_only)
+        if not read_only:
+            database.execute("PRAGMA synchronous=OFF")
+        return database
+
+    if not request.path.is_relative_to(STORAGE_TESTS):
+        monkeypatch.setattr(Disk, "_sync", lambda disk, fd: None)
+        monkeypatch.setattr(Disk, "connect", connect_without_syncs)
 
 
 @pytest.fixture

@@ -21,8 +21,9 @@ CONFIG = {
 
 
 async def test_a_client_that_is_cut_a_hundred_times_ends_with_exactly_the_transcript(
-    tmp_path, nursery
+    tmp_path, nursery, monkeypatch
 ):
+    monkeypatch.setattr("turnkeeper.client.backoff.FIRST_WAIT_SECONDS", 0.005)
     rng, upstream, cuts, restart = random.Random(1), {}, [], trio.Semaphore(0)
 
     async def serve():
