@@ -3,8 +3,8 @@
     python3 tools/readme_check.py [SKIPPED]
 
 The commands and the program are read from README.md itself. They get no API key, and no package
-but those that they ask for. SKIPPED, if given, gets the names of the test files in which
-something was skipped there, so that the caller can run them where everything is installed.
+but those that they ask for. SKIPPED, if given, gets the ids of the tests that were
+skipped there, so that the caller can run them where everything is installed.
 """
 
 import json
@@ -74,11 +74,17 @@ def first(pattern: str, readme: str) -> str:
 
 
 def check_tests(user: NewUser, command: str) -> set[str]:
-    """Returns the files in which something was skipped."""
+    """Returns the ids of the tests that were skipped, without their parameters."""
     report = user.home / "tests.xml"
     user.run(command, PYTEST_ADDOPTS=f"-q --junitxml={report} -o junit_family=legacy")
     cases = ElementTree.parse(report).iterfind(".//testcase[skipped]")
-    return {case.attrib["file"] for case in cases}
+    return {id_of(case) for case in cases}
+
+
+def id_of(case: ElementTree.Element) -> str:
+    """A file that was skipped whole has no class name."""
+    file, name = case.attrib["file"], case.attrib["name"].partition("[")[0]
+    return f"{file}::{name}" if case.attrib["classname"] else file
 
 
 def require_answer(word: str, answers: Iterable[str], problem: str) -> None:
@@ -114,7 +120,7 @@ def main() -> None:
         check_chat(user, chat)
         check_program(user, readme)
     if len(sys.argv) > 1:
-        Path(sys.argv[1]).write_text("".join(f"{path}\n" for path in sorted(skipped)))
+        Path(sys.argv[1]).write_text("".join(f"{test}\n" for test in sorted(skipped)))
 
 
 if __name__ == "__main__":
