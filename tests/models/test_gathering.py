@@ -20,7 +20,13 @@ from turnkeeper.models.dialects.dialect import Dialect
 from turnkeeper.models.gathering import gather_seconds
 from turnkeeper.models.transport.channel import TlsChannel
 from turnkeeper.models.transport.exchange import connection_failure
-from turnkeeper.models.transport.poller import ROUND_SECONDS, TICK_SECONDS, Poller
+from turnkeeper.models.transport.poller import (
+    CROWD,
+    ROUND_SECONDS,
+    STEADY_TICKS,
+    TICK_SECONDS,
+    Poller,
+)
 
 HEAD = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
 ENDING = sse(choices=[{"delta": {}, "finish_reason": "stop"}]) + b"data: [DONE]\n\n"
@@ -250,6 +256,43 @@ async def test_a_crowds_pieces_are_spread_over_ticks_and_none_is_passed_over(
     assert len(by_stream) == 100
     assert min(by_stream.values()) > max(by_stream.values()) / 2
     assert max(by_tick.values()) <= 25
+
+
+@pytest.mark.parametrize("others", [0, CROWD])
+async def test_in_a_crowd_a_steady_reply_is_read_only_for_a_piece_or_once_it_stops(
+    autojump_clock, others
+):
+    poller, unread, pieces, reads = Poller(), bytearray(), [], []
+
+    def receive():
+        reads.append(trio.current_time())
+        unread.extend(ours.recv(1000))
+        return unread.endswith(b".")
+
+    def pass_on():
+        pieces.append(bytes(unread))
+        unread.clear()
+        return 0.15
+
+    async def write():
+        for byte in b"a" * 99 + b".":
+            await trio.sleep(0.01)
+            theirs.send(bytes([byte]))
+
+    with ExitStack() as sockets:
+        (ours, theirs), *idle = (
+            list(map(sockets.enter_context, socket.socketpair())) for _ in range(1 + others)
+        )
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(write)
+            for silent, _ in idle:
+                nursery.start_soon(poller.poll, silent.fileno(), bool, int, 60)
+            await poller.poll(ours.fileno(), receive, pass_on, 0.15)
+            nursery.cancel_scope.cancel()
+    assert b"".join(pieces) + unread == b"a" * 99 + b"."
+    assert all(len(piece) >= 15 for piece in pieces)
+    assert reads[-1] - 1 <= (2 if others else 1) * TICK_SECONDS
+    assert len(reads) <= STEADY_TICKS + len(pieces) + 1 if others else len(reads) > 60
 
 
 async def test_a_reader_keeps_its_context_and_its_error_while_another_task_reads(

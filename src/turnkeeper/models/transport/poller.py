@@ -6,30 +6,46 @@ Invariants:
   works for all. So the poller has no task of its own, and costs nothing while no reply flows.
 - A tick asks once which sockets have something, reads those, and then passes on the pieces that
   are due. A waiter leaves at the tick that finds its reply ended, silent, or in need of its task.
+- A reply is *steady* while every tick finds more of it. In a crowd, such a reply is read only when
+  a piece is due, or when a tick finds no more: it has not ended before that.
 - The times of long waits are rounded up to the end of a round of ticks, so that pieces share sends
   and crossings to other threads. But one tick passes on only a share of a crowd's pieces, oldest
   first, because a reply that has ended waits until the tick is over.
 - A leader that leaves, for whatever reason, hands over to the newest waiter.
 """
 
+import fcntl
 import math
 import select
+from array import array
 from collections.abc import Callable
 from operator import attrgetter
+from termios import FIONREAD
 
 import trio
 
 TICK_SECONDS = 0.014
-"""How late the end of a reply may be noticed."""
+"""How late the end of a reply may be noticed; twice this for a steady reply in a crowd."""
 ROUND_SECONDS = 4 * TICK_SECONDS
 _TICK_SECONDS_PER_WAITER = 0.00005
 """Past some 300 replies the tick grows, so that reading never takes over a tenth of the core."""
 _PIECES_PER_TICK = 24
 _SHARE_PER_TICK = 1 / 8
+CROWD = 16
+STEADY_TICKS = 4
 
 
 class _Waiter:
-    __slots__ = ("due_at", "fd", "pass_on", "receive", "woken")
+    __slots__ = (
+        "due_at",
+        "fd",
+        "pass_on",
+        "receive",
+        "seen_at",
+        "steady_from",
+        "unread_bytes",
+        "woken",
+    )
 
     def __init__(
         self, fd: int, receive: Callable[[], bool], pass_on: Callable[[], float], due_at: float
@@ -37,6 +53,26 @@ class _Waiter:
         self.fd, self.receive, self.pass_on, self.due_at = fd, receive, pass_on, due_at
         self.woken = trio.Event()
         """Is set when the waiter may leave, or must lead."""
+        self.seen_at = self.steady_from = -1
+        """The last tick that found more, and the one from which the reply counts as steady."""
+        self.unread_bytes = 0
+        """What the last tick left in the socket."""
+
+    def is_steady(self, tick: int, count: "array[int]") -> bool:
+        """Call this at each tick that finds the socket readable. `count` is scratch space."""
+        if self.seen_at != tick - 1:
+            self.steady_from = tick + STEADY_TICKS
+        if tick >= self.steady_from:
+            fcntl.ioctl(self.fd, FIONREAD, count)
+            if count[0] == self.unread_bytes:
+                return False
+            self.unread_bytes = count[0]
+        self.seen_at = tick
+        return tick >= self.steady_from
+
+    def read(self) -> bool:
+        self.unread_bytes = 0
+        return self.receive()
 
 
 class Poller:
@@ -46,6 +82,7 @@ class Poller:
         self._waiters: dict[int, _Waiter] = {}
         self._sockets = select.poll()
         self._leader: _Waiter | None = None
+        self._ticks = 0
 
     async def poll(
         self, fd: int, receive: Callable[[], bool], pass_on: Callable[[], float], seconds: float
@@ -80,13 +117,17 @@ class Poller:
 
     def _tick(self) -> None:
         waiters, now = self._waiters, trio.current_time()
+        self._ticks += 1
+        is_crowd, count = len(waiters) > CROWD, array("i", [0])
         for fd, _ in self._sockets.poll(0):
-            if waiters[fd].receive():
-                self._let_go(waiters[fd])
+            waiter = waiters[fd]
+            if not (is_crowd and waiter.is_steady(self._ticks, count)) and waiter.read():
+                self._let_go(waiter)
         due = [waiter for waiter in waiters.values() if waiter.due_at <= now]
         due.sort(key=attrgetter("due_at"))
         for waiter in due[: max(_PIECES_PER_TICK, int(len(waiters) * _SHARE_PER_TICK))]:
-            if seconds := waiter.pass_on():
+            must_leave = waiter.unread_bytes and waiter.read()
+            if not must_leave and (seconds := waiter.pass_on()):
                 waiter.due_at = _due_at(now, seconds)
             else:
                 self._let_go(waiter)
