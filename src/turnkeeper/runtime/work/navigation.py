@@ -22,7 +22,6 @@ from turnkeeper.transcript.messages import UserMessage
 QUOTED_TOKENS = 1000
 """A branch this short is its own best summary."""
 ATTEMPTS = 3
-EARLIER = "What came before all the messages above:"
 
 
 async def navigate(port: TurnPort, work: Navigate) -> Outcome:
@@ -51,7 +50,7 @@ async def _entry_that_moves(session: SessionView, entry_id: str, work: Navigate)
     if summary is True:
         summary = await _summarise(session, _left_behind(current, target))
     elif earlier := await _summary_before_copies(session, target):
-        summary = f"{summary or ''}\n\n{EARLIER} {earlier}".lstrip()
+        summary = f"{summary or ''}\n\nWhat came before all the messages above: {earlier}".lstrip()
     if not (summary or has_unanswered_calls(target)):
         return Entry("leaf", entry_id, target_id=target_id)
     from_id = current.leaf_id or target_id

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from turnkeeper.runtime.work.navigation import EARLIER
 from turnkeeper.testing.chaos.checker.erasure import check_erased
 from turnkeeper.testing.chaos.checker.ledger import (
     CALLERS_SUMMARY,
@@ -151,7 +150,7 @@ def _check_branch_summaries(ledger: Ledger, verdict: Verdict, transcript: Transc
     summarised = {tag for tag in tags_in(copied_summary.lower()) if tag[0] in "mrf"}
     for entry, left, _ in transcript.moves:
         is_move = entry["type"] in ("leaf", "branch_summary") and transcript.wrote(entry["id"])
-        of_branch = entry.get("summary", "").partition(EARLIER)[0].strip()
+        of_branch = entry.get("summary", "").partition("What came before all")[0].strip()
         is_written = of_branch not in ("", CALLERS_SUMMARY)
         target = entry.get("targetId", entry.get("parentId"))
         if is_move and not is_written and any(copy["id"] == target for copy in copies):
