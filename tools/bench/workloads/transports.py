@@ -50,18 +50,17 @@ async def http(trial: Trial) -> None:
 
 
 class Users:
-    """Each turn has a connection to itself, as each user would, and leaves it open for the next."""
+    """Each session has a WebSocket to itself, as each user would. HTTP connections are reused."""
 
     def __init__(self, trial: Trial, connections: ExitStack) -> None:
         self._trial, self._connections = trial, connections
-        self._sockets: list[Client] = []
+        self._sockets: dict[str, Client] = {}
         self._streams: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
 
     async def over_websocket(self, session: str, script: Script) -> float:
-        client = self._sockets.pop() if self._sockets else await self._trial.connect(scoped=True)
-        seconds = await client.turn(session, script)
-        self._sockets.append(client)
-        return seconds
+        if session not in self._sockets:
+            self._sockets[session] = await self._trial.connect(scoped=True)
+        return await self._sockets[session].turn(session, script)
 
     async def over_ai_sdk(self, session: str, script: Script) -> float:
         parts = [{"type": "text", "text": script.message}]
