@@ -95,3 +95,13 @@ async def test_running_out_of_descriptors_only_delays_connections(tmp_path, capl
                 resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         async with await trio.open_tcp_stream("127.0.0.1", gateway.port) as stream:
             assert (await (await attach(stream, runtime.config)).turn("hi"))["state"] == "final"
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux has the option")
+def test_the_kernel_drops_a_client_that_acknowledges_nothing_for_a_minute():
+    with (
+        listen(GatewayConfig(), port=0) as listener,
+        socket.create_connection(listener.getsockname()),
+        listener.accept()[0] as accepted,
+    ):
+        assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == 60_000

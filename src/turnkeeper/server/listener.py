@@ -9,6 +9,8 @@ from turnkeeper.errors import ConfigError
 LOOPBACK, EVERY_INTERFACE = "127.0.0.1", "0.0.0.0"
 
 _BACKLOG = 4096
+_UNACKNOWLEDGED_MS = 60_000
+"""A client that vanished keeps its deliveries from other nodes. TCP alone would wait 15 minutes."""
 
 
 def listen(
@@ -21,7 +23,7 @@ def listen(
         raise ConfigError('To bind to "custom", set gateway.customBindHost.')
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host.strip("[]"), port), family=family, backlog=_BACKLOG)
+        listener = socket.create_server((host.strip("[]"), port), family=family, backlog=_BACKLOG)
     except (OSError, OverflowError, TypeError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             raise ConfigError(
@@ -29,6 +31,9 @@ def listen(
                 "or choose another port."
             ) from None
         raise ConfigError(f"Cannot listen on port {port} of {host}: {error}") from None
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux. Accepted sockets inherit it.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
+    return listener
 
 
 def url_of(listener: socket.socket) -> str:
