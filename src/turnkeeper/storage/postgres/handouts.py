@@ -32,9 +32,6 @@ DROPPED_SECONDS = 5
 """A program may still be at work on the last item of a reader that it no longer refers to."""
 
 _HOLDER_IS_ALIVE = "EXISTS (SELECT FROM nodes WHERE nodes.id = taken_by AND expires_at > now())"
-# It waits for no lock, so it cannot deadlock with a commit that changes several of the rows.
-_FREE = """UPDATE {table} SET taken_by = NULL
-WHERE number IN (SELECT number FROM {table} WHERE {which} FOR UPDATE SKIP LOCKED)"""
 
 
 class Holding:
@@ -81,13 +78,14 @@ class Handouts:
                     holding.free_at = min(holding.free_at, now + DROPPED_SECONDS)
                 if holding.free_at <= now:
                     with suppress(TurnkeeperError):  # The next sweep tries again.
-                        await self._free(holding)
+                        await self._forget(holding)
 
-    async def _free(self, gone: Holding) -> None:
+    async def _forget(self, gone: Holding) -> None:
         async with self._freeing:
             others = (h for h in self._readers if h is not gone and h.table == gone.table)
             numbers = sorted(gone.numbers.difference(*(other.numbers for other in others)))
-            free = partial(_free_own, gone.table, self.database.node_id, numbers)
+            which = "taken_by = ? AND number = ANY(?::bigint[])"
+            free = partial(_free, gone.table, which, (self.database.node_id, numbers))
             if not numbers or await self.database.transact(free):
                 del self._readers[gone]
 
@@ -113,11 +111,16 @@ class NodeReader(Generic[T]):
         self._holding.free_at = -math.inf
 
     async def _find_candidates(self) -> None:
-        node, holding = self._database.node_id, self._holding
-        look = partial(_on_offer, self._backlog, node, self._handouts.lease.may_inherit)
-        on_offer = await self._database.run(partial(look, self._backlog.values()))
-        holding.handed_out &= {number for number, holder in on_offer if holder == node}
-        self._candidates += (number for number, _ in on_offer if number not in holding.handed_out)
+        backlog, holding, node = self._backlog, self._holding, self._database.node_id
+        values, may_inherit = backlog.values(), self._handouts.lease.may_inherit
+        on_offer = await self._database.run(partial(_on_offer, backlog, node, values, may_inherit))
+        if any(holder not in (None, node) for holder in on_offer.values()):
+            # All at once, so that a node that comes back to life does not have a part of a chat.
+            of_the_dead = f"{backlog.condition} AND taken_by <> ? AND NOT {_HOLDER_IS_ALIVE}"
+            free = partial(_free, backlog.table, of_the_dead, (*values, node))
+            await self._database.transact(free)
+        holding.handed_out = {n for n in holding.handed_out if on_offer.get(n) == node}
+        self._candidates += (number for number in on_offer if number not in holding.handed_out)
 
     async def _take_a_candidate(self) -> T | None:
         backlog, holding = self._backlog, self._holding
@@ -139,30 +142,30 @@ class NodeReader(Generic[T]):
 
 
 def _on_offer(
-    backlog: Backlog[Any], node: str, may_inherit: bool, values: Sequence[object], sql: Sql
-) -> list[tuple[int, str | None]]:
-    """The number and holder of this node's items, and of those whose chat no other node has.
+    backlog: Backlog[Any], node: str, values: Sequence[object], may_inherit: bool, sql: Sql
+) -> dict[int, str | None]:
+    """This node's items, and those whose chat no other living node has: the holder by number.
 
-    Items of dead nodes are freed on the way, all together, so that a node that comes back to life
-    does not have a part of a chat.
+    The chats are not compared in SQL. After a burst the planner takes the table for empty, and
+    would join it to itself in quadratic time.
     """
-    table, condition, chat = backlog.table, backlog.condition, backlog.ordered_by
-    statement = f"""SELECT number, taken_by FROM {table} AS item WHERE {condition} AND NOT EXISTS (
-        SELECT FROM {table} WHERE {chat} = item.{chat} AND {condition}
-        AND taken_by <> ? AND coalesce(item.taken_by, '') <> ? AND (? OR {_HOLDER_IS_ALIVE})
-    ) ORDER BY number"""
-    found = sql.execute(statement, (*values, *values, node, node, not may_inherit)).fetchall()
-    if any(holder not in (None, node) for _, holder in found):
-        of_the_dead = f"{condition} AND taken_by <> ? AND NOT {_HOLDER_IS_ALIVE}"
-        sql.execute(_FREE.format(table=table, which=of_the_dead), (*values, node))
-    return found
+    statement = f"""SELECT number, {backlog.ordered_by}, taken_by,
+    CASE WHEN taken_by <> ? THEN ? OR {_HOLDER_IS_ALIVE} END
+    FROM {backlog.table} WHERE {backlog.condition} ORDER BY number"""
+    rows = sql.execute(statement, (node, not may_inherit, *values)).fetchall()
+    busy = {chat for _, chat, _, is_elsewhere in rows if is_elsewhere}
+    return {n: holder for n, chat, holder, _ in rows if holder == node or chat not in busy}
 
 
-def _free_own(table: str, node: str, numbers: list[int], sql: Sql) -> bool:
-    """Returns whether all of these items are now free of this node."""
-    which = "taken_by = ? AND number = ANY(?::bigint[])"
-    sql.execute(_FREE.format(table=table, which=which), (node, numbers))
-    return not sql.execute(f"SELECT 1 FROM {table} WHERE {which}", (node, numbers)).fetchall()
+def _free(table: str, which: str, values: Sequence[object], sql: Sql) -> bool:
+    """Free the items that meet the condition `which`. Returns `False` if some are left.
+
+    It passes over locked rows, so it cannot deadlock with a commit that changes several of them.
+    """
+    select = f"SELECT number FROM {table} WHERE {which}"
+    numbers = [n for (n,) in sql.execute(f"{select} FOR UPDATE SKIP LOCKED", values).fetchall()]
+    sql.execute(f"UPDATE {table} SET taken_by = NULL WHERE number = ANY(?::bigint[])", (numbers,))
+    return not sql.execute(select, values).fetchall()
 
 
 def _take(backlog: Backlog[Any], node: str, number: int, values: Sequence[object], sql: Sql) -> Any:

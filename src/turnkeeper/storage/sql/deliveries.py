@@ -133,9 +133,10 @@ class Outbox:
         filters = (channel and storable(channel.strip().lower()), account and storable(account))
         return Backlog(
             table="deliveries",
-            condition="""created_at >= ?
+            # The sum keeps a planner from choosing the index on `created_at`, which all rows pass.
+            condition=f"""created_at + {KEPT_MS} >= ?
             AND channel = coalesce(?, channel) AND account = coalesce(?, account)""",
-            values=lambda: (self._clock.now_ms() - KEPT_MS, *filters),
+            values=lambda: (self._clock.now_ms(), *filters),
             columns="delivery",
             item_of=_DELIVERY.decode,
             ordered_by="chat",
