@@ -27,6 +27,6 @@ async def test_a_reminder_is_retried_once_and_stored_in_its_chat_once(cluster, a
         await trio.sleep(60)
         for node in nodes:
             assert [text for _, text in await delivered(node)] == ["re: Hello", "Tablets!"]
-        await trio.sleep(2)
+            await trio.sleep(10)  # Its reader is dropped, so the next node gets the same.
         assert await texts(chats[1]) == ["Hello", "re: Hello", "Tablets!"]
         assert [run.status for run in await logged(nodes[0].cron)] == ["ok"]

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import cycle
 from pathlib import Path
 
 import httpx2
@@ -21,10 +22,20 @@ from tests.mock_provider import MockProvider, Say
 pytestmark = pytest.mark.postgres
 
 APP = """
+import asyncio
 import os
 from contextlib import asynccontextmanager
 from fastapi import FastAPI
 import turnkeeper
+
+async def adapt(deliveries):
+    async for delivery in deliveries:
+        hangs = delivery.text == "re: stuck" and os.path.exists("stuck")
+        with open("posted", "a") as posted:
+            posted.write(f"{os.getpid()} {delivery.text}\\n")
+        if hangs:
+            await asyncio.sleep(3600)
+        await deliveries.confirm(delivery)
 
 @asynccontextmanager
 async def lifespan(app):
@@ -32,10 +43,17 @@ async def lifespan(app):
         database=os.environ.get("DATABASE_URL"), config={"agents": {"list": [{"id": "shop"}]}}
     ) as runtime:
         app.mount("/bot", turnkeeper.asgi_app(runtime, identify=lambda scope: "ann"))
+        app.state.runtime = runtime
+        adapter = asyncio.create_task(adapt(runtime.deliveries("sms")))
         yield
+        adapter.cancel()
 
 app = FastAPI(lifespan=lifespan)
 app.get("/pid")(lambda: os.getpid())
+
+@app.post("/sms")
+async def receive(text: str):
+    await (await app.state.runtime.route(turnkeeper.Inbound("sms", "ann")).send(text)).reply()
 """
 
 
@@ -88,17 +106,28 @@ def connect_to_each_worker(stack, port):
     return clients
 
 
-def test_workers_share_chats_and_one_finishes_the_turn_of_another_that_is_killed(
+def test_workers_share_chats_and_replies_and_one_finishes_the_work_of_another_that_is_killed(
     provider, database, tmp_path
 ):
+    def posted():
+        return [line.split(" re: ") for line in (tmp_path / "posted").read_text().splitlines()]
+
+    for name in ("posted", "stuck"):
+        (tmp_path / name).touch()
     with uvicorn(tmp_path, DATABASE_URL=database) as (process, port, log), ExitStack() as stack:
         until(lambda: log.read_text().count("startup complete") == 2)
-        (pid, first), (_, second) = connect_to_each_worker(stack, port).items()
+        clients = connect_to_each_worker(stack, port)
         for _ in range(2):
-            for client in (first, second):
+            for client in clients.values():
                 stream = client.post("/bot/api/chat", json=chat_post("Hello")).text
                 assert "".join(re.findall(r'"delta":"(.*?)"', stream)) == "re: Hello"
         assert len(provider.requests) == 1
+
+        for text, client in zip(["one", "two", "stuck", "last"], cycle(clients.values())):
+            client.post("/sms", params={"text": text}).raise_for_status()
+        until(lambda: len(posted()) >= 3)
+        (tmp_path / "stuck").unlink()
+        first, (second,) = clients.pop(pid := int(posted()[2][0])), clients.values()
 
         provider.script(Say("Thinking", hold=threading.Event()), "It is done.")
         with first.stream("POST", "/bot/api/chat", json=chat_post("Slowly", "m2")) as response:
@@ -109,6 +138,8 @@ def test_workers_share_chats_and_one_finishes_the_turn_of_another_that_is_killed
         messages = second.get("/bot/api/chat/c1").json()["messages"]
         texts = [part["text"] for each in messages for part in each["parts"] if "text" in part]
         assert texts == ["Hello", "re: Hello", "Slowly", "It is done."]
+        until(lambda: len(posted()) >= 5)
+        assert [text for _, text in posted()] == ["one", "two", "stuck", "stuck", "last"]
 
         until(lambda: log.read_text().count("startup complete") == 3)
         process.terminate()
