@@ -166,12 +166,5 @@ class SimulatedDisk(Disk):
 
 async def _wait_until(deadline: float) -> None:
     """Like work in a thread, this cannot be cancelled."""
-    task = trio.lowlevel.current_task()
-
-    def wake(_: object) -> trio.lowlevel.Abort:
-        """Ends the wait without a `Cancelled`, which is slow to raise and catch."""
-        trio.lowlevel.reschedule(task)
-        return trio.lowlevel.Abort.FAILED
-
     with trio.CancelScope(deadline=deadline, shield=True):
-        await trio.lowlevel.wait_task_rescheduled(wake)
+        await trio.sleep_forever()
