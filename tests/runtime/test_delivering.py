@@ -48,3 +48,20 @@ async def test_a_failure_is_delivered_without_its_cause_and_silence_not_at_all(w
         (delivery,) = await waiting(runtime.deliveries())
     assert (delivery.status, delivery.error_kind) == ("error", "billing")
     assert "1234" not in delivery.text
+
+
+async def test_tasks_that_share_a_reader_get_each_reply_once(world):
+    found = []
+
+    async def work(reader):
+        found.extend(await waiting(reader))
+
+    async with world.open() as runtime, trio.open_nursery() as nursery:
+        for text in ("one", "two"):
+            await say(runtime.route(CHAT), text)
+        reader = runtime.deliveries()
+        for _ in range(3):
+            nursery.start_soon(work, reader)
+        await trio.sleep(1)
+        await say(runtime.route(CHAT), "three")
+    assert sorted(each.text for each in found) == ["re: one", "re: three", "re: two"]

@@ -363,3 +363,19 @@ async def test_an_adapter_hears_of_each_wait_until_it_confirms(world, shop):
         assert (await anext(notices)).id == second
     async with world.open() as runtime:
         assert (await anext(runtime.waits.notices())).id == second
+
+
+async def test_tasks_that_share_the_notices_each_get_another_wait(world, shop):
+    found = []
+
+    async def take(notices):
+        found.append((await anext(notices)).id)
+
+    async with world.open(tools=[shop.tool(approval=True)]) as runtime:
+        ids = [await ask(world, runtime.session(name)) for name in "abc"]
+        notices = runtime.waits.notices()
+        with trio.fail_after(1):
+            async with trio.open_nursery() as nursery:
+                for _ in ids:
+                    nursery.start_soon(take, notices)
+    assert sorted(found) == sorted(ids)

@@ -39,25 +39,32 @@ class BacklogReader(Protocol[T_co]):
 
 
 class SoleReader(Generic[T]):
-    """A `BacklogReader` for a store with one runtime, whose rows commit in the order of number."""
+    """A `BacklogReader` for a store with one runtime, whose rows commit in the order of number.
+
+    Several tasks may take from it at once, and each item goes to one of them.
+    """
 
     is_shared = False
 
     def __init__(self, transact: Transact, backlog: Backlog[T]) -> None:
         self._transact, self._backlog = transact, backlog
         self._after = 0
+        """The number of the last row that was read."""
         self._rows = deque[Any]()
 
     async def take(self) -> T | None:
         backlog = self._backlog
-        if not self._rows:
+        while not self._rows:
             statement = f"""SELECT number, {backlog.columns} FROM {backlog.table}
             WHERE number > ? AND {backlog.condition} ORDER BY number LIMIT {backlog.read_ahead}"""
-            self._rows += await query(self._transact, statement, self._after, *backlog.values())
-        if not self._rows:
-            return None
-        self._after, *row = self._rows.popleft()
-        return backlog.item_of(*row)
+            found = await query(self._transact, statement, self._after, *backlog.values())
+            if not (found or self._rows):
+                return None
+            for number, *row in found:
+                if number > self._after:  # Or another task has read it meanwhile.
+                    self._after = number
+                    self._rows.append(row)
+        return backlog.item_of(*self._rows.popleft())
 
     def close(self) -> None:
         pass
