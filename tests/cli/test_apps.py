@@ -22,6 +22,10 @@ async def find_order(number: str) -> str:
 
 app = turnkeeper.App(tools=[find_order], instructions="SHOP POLICY")
 """
+LEAVES_A_FILE_OPEN = """
+audit = open("audit.log", "w")
+audit.write("Opened.")
+"""
 
 
 @pytest.fixture
@@ -46,8 +50,15 @@ def test_chat_loads_an_app_from_the_current_directory(shell, folder, library):
     assert_the_tool_runs(shell, "--app", "shop:app")
 
 
+def test_a_file_that_an_app_leaves_open_is_written_as_the_command_ends(shell, folder):
+    (folder / "shop.py").write_text(SHOP.format(library="trio") + LEAVES_A_FILE_OPEN)
+    words = ["chat", "--app=shop:app", "-m", "Hi", f"--state-dir={shell.state}"]
+    subprocess.run([sys.executable, "-m", "turnkeeper", *words], check=True, capture_output=True)
+    assert (folder / "audit.log").read_text() == "Opened."
+
+
 def test_the_gateway_serves_an_app(shell, folder):
-    (folder / "shop.py").write_text(SHOP.format(library="asyncio"))
+    (folder / "shop.py").write_text(SHOP.format(library="asyncio") + LEAVES_A_FILE_OPEN)
     words = ["gateway", "--port=0", "--app=shop:app", f"--state-dir={shell.state}"]
     command = [sys.executable, "-P", "-m", "turnkeeper", *words]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as gateway:
@@ -58,6 +69,7 @@ def test_the_gateway_serves_an_app(shell, folder):
             gateway.send_signal(signal.SIGTERM)
             gateway.stderr.read()
     assert gateway.returncode == 0
+    assert (folder / "audit.log").read_text() == "Opened."
 
 
 @pytest.mark.parametrize(

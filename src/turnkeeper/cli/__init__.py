@@ -1,6 +1,7 @@
 """The turnkeeper command. Each subcommand is the `command` of one module, loaded when it runs."""
 
 import gc
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -46,6 +47,11 @@ class _Main(LazyGroup):
             return super().__call__(*args, **options)
         finally:
             gc.freeze()  # Spares the collections that Python makes as it exits.
+            # Python still clears the globals of any module that is referred to. Without that, a
+            # file that an app or a plugin has left open would not be flushed.
+            ours = {*sys.stdlib_module_names, "turnkeeper", "trio", "click", "rich"}
+            modules = sys.modules.copy().items()
+            self._kept = [each for name, each in modules if name.partition(".")[0] not in ours]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         command = super().get_command(ctx, cmd_name)
