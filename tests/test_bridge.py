@@ -511,6 +511,64 @@ async def test_a_listener_is_called_on_the_programs_loop_within_its_block(openin
     assert ended == ["re: one"]
 
 
+@pytest.mark.parametrize("way", ["reply", "outcome", "stream"])
+@on_asyncio
+async def test_a_listener_hears_of_an_end_that_came_before_the_wait_for_it(opening, way):
+    heard, go_on = [], threading.Event()
+
+    def look() -> str:
+        return str(go_on.wait(PATIENCE_SECONDS))
+
+    async with opening(call("look"), "Seen.", tools=[look]) as runtime:
+        with runtime.listen(heard.append, events.RunEnded):
+            run = await runtime.session().send("Look.")
+            go_on.set()
+            while not run._target._feed.has_ended():  # asyncio is held, as by any busy program.
+                threading.Event().wait(0.001)
+            if way == "stream":
+                assert [piece async for piece in run.stream()] == ["Seen."]
+            else:
+                await getattr(run, way)()
+    assert [event.outcome.text for event in heard] == ["Seen."]
+
+
+def test_a_thread_gets_its_reply_only_once_the_listeners_have_heard_of_it(opening):
+    heard, (go_on, hearing, replied) = [], (threading.Event() for _ in range(3))
+
+    def slow(event):
+        hearing.set()
+        heard.append((run.outcome_nowait().text, replied.wait(0.1)))
+
+    def look() -> str:
+        return str(go_on.wait(PATIENCE_SECONDS))
+
+    with (
+        opening(call("look"), "Seen.", tools=[look]) as runtime,
+        runtime.listen(slow, events.RunEnded),
+    ):
+        run = runtime.session().send("Look.")
+        go_on.set()
+        hearing.wait(PATIENCE_SECONDS)
+        run.reply()
+        replied.set()
+    assert heard == [("Seen.", False)]
+
+
+def test_a_new_thread_is_not_taken_for_that_of_a_runtime_that_has_ended(opening):
+    with opening() as runtime:
+        (run := runtime.session().send("hello")).reply()
+    with ThreadPoolExecutor(8) as pool:  # The system soon uses a thread's id again.
+        together = threading.Barrier(8)
+
+        def use(_):
+            together.wait()
+            with pytest.raises(UnavailableError):
+                runtime.session().send("again")
+            return run.reply().text
+
+        assert set(pool.map(use, range(8))) == {"re: hello"}
+
+
 def test_a_listener_that_waits_for_the_runtime_is_refused_and_stops_nothing(opening, caplog):
     with opening() as runtime, runtime.listen(lambda event: runtime.sessions()):
         assert runtime.session().send("hello").reply().text == "re: hello"

@@ -135,7 +135,8 @@ class AsyncHandle(Handle):
     @staticmethod
     def _at_the_end(read: _Read) -> Callable[..., Any]:
         async def method(self: Handle) -> Any:
-            await self._end().wait()
+            if not await self._end().wait():
+                await asyncio.sleep(0)  # Listeners hear of the end first.
             return read(self._target)
 
         return method

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
-from threading import get_ident
+from threading import current_thread
 from typing import Any
 
 import anyio
@@ -53,7 +53,7 @@ class Loop:
         return os.getpid() != self._pid
 
     async def serve(self, *, task_status: trio.TaskStatus[None]) -> None:
-        self._token, self._thread = trio.lowlevel.current_trio_token(), get_ident()
+        self._token, self._thread = trio.lowlevel.current_trio_token(), current_thread()
         share_wakes()
         try:
             async with trio.open_nursery() as self._nursery:
@@ -68,7 +68,7 @@ class Loop:
         """Raise if the loop could never answer whoever calls this."""
         if self.is_inherited:
             raise forked_error()
-        if get_ident() == self._thread:
+        if current_thread() is self._thread:
             raise RuntimeError("A callback cannot wait for the runtime that is calling it.")
 
     def start(self, job: Job) -> PendingCall:
@@ -124,7 +124,7 @@ class Loop:
         async def job() -> Any:
             return function()
 
-        is_on_the_loop = get_ident() == self._thread and not self.is_inherited
+        is_on_the_loop = current_thread() is self._thread and not self.is_inherited
         return function() if is_on_the_loop else self.run_blocking(job)
 
     def _spawn(self) -> None:

@@ -5,6 +5,8 @@ Invariants:
 - A waiter reads the run's feed from its own thread. The loop only wakes it, so nothing is left
   behind by a reader that is cancelled or walks away, and any thread or asyncio loop may go on.
 - A waiter looks once more after it has asked to be woken, so it misses no change.
+- Listeners hear of a run's end before its waiters do. The feed ends only after they are told,
+  and on asyncio a waiter lets their queued calls go first.
 - Every wait ends: with what it waited for, or with `UnavailableError` once the loop has stopped.
 """
 
@@ -26,8 +28,9 @@ class Watch:
     def __init__(self, loop: Loop, feed: RunFeed, is_ready: Callable[[], bool]) -> None:
         self._loop, self._feed, self._is_ready = loop, feed, is_ready
 
-    async def wait(self) -> None:
-        """On asyncio."""
+    async def wait(self) -> bool:
+        """On asyncio. Returns whether it had to wait."""
+        woken = None
         while self._must_wait():
             program = asyncio.get_running_loop()
             woken = program.create_future()
@@ -36,6 +39,7 @@ class Watch:
                 await woken
             finally:
                 self._remove(look)
+        return woken is not None
 
     def wait_blocking(self) -> None:
         while self._must_wait():
@@ -98,7 +102,11 @@ class AsyncPieces(_Reader, AsyncIterator[str]):
     async def __anext__(self) -> str:
         while True:
             await self._news.wait()
-            if piece := self._take():
-                return piece
-            if piece is None:
-                raise StopAsyncIteration
+            try:
+                if piece := self._take():
+                    return piece
+                if piece is None:
+                    raise StopAsyncIteration
+            except Exception:
+                await asyncio.sleep(0)  # Listeners hear of the end first.
+                raise

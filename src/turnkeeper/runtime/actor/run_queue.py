@@ -604,16 +604,15 @@ class RunQueue:
                 if run.parked:
                     run.show_parked(None)
             case Effect.TELL_ENDED, Ended(outcome):
-                run.end(outcome)
-                if run.is_chat:
-                    services.statistics.count_run(run.record, run.request.origin, outcome)
-                    session.publish(RunEnded(session.key, run.id, outcome, run.request.origin))
+                with run.ending(outcome):
+                    if run.is_chat:
+                        services.statistics.count_run(run.record, run.request.origin, outcome)
+                        session.publish(RunEnded(session.key, run.id, outcome, run.request.origin))
             case Effect.REPEAT_ENDED, Ended(outcome):
-                run.end(outcome)
-                if run.is_chat:
-                    services.events.repeat(
-                        RunEnded(session.key, run.id, outcome, run.request.origin)
-                    )
+                with run.ending(outcome):
+                    if run.is_chat:
+                        ended = RunEnded(session.key, run.id, outcome, run.request.origin)
+                        services.events.repeat(ended)
             case Effect.TELL_PARKED, Parked(kind, reason, until_ms):
                 logger.info("Run %r of %s waits for a model. %s", run.id, session.key, reason)
                 run.show_parked(event := RunParked(session.key, run.id, kind, reason, until_ms))

@@ -1,6 +1,7 @@
 """What those who wait for a run can see of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import trio
 
@@ -34,6 +35,15 @@ class RunFeed:
     def show_parked(self, parked: RunParked | None) -> None:
         self.parked = parked
         self._tell()
+
+    @contextmanager
+    def ending(self, outcome: Outcome) -> Iterator[None]:
+        """End after the block, in which listeners are told. Other threads see an end at once."""
+        self.outcome, self.parked = self.outcome or outcome, None
+        try:
+            yield
+        finally:
+            self.end(outcome)
 
     def end(self, outcome: Outcome | Exception) -> None:
         """An exception means that the outcome will not be known here. The first end stands."""
