@@ -42,7 +42,7 @@ async def open_files(config: Config, clock: Clock, disk: Disk) -> AsyncIterator[
             refuse_openclaw_databases(disk, storage.layout)
             refuse_beside_openclaw(disk, config)
             held.callback(release_state_dir, disk, claim_state_dir(disk, storage.layout))
-            storage.locks.files.clear()
+            storage.locks.files.prepare()
             held.callback(storage.locks.files.clear)
             held.callback(storage.journal.close)
             return storage.journal.open()

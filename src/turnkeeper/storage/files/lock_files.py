@@ -64,6 +64,13 @@ class LockFiles:
             with suppress(OSError):
                 self._disk.remove(file.spare_path)
 
+    def prepare(self) -> None:
+        """Make the spares' folder now, because that syncs, and no sync may happen under a fence."""
+        self.clear()
+        if self._folder:
+            with suppress(OSError):  # Each lock is a new file then.
+                self._disk.make_folder(self._folder)
+
     def clear(self) -> None:
         """Remove the spares, and any that a crash has left. No lock may be made meanwhile."""
         while self._spares:
@@ -75,7 +82,6 @@ class LockFiles:
     def _spare(self, folder: str) -> LockFile:
         with suppress(IndexError):
             return self._spares.pop()
-        self._disk.make_folder(folder)
         while True:
             with suppress(FileExistsError):
                 path = f"{folder}/{next(self._numbers)}"
