@@ -706,3 +706,27 @@ async def test_a_search_finds_the_archive_of_a_reset_that_comes_while_it_indexes
         )
         runtime.storage.use_search_index = then_reset
         assert len(await runtime.search("apples")) == 2
+
+
+@simulated
+async def test_a_full_disk_refuses_no_read_that_shares_a_batch_with_a_write(simulation):
+    """An approval reads its wait again after its commit, and so was once refused though made."""
+
+    async def refused_send(key):
+        with pytest.raises(TurnkeeperError, match="disk is full"):
+            await runtime.session(key).send("Hello.")
+
+    async def keep_reading():
+        for _ in range(20):
+            assert (await runtime.find_run(run.id)).id == run.id
+            assert await runtime.waits.list() == []
+
+    async with opened(simulation) as runtime:
+        await (run := await runtime.session().send("Hello.")).reply()
+        simulation.fill_disk(60)
+        async with trio.open_nursery() as nursery:
+            for key in "abcdef":
+                nursery.start_soon(refused_send, key)
+                nursery.start_soon(keep_reading)
+        await trio.sleep(60)
+        assert not [key for key in "abcdef" if await runtime.session(key).info()]

@@ -3,7 +3,8 @@
 - A job's result is given only after its batch is synced, and after a check that the journal's files
   are still in place. If one was removed or replaced, that batch and every later one fails.
 - Each job is saved whole or not at all, and a job that raises fails alone: the batch is rolled
-  back, and repeated with a savepoint around each job. A fault of the disk fails the whole batch.
+  back, and repeated with a savepoint around each job. A fault of the disk fails the whole batch,
+  but a full disk still answers the jobs that only read.
 - A batch holds at most one `Commit` for a session, because each session's actor waits for its own.
 - A batch that has a `Commit` also writes the ledger's unsaved charges, as its first job.
 - Patches are numbered in commit order. A patch stays here until `sessions.json` holds it.
@@ -19,7 +20,7 @@ import msgspec
 
 from turnkeeper import jsontext
 from turnkeeper.disk import Disk
-from turnkeeper.errors import CorruptStoreError, StorageError
+from turnkeeper.errors import CorruptStoreError, DiskFullError, StorageError
 from turnkeeper.runs.record import RunRecord
 from turnkeeper.sessions.keys import agent_of
 from turnkeeper.storage.batches import Batcher
@@ -179,19 +180,41 @@ class Journal:
             for at, job in enumerate(jobs)
             if isinstance(job, _Erase)
         }
-        assert self._database is not None
         with _naming_damage(self._path):
             try:
-                with self._database as database:
-                    results = self._apply(database, jobs, times)
-            except Exception as error:
-                if len(jobs) == 1 or _is_the_disks_fault(error):
+                results = self._transact(jobs, times)
+            except sqlite3.Error as error:
+                if not isinstance(full := self._disk.translated(error), DiskFullError):
                     raise
-                with self._database as database:
-                    database.execute("BEGIN")
-                    results = [self._apply_alone(database, job, times) for job in jobs]
+                results = [self._disk.result_of(partial(self._only_read, j, full)) for j in jobs]
         self.check_in_place()
         return [erased.get(at, result) for at, result in enumerate(results)]
+
+    def _transact(self, jobs: list[_Job], times: Times) -> list[object]:
+        assert self._database is not None
+        try:
+            with self._database as database:
+                return self._apply(database, jobs, times)
+        except Exception as error:
+            if len(jobs) == 1 or _is_the_disks_fault(error):
+                raise
+        with self._database as database:
+            database.execute("BEGIN")
+            return [self._apply_alone(database, job, times) for job in jobs]
+
+    def _only_read(self, job: _Job, refusal: DiskFullError) -> object:
+        """The job's result if it changes nothing, or else `refusal`. Nothing is committed."""
+        database = self._database
+        assert database is not None
+        if not callable(job):
+            return refusal
+        changes = database.total_changes
+        database.execute("BEGIN")
+        try:
+            result = job(database)
+        finally:
+            database.rollback()
+        return result if database.total_changes == changes else refusal
 
     def _apply_alone(self, database: sqlite3.Connection, job: _Job, times: Times) -> object:
         database.execute("SAVEPOINT job")
