@@ -341,6 +341,16 @@ def test_a_wait_for_a_run_that_nothing_ends_is_over_when_the_loop_stops():
         assert isinstance(waiter.exception(), UnavailableError)
 
 
+def test_one_runtimes_thread_sees_an_end_in_another_that_comes_just_as_it_starts_to_wait():
+    async def wait():
+        Watch(other, feed, lambda: next(looks) > 0).wait_blocking()
+        return "ended"
+
+    feed, looks = RunFeed("agent:main:main", "ending"), iter(range(10))
+    with open_loop("open_runtime") as other, open_loop("open_runtime") as loop:
+        assert loop.start(wait).future.result(PATIENCE_SECONDS) == "ended"
+
+
 @on_asyncio
 async def test_a_stream_goes_on_in_another_asyncio_loop_than_its_first(opening):
     async def first(pieces):

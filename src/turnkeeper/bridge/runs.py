@@ -36,6 +36,7 @@ class Watch:
             woken = program.create_future()
             look = self._add(partial(call_on, program, partial(set_done, woken)))
             try:
+                look()
                 await woken
             finally:
                 self._remove(look)
@@ -46,7 +47,8 @@ class Watch:
             woken = SimpleQueue[None]()
             look = self._add(partial(call_after_this_pass, partial(woken.put, None)))
             try:
-                woken.get()
+                if self._must_wait():  # Not `look`: this may be the thread of another runtime.
+                    woken.get()
             finally:
                 self._remove(look)
 
@@ -66,7 +68,6 @@ class Watch:
 
         self._feed.watchers.add(look)
         self._loop.watchers.add(look)
-        look()
         return look
 
     def _remove(self, look: Callable[[], None]) -> None:
