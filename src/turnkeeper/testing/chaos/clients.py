@@ -482,7 +482,8 @@ class Clients:
     def note_delivery(self, delivery: Delivery) -> None:
         message = self._ledger.run_of(delivery.session_key, delivery.run_id)
         what = (delivery.route.peer, delivery.status, delivery.text)
-        self._ledger.ask("delivery", message.session, message.tag).result = what
+        call = self._ledger.ask("delivery", message.session, message.tag)
+        call.result, call.pid = what, self._node.process.pid
 
     async def confirm(self, delivery: Delivery) -> None:
         message = self._ledger.run_of(delivery.session_key, delivery.run_id)

@@ -75,6 +75,8 @@ class Call:
     """Of something that was seen: it was so at some time between this tick and `asked`."""
     withdrawn: set[str] = field(default_factory=set)
     """The tags that an edit took back. No search may find them either."""
+    pid: int = 0
+    """Of a delivery: the process that handed it out."""
 
     def __str__(self) -> str:
         return f"the {self.kind} of {self.session} at {self.asked}"

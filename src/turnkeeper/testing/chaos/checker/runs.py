@@ -222,6 +222,7 @@ def _check_delivery(ledger: Ledger, verdict: Verdict, message: Message, ending: 
         was_frozen = any(
             fault.asked < confirmed and call.asked_seconds <= fault.ends_seconds
             for fault in ledger.find("", "frozen node")
+            if fault.value == str(call.pid)
         )
         is_in_time = call.asked < confirmed or was_frozen
         require(Promise.DURABLE, is_in_time, f"{tag} came again once confirmed")
