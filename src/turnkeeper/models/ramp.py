@@ -23,6 +23,8 @@ class Ramp:
     def __init__(self) -> None:
         self._allowance = _BURST
         self._careful_until = -math.inf
+        self._full_at = -math.inf
+        """When a call last found a whole burst."""
         self._grown = trio.lowlevel.ParkingLot()
 
     @property
@@ -35,12 +37,14 @@ class Ramp:
 
     async def wait_for_room(self) -> None:
         """Return once the allowance has grown. Only one task at a time may wait."""
-        careful = self.is_careful
-        with trio.move_on_after(_CAREFUL_SECONDS if careful else _BURST_SECONDS):
+        careful, now = self.is_careful, trio.current_time()
+        with trio.move_on_at(now + _CAREFUL_SECONDS if careful else self._full_at + _BURST_SECONDS):
             await self._grown.park()
         self._allowance = self._allowance or (_CAREFUL_BURST if careful else _BURST)
 
     def start_call(self) -> None:
+        if self._allowance >= _BURST:
+            self._full_at = trio.current_time()
         self._allowance -= 1
 
     def end_call(self, *, answered: bool) -> None:
