@@ -1,6 +1,7 @@
 """`turnkeeper gateway`, as a process."""
 
 import json
+import resource
 import signal
 import socket
 import subprocess
@@ -97,6 +98,14 @@ async def test_a_second_signal_does_not_wait_for_the_reply(tmp_path):
             process.send_signal(signal.SIGINT)
             assert await peer.close_code() == 1006  # A drain that ran out would say goodbye.
             assert await process.wait() == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows the table's size")
+async def test_its_table_of_descriptors_has_room_for_a_crowd_from_the_start(tmp_path):
+    async with started(tmp_path, {"agents": {"defaults": {"model": "nope/x"}}}) as (process, _):
+        status = await trio.Path(f"/proc/{process.pid}/status").read_text()
+        limit, _ = resource.prlimit(process.pid, resource.RLIMIT_NOFILE)
+    assert int(status.partition("FDSize:")[2].split()[0]) >= min(limit, 65_536)
 
 
 async def test_it_serves_without_a_model_that_can_be_called(tmp_path):

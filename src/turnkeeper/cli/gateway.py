@@ -1,7 +1,9 @@
 """`turnkeeper gateway`: serve a state directory until a signal says to stop."""
 
+import fcntl
 import gc
 import logging
+import os
 import resource
 import signal
 import socket
@@ -58,6 +60,7 @@ def command(
     from turnkeeper.server.logs import open_log
 
     _raise_descriptor_limit()
+    _grow_descriptor_table()
     share_one_heap()
     with (
         open_log(plain) as log,
@@ -140,3 +143,10 @@ def _raise_descriptor_limit() -> None:
             if 0 <= soft < limit:
                 resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
             return
+
+
+def _grow_descriptor_table() -> None:
+    """Linux doubles the table on demand, and once there are threads that stalls us for 20 ms."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError), open(os.devnull, "rb") as null:
+        os.close(fcntl.fcntl(null, fcntl.F_DUPFD, min(limit, _WANTED_DESCRIPTORS[0]) - 1))
