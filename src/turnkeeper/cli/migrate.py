@@ -2,6 +2,7 @@
 
 import click
 import msgspec
+from msgspec.structs import replace
 
 from turnkeeper.cli.options import json_option, state_dir_option
 from turnkeeper.cli.progress import progress_bars
@@ -16,9 +17,16 @@ _NAMES_SHOWN = 10
 @click.command("migrate")
 @click.option("--to", "to_url", metavar="URL", help="Copy the state directory to this database.")
 @click.option("--from", "from_url", metavar="URL", help="Copy this database to the directory.")
+@click.option("--schema", metavar="NAME", help="Of the tables. Default: storage.schema.")
 @state_dir_option
 @json_option
-def command(to_url: str | None, from_url: str | None, state_dir: str | None, as_json: bool) -> None:
+def command(
+    to_url: str | None,
+    from_url: str | None,
+    schema: str | None,
+    state_dir: str | None,
+    as_json: bool,
+) -> None:
     """Copy all sessions between the state directory and PostgreSQL, and verify the copy.
 
     Stop the gateways of both first. The source stays as it is, and the target must be empty.
@@ -30,8 +38,11 @@ def command(to_url: str | None, from_url: str | None, state_dir: str | None, as_
     from turnkeeper.admin.migration.command import migrate_state
 
     config = load_settings(state_dir)
+    storage = replace(config.storage, schema=schema or config.storage.schema)
     with progress_bars() as show:
-        done = migrate_state(config, url, to_database=bool(to_url), on_progress=show)
+        done = migrate_state(
+            replace(config, storage=storage), url, to_database=bool(to_url), on_progress=show
+        )
     if as_json:
         print_json(msgspec.to_builtins(done))
         return
@@ -47,6 +58,8 @@ def command(to_url: str | None, from_url: str | None, state_dir: str | None, as_
         say(f"Not copied, as they are not transcripts: {counted(len(names), 'file')}.")
         for name in names[:_NAMES_SHOWN]:
             say(f"  {one_line(name)}")
+    if to_url and storage.schema != config.storage.schema:
+        say(f"Gateways find these tables only if storage.schema is {one_line(schema or '')}.")
     if to_url and not config.storage.url:
         say("To use it, start each gateway with --database, or set storage.url in turnkeeper.json.")
     elif from_url and config.storage.url:

@@ -193,3 +193,16 @@ def test_nothing_to_copy_is_an_error_and_so_is_no_direction(tmp_path, database):
     assert "no state directory" in command(tmp_path / "typo", "migrate", "--to", database, code=2)
     assert "nothing in" in command(tmp_path / "new", "migrate", "--from", database, code=2)
     assert "Give one of" in command(tmp_path, "migrate", code=2)
+
+
+def test_a_new_directory_does_not_guess_which_schema_to_copy(used, database, tmp_path):
+    back = tmp_path / "back"
+    said = command(used, "migrate", "--to", database, "--schema", "staging")
+    assert "(schema staging)" in said
+    assert "only if storage.schema is staging" in said
+    assert "staging" in command(back, "migrate", "--from", database, code=2)
+    command(used, "migrate", "--to", database)
+    assert "staging, turnkeeper" in command(back, "migrate", "--from", database, code=2)
+    assert not back.exists()
+    command(back, "migrate", "--from", database, "--schema", "staging")
+    assert contents(back) == contents(used)
