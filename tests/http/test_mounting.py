@@ -50,11 +50,13 @@ def test_the_hosts_users_each_have_their_own_sessions(tmp_path, run, identify):
                 asked, _ = (await runtime.session(key).history()).messages
                 assert (asked.text, asked.sender.id, asked.in_group) == (user, user, False)
             assert (await web.get("/api/chat/c1")).status_code == 401
+            assert (await web.get("/readyz")).json() == {"ok": True, "status": "ready"}
             assert (await web.post("/rpc/status", headers={"x-user": "ann"})).status_code == 403
             operator = {"authorization": "Bearer secret"}
             answer = await web.post("/v1/chat/completions", json=completion("hi"), headers=operator)
             assert answer.json()["choices"][0]["message"]["content"] == "re: hi"
         assert (await web.get("/api/chat/c1", headers={"x-user": "ann"})).status_code == 503
+        assert (await web.get("/readyz")).status_code == 503
 
     run(main)
 

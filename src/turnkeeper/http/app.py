@@ -15,7 +15,7 @@ from turnkeeper.access.auth import Authenticator, UnauthenticatedError
 from turnkeeper.access.grant import ForbiddenError, Grant
 from turnkeeper.access.origin import RemotePeer, remote_peer
 from turnkeeper.errors import InvalidRequestError, RunFailedError, UnavailableError
-from turnkeeper.http import cors
+from turnkeeper.http import cors, probes
 from turnkeeper.http.exchange import Exchange, HttpError, Receive, Scope, Send
 from turnkeeper.http.request import HttpRequest
 from turnkeeper.http.retries import Retries
@@ -55,6 +55,9 @@ class App:
     async def _serve(self, exchange: Exchange, call: Call, user_id: str | None) -> None:
         from turnkeeper.http import routes  # A gateway that serves only WebSockets never needs it.
 
+        if exchange.path in probes.PATHS:
+            await probes.answer(self._hub, exchange)
+            return
         address = (exchange.scope.get("client") or ("",))[0]
         peer = remote_peer(address, exchange.headers, self._config.trusted_proxies)
         allowed = self._config.control_ui.allowed_origins
