@@ -54,12 +54,16 @@ async def examine(
     config, findings = _config_of(resolve_state_dir(state_dir, os.environ))
     if database:
         config = replace(config, storage=replace(config.storage, url=database))
-    findings += await unusable_models(config)
-    if config.storage.url:
+    if findings and database:  # Only the config says which schema to look in.
+        findings.append(
+            Finding("database", "note", "The database is checked once the config loads.")
+        )
+    elif config.storage.url:
         require_postgres()
         from turnkeeper.admin.database_check import check_database
 
         findings += await check_database(config.storage, clock, disk)
+    findings += await unusable_models(config)
     if not disk.stamp(str(config.state_dir)):
         return findings
     repairs, layout = Repairs(config, clock, disk, fix=fix), Layout(config.state_dir)

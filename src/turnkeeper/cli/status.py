@@ -85,7 +85,7 @@ async def command(as_json: bool, state_dir: str | None) -> None:
                 "Turnkeeper": __version__,
                 "State": config.state_dir,
                 "Database": config.storage.url and storage.location(config.default_agent_id),
-                "Gateway": _in_words(gateway, running),
+                "Gateway": _in_words(gateway, running, config),
                 **{f"Agent {name}": m.ref if m else "no model" for name, m in models.items()},
                 **{
                     f"Outage of {m['model']}": _outage_in_words(m)
@@ -126,9 +126,13 @@ def _outage_in_words(model: dict[str, Any]) -> str:
     return f"for {span(model['outForMs'])}, {model['parkedRuns']:,} parked. {model['reason']}"
 
 
-def _in_words(gateway: dict[str, Any], running: bool) -> str:
+def _in_words(gateway: dict[str, Any], running: bool, config: Config) -> str:
     if gateway["reachable"]:
         return f"{gateway['url']}, version {gateway['version']}, up {span(gateway['uptimeMs'])}"
-    if running and not gateway["error"]:
+    if gateway["error"]:
+        return str(gateway["error"])
+    if running:
         return "none; a chat or another program is using the state directory"
-    return gateway["error"] or "not running"
+    if config.storage.url:
+        return "none of this state directory's; `turnkeeper doctor` counts the database's"
+    return "not running"

@@ -32,6 +32,7 @@ def test_status_names_the_database_without_its_password_and_finds_the_gateway(sh
         shown = shell("status").stdout + shell("status", "--json").stdout
     assert (url in shown, "postgresql://127.0.0.1:" in shown) == (True, True)
     assert "hunter2" not in shown
+    assert "not running" not in shell("status").stdout  # Others may be, on other machines.
 
 
 def test_the_doctor_looks_in_the_database_and_keeps_its_password(shell):
@@ -39,6 +40,12 @@ def test_the_doctor_looks_in_the_database_and_keeps_its_password(shell):
     assert ("in the schema turnkeeper" in shown, "hunter2" in shown) == (True, False)
     other = shell.database.rpartition("/")[0] + "/missing"
     assert '"missing" does not exist' in shell("doctor", "--database", other, code=1).stdout
+
+
+def test_the_doctor_does_not_guess_the_schema_of_a_config_that_it_cannot_read(shell):
+    (shell.state / "turnkeeper.json").write_text('{storage: {schema: "staging"')
+    shown = shell("doctor", "--database", shell.database, code=1).stdout
+    assert ("once the config loads" in shown, "in the schema" in shown) == (True, False)
 
 
 def test_an_empty_url_does_not_quietly_select_files(shell):
