@@ -480,7 +480,10 @@ class Clients:
         self.start(follow)
 
     def note_delivery(self, delivery: Delivery) -> None:
+        is_news = (delivery.session_key, delivery.run_id) not in self._ledger.messages
         message = self._ledger.run_of(delivery.session_key, delivery.run_id)
+        if is_news:  # A follow-up whose process died between its commit and its event.
+            self._follow(message, None)
         what = (delivery.route.peer, delivery.status, delivery.text)
         call = self._ledger.ask("delivery", message.session, message.tag)
         call.result, call.pid = what, self._node.process.pid
