@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from datetime import date
 
 import pytest
 import trio
@@ -8,6 +9,7 @@ from tests.models.setting import ask, catalog_of, failure, said_by
 from turnkeeper.models import local
 from turnkeeper.models.model import ToolSpec
 from turnkeeper.transcript.messages import Text
+from turnkeeper.turn.prompt import DEFAULT_PROMPT, system_prompt
 
 pytestmark = [
     pytest.mark.real_model,
@@ -34,6 +36,19 @@ async def test_it_answers_from_knowledge_and_from_the_conversation(model):
     assert "Biscuit" in (await ask(model, *history, max_output_tokens=20)).text
     cut = await ask(model, "Tell a long story.", max_output_tokens=5)
     assert (cut.stop_reason, cut.usage.output) == ("length", 5)
+
+
+@pytest.mark.parametrize(
+    ("today", "said", "asked", "word"),
+    [
+        (date(2027, 1, 4), "The code word is Biscuit.", "What is the code word?", "Biscuit"),
+        (date(2027, 2, 10), "Please remember the number 4417.", "Which number was it?", "4417"),
+    ],
+)
+async def test_with_the_default_prompt_it_recalls_what_it_was_told(model, today, said, asked, word):
+    options = {"system": system_prompt(DEFAULT_PROMPT, None, today), "max_output_tokens": 24}
+    reply = said_by(model, Text((await ask(model, said, **options)).text))
+    assert word in (await ask(model, said, reply, asked, **options)).text
 
 
 async def test_overflow_has_the_real_count_and_text_never_becomes_a_control_token(model):

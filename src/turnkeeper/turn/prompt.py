@@ -7,7 +7,11 @@ from functools import lru_cache
 from turnkeeper.config.schema import AgentConfig
 from turnkeeper.transcript.tokens import estimate_tokens
 
-DEFAULT_PROMPT = "You are a helpful assistant."
+DEFAULT_PROMPT = (
+    "Have a friendly conversation with the user. "
+    "Answer their questions, and remember the conversation so far."
+)
+"""Told that it is "a helpful assistant", the local model refuses to recall what a person said."""
 PUBLIC_FILES = ("AGENTS.md", "SOUL.md", "IDENTITY.md")
 PRIVATE_FILES = ("USER.md", "MEMORY.md")
 """They are about the operator, so other people's sessions never see them."""
