@@ -2,11 +2,13 @@ import gc
 import inspect
 import os
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import trio.testing
 
 from turnkeeper.disk import Disk
+from turnkeeper.testing.simulation import _in_line
 
 SHARED = Path(__file__).parents[2] / "shared"
 STORAGE_TESTS = Path(__file__).parent / "storage"
@@ -16,7 +18,9 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def _run_on_mock_time(test, *, clock, **options):
-    return trio.run(test, clock=clock or trio.testing.MockClock(autojump_threshold=0), **options)
+    clock = clock or trio.testing.MockClock(autojump_threshold=0)
+    with patch("trio.to_thread.run_sync", _in_line):
+        return trio.run(test, clock=clock, **options)
 
 
 def pytest_addoption(parser):

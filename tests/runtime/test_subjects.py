@@ -2,7 +2,7 @@ import json
 import logging
 from contextlib import suppress
 
-from tests.world import say
+from tests.world import World, say
 from turnkeeper.errors import ModelError, RunFailedError
 from turnkeeper.server.logs import open_log
 from turnkeeper.testing.model import call
@@ -10,7 +10,9 @@ from turnkeeper.testing.model import call
 logger = logging.getLogger("shop")
 
 
-async def test_the_gateways_log_has_the_session_and_run_that_a_record_is_about(world, tmp_path):
+async def test_the_gateways_log_has_the_session_and_run_that_a_record_is_about(tmp_path):
+    world = World(tmp_path / "state")  # In real time, so that the tool gets a real thread.
+
     async def delegate() -> str:
         with suppress(RunFailedError):
             await say(runtime.session("inner"), "hello", idempotency_key="r2")
