@@ -18,6 +18,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def _run_on_mock_time(test, *, clock, **options):
+    """Work for a thread is done in line. `tests.world.in_a_thread` gets a real one."""
     clock = clock or trio.testing.MockClock(autojump_threshold=0)
     with patch("trio.to_thread.run_sync", _in_line):
         return trio.run(test, clock=clock, **options)

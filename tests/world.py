@@ -12,6 +12,7 @@ import turnkeeper
 from turnkeeper.testing import FakeClock, InlineDisk, ScriptedModel
 
 MAIN = "agent:main:main"
+in_a_thread = trio.to_thread.run_sync  # The real one, which mock time replaces.
 
 
 class World:

@@ -169,6 +169,7 @@ async def test_a_message_an_abort_and_a_streamed_reply_cross_nodes(
         first = await a.runtime.session("web:ann:c1").send("Wait")
         await reach(lambda: len(a.model.script) == 1)
         response = await web.open("POST", "/api/chat", chat_post("Where is it?"))
+        await reach(lambda: mail)  # Or b may read both outcomes before any mail has come.
         assert await b.runtime.session(first.session_key).abort(first.id) == [first.id]
         await response.until("It is here.")
         await response.until('"finish"')

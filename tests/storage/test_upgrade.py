@@ -10,7 +10,7 @@ import trio
 
 from tests.storage.postgres.databases import ask, connected, make_tables, new_database, poll_seldom
 from tests.stores import snapshot
-from tests.world import World, say, texts
+from tests.world import World, in_a_thread, say, texts
 from turnkeeper import Query
 from turnkeeper.admin.doctor import examine
 from turnkeeper.admin.migration.command import migrate_state
@@ -193,8 +193,6 @@ async def test_old_files_move_to_an_empty_old_database(world, old_files, old_dat
     ask(old_database, f"TRUNCATE {tables}, cron_jobs, cron_runs")
     make_tables(old_database)
     ask(old_database, "INSERT INTO answered_addresses VALUES ('another')")
-    await trio.to_thread.run_sync(
-        lambda: migrate_state(load_config(old_files), old_database, to_database=True)
-    )
+    await in_a_thread(lambda: migrate_state(load_config(old_files), old_database, to_database=True))
     async with upgraded(world, old_database) as runtime:
         await assert_runs_resumed(runtime)

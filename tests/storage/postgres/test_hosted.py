@@ -11,7 +11,7 @@ import pytest
 import trio
 
 from tests.storage.postgres.databases import SCRIPT, as_shop, ask, new_database, poll_seldom
-from tests.world import World, say, texts, until
+from tests.world import World, in_a_thread, say, texts, until
 from turnkeeper import ConfigError, StorageError
 from turnkeeper.admin.migration.command import migrate_state
 from turnkeeper.config.load import load_config
@@ -130,7 +130,7 @@ async def test_migrate_passes_through_a_pooler(world, shop, pooler, tmp_path):
         await say(runtime.session(), "in files")
     before = on_every_session(pooler(shop), SETTINGS)
     copy = partial(migrate_state, load_config(world.state), pooler(shop), to_database=True)
-    await trio.to_thread.run_sync(copy)
+    await in_a_thread(copy)
     assert await talk(World(tmp_path / "other"), pooler(shop)) == ["in files", "hi"]
     assert on_every_session(pooler(shop), SETTINGS) == before
 
