@@ -180,6 +180,25 @@ async def test_a_second_edit_of_a_message_is_refused_before_it_can_abort_the_fir
         assert (await first.reply()).text == "re: first"
 
 
+@pytest.mark.parametrize("number", [0, 1])
+async def test_a_message_that_was_withdrawn_from_an_earlier_transcript_is_refused(world, number):
+    compaction = {"keepRecentTokens": 500, "truncateAfterCompaction": True}
+    async with world.open(
+        defaults(compaction=compaction | {"memoryFlush": {"enabled": False}})
+    ) as runtime:
+        session, ids = runtime.session(), []
+        for each in range(4):
+            await say(session, f"m{each}{PAD}")
+            ids.append(await entry_of(session, f"m{each}"))
+        assert await session.compact()
+        await say(session, "later")
+        await (await session.edit(ids[number], "new")).reply()
+        for withdrawn in ids[number:]:
+            with pytest.raises(InvalidRequestError, match="no message"):
+                await session.edit(withdrawn, "from a stale page")
+        assert (await texts(session))[-2:] == ["new", "re: new"]
+
+
 async def test_a_trim_aborts_no_edit_that_leaves_it_nothing_to_cut(world):
     async with world.open(defaults(maxConcurrent=1)) as runtime:
         session = runtime.session()

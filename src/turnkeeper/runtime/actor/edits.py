@@ -28,6 +28,7 @@ from turnkeeper.runtime.actor.state import SessionState
 from turnkeeper.runtime.services.events import RowChanged
 from turnkeeper.sessions.reset import gone_back, succeeded
 from turnkeeper.sessions.rows import Row
+from turnkeeper.storage.format.reader import Enough
 from turnkeeper.storage.interface import Storage
 from turnkeeper.transcript.context import Context, covers_context
 from turnkeeper.transcript.entries import Entry
@@ -87,11 +88,13 @@ async def find_message(
     def is_wanted(entry: Entry) -> bool:
         return isinstance(entry.message, UserMessage) and matches(entry)
 
+    def is_enough(tail: Sequence[Entry]) -> bool:
+        return any(map(is_wanted, tail[1:]))
+
     found, file = None, row
+    entries: Sequence[Entry] = ()
     for _ in row.usage_family_session_ids or (row.session_id,):
-        entries = (
-            await storage.tail(key, file, lambda tail: any(map(is_wanted, tail[1:])))
-        ).entries
+        entries = await _leading_to(() if found else entries, storage, key, file, is_enough)
         at = next((at for at in reversed(range(len(entries))) if is_wanted(entries[at])), None)
         if at is not None and (found is None or found.entry.id == entries[at].id):
             found = Found(entries[at], file, entries[at - 1] if at else None)
@@ -106,6 +109,20 @@ async def find_message(
         if not (earlier and earlier.id in (row.usage_family_session_ids or ())):
             break  # It has been cleaned up, or it is the session that this one was forked from.
     return found
+
+
+async def _leading_to(
+    later: Sequence[Entry], storage: Storage, key: str, file: Row, enough: Enough
+) -> Sequence[Entry]:
+    """The branch of `file` that the next transcript's whole branch, `later`, carries on from.
+
+    What follows that point in `file` was either copied, or left behind by an edit or a restore.
+    """
+    if first := next((each for each in later if each.message or each.type == "compaction"), None):
+        before = (await storage.tail(key, file, enough, first.id)).entries
+        if before or first.replaces:  # An edit of the very first message copies nothing.
+            return before
+    return (await storage.tail(key, file, enough)).entries
 
 
 async def _old_message(state: SessionState, change: Change) -> Found:
