@@ -8,13 +8,21 @@ from tests.gateway.peers import connected
 from tests.runtime.cron.scheduling import add, logged
 from tests.storage.postgres.databases import ask, cut_off, expire, poll_seldom
 from tests.world import MAIN, World, hang, row_of, say, texts, until
-from turnkeeper import Inbound, InvalidRequestError, StorageError, UnavailableError, events
+from turnkeeper import (
+    Inbound,
+    InvalidRequestError,
+    SessionBusyError,
+    StorageError,
+    UnavailableError,
+    events,
+)
 from turnkeeper.clock import Clock
 from turnkeeper.disk import Disk
 from turnkeeper.runtime.background.cron.schedule import At
 from turnkeeper.runtime.background.peer_events import PeerEvents
 from turnkeeper.storage.postgres.database import UncertainCommitError
 from turnkeeper.testing import call
+from turnkeeper.transcript.entries import Entry
 
 pytestmark = pytest.mark.postgres
 
@@ -406,3 +414,38 @@ async def test_a_statement_that_the_database_refuses_fails_only_its_session(
     finally:
         ask(database, "ALTER TABLE runs DROP CONSTRAINT picky")
     assert (refused, len(a.model.requests)) == (["agent:main:s3"], 7)
+
+
+@pytest.mark.parametrize("is_repeat", [False, True])
+async def test_two_nodes_cannot_both_take_a_queues_last_place(cluster, autojump_clock, is_repeat):
+    async with cluster(config={"messages": {"queue": {"mode": "followup", "cap": 1}}}) as (a, b):
+        await started(a)
+
+        async def send(node=a, key="last"):
+            return await node.session().send("Hello", idempotency_key=key)
+
+        with around_step(b, lambda step: step.new_run, before=send):
+            if is_repeat:
+                assert (await send(b)).repeated
+            else:
+                with pytest.raises(UnavailableError, match="queue is full"):
+                    await send(b, "one too many")
+        assert len(ask(a.config.storage.url, "SELECT 1 FROM runs")) == 2
+
+
+async def test_a_deposed_node_does_not_go_on_with_its_successors_transcript(
+    cluster, database, autojump_clock
+):
+    async with cluster() as (a, b):
+        run = await started(a)
+        transcript = a._supervisor.sessions[MAIN].writer.transcript
+        with cut_off(a):
+            with pytest.raises(UnavailableError):
+                await transcript.append([Entry("custom", "lost")])
+            expire(database, a)
+            await until(lambda: b.model.requests)
+            await trio.sleep(2)
+        a.storage.node.lease.trouble = None  # It is back in touch, and has heard nothing yet.
+        with pytest.raises(SessionBusyError):
+            await transcript.lock()
+        assert (await run.reply()).text == "re: slow"

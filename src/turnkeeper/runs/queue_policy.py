@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from turnkeeper import jsontext
 from turnkeeper.config.schema import QueueConfig, QueueMode
+from turnkeeper.errors import UnavailableError
 from turnkeeper.runs.record import Request, RunRecord
 from turnkeeper.runs.work import FollowUp, Message, asks_for_a_reply
 from turnkeeper.sessions.rows import Row
@@ -107,3 +108,10 @@ def next_step(
         case "interrupt", Waiting():
             return QueueStep(interrupt=batch_key is not None and waiting[-1].batch_key is not None)
     return QueueStep(0 if running else 1)
+
+
+def refusal_if_full(queued: int, cap: int) -> UnavailableError | None:
+    """`queued` includes the run in progress, which `cap` does not."""
+    if queued <= cap:
+        return None
+    return UnavailableError(f"The session's queue is full ({cap} messages). Try again.")

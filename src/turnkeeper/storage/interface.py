@@ -240,8 +240,13 @@ class Rows(Protocol):
 class Runs(Protocol):
     """Runs, from acceptance until their idempotency keys expire."""
 
-    async def accept(self, run: RunRecord, row: Row | None = None) -> RunRecord | None:
-        """Commit a new run with its row; or change nothing, and return the run that has its id."""
+    async def accept(
+        self, run: RunRecord, row: Row | None = None, cap: int | None = None
+    ) -> RunRecord | None:
+        """Commit a new run with its row; or change nothing, and return the run that has its id.
+
+        It raises if another runtime has just filled the session's queue to `cap`.
+        """
 
     async def commit(
         self, key: str, runs: Sequence[RunRecord] = (), row: Row | None = None

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from turnkeeper.errors import InvalidRequestError, QuotaError, TurnkeeperError, UnavailableError
+from turnkeeper.runs.queue_policy import refusal_if_full
 from turnkeeper.runs.quota import Customer
 from turnkeeper.runs.record import RunRecord, unanswered
 from turnkeeper.runs.work import Compact, Edit, FollowUp, Message, Retry, asks_for_a_reply
@@ -26,7 +27,7 @@ async def accept(state: SessionState, record: RunRecord) -> Accepted:
     """Queue a run, making the session if need be. A repeated key gives the earlier run."""
     try:
         check_open(state, record)
-        _check_room(state, record)
+        cap = _check_room(state, record)
         if isinstance(record.work, Retry):
             await _check_retry(state, record.work)
     except TurnkeeperError:
@@ -44,7 +45,7 @@ async def accept(state: SessionState, record: RunRecord) -> Accepted:
     if isinstance(record.work, FollowUp):  # The person may have moved to another channel since.
         came_from = None
     row = routed_row(before or state.row_or_new(), state.key, came_from)
-    run = await state.queue.accept(record, None if row == before else row)
+    run = await state.queue.accept(record, None if row == before else row, cap)
     if isinstance(run, RunRecord):
         return await _same_run(state, record, run), True
     if before is None:
@@ -102,13 +103,16 @@ async def find_repeat(state: SessionState, record: RunRecord) -> LiveRun | None:
     return await _same_run(state, record, earlier) if earlier else None
 
 
-def _check_room(state: SessionState, record: RunRecord) -> None:
+def _check_room(state: SessionState, record: RunRecord) -> int | None:
+    """Raise if the queue has no room for it. Returns the cap, if one applies to it."""
     if isinstance(record.work, FollowUp):  # There are as few of them as of waits.
-        return
+        return None
     if state.queue.is_for_a_program and state.is_owner:
         raise UnavailableError(f"The runs of {state.key} {LEFT_ALONE} /stop aborts them.")
-    if state.queue and len(state.queue) > (cap := state.queue_settings(record.request).cap):
-        raise UnavailableError(f"The session's queue is full ({cap} messages). Try again.")
+    cap = state.queue_settings(record.request).cap
+    if refusal := refusal_if_full(len(state.queue), cap):
+        raise refusal
+    return cap
 
 
 async def _check_retry(state: SessionState, retry: Retry) -> None:

@@ -120,10 +120,12 @@ class RunQueue:
 
     # Arriving
 
-    async def accept(self, record: RunRecord, row: Row | None = None) -> LiveRun | RunRecord:
+    async def accept(
+        self, record: RunRecord, row: Row | None = None, cap: int | None = None
+    ) -> LiveRun | RunRecord:
         """Commit a new run with any change to the row; or return the record that has its id."""
         record = _awaited_by(record, row or self._session.row)
-        if earlier := await self._session.storage.accept(record, row):
+        if earlier := await self._session.storage.accept(record, row, cap):
             return earlier
         self._runs.append(run := LiveRun(record))
         return run

@@ -169,7 +169,9 @@ class FileStorage(TranscriptReaders, SharedTables):
 
     # Runs
 
-    async def accept(self, run: RunRecord, row: Row | None = None) -> RunRecord | None:
+    async def accept(
+        self, run: RunRecord, row: Row | None = None, cap: int | None = None
+    ) -> RunRecord | None:
         return await self._commit(Commit(run, patch=self._patch(run.session_key, row)))
 
     async def commit(

@@ -126,11 +126,12 @@ class DatabaseStorage(TranscriptReaders, SharedTables):
 
     # Runs
 
-    async def accept(self, run: RunRecord, row: Row | None = None) -> RunRecord | None:
+    async def accept(
+        self, run: RunRecord, row: Row | None = None, cap: int | None = None
+    ) -> RunRecord | None:
         key = run.session_key
-        return (
-            await self.node.commit(SessionWrite(key=key, new_run=run, patch=self._patch(key, row)))
-        ).earlier
+        write = SessionWrite(key=key, new_run=run, cap=cap, patch=self._patch(key, row))
+        return (await self.node.commit(write)).earlier
 
     async def commit(
         self, key: str, runs: Sequence[RunRecord] = (), row: Row | None = None

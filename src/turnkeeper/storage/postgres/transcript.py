@@ -2,7 +2,8 @@
 
 - Owning the session is holding its write lock, and each append is fenced (see `writes`).
 - The context in memory is valid for one version of the session's transcripts. That version is
-  forgotten before each append, so after a failed one the transcript is read again.
+  forgotten before each append, so after a failed one the transcript is read again. An empty write
+  then passes the fence, because what was read may be from a node that has taken over meanwhile.
 """
 
 from collections.abc import Sequence
@@ -53,7 +54,10 @@ class DatabaseTranscript:
         if not self._node.owns(self._key):
             raise SessionBusyError("The session is busy: another gateway is at work on it.", None)
         if (version := self._node.transcript_version(self._key)) != self._version:
+            was_in_doubt = self._version is None and bool(self._id)
             await self._reader.run(self._reload)
+            if was_in_doubt:
+                await self._node.commit(SessionWrite(key=self._key, sync=False))
             self._version = version
 
     async def append(

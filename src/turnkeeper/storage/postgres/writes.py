@@ -22,6 +22,7 @@ from turnkeeper.errors import (
     UnavailableError,
 )
 from turnkeeper.jsontext import well_formed
+from turnkeeper.runs.queue_policy import refusal_if_full
 from turnkeeper.runs.record import RunRecord
 from turnkeeper.runs.work import AbortOrder, Command, Compact, Navigate
 from turnkeeper.sessions.keys import agent_of
@@ -65,6 +66,8 @@ class SessionWrite(msgspec.Struct, kw_only=True):
     sync: bool = True
     """A server crash may lose a write without `sync`. The next write's fence notices that."""
     new_run: RunRecord | None = None
+    cap: int | None = None
+    """How many runs may wait, for `new_run` to be let in."""
     runs: Sequence[RunRecord] = ()
     patch: RowPatch | None = None
     appends: Sequence[chunks.Append] = ()
@@ -134,6 +137,7 @@ def apply_writes(
         _settle_ownership(node, write, result)
         result.error = _conflict(write, result)
     _check_labels(sql, pairs)
+    _check_caps(sql, pairs, now_ms)
 
     allowed = [(write, result) for write, result in pairs if not result.error]
     earlier = inbox.add(sql, [write.new_run for write, _ in allowed if write.new_run], now_ms)
@@ -208,6 +212,15 @@ def _check_labels(sql: Sql, pairs: _Pairs) -> None:
     for agent_id, label, result in wanted:
         if owners.setdefault((agent_id, label), result.key) != result.key:
             result.error = InvalidRequestError(f"The label {label!r} is already in use.")
+
+
+def _check_caps(sql: Sql, pairs: _Pairs, now_ms: int) -> None:
+    """The actor has counted the runs that it knows of, so count only where it missed some."""
+    for write, result in pairs:
+        if write.new_run and write.cap is not None and result.missed_runs and not result.error:
+            refusal = refusal_if_full(inbox.count_unfinished(sql, write.key), write.cap)
+            if refusal and not inbox.find(sql, write.key, write.new_run.run_id, now_ms):
+                result.error = refusal
 
 
 def _write_runs(sql: Sql, pairs: _Pairs, floor_ms: int) -> None:

@@ -53,6 +53,11 @@ def find(sql: Sql, key: str | None, run_id: str, now_ms: int) -> RunRecord | Non
     return _RUN.decode(found[0]) if found else None
 
 
+def count_unfinished(sql: Sql, key: str) -> int:
+    statement = "SELECT count(*) FROM runs WHERE expires_at IS NULL AND session_key = ?"
+    return int(sql.execute(statement, (key,)).fetchone()[0])
+
+
 def unfinished(sql: Sql, keys: Sequence[str] | None = None) -> list[RunRecord]:
     """The unfinished runs of these sessions, or of all. Each session's are in order of arrival."""
     select, order = (
