@@ -387,6 +387,15 @@ class Ledger:
         has_jumped = any(wait.since.asked < jump.asked < by.asked for jump in jumps)
         return has_jumped or lived_seconds >= self.wait_seconds - 0.001
 
+    def may_come_from_any_node(self, message: Message) -> bool:
+        """The follow-up of an expiry does, so only what was acknowledged is sure to be ahead."""
+        wait = message.follows
+        return self.nodes > 1 and wait is not None and message.earliest == wait.since.asked
+
+    def may_be_behind(self, message: Message, other: Message) -> bool:
+        arrived = message.acknowledged if self.may_come_from_any_node(other) else message.latest
+        return arrived >= other.earliest
+
     def opener_of(self, wait: Pending) -> Message | None:
         """The run that opened it. An approved job is started by the follow-up of its approval."""
         first = next(each for each in self.waits.values() if each.order is wait.order)

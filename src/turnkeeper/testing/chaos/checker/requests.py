@@ -80,7 +80,7 @@ def _check_context(ledger: Ledger, verdict: Verdict, work: Work, where: str) -> 
     due = _remembered(ledger, session, message.earliest, work.began)
     if not message.follows:
         due.add(message.asking_tag)
-    elif ledger.nodes > 1 and message.earliest == message.follows.since.asked:
+    elif ledger.may_come_from_any_node(message):
         # Any node may expire a wait, so its follow-up can pass a send that is still on its way.
         due = _remembered(ledger, session, message.earliest, work.began, acknowledged=True)
     for fork in ledger.find(session, "fork"):
@@ -139,6 +139,11 @@ def _remembered(
             return False
         if acknowledged and message.acknowledged > arrived_by:
             return False
+        if ledger.may_come_from_any_node(message) and any(
+            end.asked < message.ending_told and end.over > message.earliest
+            for end in ledger.find(session, *ENDS_A_CONVERSATION)
+        ):
+            return False  # It may have passed a reset that was still on its way.
         return not message.is_command and since <= message.earliest and message.latest < arrived_by
 
     tags = set()

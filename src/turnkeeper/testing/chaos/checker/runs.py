@@ -262,7 +262,7 @@ def _check_work(ledger: Ledger, verdict: Verdict) -> None:
             f"{message.tag} was still worked on after its outcome was told",
         )
         last = newest.setdefault(work.session, message)
-        is_in_order = message.latest >= last.earliest
+        is_in_order = ledger.may_be_behind(message, last)
         require(Promise.ONCE_IN_ORDER, is_in_order, f"{message.tag} ran after {last.tag}")
         newest[work.session] = max(last, message, key=lambda each: each.earliest)
 

@@ -41,7 +41,7 @@ def check_stored(ledger: Ledger, verdict: Verdict, files: Mapping[str, bytes]) -
         targets = {call.value for call in asked if transcript.may_be_of(call.session)}
         check_branch(verdict, transcript, targets, edits)
         _check_branch_summaries(ledger, verdict, transcript)
-        _check_order(verdict, transcript, messages, edits)
+        _check_order(ledger, verdict, transcript, messages, edits)
         _check_compactions(ledger, verdict, transcript)
         for entry in transcript.entries:
             if tag := _own_tag(entry, edits):
@@ -116,6 +116,7 @@ def _own_tag(entry: Json, edits: Mapping[str, Message]) -> str | None:
 
 
 def _check_order(
+    ledger: Ledger,
     verdict: Verdict,
     transcript: Transcript,
     messages: Mapping[str, Message],
@@ -130,7 +131,7 @@ def _check_order(
             tag, last = message.tag, newest.setdefault(message.session, message)
             require(
                 Promise.ONCE_IN_ORDER,
-                message.latest >= last.earliest,
+                ledger.may_be_behind(message, last),
                 f"{tag} is stored after {last.tag}",
             )
             require(Promise.ONCE_IN_ORDER, key == message.key, f"{tag} is stored under run {key}")
