@@ -101,7 +101,7 @@ class Clients:
         if isinstance(event, RunEnded) and self._node.is_up:
             message = self._ledger.run_of(event.session_key, event.run_id)
             told = self._ledger.ask("final event", message.session, message.tag)
-            told.result = self._stage.nodes.index(self._node)
+            told.result = self._stage.nodes.index(self._node), self._node.process.pid
             self._ended(message, event.outcome, "event")
         elif isinstance(event, RunParked) and self._node.is_up:
             message = self._ledger.run_of(event.session_key, event.run_id)
