@@ -379,3 +379,25 @@ async def test_tasks_that_share_the_notices_each_get_another_wait(world, shop):
                 for _ in ids:
                     nursery.start_soon(take, notices)
     assert sorted(found) == sorted(ids)
+
+
+async def test_no_wait_opens_for_a_run_that_has_ended(world):
+    """As when a node that was frozen goes on with a run that another has ended."""
+
+    @turnkeeper.tool(approval=True)
+    async def pay() -> str:
+        return "Paid."
+
+    world.model.script.append(call("pay"))
+    async with world.open(tools=[pay]) as runtime:
+        table, late = runtime.storage.waits, []
+
+        async def hold_back(opening):
+            late.append(opening)
+            return False
+
+        table.add = hold_back
+        await say(runtime.session(), "Pay.")
+        del table.add
+        assert not await table.add(*late)
+        assert await runtime.waits.list() == []

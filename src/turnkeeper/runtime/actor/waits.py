@@ -1,7 +1,6 @@
 """Steps that open, settle and cancel a session's waits. `runs.waits` has the invariants."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -16,6 +15,8 @@ from turnkeeper.storage.sql.waits import Opening, StoredWait
 from turnkeeper.transcript.context import Context, covers_context
 from turnkeeper.transcript.entries import Entry, epoch_ms
 
+_RUN_HAS_ENDED = "Not run: the run that asked for this has ended."
+
 
 async def open_wait(session: SessionView, run: RunRecord, call: WaitingCall) -> Wait:
     """The call's wait; or an open one for the same thing. Raises `ToolError` past the limit.
@@ -25,15 +26,11 @@ async def open_wait(session: SessionView, run: RunRecord, call: WaitingCall) -> 
     assert run.request is not None
     if not (parents := run.request.parents):
         return await _open(session, run, call, ())
-    find_chats_run = partial(session.storage.find_run, parents[0].session_key, parents[0].run_id)
-    if (chats := await find_chats_run()) and not chats.outcome:
-        below = (*(parent.session_key for parent in parents[1:]), session.key)
-        wait = await _open(session, chats, call, below)
-        if (chats := await find_chats_run()) and not chats.outcome:
-            return wait
-        if wait.call_id == call.call_id:  # An abort came just too soon to cancel it.
-            await _cancel(session, [wait])
-    raise ToolError("Not run: the run that asked for this has ended.")
+    chats = await session.storage.find_run(parents[0].session_key, parents[0].run_id)
+    if not chats or chats.outcome:
+        raise ToolError(_RUN_HAS_ENDED)
+    below = (*(parent.session_key for parent in parents[1:]), session.key)
+    return await _open(session, chats, call, below)
 
 
 async def _open(
@@ -52,7 +49,8 @@ async def _open(
         raise ToolError(
             f"Not run: {waits.MAX_OPEN} calls of this chat await their outcome already."
         )
-    await table.add(Opening(wait, waits.follow_up_request(request), run.needs_code))
+    if not await table.add(Opening(wait, waits.follow_up_request(request), run.needs_code)):
+        raise ToolError(_RUN_HAS_ENDED)
     session.publish(WaitChanged(key, wait))
     return wait
 

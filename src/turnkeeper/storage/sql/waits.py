@@ -104,14 +104,23 @@ class WaitTable:
     def __init__(self, transact: Transact, clock: SteadyClock) -> None:
         self._transact, self._clock = transact, clock
 
-    async def add(self, opening: Opening) -> None:
-        """Adding the same wait again changes nothing."""
+    async def add(self, opening: Opening) -> bool:
+        """Returns `False`, and adds nothing, if its run has ended. Adding it again is harmless."""
         wait = opening.wait
         user = wait.person and storable(wait.person) if wait.approver == "user" else None
         statement = """INSERT INTO waits (id, session_key, run_id, user_id, stage, due_at, opening)
         VALUES (?, ?, ?, ?, 'open', ?, ?) ON CONFLICT DO NOTHING"""
         values = (wait.id, wait.session_key, wait.run_id, user, wait.expires_at)
-        await write(self._transact, statement, *values, jsontext.encode(opening))
+        # This locks the run, so an abort on another node comes wholly before, or cancels the wait.
+        hold_run = """UPDATE runs SET expires_at = NULL
+        WHERE session_key = ? AND run_id = ? AND expires_at IS NULL RETURNING 1"""
+
+        def add(sql: Sql) -> bool:
+            if is_going := bool(sql.execute(hold_run, (wait.session_key, wait.run_id)).fetchall()):
+                sql.execute(statement, (*values, jsontext.encode(opening)))
+            return is_going
+
+        return await self._transact(add)
 
     async def find(self, wait_id: str) -> StoredWait | None:
         return next(iter(await self._select("id = ?", storable(wait_id))), None)
