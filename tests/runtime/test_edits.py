@@ -19,6 +19,20 @@ async def finds(session, word):
     return any(word in hit.text for hit in await session.search(word))
 
 
+def compacting(*, rotates):
+    compaction = {"keepRecentTokens": 500, "truncateAfterCompaction": rotates}
+    return defaults(compaction=compaction | {"memoryFlush": {"enabled": False}})
+
+
+async def say_four_long_messages(session):
+    """Returns the ids of their entries."""
+    ids = []
+    for each in range(4):
+        await say(session, f"m{each}{PAD}")
+        ids.append(await entry_of(session, f"m{each}"))
+    return ids
+
+
 async def test_an_edit_withdraws_the_message_and_all_after_it(world):
     async with world.open() as runtime:
         session = runtime.session()
@@ -58,14 +72,9 @@ async def test_regenerate_stops_the_reply_in_progress_and_asks_again(world):
 @pytest.mark.parametrize("rotates", [False, True])
 @pytest.mark.parametrize("number", [0, 1, 3])
 async def test_it_goes_back_past_a_compaction_or_a_rotation(world, rotates, number):
-    compaction = {"keepRecentTokens": 500, "truncateAfterCompaction": rotates}
-    async with world.open(
-        defaults(compaction=compaction | {"memoryFlush": {"enabled": False}})
-    ) as runtime:
-        session, ids = runtime.session(), []
-        for each in range(4):
-            await say(session, f"m{each}{PAD}")
-            ids.append(await entry_of(session, f"m{each}"))
+    async with world.open(compacting(rotates=rotates)) as runtime:
+        session = runtime.session()
+        ids = await say_four_long_messages(session)
         before = world.sent()[: 2 * number]
         world.model.script.append("A summary.")
         assert await session.compact()
@@ -80,10 +89,7 @@ async def test_it_goes_back_past_a_compaction_or_a_rotation(world, rotates, numb
 
 @pytest.mark.parametrize("summary", [False, "A dead end.", True])
 async def test_a_navigation_to_a_copied_message_keeps_the_summary_before_it(world, summary):
-    compaction = {"keepRecentTokens": 500, "truncateAfterCompaction": True}
-    async with world.open(
-        defaults(compaction=compaction | {"memoryFlush": {"enabled": False}})
-    ) as runtime:
+    async with world.open(compacting(rotates=True)) as runtime:
         session = runtime.session()
         for each in range(4):
             await say(session, f"m{each}{PAD}")
@@ -182,14 +188,9 @@ async def test_a_second_edit_of_a_message_is_refused_before_it_can_abort_the_fir
 
 @pytest.mark.parametrize("number", [0, 1])
 async def test_a_message_that_was_withdrawn_from_an_earlier_transcript_is_refused(world, number):
-    compaction = {"keepRecentTokens": 500, "truncateAfterCompaction": True}
-    async with world.open(
-        defaults(compaction=compaction | {"memoryFlush": {"enabled": False}})
-    ) as runtime:
-        session, ids = runtime.session(), []
-        for each in range(4):
-            await say(session, f"m{each}{PAD}")
-            ids.append(await entry_of(session, f"m{each}"))
+    async with world.open(compacting(rotates=True)) as runtime:
+        session = runtime.session()
+        ids = await say_four_long_messages(session)
         assert await session.compact()
         await say(session, "later")
         await (await session.edit(ids[number], "new")).reply()
