@@ -4,6 +4,7 @@ import asyncio
 import json
 import sqlite3
 from contextlib import closing
+from functools import partial
 
 import pytest
 import trio
@@ -27,7 +28,7 @@ from turnkeeper import (
     Usage,
 )
 from turnkeeper.config.schema import Prices
-from turnkeeper.runs.usage import Account, UsageQuery
+from turnkeeper.runs.usage import ERASED, Account, UsageQuery
 from turnkeeper.storage.sql import usage
 from turnkeeper.testing import ScriptedModel, call, simulate
 
@@ -201,9 +202,27 @@ async def test_a_batch_that_is_written_twice_counts_once(world):
         ledger = runtime.storage.usage
         for _ in range(2):
             ledger.charge(Account(MAIN, "main", "", "reply"), "a/b", Usage(5), estimated=False)
-            batches = ledger.unsaved()
-            await runtime.storage._transact(lambda sql, batches=batches: usage.write(batches, sql))
+            write = partial(usage.write, ledger.unsaved())
+            await runtime.storage._transact(write)
+            await runtime.storage._transact(write)
         assert (await ledger.report(UsageQuery())).total.input == 10
+
+
+@pytest.mark.parametrize("erased", [["sender"], ["session"], ["sender", "session"]])
+async def test_a_batch_in_doubt_counts_once_though_another_node_has_erased_its_names(world, erased):
+    def erase(sql):
+        if "sender" in erased:
+            usage._rename(sql, "sender", "zelda", sender=ERASED)
+        if "session" in erased:
+            usage.anonymise(sql, MAIN)
+
+    async with world.open() as runtime:
+        ledger, transact = runtime.storage.usage, runtime.storage._transact
+        ledger.charge(Account(MAIN, "main", "zelda", "reply"), "a/b", Usage(5), estimated=False)
+        await transact(partial(usage.write, ledger.unsaved()))
+        await transact(erase)
+        ledger.charge(Account(MAIN, "main", "bob", "reply"), "a/b", Usage(5), estimated=False)
+        assert await calls_by(runtime, "sender") == {ERASED: 1, "bob": 1}
 
 
 async def test_absurd_counts_and_names_fail_no_commit(world):

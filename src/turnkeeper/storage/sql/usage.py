@@ -4,8 +4,8 @@
   session, so a turn's calls are durable with its outcome and cost no sync of their own. If no such
   commit comes within `SAVE_SECONDS`, the ledger asks for one.
 - A runtime adds only to its own lines, so nodes never wait for each other. It numbers its batches,
-  and a line keeps the number of the last batch that it took. So a batch whose commit may or may not
-  have happened is simply written again.
+  and a line keeps its writer and the number of the last batch that it took, through an erasure too.
+  So a batch whose commit may or may not have happened is offered again, and counts once.
 - A row's `estimatedCostUsd` is its session's total here, as of the transaction that patches it.
 - Costs are whole nanodollars, so their sums are exact.
 """
@@ -34,6 +34,8 @@ logger = logging.getLogger(__name__)
 SAVE_SECONDS = 1
 
 _NANODOLLARS = 1_000_000_000
+_ID_BYTES = 6
+"""Of each half of a line's id, which is in hex: its writer, and then a hash."""
 _MAX_NAME_CHARS = 200
 """A sender's id is anyone's text, and PostgreSQL refuses an index entry of over 2,700 bytes."""
 _AMOUNTS = ("calls", "input", "output", "cache_read", "cache_write", "estimated", "cost")
@@ -59,11 +61,13 @@ class _Line(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Charges that are written together. It never changes once it is numbered."""
+    """Charges that are written together. They never change once it is numbered."""
 
     writer: str
     number: int
     lines: dict[_Line, _Amounts]
+    in_doubt: bool = False
+    """Whether an earlier commit may have written it."""
 
 
 class Ledger:
@@ -84,7 +88,7 @@ class Ledger:
         commit: Callable[[], Awaitable[object]],
     ) -> None:
         self._clock, self._transact, self._read, self._commit = clock, transact, read, commit
-        self._open = Batch(os.urandom(6).hex(), 1, {})
+        self._open = Batch(os.urandom(_ID_BYTES).hex(), 1, {})
         self._numbered: list[Batch] = []
         self._charged = Sleeper()
 
@@ -102,10 +106,12 @@ class Ledger:
 
     def unsaved(self) -> Sequence[Batch]:
         """For the backend to `write` in its next commit, and then to report as `saved`."""
-        if self._open.lines:
-            self._numbered.append(self._open)
-            self._open = Batch(self._open.writer, self._open.number + 1, {})
-        return tuple(self._numbered)
+        batches = list(self._numbered)
+        if (newest := self._open).lines:
+            batches.append(newest)
+            self._numbered.append(newest._replace(in_doubt=True))
+            self._open = Batch(newest.writer, newest.number + 1, {})
+        return batches
 
     def saved(self, batches: Sequence[Batch]) -> None:
         """These batches, which `unsaved` gave, are durable."""
@@ -162,9 +168,19 @@ class Ledger:
 
 def write(batches: Iterable[Batch], sql: Sql) -> None:
     """Add these batches to the ledger. Repeating that does no harm."""
-    for writer, number, lines in batches:
-        rows = [(*line, _id_of(writer, line), number, *sums) for line, sums in lines.items()]
-        for_each_row(sql, _ADD, rows)
+    for batch in batches:
+        if not (batch.in_doubt and _was_written(batch, sql)):
+            writer, number, lines, _ = batch
+            rows = [(*line, _id_of(writer, line), number, *sums) for line, sums in lines.items()]
+            for_each_row(sql, _ADD, rows)
+
+
+def _was_written(batch: Batch, sql: Sql) -> bool:
+    """Any one of its lines tells, but another node's erasure may have renamed that since."""
+    statement = f"""SELECT 1 FROM usage WHERE session_key IN (?, ?)
+    AND substr(id, 1, {2 * _ID_BYTES}) = ? AND batch >= ? LIMIT 1"""
+    values = (next(iter(batch.lines)).session_key, ERASED, batch.writer, batch.number)
+    return bool(sql.execute(statement, values).fetchall())
 
 
 def costs(sql: Sql, keys: Iterable[str]) -> dict[str, float]:
@@ -181,17 +197,19 @@ def anonymise(sql: Sql, key: str) -> None:
 
 
 def _rename(sql: Sql, column: str, name: str, **names: str) -> None:
-    lines: dict[_Line, _Amounts] = {}
-    columns = ", ".join((*_Line._fields, *_AMOUNTS))
+    """The hash in each id is replaced too, as a name could be guessed from it."""
+    columns = ", ".join((*_Line._fields, "id", "batch", *_AMOUNTS))
     statement = f"DELETE FROM usage WHERE {column} = ? RETURNING {columns}"
+    rows, width = [], len(_Line._fields)
     for row in sql.execute(statement, (name,)).fetchall():
-        line, amounts = _Line(*row[: -len(_AMOUNTS)]), row[-len(_AMOUNTS) :]
-        _add_to(lines, line._replace(**names), amounts)
-    write([Batch(os.urandom(6).hex(), 1, lines)], sql)
+        line, (old_id, *numbers) = _Line(*row[:width]), row[width:]
+        new_id = old_id[: 2 * _ID_BYTES] + os.urandom(_ID_BYTES).hex()
+        rows.append((*line._replace(**names), new_id, *numbers))
+    for_each_row(sql, _ADD, rows)
 
 
 def _id_of(writer: str, line: _Line) -> str:
-    return hashlib.blake2b(repr((writer, *line)).encode(), digest_size=8).hexdigest()
+    return writer + hashlib.blake2b(repr(line).encode(), digest_size=_ID_BYTES).hexdigest()
 
 
 def _add_to(lines: dict[_Line, _Amounts], line: _Line, amounts: _Amounts) -> None:

@@ -42,7 +42,7 @@ CREATE TABLE usage (
     sender TEXT NOT NULL,
     purpose TEXT NOT NULL,
     model TEXT NOT NULL,
-    id TEXT NOT NULL,           -- a hash of those six, and of the runtime that writes this line
+    id TEXT NOT NULL,           -- the runtime that writes this line, and a hash of those six
     batch BIGINT NOT NULL,      -- the last of that runtime's batches that added to it
     calls BIGINT NOT NULL,
     input BIGINT NOT NULL,
