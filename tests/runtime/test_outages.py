@@ -159,6 +159,14 @@ async def test_an_outage_that_ends_before_its_probe_fails_nothing(world):
     assert not world.of_type(RunParked)
 
 
+async def test_a_models_first_failure_is_not_the_runs_own_though_it_comes_in_a_later_round(world):
+    down = ModelError("server_error", "Down.")
+    spare = ScriptedModel(*[down] * 6, ref="test/spare")
+    world.model.script += [ModelError("bad_request", "Not now."), *[down] * 3]
+    async with world.open(CHAIN, models=[world.model, spare]) as runtime:
+        assert await say(runtime.session(), "Hello") == "re: Hello"
+
+
 @pytest.mark.parametrize("after_an_outage", [False, True])
 async def test_a_poisoned_message_fails_alone_and_parks_nobody(world, provider, after_an_outage):
     async def line(request):

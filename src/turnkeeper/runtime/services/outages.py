@@ -1,6 +1,6 @@
 """Telling an outage from a failure, and waiting for its end. `models.health` tracks each model."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import cast
@@ -69,17 +69,17 @@ class Outages:
                 return None
         return Outage(tuple(out), error.failures[out[0]].kind, str(error)) if out else None
 
-    def was_down(self, error: ChainError, asked_at: float, *, is_first: bool) -> bool:
+    def was_down(self, error: ChainError, asked_at: float, failed_before: Container[str]) -> bool:
         """Whether a model that is up now may have been down, or shaky, when it failed this chain.
 
-        An outage can end between a run's last call and the probe. So the `is_first` failure of a
-        run is never its own: only one that follows a passing probe is.
+        An outage can end between a run's last call and the probe. So a model's first failure is
+        never the run's own. `failed_before` names the models that have had theirs.
         """
         return any(
             isinstance(failure, NotAskedError)
             or self._health[ref].came_back_at + CAREFUL_FOR_SECONDS > asked_at
             or (
-                is_first
+                ref not in failed_before
                 and (failure.kind != "unreachable" or self._addresses[ref] in self._answered)
             )
             for ref, failure in error.failures.items()

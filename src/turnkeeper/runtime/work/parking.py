@@ -18,6 +18,7 @@ import trio
 
 from turnkeeper.errors import RunFailedError, TurnkeeperError
 from turnkeeper.models.fallback import ChainError
+from turnkeeper.models.health import may_be_outage
 from turnkeeper.models.model import Model
 from turnkeeper.runs.queue_policy import parking_deadline
 from turnkeeper.runs.record import Outage
@@ -37,6 +38,7 @@ async def outlast_outages(
     towards the turn's time limit, unless the caller set that.
     """
     session, outages = port.session, port.session.services.outages
+    failed_before: set[str] = set()
     for round_number in count():
         asked_at = trio.current_time()
         try:
@@ -49,7 +51,8 @@ async def outlast_outages(
             outage, was_down = None, False
             if session.clock.now_ms() < until_ms:
                 outage = await outages.explain(failed)
-                was_down = outages.was_down(failed, asked_at, is_first=round_number == 0)
+                was_down = outages.was_down(failed, asked_at, failed_before)
+                failed_before |= {ref for ref, e in failed.failures.items() if may_be_outage(e)}
             if not (outage or was_down or await outages.has_just_ended(failed)):
                 raise
         # A request that fails whenever it is sent must not keep everyone else paused or slowed.
