@@ -143,12 +143,11 @@ async def trim(state: SessionState, max_lines: int) -> int | None:
         file = state.storage.located(state.key, row).session_file
         return (branch.entries[-kept:], file) if len(branch.entries) > kept + 1 else None
 
-    async def cut() -> int | None:
+    async def cut() -> int:
         try:
-            if state.row is None:
-                raise UnavailableError(f"Session {state.key!r} was deleted during its trim.")
             if not (source := await what_stays()):  # The aborted runs have added their messages.
-                return None
+                what = "reset" if state.row else "deleted"
+                raise UnavailableError(f"Session {state.key!r} was {what} during its trim.")
             (entries, file), row = source, _successor(state, source)
             leaf_id = entries[-1].id
             await transcripts.move(

@@ -19,7 +19,7 @@ from typing import Any, Generic, TypeVar
 
 import trio
 
-from turnkeeper.errors import TurnkeeperError
+from turnkeeper.errors import TurnkeeperError, UnavailableError
 from turnkeeper.storage.postgres.database import Database
 from turnkeeper.storage.postgres.lease import Lease
 from turnkeeper.storage.sql.backlogs import Backlog
@@ -134,6 +134,8 @@ class NodeReader(Generic[T]):
             except BaseException:
                 self._candidates.appendleft(number)  # It may be taken, so no later one goes first.
                 raise
+            if self._handouts.lease.is_resigned:  # Another node may have the item by now.
+                raise UnavailableError("The runtime has stopped.")
             holding.taking.discard(number)
             if row and number not in holding.handed_out:
                 holding.handed_out.add(number)

@@ -71,6 +71,7 @@ class Lease:
         self.peers = 0
         self.trouble: str | None = None
         """Why the last renewal failed."""
+        self.is_resigned = False
         self._term: tuple[str, int] | None = None
         """When the server started, and how often the lease has run out."""
         self._renewed_at = self._back_at = -math.inf
@@ -147,4 +148,5 @@ class Lease:
 
     def resign(self, sql: Sql) -> None:
         """End the lease now, so that other nodes may take this node's sessions."""
+        self.is_resigned = True
         sql.execute("UPDATE nodes SET expires_at = now() WHERE id = ?", (self._database.node_id,))
