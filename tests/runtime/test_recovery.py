@@ -4,15 +4,19 @@ import weakref
 
 import pytest
 import trio
+from msgspec.structs import replace
 
 from tests.world import MAIN, hang, row_of, say, texts, until
 from turnkeeper import (
+    Inbound,
     InvalidRequestError,
+    Request,
     RunFailedError,
     StorageError,
     UnavailableError,
     events,
 )
+from turnkeeper.runs import recovery
 from turnkeeper.runtime.actor import intake
 from turnkeeper.runtime.supervision.loop import IDLE_SECONDS, REST_AFTER_SECONDS
 from turnkeeper.runtime.supervision.supervisor import MAX_RESTARTS
@@ -151,6 +155,25 @@ async def test_a_message_from_yesterday_is_kept_but_not_run(world):
         await trio.sleep(10)
         assert await texts(runtime.session()) == ["old"]
     assert not world.model.requests
+
+
+async def test_a_colleagues_reply_that_is_given_up_is_delivered_and_no_apology(world):
+    world.model.script.append(hang)
+    async with world.open_and_kill() as runtime:
+        chat = runtime.route(Inbound("sms", "ann"))
+        await runtime.session(chat.key).send("old")
+        await chat.say("It is on its way.", idempotency_key="k")
+    world.clock.jump(25 * 3600)
+    async with world.open() as runtime:
+        await (await runtime.find_run("k")).reply()
+        delivered = await anext(runtime.deliveries())
+        record = await runtime.storage.find_run(chat.key, "k")
+    assert (delivered.status, delivered.text) == ("reply", "It is on its way.")
+    # A crash in the middle of that recovery ends the run without a turn.
+    crashed = replace(record, outcome=None, request=Request(text=delivered.text), given_up="Old.")
+    (ended,) = recovery.recovered([crashed], ["main"], world.clock.now_ms())
+    assert (ended.outcome.status, ended.outcome.text) == ("reply", "It is on its way.")
+    assert not ended.failed_turn
 
 
 async def test_stopping_drains_what_was_accepted_and_refuses_the_rest(world):

@@ -38,6 +38,17 @@ async def test_a_retry_after_a_restart_goes_on_as_the_same_sender_and_repeats_no
     assert callers == [("ada", {"order": 7})] * 2
 
 
+async def test_a_retry_that_another_run_has_passed_does_not_repeat_its_reply(world, monkeypatch):
+    """As when another node lets a follow-up in between the retry's check and its commit."""
+    monkeypatch.setattr("turnkeeper.runtime.actor.intake._awaits_a_reply", lambda *_: True)
+    world.model.script.append(WRONG_KEY)
+    async with world.open() as runtime:
+        run = await failed(session := runtime.session())
+        await (other := await session.send("Later")).reply()
+        outcome = await (await run.retry()).outcome()
+    assert (outcome.status, outcome.answered_by) == ("silence", other.id)
+
+
 async def test_asking_twice_gives_one_run_and_a_failed_retry_can_be_retried(world):
     world.model.script += [WRONG_KEY, WRONG_KEY]
     async with world.open() as runtime:

@@ -12,7 +12,16 @@ from turnkeeper.runs.settings import Output, Settings
 from turnkeeper.runs.work import Message, Retry, Work, asks_for_a_reply, is_colleagues_reply
 from turnkeeper.sessions.routing import Inbound
 from turnkeeper.sessions.rows import Row
-from turnkeeper.transcript.messages import Block, Document, Image, Sender, Text, Usage
+from turnkeeper.transcript.messages import (
+    OWN_PROVIDER,
+    SAID,
+    Block,
+    Document,
+    Image,
+    Sender,
+    Text,
+    Usage,
+)
 
 IDEMPOTENCY_MS = 24 * 3600 * 1000
 
@@ -233,3 +242,19 @@ def failed_turn_of(leader: RunRecord, last: RunRecord) -> FailedTurn | None:
         return None
     message_id = work.message_id if isinstance(work, Retry) else last.entry_id
     return FailedTurn(request.without_content(), message_id, f"retry:{leader.entry_id}")
+
+
+def said_outcome(record: RunRecord, text: str, ended: Outcome) -> Outcome:
+    """The outcome of a colleague's reply, in place of however its run `ended`.
+
+    The message reaches the transcript even after an abort or an error, so it is delivered too.
+    """
+    return Outcome(
+        "reply",
+        text,
+        message_id=record.entry_id,
+        model=f"{OWN_PROVIDER}/{SAID}",
+        stop_reason="stop",
+        started_at=ended.started_at,
+        ended_at=ended.ended_at,
+    )

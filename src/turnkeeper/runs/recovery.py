@@ -10,7 +10,8 @@ from collections.abc import Container, Iterable, Sequence
 from msgspec.structs import replace
 
 from turnkeeper.config.schema import Config
-from turnkeeper.runs.record import Outcome, RunRecord, failed_turn_of
+from turnkeeper.runs.record import Outcome, RunRecord, failed_turn_of, said_outcome
+from turnkeeper.runs.work import is_colleagues_reply
 from turnkeeper.sessions.keys import agent_of
 
 MAX_AGE_MS = 24 * 3600 * 1000
@@ -69,4 +70,7 @@ def _recovered(run: RunRecord, is_head: bool, agent_ids: Container[str], now: in
 
 
 def _ended(run: RunRecord, why: str, now: int) -> RunRecord:
-    return replace(run, outcome=interrupted(why, now), failed_turn=failed_turn_of(run, run))
+    outcome = interrupted(why, now)
+    if run.request and is_colleagues_reply(run.work):
+        return replace(run, outcome=said_outcome(run, run.request.text, outcome))
+    return replace(run, outcome=outcome, failed_turn=failed_turn_of(run, run))

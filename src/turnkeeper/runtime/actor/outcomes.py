@@ -55,22 +55,6 @@ def outcome_of(progress: Progress, entry_id: str, request: Request | None) -> Ou
     )
 
 
-def said(record: RunRecord, text: str, ended: Outcome) -> Outcome:
-    """The outcome of a colleague's reply, in place of however its run `ended`.
-
-    The message reaches the transcript even after an abort or an error, so it is delivered too.
-    """
-    return Outcome(
-        "reply",
-        text,
-        message_id=record.entry_id,
-        model=f"{OWN_PROVIDER}/{SAID}",
-        stop_reason="stop",
-        started_at=ended.started_at,
-        ended_at=ended.ended_at,
-    )
-
-
 def shared(outcome: Outcome, leader_id: str) -> Outcome:
     """The outcome of a run that had joined the turn of `leader_id`, whose own is `outcome`."""
     if outcome.status in ("reply", "silence"):
@@ -101,7 +85,11 @@ def stored_outcome(tail: Sequence[Entry], record: RunRecord) -> Outcome | None:
     said = [] if _is_as_assistant(record) else _stored_messages(tail, record)
     if not said or said[-1][1].tool_calls:
         return None
-    return outcome_of(stored_progress(tail, record), said[-1][0], record.request)
+    outcome = outcome_of(stored_progress(tail, record), said[-1][0], record.request)
+    author = next(entry.run_id for entry in tail if entry.id == said[-1][0])
+    if isinstance(record.work, Retry) and author and author != record.run_id:
+        return shared(outcome, author)  # Another node let that run in just ahead of this one.
+    return outcome
 
 
 def _stored_messages(

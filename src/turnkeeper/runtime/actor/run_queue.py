@@ -33,7 +33,7 @@ from turnkeeper.errors import StorageError, TurnkeeperError
 from turnkeeper.runs import machine, recovery
 from turnkeeper.runs.machine import Effect, Ended, Ending, MessageEvent, Parked, Placement, Queued
 from turnkeeper.runs.queue_policy import is_for_a_person, next_step, principal_of, waiting_of
-from turnkeeper.runs.record import Outage, Outcome, RunRecord, failed_turn_of
+from turnkeeper.runs.record import Outage, Outcome, RunRecord, failed_turn_of, said_outcome
 from turnkeeper.runs.work import (
     AbortOrder,
     Edit,
@@ -591,7 +591,7 @@ class RunQueue:
     def _apply(self, run: LiveRun, event: machine.Event) -> None:
         if isinstance(event, _ENDINGS) and is_colleagues_reply(run.work):
             event = replace(
-                event, outcome=outcomes.said(run.record, run.request.text, event.outcome)
+                event, outcome=said_outcome(run.record, run.request.text, event.outcome)
             )
         run.run_state, effects = machine.step(run.run_state, event)
         for effect in effects:
