@@ -60,7 +60,11 @@ def nothing(*arguments):
         ("runtime.work.subagents.time_stopped", nullcontext, Promise.OUTAGE),
         ("runtime.actor.state.SessionState.stop_models_if_paused", nothing, Promise.ABORT_WINS),
         ("runtime.actor.intake.unanswered", lambda record: record, Promise.ONCE_IN_ORDER),
-        ("runtime.actor.outcomes.said", lambda record, text, ended: ended, Promise.DURABLE),
+        (
+            "runtime.actor.run_queue.said_outcome",
+            lambda record, text, ended: ended,
+            Promise.DURABLE,
+        ),
     ],
 )
 def test_the_trial_notices_a_broken_runtime(monkeypatch, name, broken, promise):
