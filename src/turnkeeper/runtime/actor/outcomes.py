@@ -85,17 +85,17 @@ def stored_outcome(tail: Sequence[Entry], record: RunRecord) -> Outcome | None:
     said = [] if _is_as_assistant(record) else _stored_messages(tail, record)
     if not said or said[-1][1].tool_calls:
         return None
-    outcome = outcome_of(stored_progress(tail, record), said[-1][0], record.request)
-    author = next(entry.run_id for entry in tail if entry.id == said[-1][0])
-    if isinstance(record.work, Retry) and author and author != record.run_id:
-        return shared(outcome, author)  # Another node let that run in just ahead of this one.
+    last, _ = said[-1]
+    outcome = outcome_of(stored_progress(tail, record), last.id, record.request)
+    if isinstance(record.work, Retry) and last.run_id and last.run_id != record.run_id:
+        return shared(outcome, last.run_id)  # Another node let that run in just ahead of this one.
     return outcome
 
 
 def _stored_messages(
     tail: Sequence[Entry], record: RunRecord
-) -> list[tuple[str, AssistantMessage]]:
-    """The model's messages since the one that the run answers, each after the id of its entry.
+) -> list[tuple[Entry, AssistantMessage]]:
+    """The model's messages since the one that the run answers, each after its entry.
 
     A retry's reply includes what the failed run had said, but that run has reported its own usage.
     """
@@ -106,10 +106,10 @@ def _stored_messages(
     for entry in tail[start:]:
         if entry.run_id and isinstance(message := entry.message, AssistantMessage):
             if entry.run_id == record.run_id:
-                said.append((entry.id, message))
+                said.append((entry, message))
             elif not (message.failed or message.is_said):
                 is_retry = isinstance(work, Retry)
-                said.append((entry.id, replace(message, usage=None) if is_retry else message))
+                said.append((entry, replace(message, usage=None) if is_retry else message))
     return said
 
 

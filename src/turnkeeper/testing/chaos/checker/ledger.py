@@ -330,13 +330,14 @@ class Ledger:
         call.lasts_seconds = seconds
         return call
 
-    def faults_during(self, message: Message, *kinds: str) -> list[Call]:
-        """The faults that bore on its session at some time between its arrival and its outcome."""
+    def faults_during(self, message: Message, *kinds: str, until: int | None = None) -> list[Call]:
+        """The faults that bore on its session from its arrival to its outcome, or to `until`."""
         sent_seconds = message.first_send.asked_seconds
+        end = message.ending_told if until is None else until
         return [
             fault
             for fault in self.find(message.session, *kinds)
-            if fault.asked < message.ending_told and fault.ends_seconds >= sent_seconds
+            if fault.asked < end and fault.ends_seconds >= sent_seconds
         ]
 
     def was_out_of_touch(self, work: Work) -> bool:

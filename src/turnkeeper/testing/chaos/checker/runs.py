@@ -72,10 +72,7 @@ def _check_sends(ledger: Ledger, verdict: Verdict, message: Message) -> None:
     require(Promise.ONCE_IN_ORDER, not message.is_awaited, f"{tag} has no outcome")
     heard = [c for c in ledger.find(message.session, "final event") if c.value == tag]
     # A node that was out of touch publishes late, and so may reach a process that started since.
-    may_be_late = heard and any(
-        fault.asked < heard[-1].asked and fault.ends_seconds >= message.first_send.asked_seconds
-        for fault in ledger.find(message.session, *OUT_OF_TOUCH)
-    )
+    may_be_late = heard and ledger.faults_during(message, *OUT_OF_TOUCH, until=heard[-1].asked)
     hearers = Counter(pid if may_be_late else node for node, pid in (c.result for c in heard))
     events = max(hearers.values(), default=0)
     require(Promise.ONCE_IN_ORDER, events <= 1, f"{tag} had {events} final events")
